@@ -1,0 +1,65 @@
+"""Run the generation workloads beside the peers, and write a table and a chart."""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import report, workloads
+from benchmarks.engines import CACHE_CHECK, ENGINES, OURS, PEERS, Setup, convert_for_ctranslate2
+from benchmarks.measure import in_new_process, measure
+from rollout import hub
+
+SCALED = ("ragged", "grouped")
+CASES = (*workloads.NAMES, "cache", *(f"{name}-scale" for name in SCALED))
+
+
+def plan(case: str) -> Iterator[tuple[str, str, int | None, str]]:
+    """The case's runs: a label, the workload, how many times its prompts, and the engine."""
+    if case == "cache":
+        yield from ((case, "uniform", None, engine) for engine in CACHE_CHECK)
+    elif case.endswith("-scale"):
+        name = case.removesuffix("-scale")
+        yield from ((f"{name} x{times}", name, times, "rollout-transformers") for times in (1, 10))
+    else:
+        for engine in OURS | PEERS:
+            if engine != "ctranslate2-prefix" or case in SCALED:  # elsewhere it has little to share
+                yield case, case, None, engine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of prompts; see docs/benchmarks.md")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--peer-batch", type=int, default=64, help="most rows a peer runs at once")
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
+    args = parser.parse_args()
+    for file in ("instructions.jsonl", "gsm8k_train.jsonl", "gsm8k_test.jsonl"):
+        if not (args.data / file).is_file():
+            parser.error(f"{args.data / file} is missing; docs/benchmarks.md says how to make it")
+
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    tokenizer = hub.tokenizer(args.model)
+    runs = [run for case in args.cases for run in plan(case) if run[-1] in args.engines]
+    args.output.mkdir(parents=True, exist_ok=True)
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(args.model, args.device, args.peer_batch, Path(scratch))
+        if any(engine.startswith("ctranslate2") for *_, engine in runs):
+            in_new_process(convert_for_ctranslate2, args.model, setup.scratch)
+        for label, name, times, engine in runs:
+            work = workloads.build(name, args.data, tokenizer, times)
+            results.append(result := in_new_process(measure, label, work, engine, setup))
+            print(f"{label:12} {engine:21} {result.rate:6.1f} tokens/s {result.peak_mb:6.0f} MB", flush=True)
+            (args.output / "results.json").write_text(json.dumps(list(map(asdict, results)), indent=1))
+    report.write(results, args.output, args.device)
+
+
+if __name__ == "__main__":
+    main()

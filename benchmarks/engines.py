@@ -1,0 +1,200 @@
+"""Our engine and its peers. Each loads a model and returns a function that runs a workload.
+
+That function samples with no filter, gets the logprobs, and returns the count of real tokens.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rollout
+from benchmarks.workloads import Workload
+from rollout import hub, masks
+
+Run = Callable[[Workload], int]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    device: str
+    peer_batch: int  # the most rows that a peer runs at once
+    scratch: Path
+
+
+def ours(load: Callable[[str], torch.nn.Module], layout: str, setup: Setup) -> Run:
+    model = load(setup.model).to(setup.device)
+
+    def run(work: Workload) -> int:
+        return rollout.generate(
+            model,
+            work.prompts,
+            layout=layout,
+            max_batch_size=work.max_batch_size,
+            max_cache_tokens=work.max_cache_tokens,
+            max_new_tokens=work.new_tokens,
+            n=work.n,
+            temperature=work.temperature,
+            stop_tokens=_stops(work),
+            seed=0,
+        ).stats.generated
+
+    return run
+
+
+def torchtune(setup: Setup) -> Run:
+    from torchtune.generation import generate
+    from torchtune.modules import local_kv_cache
+
+    model = hub.torchtune_model(setup.model).to(setup.device)
+
+    def run(work: Workload) -> int:
+        total = 0
+        for tokens, _, pad_id in _batches(work, setup):
+            b, p = tokens.shape
+            with local_kv_cache(
+                model,
+                batch_size=b,
+                device=tokens.device,
+                dtype=torch.float32,
+                decoder_max_seq_len=p + work.new_tokens,
+            ):
+                out, logits = generate(
+                    model,
+                    tokens,
+                    max_generated_tokens=work.new_tokens,
+                    pad_id=pad_id,
+                    temperature=work.temperature,
+                    stop_tokens=_stops(work),
+                )
+            for row, scores in zip(out[:, p:], logits, strict=True):
+                _logprobs(scores, row, work)
+            total += _real_tokens(out[:, p:], work)
+        return total
+
+    return run
+
+
+def transformers(use_cache: bool, setup: Setup) -> Run:
+    model: Any = hub.transformers_model(setup.model).to(setup.device)
+
+    def run(work: Workload) -> int:
+        total = 0
+        sampling = {"do_sample": True, "temperature": work.temperature, "top_k": 0, "top_p": 1.0}
+        model.generation_config.eos_token_id = work.stop
+        for tokens, mask, pad_id in _batches(work, setup):
+            recorder = _LogprobRecorder(work)
+            out = model.generate(
+                tokens,
+                attention_mask=mask.long(),
+                max_new_tokens=work.new_tokens,
+                pad_token_id=pad_id,
+                use_cache=use_cache,
+                logits_processor=[recorder],
+                **(sampling if work.temperature else {"do_sample": False}),
+            )
+            recorder(out, None)
+            total += _real_tokens(out[:, tokens.shape[1] :], work)
+        return total
+
+    return run
+
+
+class _LogprobRecorder:
+    """Keeps one step's logits at a time. ``output_logits`` would keep every step's."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+        self.logits: Tensor | None = None
+        self.logprobs: list[Tensor] = []
+
+    def __call__(self, tokens: Tensor, logits: Tensor | None) -> Tensor | None:
+        if self.logits is not None:
+            self.logprobs.append(_logprobs(self.logits, tokens[:, -1], self.work))
+        self.logits = logits
+        return logits
+
+
+def convert_for_ctranslate2(model: str, scratch: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(model).convert(str(scratch / "ctranslate2"), quantization="float32")
+
+
+def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
+    """With ``share_prefix``, it is handed the prefix common to all prompts, to compute once."""
+    from ctranslate2 import Generator, set_random_seed
+
+    set_random_seed(0)
+    to_pieces = hub.tokenizer(setup.model).convert_ids_to_tokens
+    generator = Generator(
+        str(setup.scratch / "ctranslate2"),
+        device=setup.device,
+        compute_type="float32",
+        intra_threads=torch.get_num_threads(),
+    )
+
+    def run(work: Workload) -> int:
+        shared = len(os.path.commonprefix([p[:-1] for p in work.prompts])) if share_prefix else 0  # type: ignore[type-var]
+        results = generator.generate_batch(
+            [to_pieces(row[shared:]) for row in work.rows],
+            static_prompt=to_pieces(work.prompts[0][:shared]) or None,
+            max_batch_size=setup.peer_batch,
+            max_length=work.new_tokens,
+            include_prompt_in_result=False,
+            sampling_topk=0 if work.temperature else 1,
+            sampling_temperature=work.temperature or 1.0,
+            end_token=_stops(work),
+            return_end_token=True,
+            return_scores=True,
+        )
+        return sum(len(result.sequences_ids[0]) for result in results)
+
+    return run
+
+
+def _batches(work: Workload, setup: Setup) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Left-padded batches of similar lengths, their masks, and a pad id that no prompt holds."""
+    rows = sorted(work.rows, key=len)
+    used = {token for row in rows for token in row}
+    pad_id = next(token for token in range(len(used) + 1) if token not in used)
+    for start in range(0, len(rows), setup.peer_batch):
+        batch = rows[start : start + setup.peer_batch]
+        tokens = masks.pad(batch, len(batch[-1]), pad_id, left=True).to(setup.device)
+        yield tokens, tokens != pad_id, pad_id
+
+
+def _stops(work: Workload) -> list[int]:
+    return [] if work.stop is None else [work.stop]
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, work: Workload) -> Tensor:
+    return (logits / (work.temperature or 1.0)).log_softmax(-1).gather(1, tokens[:, None].long())
+
+
+def _real_tokens(responses: Tensor, work: Workload) -> int:
+    rows = responses.tolist()
+    return sum(row.index(work.stop) + 1 if work.stop in row else len(row) for row in rows)
+
+
+OURS: dict[str, Callable[[Setup], Run]] = {
+    "rollout-torchtune": partial(ours, hub.torchtune_model, "auto"),
+    "rollout-transformers": partial(ours, hub.transformers_model, "auto"),
+}
+PEERS: dict[str, Callable[[Setup], Run]] = {
+    "torchtune": torchtune,
+    "transformers": partial(transformers, True),
+    "ctranslate2": partial(ctranslate2, False),
+    "ctranslate2-prefix": partial(ctranslate2, True),
+}
+CACHE_CHECK: dict[str, Callable[[Setup], Run]] = {
+    "rollout-padded": partial(ours, hub.transformers_model, "padded"),
+    "no-cache": partial(transformers, False),
+}
+ENGINES = OURS | PEERS | CACHE_CHECK

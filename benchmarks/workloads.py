@@ -1,0 +1,68 @@
+"""The prompts and limits of each workload."""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+NAMES = ("uniform", "ragged", "grouped", "single", "repeat", "long")
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[list[int]]
+    new_tokens: int
+    n: int = 1
+    stop: int | None = None
+    temperature: float = 0.7
+    max_batch_size: int | None = None
+    max_cache_tokens: int | None = None
+
+    @property
+    def rows(self) -> list[list[int]]:
+        return [prompt for prompt in self.prompts for _ in range(self.n)]
+
+    def warm_up(self) -> "Workload":
+        return replace(self, prompts=[p[-8:] for p in self.prompts[:2]], new_tokens=3, n=1)
+
+
+def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Workload:
+    """Workload ``name``. With ``times``, that many times its prompts, under a fixed budget."""
+
+    def read(file: str) -> list[dict[str, str]]:
+        with (data / file).open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+
+    def chat(*turns: str) -> list[int]:
+        roles = cycle(("user", "assistant"))
+        messages = [{"role": role, "content": x} for role, x in zip(roles, turns, strict=False)]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    def instructions(count: int) -> list[list[int]]:
+        return [chat(row["prompt"]) for row in islice(cycle(read("instructions.jsonl")), count)]
+
+    train, test, stop = read("gsm8k_train.jsonl"), read("gsm8k_test.jsonl"), tokenizer.eos_token_id
+    scale = times or 1
+    match name:
+        case "uniform":
+            workload = Workload([prompt[-32:] for prompt in instructions(32 * scale)], 64)
+        case "ragged":
+            workload = Workload(instructions(64 * scale), 128, stop=stop)
+        case "grouped":
+            shots = [row[key] for row in train[:2] for key in ("question", "answer")]
+            prompts = [chat(*shots, row["question"]) for row in test[: 8 * scale]]
+            workload = Workload(prompts, 128, n=8, stop=stop)
+        case "single":
+            workload = Workload(instructions(scale), 128)
+        case "long":
+            workload = Workload(instructions(16 * scale), 1024)
+        case "repeat":
+            shown = train[0]["question"]
+            asked = [f"Repeat: {test[i]['question']}" for i in (4, 8)] * scale
+            prompts = [chat(f"Repeat: {shown}", shown, question) for question in asked]
+            workload = Workload(prompts, 128, stop=stop, temperature=0.0)
+        case _:
+            raise ValueError(f"unknown workload {name!r}; the workloads are {', '.join(NAMES)}")
+    # A budget that the unscaled ``ragged`` and ``grouped`` already fill.
+    return workload if times is None else replace(workload, max_batch_size=64, max_cache_tokens=8192)

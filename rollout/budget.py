@@ -1,0 +1,42 @@
+"""How much one call may hold at once."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from rollout.models.base import Adapter
+from rollout.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: int
+    cache_tokens: int
+    prefill_tokens: int  # in one forward, which bounds its activations
+    copy_weights: bool  # whether packed copies of the weights have room
+
+
+def plan_budget(model: Adapter, options: EngineOptions) -> Budget:
+    """The caller's limits, with defaults from the device's total memory and the model's size.
+
+    Free memory would suit better, but it varies between runs, and with it would the rounding.
+    """
+    on_cpu = model.device.type == "cpu"
+    spare = max(total_memory(model.device) - model.weight_bytes, 0)
+    token_bytes = 2 * len(model.layers) * model.kv_width * model.dtype.itemsize
+    # The sampler holds about eight fp32 copies of a step's logits.
+    rows = min(max(spare // 16 // (32 * model.vocab_size), 1), 128 if on_cpu else 512)
+    copy_bytes = model.weight_bytes * 4 // model.dtype.itemsize  # they may be packed as fp32
+    return Budget(
+        rows=options.max_batch_size or rows,
+        cache_tokens=options.max_cache_tokens or max(spare // 4 // token_bytes, 1),
+        prefill_tokens=512 if on_cpu else 8192,
+        copy_weights=on_cpu and copy_bytes <= spare // 3,
+    )
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    return torch.accelerator.get_memory_info(device)[1]

@@ -1,0 +1,33 @@
+"""The cache layouts. Each owns the keys and values, and computes attention over them."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from rollout.kernels.attention import AttentionSpec
+from rollout.models.base import Batch
+from rollout.row import Row, Span
+
+
+class Cache(Protocol):
+    lockstep: bool  # whether all rows finish their prompts before any of them decodes
+
+    def admit(self, row: Row, leader: Row | None) -> bool:
+        """Reserve all the room that ``row`` can need and set ``row.cached``, or return false.
+
+        ``leader`` is a row with the same prompt that has not sampled yet. Given one, the whole
+        prompt may count as cached, because the leader's first logits will serve both.
+        """
+
+    def release(self, row: Row) -> None:
+        """Give a finished row's room back."""
+
+    def prepare(self, spans: Sequence[Span]) -> Batch:
+        """The next forward's input. It keeps the logits of the spans that sample, in order."""
+
+    def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Store the prepared batch's keys and values, and attend. See ``Attend`` for shapes."""
+
+    def close(self) -> None:
+        """Free the keys and values."""

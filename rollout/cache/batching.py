@@ -1,0 +1,18 @@
+"""Spans, laid end to end as one forward's input."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from rollout.models.base import Batch
+from rollout.row import Span
+
+
+def flatten(spans: Sequence[Span], device: torch.device) -> Batch:
+    tokens = [token for span in spans for token in span.tokens]
+    positions = [position for span in spans for position in range(span.start, span.end)]
+    ends = accumulate(map(len, spans))
+    keep = [end - 1 for span, end in zip(spans, ends, strict=True) if span.samples]
+    data = torch.tensor(tokens + positions + keep, device=device)  # one transfer
+    return Batch(*data.split([len(tokens), len(positions), len(keep)]))

@@ -1,0 +1,58 @@
+"""A drop-in for ``torchtune.generation.generate``."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout import engine
+from rollout.noise import draw_seed
+from rollout.options import integer
+
+__all__ = ["generate"]
+
+
+def generate(
+    model: nn.Module,
+    prompt: Tensor,
+    *,
+    max_generated_tokens: int,
+    pad_id: int = 0,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    stop_tokens: list[int] | None = None,
+    rng: torch.Generator | None = None,
+    custom_generate_next_token: Callable[..., Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Continue ``prompt [b, p]`` or ``[p]``, and return ``tokens [b, p + r]``, ``logits [b, r, v]``.
+
+    Here alone, a row's leading run of ``pad_id`` is taken as padding. After a stop token, the
+    tokens are ``pad_id`` and the logits 0. ``custom_generate_next_token`` may be torchtune's own
+    function, compiled or not, and has no effect.
+    """
+    if not isinstance(prompt, Tensor):
+        raise TypeError(f"prompt must be a tensor, not {type(prompt).__name__}")
+    if custom_generate_next_token is not None:
+        step = inspect.unwrap(custom_generate_next_token)
+        if not getattr(step, "__module__", "").startswith("torchtune.generation"):
+            raise ValueError(
+                "custom_generate_next_token cannot replace the engine's step. To change the "
+                "scores, use rollout.generate with logits_processors."
+            )
+    prompt = torch.atleast_2d(prompt)
+    out = engine.generate(
+        model,
+        prompt,
+        attention_mask=(prompt != integer("pad_id", pad_id)).cumsum(-1) > 0,
+        max_new_tokens=integer("max_generated_tokens", max_generated_tokens, 1),
+        temperature=temperature,
+        top_k=top_k,
+        stop_tokens=stop_tokens,
+        pad_id=pad_id,
+        seed=None if rng is None else draw_seed(rng),
+        return_logits=True,
+    )
+    assert out.logits is not None
+    return torch.cat([prompt, out.responses.to(prompt)], dim=1), out.logits

@@ -1,0 +1,123 @@
+"""``Engine`` and ``generate``: the public way into the loop."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from torch import Tensor, nn
+
+from rollout.loop import Call
+from rollout.models import adapt
+from rollout.models.tokenizers import adapt_tokenizer
+from rollout.options import EngineOptions, LogitsProcessor, Options
+from rollout.prompts import Prompts
+from rollout.result import Rollouts
+
+
+class Engine:
+    """Generates from ``model`` as it is at each call, and leaves it as it was found.
+
+    Args:
+        model: A torchtune ``TransformerDecoder`` or a transformers causal LM, as the trainer holds
+            it: compiled, in DDP, checkpointed, with adapters or in train mode.
+        tokenizer: From either library. Text prompts, ``stop_strings`` and ``texts`` need it, and
+            ids that it cannot decode are never sampled.
+        layout: ``"packed"``, ``"padded"``, or ``"auto"``: packed on a CPU and padded elsewhere.
+        max_batch_size: The most sequences held at once. It may be below ``n``.
+        max_cache_tokens: The most cached tokens held at once. Both limits default to what the
+            device's total memory and the model's size allow.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        tokenizer: Any = None,
+        layout: str = "auto",
+        max_batch_size: int | None = None,
+        max_cache_tokens: int | None = None,
+    ) -> None:
+        self._options = EngineOptions(layout, max_batch_size, max_cache_tokens)
+        adapt(model)  # refuse an unsupported model now, not at the first training step
+        self._model = model
+        self._tokenizer = None if tokenizer is None else adapt_tokenizer(tokenizer)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int | Sequence[int],
+        attention_mask: Tensor | None = None,
+        min_new_tokens: int = 0,
+        n: int = 1,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        stop_tokens: Sequence[int] | None = None,
+        stop_strings: Sequence[str] | None = None,
+        pad_id: int | None = None,
+        seed: int | Sequence[int] | None = None,
+        logits_processors: Sequence[LogitsProcessor] | None = None,
+        return_logits: bool = False,
+        progress: bool = False,
+    ) -> Rollouts:
+        """Sample ``n`` completions of each prompt.
+
+        Args:
+            prompts: A list of token-id lists, 1-D tensors, strings or chat message lists, or one
+                ``[b, s]`` tensor.
+            max_new_tokens: One number, or one a prompt. It is cut to fit the model's context.
+            attention_mask: ``[b, s]``, for a padded tensor. It alone says what is padding.
+            min_new_tokens: So many tokens are sampled before a stop token or string can end a row.
+            n: Samples a prompt. Row ``i * n + j`` is sample ``j`` of prompt ``i``.
+            temperature: 0 is greedy.
+            top_k: With ``top_p`` and ``min_p``, filters that follow temperature, in this order.
+            stop_tokens: Defaults to the tokenizer's end ids. The one that ends a row belongs to it.
+            stop_strings: Matched in the sampled text, also across tokens.
+            pad_id: Filler in the result. Defaults to the tokenizer's, else 0.
+            seed: One number, or one a prompt; ``s`` stands for ``s * 2**32 + i``. By default it is
+                drawn from torch's global generator and mixed with the process's rank.
+            logits_processors: Pure callables ``(rows, logits) -> logits``, run before temperature.
+            return_logits: Also keep the model's raw ``[b, r, v]`` logits.
+            progress: Show a progress bar.
+        """
+        options = Options(
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min_new_tokens,
+            n=n,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            stop_tokens=stop_tokens,
+            stop_strings=stop_strings,
+            pad_id=pad_id,
+            seed=seed,
+            logits_processors=logits_processors,
+            return_logits=return_logits,
+        )
+        call = Call(self._model, self._tokenizer, self._options, prompts, attention_mask, options)
+        with closing(call.finished_rows(progress=progress)) as rows:
+            return call.collect(list(rows))
+
+
+def generate(
+    model: nn.Module,
+    prompts: Prompts,
+    *,
+    tokenizer: Any = None,
+    layout: str = "auto",
+    max_batch_size: int | None = None,
+    max_cache_tokens: int | None = None,
+    **options: Any,
+) -> Rollouts:
+    """``Engine(model, ...).generate(prompts, ...)`` in one call, with the arguments of both."""
+    engine = Engine(
+        model,
+        tokenizer=tokenizer,
+        layout=layout,
+        max_batch_size=max_batch_size,
+        max_cache_tokens=max_cache_tokens,
+    )
+    return engine.generate(prompts, **options)

@@ -1,0 +1,85 @@
+"""Models and tokenizers by name, as components for configs.
+
+A name is one on huggingface.co, or a local folder in the same format.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+__all__ = ["tokenizer", "torchtune_model", "transformers_model"]
+
+# torchtune's Llama 3 rotary embedding has these built in.
+_LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+
+
+def tokenizer(name: str) -> Any:
+    """The transformers tokenizer of ``name``."""
+    return _load(AutoTokenizer, name)
+
+
+def transformers_model(name: str) -> nn.Module:
+    """The transformers causal LM ``name``, in torch's default dtype."""
+    model, report = _load(
+        AutoModelForCausalLM, name, dtype=torch.get_default_dtype(), output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers fills them at random
+        raise ValueError(f"{name} is not a whole causal language model: it has no {missing[0]}")
+    return model
+
+
+def torchtune_model(name: str) -> nn.Module:
+    """The Llama-architecture model ``name`` as a torchtune model, in torch's default dtype."""
+    from torchtune.models.convert_weights import hf_to_tune
+    from torchtune.models.llama3_2 import llama3_2
+
+    config = _load(AutoConfig, name)
+    if not _fits_llama_builder(config):
+        raise ValueError(
+            f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
+            "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
+        )
+    heads, kv_heads, rope = config.num_attention_heads, config.num_key_value_heads, config.rope_parameters
+    with torch.device("meta"):
+        model = llama3_2(
+            vocab_size=config.vocab_size,
+            num_layers=config.num_hidden_layers,
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            embed_dim=config.hidden_size,
+            max_seq_len=config.max_position_embeddings,
+            intermediate_dim=config.intermediate_size,
+            norm_eps=config.rms_norm_eps,
+            rope_base=rope["rope_theta"],
+            scale_factor=rope.get("factor", 1),
+            tie_word_embeddings=config.tie_word_embeddings,
+        )
+    weights = transformers_model(name).state_dict()
+    if config.tie_word_embeddings:
+        del weights["lm_head.weight"]
+    model.load_state_dict(hf_to_tune(weights, heads, kv_heads, config.hidden_size), assign=True)
+    for rotary in {layer.attn.pos_embeddings for layer in model.layers}:
+        rotary.rope_init()
+    return model.eval()
+
+
+def _fits_llama_builder(config: Any) -> bool:
+    if config.model_type != "llama":
+        return False
+    rope = config.rope_parameters
+    return (
+        (rope["rope_type"] == "default" or (rope["rope_type"] == "llama3" and _LLAMA3_ROPE.items() <= rope.items()))
+        and config.hidden_act == "silu"
+        and not (config.attention_bias or config.mlp_bias)
+        and config.head_dim * config.num_attention_heads == config.hidden_size
+    )
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(str(Path(name).expanduser()), **options)
+    except OSError as error:
+        raise ValueError(f"cannot load {name!r} from a folder or huggingface.co: {error}") from error

@@ -1,0 +1,1 @@
+"""Tuned linear layers and attention: tensors in, tensors out."""

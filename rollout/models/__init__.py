@@ -1,0 +1,55 @@
+"""One adapter per model library. They alone know those libraries, and import them on first use."""
+
+from torch import nn
+from torch.nn.parameter import Parameter
+
+from rollout.models.base import Adapter
+from rollout.models.shadow import unwrap
+
+_KNOWN_PACKAGES = {"torch", "torchtune", "transformers", "peft"}
+
+
+def adapt(model: nn.Module, *, training: bool = False) -> Adapter:
+    """A shadow of ``model`` as it is now, or an error that says why it cannot be run exactly."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    model = unwrap(model)
+    packages = {_package(cls) for cls in type(model).__mro__}
+    adapter: Adapter
+    if "torchtune" in packages:
+        from rollout.models.torchtune import TorchtuneAdapter
+
+        adapter = TorchtuneAdapter(_on_one_device(model), training=training)
+    elif packages & {"transformers", "peft"}:
+        from rollout.models.transformers import TransformersAdapter
+
+        adapter = TransformersAdapter(_on_one_device(model), training=training)
+    else:
+        raise TypeError(
+            f"model: {type(model).__name__} is not supported. Pass a torchtune TransformerDecoder "
+            "or a transformers causal language model."
+        )
+    classes = {type(module) for module in adapter.root.modules()}
+    if unknown := sorted(c.__name__ for c in classes if _package(c) not in _KNOWN_PACKAGES):
+        adapter.require_independent_tokens(unknown)
+    return adapter
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def _on_one_device(model: nn.Module) -> nn.Module:
+    name = type(model).__name__
+    parameters: list[Parameter] = list(model.parameters())
+    if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in parameters) or any(
+        hasattr(module, "unshard") for module in model.modules()
+    ):
+        raise ValueError(f"model: {name} is sharded (FSDP or DTensor), which is not supported")
+    devices = {str(p.device) for p in parameters}
+    if len(devices) != 1 or "meta" in devices:
+        raise ValueError(
+            f"model: the weights of {name} must be loaded on one device, and are on "
+            f"{sorted(devices)}"
+        )
+    return model

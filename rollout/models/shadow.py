@@ -1,0 +1,75 @@
+"""Copies of a module tree that share its ``Parameter``s, and can be changed without changing it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+
+def wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """``model``, then what each compile or data-parallel wrapper holds, from the outside in."""
+    yield model
+    if isinstance(model, DistributedDataParallel | DataParallel):
+        yield from wrappers(model.module)
+    elif (compiled := model._modules.get("_orig_mod")) is not None:
+        yield from wrappers(compiled)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any compile and data-parallel wrappers."""
+    return list(wrappers(model))[-1]
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling ``module`` runs its class's ``forward`` and nothing else."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def copy_tree(root: nn.Module, *, checkpointing: bool) -> nn.Module:
+    """Copy every module of ``root``, in eval mode and uncompiled. Tensors are shared.
+
+    Activation checkpointing wrappers are kept only if ``checkpointing`` is true.
+    """
+    return _copy(root, checkpointing, {})
+
+
+def _copy(module: nn.Module, checkpointing: bool, done: dict[int, nn.Module]) -> nn.Module:
+    module = unwrap(module)
+    if not checkpointing and (inner := module._modules.get("_checkpoint_wrapped_module")):
+        return _copy(inner, checkpointing, done)
+    if id(module) in done:  # torchtune's layers share one rotary module
+        return done[id(module)]
+    # ``copy.copy`` would share the dicts of children, parameters, buffers and hooks.
+    twin = done[id(module)] = object.__new__(type(module))
+    state = vars(twin)
+    state.update({k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    state["training"] = False
+    state.pop("_compiled_call_impl", None)
+    if "forward" in state and (forward := _rebind(state.pop("forward"), module, twin)):
+        state["forward"] = forward
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _copy(child, checkpointing, done)
+    return twin
+
+
+def _rebind(forward: Any, module: nn.Module, twin: nn.Module) -> Callable[..., Any] | None:
+    """A patched ``forward``, made to run on the copy. ``None`` stands for the class's own.
+
+    Left as it is, it would call back into the user's model and skip the engine.
+    """
+    if hasattr(forward, "_torchdynamo_orig_callable") and not isinstance(forward, MethodType):
+        return _rebind(forward._torchdynamo_orig_callable, module, twin)
+    if isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks":
+        # It only moves tensors between devices, and a supported model is on one.
+        return _rebind(module._old_forward, module, twin)
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        if forward.__func__ is type(module).forward:
+            return None
+        return MethodType(forward.__func__, twin)
+    raise ValueError(
+        f"model: the forward of {type(module).__name__} has been replaced by {forward!r}, which is "
+        "tied to that very module. Use a forward hook, a subclass or a bound method instead."
+    )

@@ -1,0 +1,111 @@
+"""One interface to transformers' and torchtune's tokenizers."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+
+class Tokenizer(ABC):
+    ids: set[int]  # those that it can decode
+    special: dict[str, int]  # by their text, where the tokenizer names them
+    end_ids: list[int]
+    pad_id: int | None
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Raw text, with the tokenizer's BOS if it uses one, and no EOS."""
+
+    @abstractmethod
+    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
+        """Messages in the chat template, up to where the assistant starts writing."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Text without special tokens."""
+
+
+def adapt_tokenizer(tokenizer: Any) -> Tokenizer:
+    if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "get_vocab"):
+        return TransformersTokenizer(tokenizer)
+    if all(hasattr(tokenizer, name) for name in ("encode", "decode", "eos_id")):
+        return TorchtuneTokenizer(tokenizer)
+    raise TypeError(
+        f"tokenizer must be a transformers or torchtune tokenizer, not {type(tokenizer).__name__}"
+    )
+
+
+class TransformersTokenizer(Tokenizer):
+    def __init__(self, tokenizer: Any) -> None:
+        self.inner = tokenizer
+        self.ids = set(tokenizer.get_vocab().values())
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {token.content: index for index, token in added if token.special}
+        self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.pad_id = tokenizer.pad_token_id
+        # GPT-2 and SmolLM2 name a BOS, and neither adds it nor was trained with it.
+        bos = [tokenizer.bos_token_id]
+        self.start = bos if tokenizer.encode("a")[:1] == bos != self._plain("a")[:1] else []
+
+    def encode(self, text: str) -> list[int]:
+        ids = self._plain(text)
+        return ids if ids[:1] == self.start else self.start + ids  # a rendered chat has its own
+
+    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
+        if not self.inner.chat_template:
+            raise ValueError("the tokenizer has no chat template, so the prompt must be plain text")
+        chat = [
+            m if isinstance(m, Mapping) else {"role": m.role, "content": m.text_content}
+            for m in messages
+        ]
+        return self._plain(
+            self.inner.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _plain(self, text: str) -> list[int]:
+        return self.inner.encode(text, add_special_tokens=False, verbose=False)
+
+
+class TorchtuneTokenizer(Tokenizer):
+    def __init__(self, tokenizer: Any) -> None:
+        self.inner = copy.copy(tokenizer)
+        self.inner.max_seq_len = None  # it would cut a long prompt silently
+        self.special = dict(getattr(tokenizer, "special_tokens", {}))
+        ends = getattr(tokenizer, "stop_tokens", None) or [tokenizer.eos_id]
+        self.end_ids = [index for index in ends if _is_id(index)]
+        pad_id = getattr(tokenizer, "pad_id", None)
+        self.pad_id = pad_id if _is_id(pad_id) else None
+        self.hidden = {*self.special.values(), tokenizer.bos_id, tokenizer.eos_id}
+        if hasattr(tokenizer, "encoder"):  # Qwen
+            self.ids = set(tokenizer.encoder.values())
+        elif hasattr(tokenizer, "vocab_size"):
+            self.ids = set(range(tokenizer.vocab_size))
+        else:  # HuggingFaceBaseTokenizer
+            self.ids = set(tokenizer.tokenizer.get_vocab().values())
+        self.ids.update(self.special.values())
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner.encode(text, add_bos=_is_id(self.inner.bos_id), add_eos=False)
+
+    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
+        from torchtune.data import Message
+
+        if not hasattr(self.inner, "tokenize_messages"):
+            raise ValueError("the tokenizer has no chat template, so the prompt must be plain text")
+        chat = [Message.from_dict(dict(m)) if isinstance(m, Mapping) else m for m in messages]
+        if chat[-1].role == "assistant" and not chat[-1].text_content:  # torchtune's own idiom
+            chat.pop()
+        # Each tokenizer closes an empty turn in its own way. What two answers share is the prompt.
+        a, b = (self.inner.tokenize_messages([*chat, Message("assistant", x)])[0] for x in "AZ")
+        return [x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode([index for index in ids if index not in self.hidden])
+
+
+def _is_id(value: int | None) -> bool:
+    return value is not None and value >= 0

@@ -1,0 +1,116 @@
+"""torchtune's ``TransformerDecoder``."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchtune.models.gemma2._attention import Gemma2Attention
+from torchtune.modules import (
+    MultiHeadAttention,
+    TiedLinear,
+    TransformerDecoder,
+    TransformerSelfAttentionLayer,
+)
+from torchtune.modules.peft import DoRALinear, LoRALinear
+
+from rollout.kernels.attention import AttentionSpec
+from rollout.kernels.linear import Product
+from rollout.models.base import Adapter, Router
+from rollout.models.shadow import is_plain
+from rollout.models.tuning import has_plain_weight, tuned_linear
+
+
+class TorchtuneAdapter(Adapter):
+    def __init__(self, model: nn.Module, *, training: bool) -> None:
+        if not isinstance(model, TransformerDecoder):
+            raise TypeError(
+                f"model: {type(model).__name__} is not supported. Of torchtune's models, pass a "
+                "TransformerDecoder."
+            )
+        super().__init__(model, training=training)
+        decoder: Any = self.root
+        self.layers, self.context = decoder.layers, decoder.max_seq_len
+        self.vocab_size = len(decoder.tok_embeddings.weight)
+        self.head = _as_module(decoder.output)
+        if hasattr(self.head, "weight") and self.head.weight.shape[0] != self.vocab_size:  # type: ignore[index]
+            raise ValueError(
+                f"model: the output layer of this {self.name} does not have one logit for each of "
+                f"its {self.vocab_size} tokens. Is it a reward or value model?"
+            )
+        del decoder.output
+        decoder.output = self.head
+        decoder.max_seq_len = sys.maxsize  # it would limit all of a batch's tokens together
+        decoder.num_output_chunks, decoder.output_hidden_states = 0, []
+        decoder.caches_are_enabled = lambda: False
+        for index, layer in enumerate(self.layers):
+            self._route(index, getattr(layer, "_checkpoint_wrapped_module", layer))
+
+    def tune(self, *, pack: bool) -> None:
+        for module in self.root.modules():
+            if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
+                self.tuner.replace(module, _tuned_lora(module, pack))
+        super().tune(pack=pack)
+
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.root(tokens, input_pos=positions)
+
+    def _route(self, index: int, layer: Any) -> None:
+        if not isinstance(layer, TransformerSelfAttentionLayer):
+            raise ValueError(f"model: layer {index}, a {type(layer).__name__}, is not supported")
+        attn = getattr(layer.attn, "_checkpoint_wrapped_module", layer.attn)
+        if type(attn) is Gemma2Attention:
+            spec = AttentionSpec(index, attn.scaling, attn.sliding_window_size, attn.softcapping)
+            # It has the attributes of MultiHeadAttention, and differs only in that spec.
+            attn.__class__ = MultiHeadAttention
+        elif type(attn) is MultiHeadAttention and attn.is_causal:
+            spec = AttentionSpec(index, attn.head_dim**-0.5)
+        else:
+            raise ValueError(
+                f"model: the {type(attn).__name__} of layer {index} is not supported. Only causal "
+                "MultiHeadAttention and Gemma2Attention are."
+            )
+        self.kv_width = attn.num_kv_heads * attn.head_dim
+        self.context = min(self.context, getattr(attn.pos_embeddings, "max_seq_len", self.context))
+        attn.kv_cache, attn.cache_enabled = None, False
+        attn.num_kv_heads = attn.num_heads  # so that forward does not expand keys and values
+        attn._attention_call = partial(_attention, self.router, spec)
+
+
+def _attention(router: Router, spec: AttentionSpec, *qkv: Tensor, **_: Any) -> Tensor:
+    return router(spec, *qkv).transpose(1, 2)
+
+
+def _as_module(output: Any) -> nn.Module:
+    """The decoder's output layer, which for tied weights is a plain callable."""
+    if isinstance(output, nn.Module):
+        return output
+    head: nn.Module
+    if type(output) is TiedLinear and is_plain(output.linear):
+        weight = output.tied_module.weight
+        head = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        head.weight = weight
+    else:
+        head = nn.Identity()
+        head.forward = output  # type: ignore[method-assign]
+    return head
+
+
+def _tuned_lora(layer: Any, pack: bool) -> Callable[[Tensor], Tensor]:
+    """LoRA and DoRA call ``F.linear`` themselves, and DoRA measures its weight at every step."""
+    base: Product = tuned_linear(layer.weight, layer.bias, pack=pack)
+    if layer.disabled:
+        return base
+    down, up = layer.lora_a, layer.lora_b
+    scale = layer.scaling if type(layer) is DoRALinear else layer.alpha / layer.rank
+
+    def lora(x: Tensor) -> Tensor:
+        return base(x) + scale * up(down(x))
+
+    if type(layer) is LoRALinear:
+        return lora
+    norm = torch.linalg.norm(layer.weight + scale * (up.weight @ down.weight), dim=1)
+    gain = layer.magnitude.float() / norm.float()
+    return lambda x: (lora(x) * gain).to(x.dtype)

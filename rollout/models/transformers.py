@@ -1,0 +1,149 @@
+"""transformers' causal language models, with or without peft."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from rollout.kernels.attention import AttentionSpec
+from rollout.models.base import Adapter
+from rollout.models.shadow import unwrap
+from rollout.models.tuning import has_plain_weight, tuned_linear
+
+# Each of these is tested against its own forward. Nothing on a model tells whether another would
+# work: some keep their window in the mask alone, and some mix tokens outside attention.
+MODEL_TYPES = (
+    "cohere", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gptj", "granite",
+    "llama", "mistral", "mixtral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "qwen3_moe",
+    "stablelm",
+)  # fmt: skip
+# Methods that change each token's linear layers, and never the sequence.
+PEFT_TYPES = ("IA3", "LOHA", "LOKR", "LORA")
+_REFUSED_SETTINGS = ("alibi", "add_cross_attention", "use_bidirectional_attention")
+_IGNORED_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
+_IMPLEMENTATION = "rollout"
+
+
+class TransformersAdapter(Adapter):
+    def __init__(self, model: nn.Module, *, training: bool) -> None:
+        user = _causal_lm(model)
+        super().__init__(user, training=training)
+        config, root = user.config, self.root
+        self.head = root.get_output_embeddings()  # type: ignore[operator]
+        self.vocab_size = self.head.weight.shape[0]  # type: ignore[index]
+        self.context = _context(config)
+        self.kv_width = _kv_width(config)
+        self.layers = _layers(root)
+        private = _private_config(config)
+        private.rollout_router = self.router
+        for module in root.modules():
+            if type(vars(module).get("config")) is type(config):
+                module.config = private
+            for name, buffer in module._buffers.items():
+                if "inv_freq" in name and buffer is not None:  # longrope overwrites it
+                    module._buffers[name] = buffer.clone()
+        # transformers checkpoints only in train mode, which would also turn dropout on.
+        for theirs, ours in zip(_layers(user), self.layers, strict=True) if training else ():
+            if theirs.training and getattr(theirs, "gradient_checkpointing", False):
+                ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
+
+    def tune(self, *, pack: bool) -> None:
+        for module in self.root.modules():
+            if pack and type(module) is Conv1D and has_plain_weight(module):
+                self.tuner.replace(module, tuned_linear(module.weight.T, module.bias, pack=True))
+        super().tune(pack=pack)
+
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.root(input_ids=tokens, position_ids=positions, use_cache=False).logits
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [
+        name
+        for name, value in {"attention_mask": mask, **others}.items()
+        if value is not None and value is not False and name not in _IGNORED_ARGUMENTS
+    ]
+    if unknown:
+        raise ValueError(
+            f"model: {type(module).__name__} passes {', '.join(unknown)} to its attention, which "
+            "is not supported"
+        )
+    spec = AttentionSpec(module.layer_idx, scaling, sliding_window, softcap)
+    return module.config.rollout_router(spec, q, k, v), None
+
+
+# With no mask function registered under this name, transformers builds no mask.
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+def _causal_lm(model: Any) -> PreTrainedModel:
+    """The language model itself: peft's layers live inside it, so its wrappers can go."""
+    name = type(model).__name__
+    for config in getattr(model, "peft_config", {}).values():
+        kind = config.peft_type.value
+        if getattr(config, "alora_invocation_tokens", None):
+            kind = "aLoRA"
+        if kind not in PEFT_TYPES:
+            raise ValueError(f"model: peft's {kind} is not supported, only {', '.join(PEFT_TYPES)}")
+    if hasattr(type(model), "get_base_model"):
+        model = unwrap(model.get_base_model())
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise TypeError(f"model: {name} is not a causal language model")
+    config = model.config
+    if config.model_type not in MODEL_TYPES:
+        raise ValueError(
+            f"model: {name} (model type {config.model_type!r}) is not supported. The supported "
+            f"types are {', '.join(MODEL_TYPES)}."
+        )
+    refused = [key for key in _REFUSED_SETTINGS if getattr(config, key, False)]
+    if not getattr(config, "is_causal", True):
+        refused.append("is_causal=False")
+    if refused:
+        raise ValueError(f"model: {name} with {refused[0]} is not supported")
+    return model
+
+
+def _private_config(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config._attn_implementation = _IMPLEMENTATION
+    config.return_dict = True
+    config.output_attentions = config.output_hidden_states = config.output_router_logits = False
+    config.pad_token_id = None  # GPT-2 would search the tokens for it, and warn
+    return config
+
+
+def _layers(model: nn.Module) -> nn.ModuleList:
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+
+
+def _context(config: Any) -> int:
+    """Past its original length, longrope turns every token by what the longest sequence needs.
+
+    Cached keys and packed neighbours would then be wrong. Dynamic rotary embeddings do the same
+    past ``max_position_embeddings``.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    limits = [k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"]
+    return min([config.max_position_embeddings, *limits])
+
+
+def _kv_width(config: Any) -> int:
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size

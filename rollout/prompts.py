@@ -1,0 +1,120 @@
+"""Every form of prompt becomes a checked list of token ids here."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.models.tokenizers import Tokenizer
+
+Prompts = Tensor | Sequence[Any]
+
+
+class PromptError(ValueError):
+    """A fault in one prompt. A caller that knows where the prompts came from can use ``index``."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(index, problem)
+        self.index, self.problem = index, problem
+
+    def __str__(self) -> str:
+        return f"prompt {self.index} {self.problem}"
+
+
+def encode_prompts(
+    prompts: Prompts,
+    attention_mask: Tensor | None,
+    *,
+    tokenizer: Tokenizer | None,
+    pad_id: int | None,
+    vocab_size: int,
+) -> list[list[int]]:
+    """The real tokens of each prompt. ``pad_id`` only serves to spot a forgotten mask."""
+    if isinstance(prompts, Tensor):
+        prompts = _unpad(prompts, attention_mask, pad_id)
+    elif attention_mask is not None:
+        raise ValueError("attention_mask goes with a [b, s] tensor; a list of prompts has no padding")
+    elif isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
+        raise TypeError(
+            f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
+        )
+    encoded = []
+    for index, prompt in enumerate(prompts):
+        ids = _encode(index, prompt, tokenizer)
+        if not ids:
+            raise PromptError(index, "is empty")
+        if min(ids) < 0 or max(ids) >= vocab_size:
+            outside = next(token for token in ids if not 0 <= token < vocab_size)
+            raise PromptError(
+                index, f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens"
+            )
+        encoded.append(ids)
+    return encoded
+
+
+def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise TypeError(
+            f"prompt {index} must be a string, a list of token ids or a list of messages, not "
+            f"{type(prompt).__name__}. A single prompt also goes in a list."
+        )
+    if not prompt:
+        return []
+    is_text = isinstance(prompt, str)
+    if not is_text and not all(map(_is_message, prompt)):
+        ids = [token.item() if _is_scalar_tensor(token) else token for token in prompt]
+        for kind in set(map(type, ids)):
+            if kind is bool or not issubclass(kind, Integral):
+                raise TypeError(
+                    f"prompt {index} holds a {kind.__name__}, and must hold only integer token "
+                    "ids, or only messages with a role and content"
+                )
+        return list(map(int, ids))
+    if tokenizer is None:
+        raise PromptError(index, "is text, which needs tokenizer=")
+    try:
+        return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+    except Exception as error:  # a chat template raises whatever its author chose
+        raise PromptError(index, f"cannot be encoded: {error}") from error
+
+
+def _is_message(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return "role" in item and (item.get("content") is not None or "tool_calls" in item)
+    return hasattr(item, "role")
+
+
+def _is_scalar_tensor(item: Any) -> bool:
+    return type(item) is Tensor and item.ndim == 0
+
+
+def _unpad(tokens: Tensor, mask: Tensor | None, pad_id: int | None) -> list[Tensor]:
+    if tokens.ndim != 2:
+        raise ValueError(f"a tensor of prompts must be [b, s], not {list(tokens.shape)}")
+    tokens = tokens.cpu()
+    if mask is None:
+        for index, row in enumerate(tokens):
+            if len(row) and pad_id in (row[0].item(), row[-1].item()):
+                raise PromptError(
+                    index,
+                    f"starts or ends with pad_id ({pad_id}), which may be padding or a real "
+                    "token. Pass attention_mask to say which.",
+                )
+        return list(tokens)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
+    if mask.shape != tokens.shape:
+        raise ValueError(
+            f"attention_mask is {list(mask.shape)}, and the prompts are {list(tokens.shape)}"
+        )
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("attention_mask must hold only 0 and 1, or booleans")
+    mask = mask.cpu().bool()
+    runs = mask[:, :1].sum(1) + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+    for index in torch.nonzero(runs > 1).flatten().tolist():
+        raise PromptError(index, "has a hole in its attention_mask: padding between real tokens")
+    return [row[real] for row, real in zip(tokens, mask, strict=True)]

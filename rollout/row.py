@@ -1,0 +1,63 @@
+"""One sample in the making."""
+
+from array import array
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+_floats = partial(array, "f")  # an eighth of a list's memory
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """Logits processors may read ``index``, ``prompt_index``, ``prompt`` and ``completion``."""
+
+    index: int
+    prompt_index: int
+    prompt: list[int]
+    max_new_tokens: int
+    noise_key: int
+    completion: list[int] = field(default_factory=list)
+    logprobs: "array[float]" = field(default_factory=_floats)
+    sampling_logprobs: "array[float]" = field(default_factory=_floats)
+    entropy: "array[float]" = field(default_factory=_floats)
+    logits: list[Tensor] = field(default_factory=list)
+    cached: int = 0  # leading tokens whose keys and values need no more computing
+    finish_reason: str | None = None
+    text: str | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+    @property
+    def most_cached(self) -> int:
+        """The cache that this row can come to need. Its last token is never fed to the model."""
+        return len(self.prompt) + self.max_new_tokens - 1
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """A slice of the prompt and the completion, end to end."""
+        p = len(self.prompt)
+        return self.prompt[start:end] + self.completion[max(start - p, 0) : max(end - p, 0)]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The positions ``start`` to ``end`` of a row, which one forward computes."""
+
+    row: Row
+    start: int
+    end: int
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.row.tokens(self.start, self.end)
+
+    @property
+    def samples(self) -> bool:
+        """Whether it reaches the row's end, so that the next token follows from its last logits."""
+        return self.end == self.row.length

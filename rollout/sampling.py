@@ -1,0 +1,171 @@
+"""From logits to a token, its logprobs and the entropy."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rollout.noise import gumbel
+from rollout.options import Options
+from rollout.prompts import PromptError
+from rollout.row import Row
+
+# Tokens in a block of the vocabulary. Changing it changes the tokens of every seed.
+BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    token: int
+    logprob: float
+    sampling_logprob: float
+    entropy: float
+
+
+class Distribution:
+    """``softmax(scores / temperature)`` over ``[b, v]``, in as few passes over it as can be."""
+
+    def __init__(self, scores: Tensor, temperature: float) -> None:
+        scores = scores.float()
+        self.shifted = scores - scores.amax(-1, keepdim=True)  # [b, v], at most 0
+        if temperature != 1:
+            self.shifted /= temperature
+        if spare := -scores.shape[1] % BLOCK:
+            self.shifted = F.pad(self.shifted, (0, spare), value=-torch.inf)
+        self.weights = self.shifted.exp()
+        self.block_weights = self.weights.unflatten(1, (-1, BLOCK)).sum(-1)
+        self.total = self.block_weights.sum(-1)
+
+    def logprob(self, tokens: Tensor) -> Tensor:
+        return self.shifted.gather(1, tokens[:, None])[:, 0] - self.total.log()
+
+    def entropy(self) -> Tensor:
+        return self.total.log() - (self.weights * self.shifted).nansum(-1) / self.total  # 0 * -inf
+
+    def sample(self, keys: Tensor, positions: Tensor) -> Tensor:
+        """Choose a block, then a token in it, each by Gumbel-max.
+
+        That is exact, needs a few hundred random numbers a row in place of ``v``, and, unlike an
+        inverse CDF, lets rounding change the token only on a near tie.
+        """
+        noise = gumbel(keys, positions, BLOCK + self.block_weights.shape[1])
+        first = (self.block_weights.log() + noise[:, BLOCK:]).argmax(-1) * BLOCK
+        block = self.shifted.gather(1, first[:, None] + torch.arange(BLOCK, device=keys.device))
+        return first + (block + noise[:, :BLOCK]).argmax(-1)
+
+
+def top_k(scores: Tensor, k: int) -> Tensor:
+    """Keep the ``k`` best tokens, and any that tie with the last of them."""
+    return _keep_from(scores, scores.topk(min(k, scores.shape[1])).values[:, -1:])
+
+
+def top_p(scores: Tensor, p: float) -> Tensor:
+    """Keep the fewest best tokens whose probability reaches ``p``, and any that tie with them."""
+    v = scores.shape[1]
+    log_total = scores.logsumexp(-1, keepdim=True)
+    # A full sort is slow on a CPU, and a few candidates nearly always hold enough.
+    k = min(BLOCK, v) if scores.device.type == "cpu" else v
+    while True:
+        best = scores.topk(k).values
+        short = (best - log_total).exp().cumsum(-1) < p
+        if k == v or not short[:, -1].any():
+            return _keep_from(scores, best.gather(1, short.sum(-1, keepdim=True).clamp(max=k - 1)))
+        k = min(8 * k, v)
+
+
+def min_p(scores: Tensor, p: float) -> Tensor:
+    """Keep the tokens that are at least ``p`` times as likely as the best."""
+    return _keep_from(scores, scores.amax(-1, keepdim=True) + math.log(p))
+
+
+def _keep_from(scores: Tensor, lowest: Tensor) -> Tensor:
+    return scores.masked_fill(scores < lowest, -torch.inf)
+
+
+class Sampler:
+    """Samples each row's next token. It has no state: a row's noise comes from the row alone."""
+
+    def __init__(
+        self, options: Options, stop_tokens: set[int], banned: list[int], device: torch.device
+    ) -> None:
+        self.options = options
+        self.temperature = options.temperature or 1.0  # the one behind ``logprobs``
+        self.stop_tokens = torch.tensor(sorted(stop_tokens), dtype=torch.long, device=device)
+        self.banned = torch.tensor(banned, dtype=torch.long, device=device)
+        self.filters = [
+            (keep, value)
+            for keep, value, off in (
+                (top_k, options.top_k, None),
+                (top_p, options.top_p, 1),
+                (min_p, options.min_p, 0),
+            )
+            if value not in (None, off) and options.temperature
+        ]
+
+    def __call__(self, rows: Sequence[Row], logits: Tensor) -> list[Sample]:
+        """``logits`` is ``[b, v]``, and is left as it is."""
+        if not rows:
+            return []
+        scores = self._restrict(rows, logits)
+        policy = Distribution(logits, self.temperature)
+        if self.options.temperature:
+            sampled = self._filter(scores) if scores is not logits or self.filters else policy
+            counters = [(row.noise_key, len(row.completion)) for row in rows]
+            tokens = sampled.sample(*torch.tensor(counters, device=logits.device).unbind(1))
+            sampling_logprobs = sampled.logprob(tokens)
+        else:
+            best, tokens = scores.max(-1)
+            sampling_logprobs = (best - best).float()  # 0, or NaN if no token was left
+        floats = torch.stack([policy.logprob(tokens), sampling_logprobs, policy.entropy()], dim=1)
+        # The ids ride with the floats, bit for bit, so that a step reads from the device once.
+        host = torch.cat([tokens[:, None].int(), floats.view(torch.int32)], dim=1).cpu()
+        values = host[:, 1:].view(torch.float32).tolist()
+        samples = [Sample(t, *rest) for t, rest in zip(host[:, 0].tolist(), values, strict=True)]
+        for row, sample in zip(rows, samples, strict=True):
+            _require_finite(row, sample)
+        return samples
+
+    def _restrict(self, rows: Sequence[Row], logits: Tensor) -> Tensor:
+        """The logits after processors and bans, or the very same tensor if there are none."""
+        processors = self.options.logits_processors or ()
+        early = [i for i, r in enumerate(rows) if len(r.completion) < self.options.min_new_tokens]
+        if not (processors or len(self.banned) or (early and len(self.stop_tokens))):
+            return logits
+        scores = logits.to(torch.float32, copy=True)
+        for index, processor in enumerate(processors):
+            scores = processor(rows, scores)
+            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+                got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+                raise ValueError(
+                    f"logits_processors[{index}] must return a tensor of shape "
+                    f"{list(logits.shape)}, and returned {got}"
+                )
+        if processors:  # what the last one returned may be a tensor that it keeps
+            scores = scores.to(torch.float32, copy=True)
+        scores[:, self.banned] = -torch.inf
+        early_rows = torch.tensor(early, dtype=torch.long, device=scores.device)
+        scores[early_rows[:, None], self.stop_tokens] = -torch.inf
+        return scores
+
+    def _filter(self, scores: Tensor) -> Distribution:
+        scores = scores.float()
+        scores = (scores - scores.amax(-1, keepdim=True)) / self.temperature
+        for keep, value in self.filters:
+            scores = keep(scores, value)  # type: ignore[operator]
+        return Distribution(scores, 1.0)
+
+
+def _require_finite(row: Row, sample: Sample) -> None:
+    if math.isnan(sample.entropy):
+        problem = "got NaN or infinite logits from the model; check its weights and dtype"
+    elif not math.isfinite(sample.sampling_logprob):
+        problem = (
+            "has no token left to sample: logits_processors returned NaN or +inf, or they and "
+            "min_new_tokens ruled every token out"
+        )
+    else:
+        return
+    raise PromptError(row.prompt_index, f"{problem} (row {row.index}, token {len(row.completion)})")

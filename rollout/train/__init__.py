@@ -1,0 +1,1 @@
+"""The trainer's side: what is computed from rollouts, with gradients."""

@@ -56,8 +56,13 @@ def main() -> None:
         for label, name, times, engine in runs:
             work = workloads.build(name, args.data, tokenizer, times)
             results.append(result := in_new_process(measure, label, work, engine, setup))
-            print(f"{label:12} {engine:21} {result.rate:6.1f} tokens/s {result.peak_mb:6.0f} MB", flush=True)
-            (args.output / "results.json").write_text(json.dumps(list(map(asdict, results)), indent=1))
+            print(
+                f"{label:12} {engine:21} {result.rate:6.1f} tokens/s {result.peak_mb:6.0f} MB",
+                flush=True,
+            )
+            (args.output / "results.json").write_text(
+                json.dumps(list(map(asdict, results)), indent=1)
+            )
     report.write(results, args.output, args.device)
 
 

@@ -58,8 +58,16 @@ def _ratios(grid: Grid) -> str:
             tune, hf = row.get("torchtune"), row.get("transformers")
             speed = f"{ours.rate / tune.rate:.2f}" if tune else ""
             memory = f"{ours.peak_mb / hf.peak_mb:.2f}" if hf else ""
-            lines.append([name, ours.engine, speed, f"{ours.rate / best.rate:.2f} ({best.engine})", memory])
-    header = ["workload", "engine", "speed / torchtune", "speed / fastest peer", "memory / transformers"]
+            lines.append(
+                [name, ours.engine, speed, f"{ours.rate / best.rate:.2f} ({best.engine})", memory]
+            )
+    header = [
+        "workload",
+        "engine",
+        "speed / torchtune",
+        "speed / fastest peer",
+        "memory / transformers",
+    ]
     return _table(header, lines)
 
 

@@ -65,4 +65,6 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
         case _:
             raise ValueError(f"unknown workload {name!r}; the workloads are {', '.join(NAMES)}")
     # A budget that the unscaled ``ragged`` and ``grouped`` already fill.
-    return workload if times is None else replace(workload, max_batch_size=64, max_cache_tokens=8192)
+    return (
+        workload if times is None else replace(workload, max_batch_size=64, max_cache_tokens=8192)
+    )

@@ -13,7 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 __all__ = ["tokenizer", "torchtune_model", "transformers_model"]
 
 # torchtune's Llama 3 rotary embedding has these built in.
-_LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_LLAMA3_ROPE = {
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192,
+}
 
 
 def tokenizer(name: str) -> Any:
@@ -42,7 +46,11 @@ def torchtune_model(name: str) -> nn.Module:
             f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
             "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
         )
-    heads, kv_heads, rope = config.num_attention_heads, config.num_key_value_heads, config.rope_parameters
+    heads, kv_heads, rope = (
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        config.rope_parameters,
+    )
     with torch.device("meta"):
         model = llama3_2(
             vocab_size=config.vocab_size,
@@ -71,7 +79,10 @@ def _fits_llama_builder(config: Any) -> bool:
         return False
     rope = config.rope_parameters
     return (
-        (rope["rope_type"] == "default" or (rope["rope_type"] == "llama3" and _LLAMA3_ROPE.items() <= rope.items()))
+        (
+            rope["rope_type"] == "default"
+            or (rope["rope_type"] == "llama3" and _LLAMA3_ROPE.items() <= rope.items())
+        )
         and config.hidden_act == "silu"
         and not (config.attention_bias or config.mlp_bias)
         and config.head_dim * config.num_attention_heads == config.hidden_size
@@ -82,4 +93,6 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(str(Path(name).expanduser()), **options)
     except OSError as error:
-        raise ValueError(f"cannot load {name!r} from a folder or huggingface.co: {error}") from error
+        raise ValueError(
+            f"cannot load {name!r} from a folder or huggingface.co: {error}"
+        ) from error

@@ -54,7 +54,11 @@ class Call:
         if self.pad_id is None:
             self.pad_id = (tokenizer and tokenizer.pad_id) or 0
         ids = encode_prompts(
-            prompts, attention_mask, tokenizer=tokenizer, pad_id=options.pad_id, vocab_size=vocab_size
+            prompts,
+            attention_mask,
+            tokenizer=tokenizer,
+            pad_id=options.pad_id,
+            vocab_size=vocab_size,
         )
         self.request = Request(ids, options, self.model.context, self.budget)
 

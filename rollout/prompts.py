@@ -35,7 +35,9 @@ def encode_prompts(
     if isinstance(prompts, Tensor):
         prompts = _unpad(prompts, attention_mask, pad_id)
     elif attention_mask is not None:
-        raise ValueError("attention_mask goes with a [b, s] tensor; a list of prompts has no padding")
+        raise ValueError(
+            "attention_mask goes with a [b, s] tensor; a list of prompts has no padding"
+        )
     elif isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
         raise TypeError(
             f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
@@ -77,7 +79,9 @@ def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:
     if tokenizer is None:
         raise PromptError(index, "is text, which needs tokenizer=")
     try:
-        return tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        return (
+            tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        )
     except Exception as error:  # a chat template raises whatever its author chose
         raise PromptError(index, f"cannot be encoded: {error}") from error
 

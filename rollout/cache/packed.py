@@ -61,7 +61,9 @@ class PackedCache:
         keys[:, self._written], values[:, self._written] = k, v
         singles, *prompts = q.split_with_sizes(self._sizes, dim=1)
         parts = [
-            causal_attention(spec, query, keys.index_select(1, slots), values.index_select(1, slots))
+            causal_attention(
+                spec, query, keys.index_select(1, slots), values.index_select(1, slots)
+            )
             for query, slots in zip(prompts, self._prompts, strict=True)
         ]
         if self._table is not None:

@@ -50,7 +50,9 @@ class PaddedCache:
     def prepare(self, spans: Sequence[Span]) -> Batch:
         if self.mask is None:
             lengths = [len(row.prompt) for row in self.lanes]
-            self.mask = torch.zeros(len(lengths), self.p + self.r, dtype=torch.bool, device=self.device)
+            self.mask = torch.zeros(
+                len(lengths), self.p + self.r, dtype=torch.bool, device=self.device
+            )
             self.mask[:, : self.p] = length_mask(lengths, self.p, left=True)
         if spans[0].row.completion:
             self._prefill = []

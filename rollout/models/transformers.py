@@ -139,7 +139,9 @@ def _context(config: Any) -> int:
     """
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
-    limits = [k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"]
+    limits = [
+        k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"
+    ]
     return min([config.max_position_embeddings, *limits])
 
 

@@ -90,7 +90,9 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and has_plain_weight(module)
 
 
-def _tuned_or_plain(tuned: linear.Product, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _tuned_or_plain(
+    tuned: linear.Product, weight: Tensor, bias: Tensor | None, x: Tensor
+) -> Tensor:
     # The tuned operators know nothing of autocast, and reject an empty input.
     if x.dtype != weight.dtype or not x.numel() or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)

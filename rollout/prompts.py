@@ -78,6 +78,8 @@ def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:
         return list(map(int, ids))
     if tokenizer is None:
         raise PromptError(index, "is text, which needs tokenizer=")
+    if not is_text and not tokenizer.has_chat_template:
+        raise PromptError(index, "is a list of messages, and the tokenizer has no chat template")
     try:
         return (
             tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)

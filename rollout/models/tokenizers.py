@@ -12,6 +12,7 @@ class Tokenizer(ABC):
     special: dict[str, int]  # by their text, where the tokenizer names them
     end_ids: list[int]
     pad_id: int | None
+    has_chat_template: bool
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -44,6 +45,7 @@ class TransformersTokenizer(Tokenizer):
         self.special = {token.content: index for index, token in added if token.special}
         self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.pad_id = tokenizer.pad_token_id
+        self.has_chat_template = bool(tokenizer.chat_template)
         # GPT-2 and SmolLM2 name a BOS, and neither adds it nor was trained with it.
         bos = [tokenizer.bos_token_id]
         self.start = bos if tokenizer.encode("a")[:1] == bos != self._plain("a")[:1] else []
@@ -53,8 +55,6 @@ class TransformersTokenizer(Tokenizer):
         return ids if ids[:1] == self.start else self.start + ids  # a rendered chat has its own
 
     def encode_chat(self, messages: Sequence[Any]) -> list[int]:
-        if not self.inner.chat_template:
-            raise ValueError("the tokenizer has no chat template, so the prompt must be plain text")
         chat = [
             m if isinstance(m, Mapping) else {"role": m.role, "content": m.text_content}
             for m in messages
@@ -79,6 +79,7 @@ class TorchtuneTokenizer(Tokenizer):
         self.end_ids = [index for index in ends if _is_id(index)]
         pad_id = getattr(tokenizer, "pad_id", None)
         self.pad_id = pad_id if _is_id(pad_id) else None
+        self.has_chat_template = hasattr(tokenizer, "tokenize_messages")
         self.hidden = {*self.special.values(), tokenizer.bos_id, tokenizer.eos_id}
         if hasattr(tokenizer, "encoder"):  # Qwen
             self.ids = set(tokenizer.encoder.values())
@@ -94,8 +95,6 @@ class TorchtuneTokenizer(Tokenizer):
     def encode_chat(self, messages: Sequence[Any]) -> list[int]:
         from torchtune.data import Message
 
-        if not hasattr(self.inner, "tokenize_messages"):
-            raise ValueError("the tokenizer has no chat template, so the prompt must be plain text")
         chat = [Message.from_dict(dict(m)) if isinstance(m, Mapping) else m for m in messages]
         if chat[-1].role == "assistant" and not chat[-1].text_content:  # torchtune's own idiom
             chat.pop()

@@ -1,0 +1,37 @@
+# SmolLM2-135M-Instruct as a torchtune model. It needs no GPU and no login.
+#
+#   tune run rollout/recipes/generate --config smollm2/generate
+#   tune run rollout/recipes/generate --config smollm2/generate dataset.source=my.csv n=8
+
+model:
+  _component_: rollout.hub.torchtune_model
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+tokenizer:
+  _component_: rollout.hub.tokenizer
+  name: ${model.name}
+
+dataset:
+  source: null  # the bundled prompts; else a file, or a name on the hub
+  column: prompt
+  chat: true
+
+n: 1
+seed: 0
+temperature: 0.7
+max_generated_tokens: 128
+stop_token_ids: null  # the tokenizer's
+
+engine:
+  layout: auto
+  max_batch_size: null
+  max_cache_tokens: null
+
+device: auto
+dtype: fp32
+
+output_dir: null  # a new, dated folder under outputs/
+resume_from_checkpoint: false
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger

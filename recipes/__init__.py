@@ -1,0 +1,1 @@
+"""Recipes for ``tune run rollout/recipes/NAME``."""

@@ -1,0 +1,38 @@
+"""A recipe as a command: its arguments in, and one message out when something is wrong."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
+
+from rollout.harness.config import RunConfig, load_config
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def run(
+    recipe: Callable[[Config], None], schema: type[Config], argv: Sequence[str] | None = None
+) -> None:
+    """Check the config that ``argv`` names against ``schema``, and give it to ``recipe``."""
+    parser = argparse.ArgumentParser(
+        prog=f"tune run rollout/recipes/{schema.recipe}", description=recipe.__doc__
+    )
+    parser.add_argument("--config", required=True, help="a bundled config's name, or a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    args = parser.parse_intermixed_args(argv)
+    try:
+        recipe(load_config(schema, args.config, args.overrides))
+    except (ValueError, TypeError, OSError) as error:
+        _stop(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        _stop("Interrupted. To go on, give this output_dir and resume_from_checkpoint=true.", 130)
+
+
+def printable(text: str) -> str:
+    """``text`` with its control codes spelled out, so that a terminal shows and never obeys them."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

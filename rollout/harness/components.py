@@ -1,0 +1,73 @@
+"""``_component_`` nodes: checked before anything loads, and built with errors that name them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+from pkgutil import resolve_name
+from typing import Any
+
+COMPONENT = "_component_"
+Node = dict[str, Any]
+
+# These take **kwargs, and either drop them or hand them to the function named here.
+_KWARGS_GO_TO = {"DiskLogger": None, "TensorBoardLogger": None, "WandBLogger": "wandb.init"}
+
+
+def unknown_key(key: str, known: Sequence[str]) -> ValueError:
+    """The error for a mistyped or misplaced key, with the nearest known one."""
+
+    def likeness(other: str) -> float:
+        pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
+        return sum(SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
+
+    hint = f" Did you mean {max(known, key=likeness)}?" if known else ""
+    return ValueError(f"unknown config key {key}.{hint}")
+
+
+def check(key: str, node: Node, *, supplied: Sequence[str] = ()) -> None:
+    """Refuse a component that does not exist, and any argument of it that is unknown or missing.
+
+    ``supplied`` are the arguments that the recipe gives where the config does not.
+    """
+    if COMPONENT not in node:
+        raise ValueError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
+    component = _resolve(key, node)
+    parameters = _parameters(component)
+    known = list(parameters)
+    takes_any = inspect.getfullargspec(component).varkw is not None
+    if (name := getattr(component, "__name__", "")) in _KWARGS_GO_TO:
+        target, takes_any = _KWARGS_GO_TO[name], False
+        known += _parameters(resolve_name(target)) if target else []
+    for argument in node:
+        if argument not in (COMPONENT, *known) and not takes_any:
+            error = unknown_key(f"{key}.{argument}", [f"{key}.{each}" for each in known])
+            raise ValueError(f"{error} {node[COMPONENT]} takes {', '.join(known) or 'nothing'}.")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in (*node, *supplied):
+            raise ValueError(f"config key {key}.{name} is missing, and {node[COMPONENT]} needs it")
+
+
+def build(key: str, node: Node, **supplied: Any) -> Any:
+    """Call the component. Of ``supplied``, it gets what it takes and the config does not set."""
+    component = _resolve(key, node)
+    arguments = {name: value for name, value in supplied.items() if name in _parameters(component)}
+    arguments |= {name: value for name, value in node.items() if name != COMPONENT}
+    try:
+        return component(**arguments)
+    except Exception as error:  # it is any code at all
+        raise ValueError(f"{key} ({node[COMPONENT]}): {error}") from error
+
+
+def _resolve(key: str, node: Node) -> Callable[..., Any]:
+    try:
+        component = resolve_name(str(node[COMPONENT]))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{key}.{COMPONENT}: cannot import {node[COMPONENT]}: {error}") from error
+    if not callable(component):
+        raise ValueError(f"{key}.{COMPONENT}: {node[COMPONENT]} is not a function or a class")
+    return component
+
+
+def _parameters(component: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(component).parameters.values()
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}

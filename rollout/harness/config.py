@@ -1,0 +1,199 @@
+"""From a YAML file and ``key=value`` overrides to a checked config, and back to a file."""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rollout.harness.components import COMPONENT, unknown_key
+from rollout.harness.tables import read_text
+
+SAVED_NAME = "config.yaml"
+# Saved as written: the environment holds secrets, and a repeat has another output_dir.
+_LATE_BOUND = re.compile(r"\$\{\s*(oc\.env|output_dir)")
+_HELD = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
+
+Tree = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class RunConfig:
+    """The keys of every recipe. A recipe's schema adds its own, and checks them in ``check``."""
+
+    recipe: ClassVar[str]
+
+    output_dir: str | None = None
+    resume_from_checkpoint: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self.saved_form: Tree = {}
+
+    def check(self) -> None:
+        """Raise for any value that is wrong whatever the model."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.output_dir)).expanduser()
+
+    def save(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        text = OmegaConf.to_yaml(self.saved_form)
+        (self.folder / SAVED_NAME).write_text(text, encoding="utf-8")
+
+    def require_as_saved(self, *, free: Sequence[str]) -> None:
+        """Refuse to resume a run with other values than it began with, but for the ``free`` keys."""
+        path = self.folder / SAVED_NAME
+        before, now = dict(_leaves(_read(path))), dict(_leaves(self.saved_form))
+        for key, old in before.items():
+            exempt = (*free, "output_dir", "resume_from_checkpoint")
+            if now.get(key) != old and not {key, key.partition(".")[0]} & set(exempt):
+                raise ValueError(
+                    f"cannot resume: {key} is {now.get(key)!r}, and was {old!r}. To go on as "
+                    f"before, use --config {path}"
+                )
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def load_config(schema: type[Config], name: str, overrides: Sequence[str]) -> Config:
+    """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
+    try:
+        written = OmegaConf.create(_read(_find(name, schema.recipe)))
+        for override in overrides:
+            _override(written, override, schema)
+        _require_known_keys(_tree(written), schema)
+        merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), written))
+        _fill_in(merged, schema.recipe)
+        config = cast(Config, OmegaConf.to_object(merged))
+        config.saved_form = _saved_form(_tree(merged))
+    except OmegaConfBaseException as error:
+        problem = str(error).splitlines()[0]
+        raise ValueError(f"config key {error.full_key or name}: {problem}") from error
+    config.check()
+    return config
+
+
+def as_literal(tree: Tree) -> DictConfig:
+    """``tree`` as a config in which nothing is looked up, for a logger that would resolve it."""
+    return OmegaConf.create(_map_text(tree, _escape))
+
+
+def _find(name: str, recipe: str) -> Path:
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    paths = sorted(Path(str(files("rollout.configs"))).glob(f"*/{recipe}*.yaml"))
+    bundled = {f"{path.parent.name}/{path.stem}": path for path in paths}
+    if (short := name.removesuffix(".yaml")) not in bundled:
+        raise ValueError(
+            f"--config {name} is neither a file nor a bundled config. The bundled ones are "
+            f"{', '.join(bundled)}."
+        )
+    return bundled[short]
+
+
+def _read(path: Path) -> Tree:
+    try:
+        config = OmegaConf.create(read_text(path))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ValueError(f"{path} is not a valid config: {error}") from error
+    if not isinstance(config, DictConfig):
+        raise ValueError(f"{path} must hold keys and their values, and holds a list")
+    return _tree(config)
+
+
+def _override(config: DictConfig, override: str, schema: type) -> None:
+    """One override in torchtune's dialect."""
+    key, equals, text = override.partition("=")
+    if key.startswith("~"):
+        parent, _, name = key[1:].rpartition(".")
+        node = OmegaConf.select(config, parent)
+        if not isinstance(node, DictConfig) or name not in list(node):
+            raise ValueError(f"{key}: the config has no such key to remove")
+        del node[name]
+        return
+    if not (key and equals):
+        raise ValueError(f"an override must be key=value, with no space around =, not {override!r}")
+    kind = dict(_schema_keys(schema)).get(key)
+    value: Any = text
+    if text in ("None", "null"):
+        value = None
+    elif kind in (dict[str, Any], dict[str, Any] | None) and not text.startswith("{"):
+        key += f".{COMPONENT}"
+    elif kind not in (str, str | None) and not key.endswith("max_filename"):  # 007 stays 007
+        try:
+            value = _tree(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+        except yaml.YAMLError as error:
+            raise ValueError(f"config key {key}: cannot read {text!r} as YAML") from error
+    OmegaConf.update(config, key, value, force_add=True)
+
+
+def _schema_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in fields(schema):
+        yield prefix + field.name, field.type
+        if isinstance(field.type, type) and is_dataclass(field.type):
+            yield from _schema_keys(field.type, f"{prefix}{field.name}.")
+
+
+def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
+    known = dict(_schema_keys(schema))
+    for name, value in tree.items():
+        if (key := f"{prefix}{name}") not in known or "." in str(name):
+            raise unknown_key(key, list(known))
+        if is_dataclass(known[key]):
+            if not isinstance(value, dict):
+                example = next(other for other in known if other.startswith(f"{key}."))
+                raise ValueError(f"config key {key} holds other keys, such as {example}")
+            _require_known_keys(value, schema, f"{key}.")
+
+
+def _fill_in(config: DictConfig, recipe: str) -> None:
+    """Settle what is left to the moment, so that the saved config repeats the run."""
+    if not config.output_dir:
+        if config.resume_from_checkpoint:
+            raise ValueError("resume_from_checkpoint needs the output_dir of the run to resume")
+        config.output_dir = f"outputs/{recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    if config.seed is None:
+        saved = Path(config.output_dir).expanduser() / SAVED_NAME
+        resumes = config.resume_from_checkpoint and saved.is_file()
+        config.seed = _read(saved).get("seed") if resumes else secrets.randbits(31)
+
+
+def _saved_form(tree: Tree) -> Tree:
+    held = _map_text(tree, lambda x: x.replace("${", _HELD) if _LATE_BOUND.search(x) else x)
+    resolved = OmegaConf.to_container(OmegaConf.create(held), resolve=True)
+    saved = _map_text(resolved, lambda x: _escape(x).replace(_HELD, "${"))
+    return saved | {"resume_from_checkpoint": False}
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _tree(config: DictConfig) -> Tree:
+    return cast(Tree, OmegaConf.to_container(config))

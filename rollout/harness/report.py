@@ -1,0 +1,102 @@
+"""What a generation run tells its metric logger and the terminal."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from torchtune.training.metric_logging import DiskLogger, StdoutLogger, WandBLogger
+
+from rollout.harness import components
+from rollout.harness.cli import printable
+from rollout.harness.config import RunConfig, as_literal
+from rollout.harness.store import Record
+from rollout.result import Stats
+
+ROWS_PER_LOG = 64
+LOGGED_SAMPLES, SHOWN_SAMPLES, SHOWN_CHARACTERS = 16, 3, 400
+_COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "finish_reason"]
+
+
+class Report:
+    def __init__(self, logger: components.Node | None, config: RunConfig, stats: Stats) -> None:
+        logger = logger or {components.COMPONENT: "torchtune.training.metric_logging.DiskLogger"}
+        self.logger = components.build("metric_logger", logger, log_dir=str(config.folder / "logs"))
+        self.is_text = isinstance(self.logger, DiskLogger | StdoutLogger)
+        if not self.is_text:  # those two would only save the config a second time
+            self.logger.log_config(as_literal(config.saved_form))
+        self.stats = stats
+        self.rows = self.stopped = self.tokens = 0
+        self.samples: list[dict[str, Any]] = []
+
+    def add(self, record: Record, step: int) -> None:
+        self.rows += 1
+        self.stopped += record["finish_reason"] == "stop"
+        self.tokens += len(record["tokens"])
+        is_new = not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
+        if is_new and len(self.samples) < LOGGED_SAMPLES:
+            self.samples.append(_sample(record))
+        if self.rows % ROWS_PER_LOG == 0:
+            self.logger.log_dict(self._metrics(), step)
+
+    def finish(self, path: Path, step: int) -> None:
+        """Log the totals and the samples, and show a few."""
+        if self.rows % ROWS_PER_LOG:
+            self.logger.log_dict(self._metrics(), step)
+        self._log_samples(step)
+        self.close()  # before the summary, which wandb's farewell would push off the screen
+        for sample in self.samples[:SHOWN_SAMPLES]:
+            print(f"\n{_block('Prompt', sample['prompt'])}\n{_block('Reply', sample['completion'])}")
+            print(
+                f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
+                f"{sample['finish_reason']}]"
+            )
+        print(printable(f"\nWrote {self.rows} rollouts to {path}"))
+        if self.rows:
+            rate = self._metrics()["tokens_per_second"]
+            print(
+                f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
+                "per second"
+            )
+
+    def close(self) -> None:
+        self.logger.close()
+
+    def _metrics(self) -> dict[str, float]:
+        return {
+            "tokens_per_second": self.stats.generated / self.stats.seconds,
+            "generated_tokens": self.stats.generated,
+            "prefilled_tokens": self.stats.prefilled,
+            "reused_tokens": self.stats.reused,
+            "response_length": self.tokens / self.rows,
+            "stop_rate": self.stopped / self.rows,
+            "seconds": self.stats.seconds,
+        }
+
+    def _log_samples(self, step: int) -> None:
+        """TensorBoard's, Comet's and MLflow's loggers take numbers alone."""
+        if isinstance(self.logger, WandBLogger):
+            import wandb
+
+            data = [[sample[column] for column in _COLUMNS] for sample in self.samples]
+            self.logger.log_dict({"samples": wandb.Table(columns=_COLUMNS, data=data)}, step)
+        elif self.is_text:
+            for sample in self.samples:  # repr keeps each on one line, with no control codes
+                self.logger.log_dict({f"samples/{k}": repr(v) for k, v in sample.items()}, step)
+
+
+def _sample(record: Record) -> dict[str, Any]:
+    prompt, logprobs = record["prompt"], record["logprobs"]
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
+    return {column: record.get(column) for column in _COLUMNS} | {
+        "prompt": prompt,
+        "tokens": len(logprobs),
+        "mean_logprob": sum(logprobs) / len(logprobs),
+    }
+
+
+def _block(label: str, text: str) -> str:
+    text = text.strip()
+    text = printable(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
+    lines = [part for line in text.split("\n") for part in textwrap.wrap(line, 88)]
+    return f"{label + ':':8}" + f"\n{'':8}".join(lines)

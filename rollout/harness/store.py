@@ -1,0 +1,83 @@
+"""``rollouts.jsonl``: one line a sample, in prompt order, written as the samples end."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollout.harness.dataset import Prompt
+from rollout.row import Row
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+class RolloutFile:
+    """Making one only reads: it refuses a file that this run must not add to."""
+
+    def __init__(self, folder: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
+        self.path, self.prompts, self.n = folder / "rollouts.jsonl", prompts, n
+        self.count = self._whole_bytes = 0
+        self._existed = self.path.exists()
+        if any(path.is_file() for path in (folder, *folder.parents)):
+            raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
+        if self._existed and self.path.stat().st_size and not resume:
+            raise ValueError(
+                f"output_dir: {self.path} already holds results. Choose another output_dir, or go "
+                "on with resume_from_checkpoint=true."
+            )
+        if resume and not self._existed:
+            raise ValueError(f"resume_from_checkpoint: there is no {self.path} to resume")
+        if resume:
+            self._count_rows()
+
+    def append(self, rows: Iterable[Row]) -> Iterator[Record]:
+        """Write ``rows``, which may come in any order, and yield each record once it is written."""
+        waiting: dict[int, Row] = {}
+        # "x" stops the second of two runs that were started on one folder.
+        with self.path.open("ab" if self._existed else "xb") as file:
+            file.truncate(self._whole_bytes)
+            for row in rows:
+                if row.index >= self.count:  # a resumed run repeats its last prompt's samples
+                    waiting[row.index] = row
+                while self.count in waiting:
+                    record = self._record(waiting.pop(self.count))
+                    file.write(json.dumps(record, default=str).encode() + b"\n")
+                    file.flush()
+                    self.count += 1
+                    yield record
+
+    def _record(self, row: Row) -> Record:
+        return {
+            "version": VERSION,
+            "prompt_index": row.prompt_index,
+            "prompt": self.prompts[row.prompt_index],
+            "completion": row.text,
+            "prompt_tokens": row.prompt,
+            "tokens": row.completion,
+            "logprobs": row.logprobs.tolist(),
+            "finish_reason": row.finish_reason,
+        }
+
+    def _count_rows(self) -> None:
+        with self.path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n"):  # cut short by a crash, so it is made again
+                    break
+                self._require_own_row(line)
+                self.count += 1
+                self._whole_bytes += len(line)
+
+    def _require_own_row(self, line: bytes) -> None:
+        where, index = f"cannot resume: {self.path}, line {self.count + 1}", self.count // self.n
+        try:
+            record = json.loads(line)
+            version, found = record["version"], (record["prompt_index"], record["prompt"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{where} is damaged") from error
+        if version != VERSION:
+            raise ValueError(f"{where} has format version {version}, and this release has {VERSION}")
+        if index >= len(self.prompts) or found != (index, self.prompts[index]):
+            raise ValueError(
+                f"{where} is not a sample of prompt {index}, so n or the dataset has changed"
+            )

@@ -1,0 +1,148 @@
+"""Local files as records, with every cell as it was typed.
+
+The loaders of ``datasets`` turn ``007`` into 7 and ``NA`` into nothing, and cannot name a line.
+"""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+# Each record comes with where it stands, such as "line 7".
+Records = Iterator[tuple[str, dict[str, Any]]]
+
+_DELIMITERS = ",;\t"
+_NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
+_ROWS_ABOVE_HEADER = 50
+_NOT_SPACE = re.compile(r"\S")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def same_name(name: object, column: str) -> bool:
+    return str(name).strip().casefold() == column.strip().casefold()
+
+
+def read_lines(path: Path, column: str) -> Records:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", {column: line}
+
+
+def read_json(path: Path, column: str) -> Records:
+    """One value a line, or one array of them. A value is an object, or the text itself."""
+    text, decoder = read_text(path), json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}: the value that starts on line {line} is not valid "
+                f"JSON: {error.msg}"
+            ) from error
+        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+            place = f"item {number}" if isinstance(value, list) else f"line {line}"
+            yield place, item if isinstance(item, dict) else {column: item}
+
+
+def read_csv(path: Path, column: str) -> Records:
+    """The rows below the first one that names ``column``. That row also shows the delimiter."""
+    lines = io.StringIO(read_text(path)).readlines()
+    csv.field_size_limit(2**31 - 1)
+    found = [header for each in _DELIMITERS if (header := _find_header(lines, each, column))]
+    if not found:
+        first = next((line.strip() for line in lines if line.strip()), "")
+        raise ValueError(
+            f"{path} has no header with the column {column!r} (dataset.column). It starts with "
+            f"{first[:200]!r}."
+        )
+    _, above, names, delimiter = min(found)
+    reader = csv.reader(
+        lines[above:],
+        delimiter=delimiter if len(names) > 1 else _NO_DELIMITER,
+        skipinitialspace=len(names) > 1 and all(name[:1] == " " for name in names[1:]),
+        strict=True,
+    )
+    if len({name for name in names if same_name(name, column)}) < _count(names, column):
+        raise ValueError(f"{path}, line {above}: two columns are named {column!r}")
+    while True:
+        line = above + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise ValueError(
+                f"{path}, line {line}: a quote is out of place ({error}). Put the whole cell in "
+                "quotes, and double the quotes inside it."
+            ) from error
+        if cells is None:
+            return
+        if cells != [""] and not _filled(cells):  # a lone "" is an empty cell, not a blank line
+            continue
+        if _filled(cells[len(names) :]):
+            raise ValueError(
+                f"{path}, line {line}: there are {len(cells)} cells under a header of "
+                f"{len(names)}. Put text that holds {delimiter!r} in quotes."
+            )
+        if len(names) == 1 or cells != names:  # files joined end to end repeat their header
+            yield f"line {line}", dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+
+
+def _find_header(
+    lines: list[str], delimiter: str, column: str
+) -> tuple[tuple[int, int], int, list[str], str] | None:
+    """The header's rank among those of other delimiters, its last line, its names, its delimiter."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = [(reader.line_num, row) for row in islice(filter(_filled, reader), _ROWS_ABOVE_HEADER)]
+    for index, (line, row) in enumerate(rows):
+        if _count(row, column):
+            first = line
+            for next_line, next_row in rows[index + 1 : index + 2]:
+                if _filled(row) == 1 < _filled(next_row) and _count(next_row, column):
+                    line, row = next_line, next_row  # the first was a title, such as "Prompt"
+            return (first, -len(row)), line, row, delimiter
+    return None
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _count(names: list[str], column: str) -> int:
+    return sum(same_name(name.strip().strip('"'), column) for name in names)
+
+
+def read_parquet(path: Path, column: str) -> Records:
+    from datasets import Dataset
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with path.open("rb") as file:  # given a name, datasets takes its brackets as a pattern
+            return numbered(Dataset(parquet.read_table(file)))
+    except ArrowException as error:
+        raise ValueError(f"{path} is not a valid Parquet file: {error}") from error
+
+
+def numbered(rows: Any) -> Records:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+READERS: dict[str, Callable[[Path, str], Records]] = {
+    ".csv": read_csv,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".parquet": read_parquet,
+    ".tsv": read_csv,
+    ".txt": read_lines,
+}

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+from tests import tiny
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["packed", "padded"])
+def layout(request):
+    return request.param
+
+
+@pytest.fixture(params=["transformers", "torchtune"])
+def library(request):
+    return request.param
+
+
+@pytest.fixture
+def model(library):
+    """A tiny Llama from each library."""
+    return tiny.llama(library)
+
+
+@pytest.fixture
+def llama():
+    """A tiny Llama, for behaviour that does not depend on the library."""
+    return tiny.llama()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.byte_tokenizer()

@@ -1,0 +1,4 @@
+import pytest
+
+for name in ("torchtune", "omegaconf", "datasets"):
+    pytest.importorskip(name)

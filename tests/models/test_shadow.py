@@ -1,0 +1,130 @@
+"""Models as trainers hold them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import rollout
+from tests import oracle, tiny
+
+PROMPTS = tiny.prompts(13, 2, 7)
+
+
+def layers(model):
+    return model.model.layers if hasattr(model, "config") else model.layers
+
+
+def never_compile(graph, inputs):
+    raise AssertionError("generation compiled the user's model")
+
+
+def compiled(model):
+    return torch.compile(model, backend=never_compile)
+
+
+def compiled_in_place(model):
+    for module in (model, *layers(model)):
+        module.compile(backend=never_compile)
+    return model
+
+
+def compiled_layers(model):
+    for index, layer in enumerate(layers(model)):
+        layers(model)[index] = compiled(layer)
+    return model
+
+
+def compiled_forward(model):
+    model.forward = torch.compile(model.forward, backend=never_compile)
+    return model
+
+
+def checkpointed(model):
+    if hasattr(model, "config"):
+        model.gradient_checkpointing_enable()
+    else:
+        for index, layer in enumerate(model.layers):
+            model.layers[index] = checkpoint_wrapper(layer)
+    return model.train()
+
+
+def accelerate_hooks(model):
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooks.attach_align_device_hook(model, execution_device="cpu")
+    return model
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [compiled, compiled_in_place, compiled_layers, compiled_forward, checkpointed, accelerate_hooks],
+)
+def test_a_wrapped_model_gives_the_plain_models_result(library, layout, hold):
+    held = hold(tiny.wide_llama(library))
+    out = rollout.generate(held, PROMPTS, max_new_tokens=18, n=2, layout=layout)
+    oracle.assert_matches(tiny.wide_llama(library), PROMPTS, out)
+    torch.testing.assert_close(rollout.score(held, out), out.logprobs, atol=2e-4, rtol=0)
+
+
+def test_accelerates_mixed_precision_applies(library):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        held = accelerator.prepare(tiny.llama(library))
+        out = rollout.generate(held, PROMPTS, max_new_tokens=8)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    assert 1e-3 < oracle.worst_error(tiny.llama(library), PROMPTS, out) < 0.2
+
+
+def test_hooks_on_any_module_still_run(library):
+    model = tiny.wide_llama(library)
+    for index, module in enumerate(model.modules()):
+        if isinstance(module, nn.Linear) and index % 2:
+            module.register_forward_hook(lambda _, inputs, output: 1.1 * output)
+        elif "Norm" in type(module).__name__:
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0] + 0.1)
+    out = rollout.generate(model, PROMPTS, max_new_tokens=18, n=2)
+    oracle.assert_matches(model, PROMPTS, out)
+    assert oracle.worst_error(tiny.wide_llama(library), PROMPTS, out) > 0.05
+
+
+def test_a_subclass_of_linear_keeps_its_own_forward():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny.wide_llama()
+    model.model.layers[0].mlp.up_proj.__class__ = Doubled
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, max_new_tokens=18, n=2))
+
+
+def test_a_module_that_mixes_tokens_is_refused(model):
+    class Smear(nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
+    layers(model)[0].mlp = Smear()
+    with pytest.raises(ValueError, match="Smear"):
+        rollout.Engine(model)
+
+
+def test_a_forward_that_is_tied_to_the_users_module_is_refused(model):
+    layer = layers(model)[0]
+    original = layer.forward
+    layer.forward = lambda *args, **kwargs: original(*args, **kwargs)
+    with pytest.raises(ValueError, match=f"forward of {type(layer).__name__} has been replaced"):
+        rollout.Engine(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Linear(2, 2), "Linear is not supported"),
+        (lambda: "gpt2", "must be a torch.nn.Module"),
+        (lambda: tiny.llama().to("meta"), "meta"),
+    ],
+)
+def test_what_is_not_a_loaded_language_model_is_refused(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rollout.Engine(make())

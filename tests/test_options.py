@@ -1,0 +1,48 @@
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+
+import rollout
+
+BAD = {
+    "max_new_tokens": [0, -1, 2.5, nan, None, "4", [4], [4, 0], True],
+    "min_new_tokens": [-1, 5, nan],
+    "n": [0, 1.5, nan],
+    "temperature": [-0.1, nan, inf, "1", None],
+    "top_k": [0, -1, 0.5, nan],
+    "top_p": [0, 1.1, nan],
+    "min_p": [-0.1, 1.1, nan],
+    "stop_tokens": [2, [-1], [101], ["</s>"], "2"],
+    "stop_strings": ["END", [""], [3], ["needs a tokenizer"]],
+    "pad_id": [0.5, "0"],
+    "seed": [0.5, nan, [1], "1"],
+    "logits_processors": [print, [3]],
+    "return_logits": ["yes"],
+    "layout": ["paged", None],
+    "max_batch_size": [0, 1.5],
+    "max_cache_tokens": [0, nan],
+    "tokenizer": ["gpt2"],
+    "temprature": [1],
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_option_is_named(llama, name):
+    for value in BAD[name]:
+        with pytest.raises((ValueError, TypeError), match=name):
+            rollout.generate(llama, [[1], [2]], **{"max_new_tokens": 4, name: value})
+
+
+def test_numbers_may_come_from_numpy_and_torch(llama):
+    plain = rollout.generate(llama, [[1], [2]], max_new_tokens=[2, 3], n=2, seed=1, temperature=0.5)
+    other = rollout.generate(
+        llama,
+        [[1], [2]],
+        max_new_tokens=torch.tensor([2, 3]),
+        n=np.int64(2),
+        seed=torch.tensor(1),
+        temperature=np.float32(0.5),
+    )
+    assert other.completions == plain.completions

@@ -1,0 +1,44 @@
+"""The project as a newcomer gets it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torchtune")
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_readmes_example_runs():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert len(code.strip().splitlines()) <= 10
+    names = {}
+    exec(code, names)
+    out = names["out"]
+    assert all(out.texts)
+    assert (names["logprobs"] - out.logprobs).abs().max() < 2e-4 / out.temperature
+
+
+def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    unbuilt = shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=unbuilt)
+    install = ["install", "-q", "--no-deps", "--no-build-isolation", "--target", site, source]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    assert (site / "rollout/py.typed").exists()
+
+    # Without site.py, the checkout's editable install is out of reach and cannot fill a gap.
+    libraries = [path for path in sys.path if path.endswith("-packages")]
+    command = [Path(sys.executable).with_name("tune"), "run", "rollout/recipes/generate"]
+    command += ["--config", "smollm2/generate", "dataset.limit=2", "max_generated_tokens=4"]
+    subprocess.run(
+        [sys.executable, "-S", *command, "output_dir=out"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])},
+        check=True,
+    )
+    assert len((tmp_path / "out/rollouts.jsonl").read_text().splitlines()) == 2

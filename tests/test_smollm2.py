@@ -1,0 +1,41 @@
+"""The real model, downloaded by name."""
+
+import pytest
+import torch
+
+import rollout
+from rollout import hub
+from tests import oracle
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = [
+    [{"role": "user", "content": text}]
+    for text in ("What is the capital of France?", "List three kinds of fruit, and say which is best.")
+]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    try:
+        return hub.transformers_model(NAME)
+    except ValueError:
+        if torch.cuda.is_available():  # GPU machines are often cut off from the hub
+            pytest.skip(f"{NAME} cannot be downloaded")
+        raise
+
+
+def test_the_real_model_matches_the_oracle(reference, library, layout):
+    if library == "torchtune":
+        pytest.importorskip("torchtune")
+    model = hub.torchtune_model(NAME) if library == "torchtune" else reference
+    tokenizer = hub.tokenizer(NAME)
+    out = rollout.generate(
+        model, CHATS, tokenizer=tokenizer, max_new_tokens=24, n=2, temperature=0.7, seed=0, layout=layout
+    )
+    prompts = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.pad_token_id in prompts[0]  # it ends each turn, and is no padding there
+    oracle.assert_matches(reference, prompts, out)
+    with torch.no_grad():
+        torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4 / 0.7, rtol=0)
+    assert "Paris" in out.texts[0]
+    assert "stop" in out.finish_reasons

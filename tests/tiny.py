@@ -1,0 +1,134 @@
+"""Tiny random models, with weights large enough that a wrong mask changes the result."""
+
+import importlib
+import random
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB, CONTEXT = 101, 128
+BOS, EOS, BYTE_VOCAB = 256, 257, 258  # of byte_tokenizer
+
+
+def llama(library="transformers", *, vocab=VOCAB, width=32, context=CONTEXT, dropout=0.0):
+    if library == "torchtune":
+        sizes = {"embed_dim": width, "intermediate_dim": 2 * width, "max_seq_len": context}
+        return tune("llama3_2", vocab_size=vocab, attn_dropout=dropout, **sizes)
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "head_dim": width // 4}
+    return hf(
+        "llama",
+        vocab_size=vocab,
+        max_position_embeddings=context,
+        attention_dropout=dropout,
+        **sizes,
+    )
+
+
+def wide_llama(library="transformers"):
+    """Large enough that its linear layers are tuned."""
+    return llama(library, vocab=300, width=192)
+
+
+def hf(model_type, *, attention=None, **overrides):
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": CONTEXT,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    defaults = AutoConfig.for_model(model_type)
+    known = {*defaults.to_dict(), *defaults.attribute_map}
+    config = AutoConfig.for_model(
+        model_type, **{key: value for key, value in sizes.items() if key in known} | overrides
+    )
+    return randomize(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+
+
+def tune(family, *, lora=False, **overrides):
+    pytest.importorskip("torchtune")
+    builders = importlib.import_module(f"torchtune.models.{family}._component_builders")
+    sizes = {
+        "vocab_size": VOCAB,
+        "num_layers": 2,
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "embed_dim": 32,
+        "intermediate_dim": 64,
+        "max_seq_len": CONTEXT,
+    }
+    if family.startswith("gemma"):
+        sizes["head_dim"] = 16
+    if lora:
+        sizes |= {"lora_attn_modules": ["q_proj", "v_proj", "output_proj"], "lora_rank": 4}
+        sizes |= {"lora_alpha": 2, "apply_lora_to_mlp": True}
+    return randomize(getattr(builders, "lora_" * lora + family)(**sizes | overrides))
+
+
+@torch.no_grad()
+def randomize(model, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim > 1:
+            weight.copy_(noise * 1.5 * weight.shape[-1] ** -0.5)
+        else:
+            weight.copy_(noise * 0.1 + (not name.endswith("bias")))
+    return model.eval()
+
+
+def fixed_logits(logits):
+    """A model whose logits are ``logits`` at every position."""
+    model = llama(vocab=len(logits))
+    model.lm_head = torch.nn.Linear(32, len(logits))
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = torch.as_tensor(logits, dtype=torch.float32)
+    return model
+
+
+def prompts(*lengths, vocab=VOCAB, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(vocab) for _ in range(length)] for length in lengths]
+
+
+def script(*completions):
+    """A logits processor that makes row ``i`` write ``completions[i]``, and then go its own way."""
+
+    def force(rows, logits):
+        logits = logits.clone()
+        for line, row in zip(logits, rows, strict=True):
+            for token in completions[row.index][len(row.completion) :][:1]:
+                line[token] = 1e4
+        return logits
+
+    return force
+
+
+def byte_tokenizer():
+    """One token a byte, so most characters span tokens. Its pad id is its end id."""
+    vocab = {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    inner = Tokenizer(models.BPE(vocab, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=(
+            "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}assistant: {% endif %}"
+        ),
+    )

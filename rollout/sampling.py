@@ -15,6 +15,8 @@ from rollout.row import Row
 
 # Tokens in a block of the vocabulary. Changing it changes the tokens of every seed.
 BLOCK = 256
+# Scores that a CPU works on at once. Larger temporaries leave its cache, and cost fresh pages.
+_CPU_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,22 @@ class Sample:
 
 
 class Distribution:
-    """``softmax(scores / temperature)`` over ``[b, v]``, in as few passes over it as can be."""
+    """``softmax(scores / temperature)`` over ``[b, v]``, kept as the sum of each block."""
 
     def __init__(self, scores: Tensor, temperature: float) -> None:
-        scores = scores.float()
-        self.shifted = scores - scores.amax(-1, keepdim=True)  # [b, v], at most 0
-        if temperature != 1:
-            self.shifted /= temperature
-        if spare := -scores.shape[1] % BLOCK:
-            self.shifted = F.pad(self.shifted, (0, spare), value=-torch.inf)
-        self.weights = self.shifted.exp()
-        self.block_weights = self.weights.unflatten(1, (-1, BLOCK)).sum(-1)
+        self.scores, self.temperature = scores, temperature
+        self.top = scores.amax(-1, keepdim=True).float()  # [b, 1]
+        b, v = scores.shape
+        rows = max(1, _CPU_CHUNK // v) if scores.device.type == "cpu" else b
+        parts = [self._sums(slice(start, start + rows)) for start in range(0, b, rows)]
+        self.block_weights, self.moment = map(torch.cat, zip(*parts, strict=True))
         self.total = self.block_weights.sum(-1)
 
     def logprob(self, tokens: Tensor) -> Tensor:
-        return self.shifted.gather(1, tokens[:, None])[:, 0] - self.total.log()
+        return self._shift(self.scores.gather(1, tokens[:, None]))[:, 0] - self.total.log()
 
     def entropy(self) -> Tensor:
-        return self.total.log() - (self.weights * self.shifted).nansum(-1) / self.total  # 0 * -inf
+        return self.total.log() - self.moment / self.total
 
     def sample(self, keys: Tensor, positions: Tensor) -> Tensor:
         """Choose a block, then a token in it, each by Gumbel-max.
@@ -51,10 +51,27 @@ class Distribution:
         That is exact, needs a few hundred random numbers a row in place of ``v``, and, unlike an
         inverse CDF, lets rounding change the token only on a near tie.
         """
-        noise = gumbel(keys, positions, BLOCK + self.block_weights.shape[1])
+        noise, v = (
+            gumbel(keys, positions, BLOCK + self.block_weights.shape[1]),
+            self.scores.shape[1],
+        )
         first = (self.block_weights.log() + noise[:, BLOCK:]).argmax(-1) * BLOCK
-        block = self.shifted.gather(1, first[:, None] + torch.arange(BLOCK, device=keys.device))
-        return first + (block + noise[:, :BLOCK]).argmax(-1)
+        tokens = first[:, None] + torch.arange(BLOCK, device=keys.device)
+        block = self._shift(self.scores.gather(1, tokens.clamp(max=v - 1)))
+        return first + (block + noise[:, :BLOCK]).masked_fill(tokens >= v, -torch.inf).argmax(-1)
+
+    def _shift(self, scores: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Log-weights, in fp32: at most 0."""
+        return (scores - self.top[rows]).div_(self.temperature)
+
+    def _sums(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """Of the weights in each block, and of each weight times its log."""
+        shifted = self._shift(self.scores[rows], rows)
+        if spare := -shifted.shape[1] % BLOCK:
+            shifted = F.pad(shifted, (0, spare), value=-torch.inf)
+        weights = shifted.exp()
+        moment = shifted.mul_(weights).nansum(-1)  # 0 * -inf
+        return weights.unflatten(1, (-1, BLOCK)).sum(-1), moment
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:

@@ -20,7 +20,9 @@ def logits(model, ids):
 
 def distributions(model, prompt, completion, temperature=1.0):
     """``[len(completion), v]``: the log-distribution before each token of the completion."""
-    return (logits(model, prompt + completion[:-1])[len(prompt) - 1 :] / temperature).log_softmax(-1)
+    return (logits(model, prompt + completion[:-1])[len(prompt) - 1 :] / temperature).log_softmax(
+        -1
+    )
 
 
 def logprobs(model, prompt, completion, temperature=1.0):
@@ -81,4 +83,6 @@ def assert_half_precision_holds(exact, dtype, layout):
     for field in (out.logprobs, out.sampling_logprobs, out.entropy):
         assert field.isfinite().all()
     # Both errors are rounding noise. Over 708 tokens, each mean is uncertain by about 3%.
-    assert (out.logprobs[out.response_mask] - truth).abs().mean() < 1.15 * (own - truth).abs().mean()
+    assert (out.logprobs[out.response_mask] - truth).abs().mean() < 1.15 * (
+        own - truth
+    ).abs().mean()

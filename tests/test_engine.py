@@ -105,7 +105,8 @@ def test_any_batch_size_gives_the_same_result(llama, layout, max_batch_size):
 def test_a_rerun_is_bit_identical(library, layout):
     model, prompts = tiny.wide_llama(library), tiny.prompts(9, 30)
     a, b = (
-        rollout.generate(model, prompts, max_new_tokens=20, n=3, seed=1, layout=layout) for _ in "ab"
+        rollout.generate(model, prompts, max_new_tokens=20, n=3, seed=1, layout=layout)
+        for _ in "ab"
     )
     assert torch.equal(a.tokens, b.tokens)
     assert torch.equal(a.logprobs, b.logprobs)

@@ -8,7 +8,9 @@ from tests import oracle, tiny
 
 def test_masks_and_positions_of_a_ragged_batch(llama):
     out = rollout.generate(llama, tiny.prompts(4, 2, 1), max_new_tokens=[1, 2, 1])
-    rows = [" ".join("".join(map(str, r[:4])) for r in m[:4]) for m in out.causal_mask().int().tolist()]
+    rows = [
+        " ".join("".join(map(str, r[:4])) for r in m[:4]) for m in out.causal_mask().int().tolist()
+    ]
     assert rows == ["1000 1100 1110 1111", "1000 0100 0010 0011", "1000 0100 0010 0001"]
     assert out.causal_mask()[0, 5].int().tolist() == [0, 0, 0, 0, 0, 1]
     assert out.position_ids.tolist() == [[0, 1, 2, 3, 4, 0], [0, 0, 0, 1, 2, 3], [0, 0, 0, 0, 1, 0]]
@@ -68,7 +70,8 @@ def test_cat_joins_any_widths_and_keeps_groups_apart(llama):
 
 
 @pytest.mark.parametrize(
-    ("other", "message"), [({"temperature": 0.5}, "temperatures"), ({"return_logits": True}, "logits")]
+    ("other", "message"),
+    [({"temperature": 0.5}, "temperatures"), ({"return_logits": True}, "logits")],
 )
 def test_cat_refuses_results_that_do_not_agree(llama, other, message):
     parts = [rollout.generate(llama, [[1]], max_new_tokens=1, **each) for each in ({}, other)]

@@ -27,7 +27,11 @@ def test_temperature_applies_to_sampling_and_scoring_alike():
     out = sample(LOGITS, 4, temperature=0.5)
     first = out.responses == 0
     assert first.any()
-    for logprobs in (out.logprobs, out.sampling_logprobs, rollout.score(tiny.fixed_logits(LOGITS), out)):
+    for logprobs in (
+        out.logprobs,
+        out.sampling_logprobs,
+        rollout.score(tiny.fixed_logits(LOGITS), out),
+    ):
         assert logprobs[first].tolist() == pytest.approx([-0.1451] * first.sum(), abs=1e-4)
 
 

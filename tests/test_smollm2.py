@@ -10,7 +10,10 @@ from tests import oracle
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [
     [{"role": "user", "content": text}]
-    for text in ("What is the capital of France?", "List three kinds of fruit, and say which is best.")
+    for text in (
+        "What is the capital of France?",
+        "List three kinds of fruit, and say which is best.",
+    )
 ]
 
 
@@ -30,7 +33,14 @@ def test_the_real_model_matches_the_oracle(reference, library, layout):
     model = hub.torchtune_model(NAME) if library == "torchtune" else reference
     tokenizer = hub.tokenizer(NAME)
     out = rollout.generate(
-        model, CHATS, tokenizer=tokenizer, max_new_tokens=24, n=2, temperature=0.7, seed=0, layout=layout
+        model,
+        CHATS,
+        tokenizer=tokenizer,
+        max_new_tokens=24,
+        n=2,
+        temperature=0.7,
+        seed=0,
+        layout=layout,
     )
     prompts = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True)["input_ids"]
     assert tokenizer.pad_token_id in prompts[0]  # it ends each turn, and is no padding there

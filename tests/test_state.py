@@ -177,7 +177,9 @@ def test_scoring_never_holds_the_logits_of_every_position(library, monkeypatch):
 
 def test_importing_rollout_imports_no_model_library():
     code = "import sys, rollout; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, check=True, text=True
+    )
     packages = {name.partition(".")[0] for name in loaded.stdout.split()}
     assert "rollout" in packages
     assert not packages & {"transformers", "torchtune", "datasets", "omegaconf", "wandb", "numba"}

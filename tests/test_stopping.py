@@ -50,7 +50,12 @@ def test_no_stop_token_is_sampled_before_min_new_tokens():
     model = tiny.fixed_logits([0.0, 0.0, 30.0])
     for temperature in (0, 1):
         out = rollout.generate(
-            model, [[0]], max_new_tokens=9, min_new_tokens=3, stop_tokens=[2], temperature=temperature
+            model,
+            [[0]],
+            max_new_tokens=9,
+            min_new_tokens=3,
+            stop_tokens=[2],
+            temperature=temperature,
         )
         assert out.lengths.tolist() == [4]
         assert out.logprobs[0, 0] == pytest.approx(-30)

@@ -48,7 +48,9 @@ class PromptSet:
 
 
 def read_prompts(config: DatasetConfig) -> PromptSet:
-    source = str(files("rollout.configs") / "prompts.txt" if config.source is None else config.source)
+    source = str(
+        files("rollout.configs") / "prompts.txt" if config.source is None else config.source
+    )
     result = PromptSet(source, [], [])
     for place, record in islice(_records(source, config), config.limit):
         result.prompts.append(_prompt(record, config.column, f"{source}, {place}"))

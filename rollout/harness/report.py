@@ -45,7 +45,9 @@ class Report:
         self._log_samples(step)
         self.close()  # before the summary, which wandb's farewell would push off the screen
         for sample in self.samples[:SHOWN_SAMPLES]:
-            print(f"\n{_block('Prompt', sample['prompt'])}\n{_block('Reply', sample['completion'])}")
+            print(
+                f"\n{_block('Prompt', sample['prompt'])}\n{_block('Reply', sample['completion'])}"
+            )
             print(
                 f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
                 f"{sample['finish_reason']}]"

@@ -88,4 +88,6 @@ def in_config_terms(prompts: PromptSet | None = None) -> Iterator[None]:
         if isinstance(error, PromptError) and prompts is not None:
             where, problem = f"{prompts.where(error.index)}: the prompt ", error.problem
         pattern = rf"(?<![\w./])({'|'.join(_KEY_OF_ARGUMENT)})\b"
-        raise ValueError(where + re.sub(pattern, lambda m: _KEY_OF_ARGUMENT[m[0]], problem)) from error
+        raise ValueError(
+            where + re.sub(pattern, lambda m: _KEY_OF_ARGUMENT[m[0]], problem)
+        ) from error

@@ -76,7 +76,9 @@ class RolloutFile:
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{where} is damaged") from error
         if version != VERSION:
-            raise ValueError(f"{where} has format version {version}, and this release has {VERSION}")
+            raise ValueError(
+                f"{where} has format version {version}, and this release has {VERSION}"
+            )
         if index >= len(self.prompts) or found != (index, self.prompts[index]):
             raise ValueError(
                 f"{where} is not a sample of prompt {index}, so n or the dataset has changed"

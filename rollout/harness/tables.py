@@ -26,7 +26,9 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from error
+        raise ValueError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
+        ) from error
 
 
 def same_name(name: object, column: str) -> bool:

@@ -1,75 +1,124 @@
-"""Matrix products on a CPU, on weights packed for the library that suits the processor.
+"""Matrix products on a CPU, each in the way that suits the processor, the dtype and the shape.
 
 This is the one place that uses PyTorch's private oneDNN and MKL operators.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollout.kernels import HAS_NUMBA
+
 Library = Literal["onednn", "mkl"]
-Product = Callable[[Tensor], Tensor]
+Products = Callable[[Tensor], Sequence[Tensor]]  # one input to the outputs of several layers
 
 # Both libraries choose a packed layout from a row count, and then accept any other.
 _ROWS_HINT = 64
-# On a smaller weight, the libraries' cost per call is more than they save.
+# On a smaller weight, a tuned product's cost per call is more than it saves.
 _SMALLEST_WEIGHT = 2**15
+# Where our kernel beats the libraries. One row fills no vector, and many rows repay their packing.
+_IN_PLACE_ROWS = range(2, 145)
 
 
-@cache
-def _is_intel() -> bool:
-    return "intel" in torch.cpu.get_capabilities()["cpu_name"].lower()
+class Layer(NamedTuple):
+    weight: Tensor  # [n, k]
+    bias: Tensor | None
+
+
+def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
+    """``[F.linear(x, *layer) for layer in layers]``, or ``None`` if nothing here would beat that.
+
+    The layers agree in ``k``, in dtype and in having a bias. ``pack`` allows a copy of the weights.
+    """
+    weight = layers[0].weight
+    if (
+        weight.device.type != "cpu"
+        or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16)
+        or sum(layer.weight.numel() for layer in layers) < _SMALLEST_WEIGHT
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return None
+    library = choose_library(weight.dtype)
+    unpacked = unpacked_products(library, layers)
+    if in_place := in_place_products(layers):
+        k = weight.shape[1]
+        return lambda x: in_place(x) if x.numel() // k in _IN_PLACE_ROWS else unpacked(x)
+    return packed_products(library, layers) if pack else unpacked
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Half precision where the processor has it. Elsewhere fp32, which is exact and far faster."""
     if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return dtype
+        # oneDNN also says yes on any AVX-512 processor, where it emulates the instructions.
+        return dtype if _capabilities().get("avx512_bf16", True) else torch.float32
     if dtype == torch.float16 and torch.ops.mkldnn._is_mkldnn_fp16_supported():
         return dtype
     return torch.float32
 
 
-def choose_library(weights: Sequence[Tensor]) -> Library | None:
-    """The fastest library for these stacked weights here, or ``None`` for ``F.linear``."""
-    weight = weights[0]
-    if (
-        weight.device.type != "cpu"
-        or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16)
-        or sum(w.numel() for w in weights) < _SMALLEST_WEIGHT
-        or not torch.backends.mkldnn.is_available()
-    ):
+def choose_library(dtype: torch.dtype) -> Library:
+    """MKL is the faster on Intel, and takes slow paths on other processors. It packs fp32 only."""
+    can_use_mkl = compute_dtype(dtype) == torch.float32 and torch.backends.mkl.is_available()
+    return "mkl" if can_use_mkl and "intel" in _capabilities()["cpu_name"].lower() else "onednn"
+
+
+def in_place_products(layers: Sequence[Layer]) -> Products | None:
+    """Our own kernel, which needs no copy, if it can read these weights on this processor."""
+    weights = [layer.weight for layer in layers]
+    if not HAS_NUMBA or weights[0].dtype != torch.float32:
         return None
-    # MKL is the fastest on Intel, and takes slow paths on other processors. It packs fp32 only.
-    use_mkl = compute_dtype(weight.dtype) == torch.float32 and torch.backends.mkl.is_available()
-    return "mkl" if use_mkl and _is_intel() else "onednn"
+    from rollout.kernels import linear_cpu
+
+    tile = linear_cpu.TILES.get(torch.backends.cpu.get_cpu_capability())
+    if tile is None or not all(map(linear_cpu.can_read, weights)):
+        return None
+    product, bias = linear_cpu.in_place_product(weights, tile), _joined_bias(layers)
+    return _split(product if bias is None else lambda x: product(x).add_(bias), layers)
 
 
-def packed_product(library: Library, weight: Tensor, bias: Tensor | None) -> Product:
-    """``F.linear(x, weight, bias)`` on a private, packed copy of ``weight [out, in]``."""
-    dtype, inner = weight.dtype, compute_dtype(weight.dtype)
-    weight = weight.detach().to(inner).contiguous()
-    bias = None if bias is None else bias.detach().to(inner)
+def packed_products(library: Library, layers: Sequence[Layer]) -> Products:
+    """One product on a private copy of the weights, stacked and packed for ``library``."""
+    dtype = layers[0].weight.dtype
+    inner, bias = compute_dtype(dtype), _joined_bias(layers)
+    weight = torch.cat([layer.weight.detach() for layer in layers]).to(inner).contiguous()
+    bias = None if bias is None else bias.to(inner)
     if library == "onednn":
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_HINT)
-        return lambda x: _onednn(x.to(inner), packed, bias).to(dtype)
+        return _split(lambda x: _onednn(x.to(inner), packed, bias).to(dtype), layers)
     packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _ROWS_HINT)
     # When told the true row count, the operator reads only the shape of the unpacked weight.
-    shape = weight.new_zeros(()).expand(weight.shape)
-    return lambda x: torch.ops.mkl._mkl_linear(
-        x.to(inner), packed, shape, bias, x.numel() // x.shape[-1]
-    ).to(dtype)
+    shape, k = weight.new_zeros(()).expand(weight.shape), weight.shape[1]
+    mkl = torch.ops.mkl._mkl_linear
+    return _split(lambda x: mkl(x.to(inner), packed, shape, bias, x.numel() // k).to(dtype), layers)
 
 
-def unpacked_product(library: Library, weight: Tensor, bias: Tensor | None) -> Product:
-    """The best product on ``weight`` as it is, for calls that would not repay packing it."""
-    if library == "onednn" and compute_dtype(weight.dtype) == weight.dtype:
-        return lambda x: _onednn(x, weight, bias)
-    return lambda x: F.linear(x, weight, bias)
+def unpacked_products(library: Library, layers: Sequence[Layer]) -> Products:
+    """``library``'s product on each weight as it is. ``F.linear`` is MKL's."""
+    dtype = layers[0].weight.dtype
+    suits_onednn = compute_dtype(dtype) == dtype and all(w.is_contiguous() for w, _ in layers)
+    product = _onednn if library == "onednn" and suits_onednn else F.linear
+    return lambda x: [product(x, *layer) for layer in layers]
+
+
+@cache
+def _capabilities() -> dict:
+    return dict(torch.cpu.get_capabilities())
+
+
+def _joined_bias(layers: Sequence[Layer]) -> Tensor | None:
+    biases = [bias.detach() for _, bias in layers if bias is not None]
+    return torch.cat(biases) if biases else None
+
+
+def _split(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Products:
+    sizes = [len(layer.weight) for layer in layers]
+    if len(sizes) == 1:
+        return lambda x: [product(x)]
+    return lambda x: product(x).split_with_sizes(sizes, dim=-1)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,16 +1,15 @@
 """Decode attention: one query a row, over keys that lie anywhere in a pool of slots."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from rollout.kernels import HAS_NUMBA
 from rollout.kernels.attention import AttentionSpec, masked_attention
 
 # The twin copies each row's keys, padded to the longest row. This bounds one such copy.
 GATHERED_TOKENS = 2**16
-_HAS_NUMBA = find_spec("numba") is not None
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,8 @@ def ragged_attention(
     spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
     """``q [b, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[b, h, d]``."""
-    if _HAS_NUMBA and q.device.type == "cpu" and q.dtype == torch.float32:
-        from rollout.kernels.ragged_cpu import in_place_attention  # importing Numba takes a second
+    if HAS_NUMBA and q.device.type == "cpu" and q.dtype == torch.float32:
+        from rollout.kernels.ragged_cpu import in_place_attention
 
         return in_place_attention(spec, q, keys, values, table)
     return gathered_attention(spec, q, keys, values, table)

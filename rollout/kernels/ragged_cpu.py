@@ -1,7 +1,7 @@
 """Decode attention for fp32 on a CPU, reading the cache where it lies.
 
 PyTorch can only attend to scattered slots by copying them first, which costs several times the
-attention itself. Numba compiles this for the processor at hand, once, and caches it on disk.
+attention itself.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,10 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from rollout.kernels.attention import AttentionSpec
+from rollout.kernels.jit import OPTIONS, share_threads
 
 if TYPE_CHECKING:
     from rollout.kernels.ragged import SlotTable
-
-# Sums may be reordered, so that they vectorise. NaN must still come through, to be reported.
-_JIT: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
 def in_place_attention(
@@ -28,11 +26,7 @@ def in_place_attention(
 ) -> Tensor:
     """``q [b, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[b, h, d]``."""
     out = torch.empty(q.shape, dtype=q.dtype)
-    threads = torch.get_num_threads()
-    workers = min(threads, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-    numba.set_num_threads(workers)
-    if torch.get_num_threads() != threads:  # Numba's first use resets OpenMP, which torch shares
-        torch.set_num_threads(threads)
+    workers = share_threads()
     arrays = (q.contiguous(), keys, values, table.slots, table.starts, table.ends, out)
     window = min(table.longest, spec.window or table.longest)
     _kernel(q.shape[2])(
@@ -41,7 +35,7 @@ def in_place_attention(
     return out
 
 
-@numba.njit(inline="always", **_JIT)
+@numba.njit(inline="always", **OPTIONS)
 def _exp(x: Any) -> Any:
     """``exp(x)`` for ``x <= 0``, in arithmetic that vectorises, which libm's does not."""
     x = f32(-87) if x < f32(-87) else x
@@ -52,7 +46,7 @@ def _exp(x: Any) -> Any:
     return series * np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(f32)
 
 
-@numba.njit(**_JIT)
+@numba.njit(**OPTIONS)
 def _softmax(scores: Any, softcap: Any) -> None:
     if softcap:
         for j in range(len(scores)):
@@ -72,7 +66,7 @@ def _softmax(scores: Any, softcap: Any) -> None:
 def _kernel(d: int) -> Callable[..., None]:
     """The kernel for one head size. As a constant, it lets the inner loops unroll."""
 
-    @numba.njit(parallel=True, cache=True, **_JIT)
+    @numba.njit(parallel=True, cache=True, **OPTIONS)
     def kernel(  # type: ignore[no-untyped-def]
         q, keys, values, slots, starts, ends, out, scale, softcap, window, workers
     ):

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchtune.models.gemma2._attention import Gemma2Attention
+from torchtune.models.llama3_1 import Llama3ScaledRoPE
 from torchtune.modules import (
     MultiHeadAttention,
+    RotaryPositionalEmbeddings,
     TiedLinear,
     TransformerDecoder,
     TransformerSelfAttentionLayer,
@@ -17,7 +19,6 @@ from torchtune.modules import (
 from torchtune.modules.peft import DoRALinear, LoRALinear
 
 from rollout.kernels.attention import AttentionSpec
-from rollout.kernels.linear import Product
 from rollout.models.base import Adapter, Router
 from rollout.models.shadow import is_plain
 from rollout.models.tuning import has_plain_weight, tuned_linear
@@ -52,6 +53,8 @@ class TorchtuneAdapter(Adapter):
         for module in self.root.modules():
             if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
                 self.tuner.replace(module, _tuned_lora(module, pack))
+            elif _is_plain_rotary(module):
+                self.tuner.replace(module, partial(_rotate, module))
         super().tune(pack=pack)
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -98,9 +101,22 @@ def _as_module(output: Any) -> nn.Module:
     return head
 
 
+def _is_plain_rotary(module: nn.Module) -> bool:
+    known = type(module) in (RotaryPositionalEmbeddings, Llama3ScaledRoPE) and is_plain(module)
+    table = module._buffers.get("cache")
+    return known and table is not None and table.is_cpu and table.dtype == torch.float32
+
+
+def _rotate(rotary: Any, x: Tensor, *, input_pos: Tensor) -> Tensor:
+    """``x [1, t, h, d]``. The table's (cos, sin) pairs make this one complex product, not eight."""
+    turns = torch.view_as_complex(rotary.cache[input_pos])[:, :, None]  # [1, t, 1, d / 2]
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+
 def _tuned_lora(layer: Any, pack: bool) -> Callable[[Tensor], Tensor]:
     """LoRA and DoRA call ``F.linear`` themselves, and DoRA measures its weight at every step."""
-    base: Product = tuned_linear(layer.weight, layer.bias, pack=pack)
+    base = tuned_linear(layer.weight, layer.bias, pack=pack)
     if layer.disabled:
         return base
     down, up = layer.lora_a, layer.lora_b

@@ -23,7 +23,12 @@ def test_overrides_are_in_torchtunes_dialect():
         WANDB,
         "metric_logger.tags=[a]",
     )
-    assert (config.n, config.top_k, config.temperature, config.stop_token_ids) == (3, None, 1, [1, 2])
+    assert (config.n, config.top_k, config.temperature, config.stop_token_ids) == (
+        3,
+        None,
+        1,
+        [1, 2],
+    )
     assert config.engine.max_batch_size == 4
     assert config.model == {"_component_": "rollout.hub.transformers_model", "name": "other"}
     assert config.tokenizer["name"] == "other"

@@ -7,7 +7,17 @@ import pytest
 
 from rollout.harness.dataset import DatasetConfig, read_prompts
 
-TEXTS = ["007", "NA", "2024-01-05", "${x}", "a, b; c\td", 'say "hi"', "café 終\u2028x", "null", "1e3"]
+TEXTS = [
+    "007",
+    "NA",
+    "2024-01-05",
+    "${x}",
+    "a, b; c\td",
+    'say "hi"',
+    "café 終\u2028x",
+    "null",
+    "1e3",
+]
 LINES = ["two\nlines", *TEXTS]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "007"}]
 

@@ -57,7 +57,14 @@ def accelerate_hooks(model):
 
 @pytest.mark.parametrize(
     "hold",
-    [compiled, compiled_in_place, compiled_layers, compiled_forward, checkpointed, accelerate_hooks],
+    [
+        compiled,
+        compiled_in_place,
+        compiled_layers,
+        compiled_forward,
+        checkpointed,
+        accelerate_hooks,
+    ],
 )
 def test_a_wrapped_model_gives_the_plain_models_result(library, layout, hold):
     held = hold(tiny.wide_llama(library))

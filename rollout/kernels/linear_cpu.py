@@ -1,0 +1,195 @@
+"""fp32 matrix products for a few rows, on the weights where they lie.
+
+oneDNN and MKL are fast at decode sizes only on a packed copy of the weights. This kernel packs the
+small side: each vector holds one input feature of several rows, and each weight is read once, in
+its own order, and spread over a vector. Shapes: ``x [m, k]``, ``weight [n, k]``.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy import uint64 as u64
+from torch import Tensor
+
+from rollout.kernels.jit import OPTIONS, share_threads
+
+UNROLL = 8  # input features in one turn of the inner loop
+# The part of x that goes through the weights at once: up to 300 kB, which stays in the L2 cache.
+_PANEL_ROWS, _PANEL_FLOATS = 144, 75_000
+_GROUP = 48  # output columns that are stored together, as whole cache lines
+# Floats in a vector, then the weight rows and vectors of a tile, whose sums fill the registers.
+TILES = {"AVX2": (8, 6, 2), "AVX512": (16, 8, 3)}
+
+
+def can_read(weight: Tensor) -> bool:
+    n, k = weight.shape
+    tallest = max(rows for _, rows, _ in TILES.values())
+    return (
+        weight.dtype == torch.float32
+        and weight.is_contiguous()
+        and n >= tallest
+        and k % UNROLL == 0
+    )
+
+
+def in_place_product(
+    weights: Sequence[Tensor], tile: tuple[int, int, int]
+) -> Callable[[Tensor], Tensor]:
+    """``F.linear(x, torch.cat(weights))``, with no copy, for weights that it ``can_read``."""
+    held = [weight.detach() for weight in weights]  # so that their addresses stay good
+    k, n = held[0].shape[1], sum(map(len, held))
+    table, kernel = np.array([(w.data_ptr(), len(w)) for w in held], np.int64), _kernel(*tile)
+
+    def product(x: Tensor) -> Tensor:
+        if x.shape[-1] != held[0].shape[1]:
+            raise ValueError(f"a linear layer of {k} features got an input of {list(x.shape)}")
+        out = torch.empty(*x.shape[:-1], n, dtype=torch.float32)
+        rows = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, k)
+        kernel(rows, table, out.numpy().reshape(-1, n), share_threads())
+        return out
+
+    return product
+
+
+def _tile_code(
+    builder: ir.IRBuilder, lanes: int, rows: int, vectors: int, arguments: Sequence[ir.Value]
+) -> None:
+    """``sums[r, :] = weight[r, :count] @ panel[:count, :]``, held in registers until the end."""
+    weight, stride, panel, count, sums = arguments
+    i32, i64, pointer = ir.IntType(32), ir.IntType(64), ir.PointerType()
+    vector = ir.VectorType(ir.FloatType(), lanes)
+    multiply_add = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32"
+    )
+    prefetch = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32]), "llvm.prefetch.p0"
+    )
+
+    def at(address: ir.Value, *offsets: Any) -> ir.Value:
+        result = builder.inttoptr(address, pointer)
+        for offset in offsets:
+            index = i64(offset) if isinstance(offset, int) else offset
+            result = builder.gep(result, [index], source_etype=ir.FloatType())
+        return result
+
+    totals = [
+        [cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)]
+        for _ in range(rows)
+    ]
+    with cgutils.for_range_slice(builder, i64(0), count, i64(UNROLL)) as (i, _):
+        starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(rows)]
+        line = builder.mul(i, i64(vectors * lanes))
+        for u in range(UNROLL):
+            if u < rows:  # the next tile's weights arrive from memory while this one computes
+                ahead = at(weight, starts[u], builder.mul(stride, i64(rows)))
+                builder.call(prefetch, [ahead, i32(0), i32(2), i32(1)])
+            xs = [
+                builder.load(at(panel, line, (u * vectors + v) * lanes), typ=vector, align=4)
+                for v in range(vectors)
+            ]
+            for r in range(rows):
+                w = builder.load(at(weight, starts[r], u), typ=ir.FloatType())
+                w = builder.insert_element(vector(None), w, i32(0))
+                w = builder.shuffle_vector(w, w, ir.VectorType(i32, lanes)(None))
+                for x, total in zip(xs, totals[r], strict=True):
+                    builder.store(builder.call(multiply_add, [w, x, builder.load(total)]), total)
+    for r in range(rows):
+        for v in range(vectors):
+            target = at(sums, r * _PANEL_ROWS + v * lanes)
+            builder.store(builder.load(totals[r][v]), target, align=4)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(context, lanes, rows, most, vectors, weight, stride, panel, count, sums):
+    """``_tile_code`` for ``vectors`` from 1 to ``most``. The arrays come as addresses."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        for each in range(1, most.literal_value + 1):
+            with builder.if_then(builder.icmp_signed("==", values[3], values[3].type(each))):
+                _tile_code(builder, lanes.literal_value, rows.literal_value, each, values[4:])
+
+    return types.void(lanes, rows, most, *[types.int64] * 6), generate
+
+
+@cache
+def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
+    span = most * lanes  # rows of x in a full tile
+
+    @numba.njit(parallel=True, cache=True, **OPTIONS)
+    def kernel(x, table, out, workers):
+        m, k = x.shape
+        height = min(_round_up(m, lanes), _PANEL_ROWS)
+        depth = _round_up(-(-k // -(-k * height // _PANEL_FLOATS)), UNROLL)  # in equal parts
+        for worker in numba.prange(workers):
+            panel, sums = _aligned(height * depth), _aligned((rows + _GROUP) * _PANEL_ROWS)
+            for m0, k0 in np.ndindex(-(-m // height), -(-k // depth)):
+                m0, k0 = m0 * height, k0 * depth
+                live, count = min(height, m - m0), min(depth, k - k0)
+                for i in range(0, live, span):
+                    _transpose(x, m0 + i, min(span, live - i), k0, count, lanes, panel[i * count :])
+                column = 0
+                for part in range(len(table)):
+                    address, n = table[part, 0], table[part, 1]
+                    share = _round_up(-(-n // workers), _GROUP)
+                    start = share * np.int64(worker)
+                    for n0 in range(start, min(start + share, n), _GROUP):
+                        width = min(_GROUP, n - n0)
+                        for top in range(n0, n0 + width, rows):
+                            top = min(top, n - rows)  # the last tile overlaps the one before it
+                            weight = address + 4 * (top * k + k0)
+                            for i in range(0, live, span):
+                                vectors = -(-min(span, live - i) // lanes)
+                                source = _address(panel, i * count)
+                                target = _address(sums, (rows + top - n0) * _PANEL_ROWS + i)
+                                _tile(lanes, rows, most, vectors, weight, k, source, count, target)
+                        _store(sums, rows, out, m0, live, column + n0, width, k0 > 0)
+                    column += n
+
+    return kernel
+
+
+@numba.njit(**OPTIONS)
+def _transpose(x, first, live, k0, count, lanes, panel):
+    """``panel[f, i] = x[first + i, k0 + f]``, with zeros up to a whole number of vectors."""
+    width = _round_up(live, lanes)
+    if live < width:
+        panel[: count * width] = 0
+    for f0 in range(0, count, UNROLL):
+        for i in range(live):
+            for f in range(UNROLL):  # unsigned, so that Numba does not test for negative indices
+                panel[u64((f0 + f) * width + i)] = x[u64(first + i), u64(k0 + f0 + f)]
+
+
+@numba.njit(**OPTIONS)
+def _store(sums, skipped, out, first, live, column, width, add):
+    for i in range(live):
+        for j in range(width):
+            total, where = (
+                sums[u64((skipped + j) * _PANEL_ROWS + i)],
+                (u64(first + i), u64(column + j)),
+            )
+            out[where] = out[where] + total if add else total
+
+
+@numba.njit(inline="always")
+def _round_up(value, step):
+    return -(-value // step) * step
+
+
+@numba.njit(inline="always")
+def _address(array, index):
+    return np.int64(array.ctypes.data) + 4 * index
+
+
+@numba.njit
+def _aligned(size):
+    """fp32 room that starts on a cache line."""
+    room = np.empty(size + 16, np.float32)
+    return room[-_address(room, 0) % 64 // 4 :]

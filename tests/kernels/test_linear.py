@@ -1,0 +1,105 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rollout
+from rollout.kernels import linear
+from rollout.kernels.linear import Layer
+from tests import oracle, tiny
+
+needs_mkl = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+LIBRARIES = ["onednn", pytest.param("mkl", marks=needs_mkl)]
+
+
+def make_layers(sizes, k, *, bias, dtype=torch.float32):
+    return [
+        Layer((torch.randn(n, k) / k**0.5).to(dtype), torch.randn(n).to(dtype) if bias else None)
+        for n in sizes
+    ]
+
+
+def assert_is_linear(products, layers, rows):
+    weight = layers[0].weight
+    x = torch.randn(1, rows, weight.shape[1] + 3).to(weight.dtype)[..., 3:]  # not contiguous
+    tolerance = max(2e-5, 4 * torch.finfo(weight.dtype).eps)
+    for out, (w, bias) in zip(products(x), layers, strict=True):
+        expected = F.linear(x.double(), w.double(), None if bias is None else bias.double())
+        assert out.dtype == weight.dtype
+        torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [linear.packed_products, linear.unpacked_products])
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_each_librarys_product_is_linear_at_any_row_count(name, make, dtype):
+    if name == "mkl" and linear.compute_dtype(dtype) != torch.float32:
+        pytest.skip("MKL packs fp32 only")
+    for bias in (False, True):
+        layers = make_layers([200, 72], 136, bias=bias, dtype=dtype)
+        products = make(name, layers)
+        for rows in (1, 3, 64, 300):
+            assert_is_linear(products, layers, rows)
+
+
+@pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])  # LLVM splits vectors that are too wide
+@pytest.mark.parametrize(("sizes", "k"), [([8], 8), ([101, 9, 48], 72), ([53], 2056)])
+def test_the_in_place_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    layers = make_layers(sizes, k, bias=len(sizes) > 1)
+    products = linear.in_place_products(layers)
+    for rows in (1, 2, 8, 9, 16, 17, 33, 48, 49, 144, 145, 300):
+        assert_is_linear(products, layers, rows)
+
+
+def test_the_in_place_kernel_keeps_nan_in_its_row_and_gives_the_same_bits_on_any_threads():
+    pytest.importorskip("numba")
+    from rollout.kernels.linear_cpu import TILES, in_place_product
+
+    product, x = in_place_product([torch.randn(100, 64)], TILES["AVX2"]), torch.randn(5, 64)
+    x[2, 7] = torch.nan
+    threads, before = torch.get_num_threads(), product(x)
+    assert before.isnan().all(1).tolist() == before.isnan().any(1).tolist() == [0, 0, 1, 0, 0]
+    torch.set_num_threads(1)
+    try:
+        assert torch.equal(product(x).nan_to_num(), before.nan_to_num())
+        assert torch.get_num_threads() == 1
+    finally:
+        torch.set_num_threads(threads)
+    with pytest.raises(ValueError, match="64 features"):
+        product(torch.randn(4, 32))
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [torch.ones(64, 60), torch.ones(4, 64), torch.ones(64, 64).T, torch.ones(64, 64).half()],
+)
+def test_the_in_place_kernel_declines_what_it_cannot_read(weight):
+    assert linear.in_place_products([Layer(weight, None)]) is None
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_without_numba_the_engine_runs_on_packed_weights(library, name, monkeypatch):
+    packed, pack = [], linear.packed_products
+    monkeypatch.setattr("rollout.kernels.linear.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.kernels.ragged.HAS_NUMBA", False)
+    monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
+    monkeypatch.setattr(linear, "packed_products", lambda *a: packed.append(len(a[1])) or pack(*a))
+    model, prompts = tiny.wide_llama(library), tiny.prompts(9, 30)
+    engine = rollout.Engine(model)
+    oracle.assert_matches(model, prompts, engine.generate(prompts, max_new_tokens=2))
+    assert not packed, "a short call does not repay packing"
+    for _ in range(2):
+        oracle.assert_matches(model, prompts, engine.generate(prompts, max_new_tokens=20, n=2))
+        tiny.randomize(model, seed=1)
+    assert set(packed) == {1, 2, 3}
+
+
+@needs_mkl
+@pytest.mark.parametrize(
+    ("processor", "expected"), [("Intel(R) Xeon(R) Platinum", "mkl"), ("AMD EPYC", "onednn")]
+)
+def test_the_library_suits_the_processor(processor, expected, monkeypatch):
+    assert linear.choose_library(torch.float32) in ("mkl", "onednn")  # reads the real name
+    monkeypatch.setattr(linear, "_capabilities", lambda: {"cpu_name": processor})
+    assert linear.choose_library(torch.float32) == expected

@@ -3,10 +3,10 @@
 That function samples with no filter, gets the logprobs, and returns the count of real tokens.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +141,8 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
     )
 
     def run(work: Workload) -> int:
-        shared = len(os.path.commonprefix([p[:-1] for p in work.prompts])) if share_prefix else 0  # type: ignore[type-var]
+        columns = zip(*(prompt[:-1] for prompt in work.prompts), strict=False)
+        shared = len(list(takewhile(lambda ids: share_prefix and len(set(ids)) == 1, columns)))
         results = generator.generate_batch(
             [to_pieces(row[shared:]) for row in work.rows],
             static_prompt=to_pieces(work.prompts[0][:shared]) or None,

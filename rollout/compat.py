@@ -26,7 +26,7 @@ def generate(
     rng: torch.Generator | None = None,
     custom_generate_next_token: Callable[..., Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Continue ``prompt [b, p]`` or ``[p]``, and return ``tokens [b, p + r]``, ``logits [b, r, v]``.
+    """From ``prompt [b, p]`` or ``[p]`` to ``tokens [b, p + r]`` and ``logits [b, r, v]``.
 
     Here alone, a row's leading run of ``pad_id`` is taken as padding. After a stop token, the
     tokens are ``pad_id`` and the logits 0. ``custom_generate_next_token`` may be torchtune's own

@@ -50,9 +50,8 @@ class Call:
         self.stopper = Stopper(options, tokenizer, vocab_size)
         banned = sorted(set(range(vocab_size)) - tokenizer.ids) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
-        self.pad_id = options.pad_id
-        if self.pad_id is None:
-            self.pad_id = (tokenizer and tokenizer.pad_id) or 0
+        default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
+        self.pad_id = default_pad_id if options.pad_id is None else options.pad_id
         ids = encode_prompts(
             prompts,
             attention_mask,

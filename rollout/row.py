@@ -2,11 +2,12 @@
 
 from array import array
 from dataclasses import dataclass, field
-from functools import partial
 
 from torch import Tensor
 
-_floats = partial(array, "f")  # an eighth of a list's memory
+
+def _floats() -> "array[float]":
+    return array("f")  # an eighth of a list's memory
 
 
 @dataclass(eq=False, slots=True)

@@ -1,8 +1,9 @@
 """From logits to a token, its logprobs and the entropy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -112,7 +113,7 @@ class Sampler:
         self.temperature = options.temperature or 1.0  # the one behind ``logprobs``
         self.stop_tokens = torch.tensor(sorted(stop_tokens), dtype=torch.long, device=device)
         self.banned = torch.tensor(banned, dtype=torch.long, device=device)
-        self.filters = [
+        self.filters: list[tuple[Callable[[Tensor, Any], Tensor], Any]] = [
             (keep, value)
             for keep, value, off in (
                 (top_k, options.top_k, None),
@@ -171,7 +172,7 @@ class Sampler:
         scores = scores.float()
         scores = (scores - scores.amax(-1, keepdim=True)) / self.temperature
         for keep, value in self.filters:
-            scores = keep(scores, value)  # type: ignore[operator]
+            scores = keep(scores, value)
         return Distribution(scores, 1.0)
 
 

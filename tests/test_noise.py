@@ -42,4 +42,4 @@ def test_the_default_seed_follows_torchs_generator_and_a_given_one_leaves_it_alo
 
 def test_a_seed_keeps_its_tokens_between_releases():
     out = rollout.generate(tiny.fixed_logits([0.0] * 600), [[0]], max_new_tokens=4, n=2, seed=0)
-    assert out.completions == []
+    assert out.completions == [[164, 409, 582, 184], [78, 309, 415, 510]]

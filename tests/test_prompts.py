@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import rollout
-from tests import oracle, tiny
+from tests import oracle
 
 PROMPTS = [[5, 0, 7], [0]]
 

@@ -11,7 +11,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [
     [{"role": "user", "content": text}]
     for text in (
-        "What is the capital of France?",
+        "In one short sentence, what is the capital of France?",
         "List three kinds of fruit, and say which is best.",
     )
 ]

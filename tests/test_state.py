@@ -163,14 +163,14 @@ def test_the_largest_tensor_does_not_grow_with_the_prompts(layout):
 
 
 def test_scoring_never_holds_the_logits_of_every_position(library, monkeypatch):
-    monkeypatch.setattr("rollout.train.scoring.LOGITS_PER_CHUNK", 8 * 5000)
-    model = tiny.llama(library, vocab=5000)
+    monkeypatch.setattr("rollout.train.scoring.LOGITS_PER_CHUNK", 8 * 20_000)
+    model = tiny.llama(library, vocab=20_000)
     out = rollout.generate(model, tiny.prompts(20, 30), max_new_tokens=50, n=2)
     with Allocations(model) as allocations:
         logprobs = rollout.score(model, out, return_entropy=True)[0]
         kept_for_backward = allocations.alive
         logprobs.sum().backward()
-    all_logits = 4 * 50 * 5000
+    all_logits = 4 * 50 * 20_000
     assert allocations.largest < all_logits / 5
     assert kept_for_backward < all_logits / 2
 

@@ -78,5 +78,5 @@ class PackedCache:
 def _table(contexts: list[Tensor], device: torch.device) -> SlotTable:
     lengths = torch.tensor([len(slots) for slots in contexts])
     ends = lengths.cumsum(0)
-    tensors = (torch.cat(contexts), ends - lengths, ends)
-    return SlotTable(*(x.to(device) for x in tensors), longest=int(lengths.max()))  # type: ignore[misc]
+    slots, starts, ends = (x.to(device) for x in (torch.cat(contexts), ends - lengths, ends))
+    return SlotTable(slots, starts, ends, longest=int(lengths.max()))

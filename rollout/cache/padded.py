@@ -26,6 +26,10 @@ class PaddedCache:
     """
 
     lockstep = True
+    lanes: dict[Row, int]
+    mask: Tensor | None  # [b, s], once the batch is under way
+    p: int
+    r: int
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
@@ -82,9 +86,7 @@ class PaddedCache:
 
     def _start_batch(self) -> None:
         self.layers.clear()
-        self.lanes: dict[Row, int] = {}
-        self.mask: Tensor | None = None  # [b, s], once the batch is under way
-        self.p = self.r = 0
+        self.lanes, self.mask, self.p, self.r = {}, None, 0, 0
         self._copies: dict[int, int] = {}  # lane: the lane that computes its prompt
 
     def _column(self, row: Row, position: int) -> int:

@@ -29,7 +29,7 @@ def run(
 
 
 def printable(text: str) -> str:
-    """``text`` with its control codes spelled out, so that a terminal shows and never obeys them."""
+    """``text`` with its control codes spelled out, so that a terminal never obeys them."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 

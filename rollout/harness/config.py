@@ -50,7 +50,7 @@ class RunConfig:
         (self.folder / SAVED_NAME).write_text(text, encoding="utf-8")
 
     def require_as_saved(self, *, free: Sequence[str]) -> None:
-        """Refuse to resume a run with other values than it began with, but for the ``free`` keys."""
+        """Refuse to resume a run with other values than it began with, but for ``free`` keys."""
         path = self.folder / SAVED_NAME
         before, now = dict(_leaves(_read(path))), dict(_leaves(self.saved_form))
         for key, old in before.items():

@@ -104,7 +104,7 @@ def read_csv(path: Path, column: str) -> Records:
 def _find_header(
     lines: list[str], delimiter: str, column: str
 ) -> tuple[tuple[int, int], int, list[str], str] | None:
-    """The header's rank among those of other delimiters, its last line, its names, its delimiter."""
+    """The header's rank against other delimiters', its last line, its names and delimiter."""
     reader = csv.reader(lines, delimiter=delimiter)
     rows = [(reader.line_num, row) for row in islice(filter(_filled, reader), _ROWS_ABOVE_HEADER)]
     for index, (line, row) in enumerate(rows):

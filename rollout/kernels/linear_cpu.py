@@ -20,6 +20,8 @@ from torch import Tensor
 
 from rollout.kernels.jit import OPTIONS, share_threads
 
+Array = np.ndarray
+
 UNROLL = 8  # input features in one turn of the inner loop
 # The part of x that goes through the weights at once: up to 300 kB, which stays in the L2 cache.
 _PANEL_ROWS, _PANEL_FLOATS = 144, 75_000
@@ -43,14 +45,14 @@ def in_place_product(
     weights: Sequence[Tensor], tile: tuple[int, int, int]
 ) -> Callable[[Tensor], Tensor]:
     """``F.linear(x, torch.cat(weights))``, with no copy, for weights that it ``can_read``."""
-    held = [weight.detach() for weight in weights]  # so that their addresses stay good
+    held = [weight.detach() for weight in weights]
     k, n = held[0].shape[1], sum(map(len, held))
     table, kernel = np.array([(w.data_ptr(), len(w)) for w in held], np.int64), _kernel(*tile)
 
     def product(x: Tensor) -> Tensor:
-        if x.shape[-1] != held[0].shape[1]:
+        if x.shape[-1] != held[0].shape[1]:  # naming ``held`` keeps the addresses in ``table`` good
             raise ValueError(f"a linear layer of {k} features got an input of {list(x.shape)}")
-        out = torch.empty(*x.shape[:-1], n, dtype=torch.float32)
+        out = x.new_empty(*x.shape[:-1], n)
         rows = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, k)
         kernel(rows, table, out.numpy().reshape(-1, n), share_threads())
         return out
@@ -83,6 +85,7 @@ def _tile_code(
         [cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)]
         for _ in range(rows)
     ]
+    done = builder.append_basic_block("done")
     with cgutils.for_range_slice(builder, i64(0), count, i64(UNROLL)) as (i, _):
         starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(rows)]
         line = builder.mul(i, i64(vectors * lanes))
@@ -100,6 +103,14 @@ def _tile_code(
                 w = builder.shuffle_vector(w, w, ir.VectorType(i32, lanes)(None))
                 for x, total in zip(xs, totals[r], strict=True):
                     builder.store(builder.call(multiply_add, [w, x, builder.load(total)]), total)
+            # This test also parts the turns. LLVM would interleave them and run out of registers.
+            more = builder.append_basic_block("more")
+            builder.cbranch(
+                builder.icmp_signed("==", builder.add(i, i64(u + 1)), count), done, more
+            )
+            builder.position_at_end(more)
+    builder.branch(done)
+    builder.position_at_end(done)
     for r in range(rows):
         for v in range(vectors):
             target = at(sums, r * _PANEL_ROWS + v * lanes)
@@ -107,7 +118,9 @@ def _tile_code(
 
 
 @intrinsic(prefer_literal=True)
-def _tile(context, lanes, rows, most, vectors, weight, stride, panel, count, sums):
+def _tile(  # type: ignore[no-untyped-def]
+    context, lanes, rows, most, vectors, weight, stride, panel, count, sums
+):
     """``_tile_code`` for ``vectors`` from 1 to ``most``. The arrays come as addresses."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
@@ -123,7 +136,7 @@ def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
     span = most * lanes  # rows of x in a full tile
 
     @numba.njit(parallel=True, cache=True, **OPTIONS)
-    def kernel(x, table, out, workers):
+    def kernel(x: Array, table: Array, out: Array, workers: int) -> None:
         m, k = x.shape
         height = min(_round_up(m, lanes), _PANEL_ROWS)
         depth = _round_up(-(-k // -(-k * height // _PANEL_FLOATS)), UNROLL)  # in equal parts
@@ -156,7 +169,9 @@ def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
 
 
 @numba.njit(**OPTIONS)
-def _transpose(x, first, live, k0, count, lanes, panel):
+def _transpose(
+    x: Array, first: int, live: int, k0: int, count: int, lanes: int, panel: Array
+) -> None:
     """``panel[f, i] = x[first + i, k0 + f]``, with zeros up to a whole number of vectors."""
     width = _round_up(live, lanes)
     if live < width:
@@ -168,28 +183,29 @@ def _transpose(x, first, live, k0, count, lanes, panel):
 
 
 @numba.njit(**OPTIONS)
-def _store(sums, skipped, out, first, live, column, width, add):
+def _store(
+    sums: Array, skipped: int, out: Array, first: int, live: int, column: int, width: int, add: bool
+) -> None:
+    """``out[first + i, column + j] = sums[skipped + j, i]``, or with ``add``, ``+=``."""
     for i in range(live):
         for j in range(width):
-            total, where = (
-                sums[u64((skipped + j) * _PANEL_ROWS + i)],
-                (u64(first + i), u64(column + j)),
-            )
+            total = sums[u64((skipped + j) * _PANEL_ROWS + i)]
+            where = u64(first + i), u64(column + j)
             out[where] = out[where] + total if add else total
 
 
 @numba.njit(inline="always")
-def _round_up(value, step):
+def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
 @numba.njit(inline="always")
-def _address(array, index):
+def _address(array: Array, index: int) -> np.int64:
     return np.int64(array.ctypes.data) + 4 * index
 
 
 @numba.njit
-def _aligned(size):
+def _aligned(size: int) -> Array:
     """fp32 room that starts on a cache line."""
     room = np.empty(size + 16, np.float32)
     return room[-_address(room, 0) % 64 // 4 :]

@@ -93,7 +93,7 @@ def _as_module(output: Any) -> nn.Module:
     head: nn.Module
     if type(output) is TiedLinear and is_plain(output.linear):
         weight = output.tied_module.weight
-        head = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         head.weight = weight
     else:
         head = nn.Identity()

@@ -34,7 +34,7 @@ class TransformersAdapter(Adapter):
         super().__init__(user, training=training)
         config, root = user.config, self.root
         self.head = root.get_output_embeddings()  # type: ignore[operator]
-        self.vocab_size = self.head.weight.shape[0]  # type: ignore[index]
+        self.vocab_size = self.head.weight.shape[0]
         self.context = _context(config)
         self.kv_width = _kv_width(config)
         self.layers = _layers(root)
@@ -52,6 +52,7 @@ class TransformersAdapter(Adapter):
                 ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
 
     def tune(self, *, pack: bool) -> None:
+        module: Any
         for module in self.root.modules():
             if pack and type(module) is Conv1D and has_plain_weight(module):
                 self.tuner.replace(module, tuned_linear(module.weight.T, module.bias, pack=True))

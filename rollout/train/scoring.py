@@ -47,7 +47,7 @@ def score(
 
 
 def _score(shadow: Adapter, out: Rollouts, with_entropy: bool) -> Tensor:
-    """For each of the ``k`` sampled tokens, its logprob and perhaps the entropy: ``[k, 1 or 2]``."""
+    """Of each of ``k`` sampled tokens, the logprob and perhaps the entropy: ``[k, 1 or 2]``."""
     real = out.attention_mask
     tokens, positions, lengths = out.tokens[real], out.position_ids[real], real.sum(1).tolist()
     targets = F.pad(out.response_mask, (out.prompt_length, 0))[real].nonzero()[:, 0]

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test benchmark
+
+demo: .venv/.base
+	$(BIN)/tune run rollout/recipes/generate --config smollm2/generate $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+benchmark: .venv/.bench
+	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
+
+.venv/.base: pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time, this takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP) $(shell grep '^torch==' constraints.txt)
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(PIP) --editable '.[$*]'
+	@touch $@

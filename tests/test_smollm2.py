@@ -11,7 +11,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [
     [{"role": "user", "content": text}]
     for text in (
-        "In one short sentence, what is the capital of France?",
+        "What is the capital of France?",
         "List three kinds of fruit, and say which is best.",
     )
 ]
@@ -47,5 +47,9 @@ def test_the_real_model_matches_the_oracle(reference, library, layout):
     oracle.assert_matches(reference, prompts, out)
     with torch.no_grad():
         torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4 / 0.7, rtol=0)
+
+    out = rollout.generate(
+        model, CHATS[:1], tokenizer=tokenizer, max_new_tokens=24, temperature=0, layout=layout
+    )
     assert "Paris" in out.texts[0]
-    assert "stop" in out.finish_reasons
+    assert out.finish_reasons == ["stop"]

@@ -49,14 +49,15 @@ def generate(cfg: Config) -> None:
     with in_config_terms(dataset):
         call = Call(model, tokenizer, cfg.engine_options(), prompts, None, cfg.options())
 
-    cfg.save()
-    summary = (
-        f"{len(prompts)} prompts x {cfg.n} samples on {call.model.device}, {cfg.dtype}, "
-        f"{call.layout} layout. Writing to {file.path}"
-    )
-    print(cli.printable(summary), flush=True)
-    rows = call.finished_rows(progress=True, first_prompt=file.count // cfg.n)
-    with closing(Report(cfg.metric_logger, cfg, call.stats)) as report:
+    with file.locked(), closing(Report(cfg.metric_logger, cfg, call.stats)) as report:
+        if not file.count:
+            cfg.save()
+        summary = (
+            f"{len(prompts)} prompts x {cfg.n} samples on {call.model.device}, {cfg.dtype}, "
+            f"{call.layout} layout. Writing to {file.path}"
+        )
+        print(cli.printable(summary), flush=True)
+        rows = call.finished_rows(progress=True, first_prompt=file.count // cfg.n)
         with closing(rows), in_config_terms(dataset):
             for record in file.append(rows):
                 report.add(record, step=file.count)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
-from rollout.harness.config import RunConfig, load_config
+from rollout.harness.config import SAVED_NAME, RunConfig, load_config
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -20,12 +20,16 @@ def run(
     parser.add_argument("--config", required=True, help="a bundled config's name, or a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_intermixed_args(argv)
+    config = None
     try:
-        recipe(load_config(schema, args.config, args.overrides))
+        recipe(config := load_config(schema, args.config, args.overrides))
     except (ValueError, TypeError, OSError) as error:
         _stop(f"error: {error}", 1)
     except KeyboardInterrupt:
-        _stop("Interrupted. To go on, give this output_dir and resume_from_checkpoint=true.", 130)
+        advice = ""
+        if config is not None and (config.folder / SAVED_NAME).exists():
+            advice = f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
+        _stop(f"Interrupted.{advice}", 130)
 
 
 def printable(text: str) -> str:

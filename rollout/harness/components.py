@@ -18,7 +18,8 @@ def unknown_key(key: str, known: Sequence[str]) -> ValueError:
 
     def likeness(other: str) -> float:
         pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
-        return sum(SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
+        whole, last = (SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
+        return whole + last * (last > 0.8)  # the right name, in the wrong section
 
     hint = f" Did you mean {max(known, key=likeness)}?" if known else ""
     return ValueError(f"unknown config key {key}.{hint}")
@@ -62,7 +63,10 @@ def _resolve(key: str, node: Node) -> Callable[..., Any]:
     try:
         component = resolve_name(str(node[COMPONENT]))
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"{key}.{COMPONENT}: cannot import {node[COMPONENT]}: {error}") from error
+        raise ValueError(
+            f"{key}.{COMPONENT}: cannot import {node[COMPONENT]} ({error}). A component is a full "
+            f"dotted Python name, and its arguments go under it, as in {key}.name=VALUE."
+        ) from error
     if not callable(component):
         raise ValueError(f"{key}.{COMPONENT}: {node[COMPONENT]} is not a function or a class")
     return component

@@ -45,7 +45,6 @@ class RunConfig:
         return Path(str(self.output_dir)).expanduser()
 
     def save(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         text = OmegaConf.to_yaml(self.saved_form)
         (self.folder / SAVED_NAME).write_text(text, encoding="utf-8")
 
@@ -75,7 +74,7 @@ def load_config(schema: type[Config], name: str, overrides: Sequence[str]) -> Co
         merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), written))
         _fill_in(merged, schema.recipe)
         config = cast(Config, OmegaConf.to_object(merged))
-        config.saved_form = _saved_form(_tree(merged))
+        config.saved_form = _saved_form(merged)
     except OmegaConfBaseException as error:
         problem = str(error).splitlines()[0]
         raise ValueError(f"config key {error.full_key or name}: {problem}") from error
@@ -103,12 +102,11 @@ def _find(name: str, recipe: str) -> Path:
 
 def _read(path: Path) -> Tree:
     try:
-        config = OmegaConf.create(read_text(path))
+        if not isinstance(yaml.safe_load(text := read_text(path)), dict | None):
+            raise ValueError(f"{path} must hold keys and their values")
+        return _tree(cast(DictConfig, OmegaConf.create(text)))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ValueError(f"{path} is not a valid config: {error}") from error
-    if not isinstance(config, DictConfig):
-        raise ValueError(f"{path} must hold keys and their values, and holds a list")
-    return _tree(config)
 
 
 def _override(config: DictConfig, override: str, schema: type) -> None:
@@ -168,7 +166,9 @@ def _fill_in(config: DictConfig, recipe: str) -> None:
         config.seed = _read(saved).get("seed") if resumes else secrets.randbits(31)
 
 
-def _saved_form(tree: Tree) -> Tree:
+def _saved_form(config: DictConfig) -> Tree:
+    tree = _tree(config)
+    tree |= {key: config[key] for key in tree if isinstance(config[key], int | float)}  # no secret
     held = _map_text(tree, lambda x: x.replace("${", _HELD) if _LATE_BOUND.search(x) else x)
     resolved = OmegaConf.to_container(OmegaConf.create(held), resolve=True)
     saved = _map_text(resolved, lambda x: _escape(x).replace(_HELD, "${"))

@@ -42,8 +42,8 @@ class GenerationConfig(RunConfig):
     min_p: float | None = None
     max_generated_tokens: int = MISSING
     min_generated_tokens: int = 0
-    stop_token_ids: list[int] | None = None
-    stop_strings: list[str] | None = None
+    stop_token_ids: Any = None  # untyped, or OmegaConf would turn the stop string 007 into "7"
+    stop_strings: Any = None
     engine: EngineConfig = field(default_factory=EngineConfig)
     device: str = "auto"
     dtype: str = "fp32"

@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from rollout.harness.config import SAVED_NAME
 from rollout.harness.dataset import Prompt
 from rollout.row import Row
 
@@ -13,29 +17,30 @@ Record = dict[str, Any]
 
 
 class RolloutFile:
-    """Making one only reads: it refuses a file that this run must not add to."""
+    """Making one only reads: it refuses a folder that this run must not write to."""
 
     def __init__(self, folder: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
-        self.path, self.prompts, self.n = folder / "rollouts.jsonl", prompts, n
-        self.count = self._whole_bytes = 0
-        self._existed = self.path.exists()
-        if any(path.is_file() for path in (folder, *folder.parents)):
-            raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
-        if self._existed and self.path.stat().st_size and not resume:
-            raise ValueError(
-                f"output_dir: {self.path} already holds results. Choose another output_dir, or go "
-                "on with resume_from_checkpoint=true."
-            )
-        if resume and not self._existed:
-            raise ValueError(f"resume_from_checkpoint: there is no {self.path} to resume")
-        if resume:
-            self._count_rows()
+        self.path, self.prompts, self.n, self.resume = folder / "rollouts.jsonl", prompts, n, resume
+        self._inspect()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out of the folder. A crash gives the lock up."""
+        folder = self.path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise ValueError(f"output_dir: another run is writing to {folder}") from error
+        with lock:
+            self._inspect()  # another run may have been here while the model loaded
+            self.path.touch()
+            yield
 
     def append(self, rows: Iterable[Row]) -> Iterator[Record]:
         """Write ``rows``, which may come in any order, and yield each record once it is written."""
         waiting: dict[int, Row] = {}
-        # "x" stops the second of two runs that were started on one folder.
-        with self.path.open("ab" if self._existed else "xb") as file:
+        with self.path.open("ab") as file:
             file.truncate(self._whole_bytes)
             for row in rows:
                 if row.index >= self.count:  # a resumed run repeats its last prompt's samples
@@ -59,6 +64,26 @@ class RolloutFile:
             "finish_reason": row.finish_reason,
         }
 
+    def _inspect(self) -> None:
+        folder, self.count, self._whole_bytes = self.path.parent, 0, 0
+        if any(path.is_file() for path in (folder, *folder.parents)):
+            raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
+        if not self.path.exists():
+            if self.resume:
+                raise ValueError(f"resume_from_checkpoint: there is no {self.path} to resume")
+            if (folder / SAVED_NAME).exists():
+                raise ValueError(
+                    f"output_dir: saving the config would replace {folder / SAVED_NAME}. Rename "
+                    "that file, or choose another output_dir."
+                )
+        elif self.resume:
+            self._count_rows()
+        elif self.path.stat().st_size:
+            raise ValueError(
+                f"output_dir: {self.path} already holds results. Choose another output_dir, or go "
+                "on with resume_from_checkpoint=true."
+            )
+
     def _count_rows(self) -> None:
         with self.path.open("rb") as file:
             for line in file:
@@ -81,5 +106,6 @@ class RolloutFile:
             )
         if index >= len(self.prompts) or found != (index, self.prompts[index]):
             raise ValueError(
-                f"{where} is not a sample of prompt {index}, so n or the dataset has changed"
+                f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "
+                "dataset has changed"
             )

@@ -63,7 +63,7 @@ def read_csv(path: Path, column: str) -> Records:
     """The rows below the first one that names ``column``. That row also shows the delimiter."""
     lines = io.StringIO(read_text(path)).readlines()
     csv.field_size_limit(2**31 - 1)
-    found = [header for each in _DELIMITERS if (header := _find_header(lines, each, column))]
+    found = [header for each in _DELIMITERS if (header := _find_header(path, lines, each, column))]
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise ValueError(
@@ -102,7 +102,7 @@ def read_csv(path: Path, column: str) -> Records:
 
 
 def _find_header(
-    lines: list[str], delimiter: str, column: str
+    path: Path, lines: list[str], delimiter: str, column: str
 ) -> tuple[tuple[int, int], int, list[str], str] | None:
     """The header's rank against other delimiters', its last line, its names and delimiter."""
     reader = csv.reader(lines, delimiter=delimiter)
@@ -112,7 +112,12 @@ def _find_header(
             first = line
             for next_line, next_row in rows[index + 1 : index + 2]:
                 if _filled(row) == 1 < _filled(next_row) and _count(next_row, column):
-                    line, row = next_line, next_row  # the first was a title, such as "Prompt"
+                    if len(row) != len(next_row):
+                        raise ValueError(
+                            f"{path}: lines {line} and {next_line} could each be the header. "
+                            "Remove the first if it is a title, or quote the second if it is text."
+                        )
+                    line, row = next_line, next_row  # a spreadsheet's title, such as "Prompt,,"
             return (first, -len(row)), line, row, delimiter
     return None
 

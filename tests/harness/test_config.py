@@ -63,7 +63,9 @@ def test_a_text_key_keeps_the_typed_text(text):
         ("n=[", "config key n: cannot read"),
         ("temperature=nan", "temperature must be"),
         ("max_generated_tokens=0", "max_generated_tokens must be at least 1"),
-        ("stop_token_ids=2", "stop_token_ids"),
+        ("stop_token_ids=2", r"stop_token_ids must be a list, such as \[2\]"),
+        ("stop_strings=[yes,007]", "stop_strings must be non-empty strings in quotes"),
+        ("max_tokens=1", "Did you mean max_generated_tokens"),
         ("engine.layout=paged", "engine.layout must be one of"),
         ("dataset.chat=maybe", "dataset.chat must be"),
         ("dataset.limit=0", "dataset.limit must be"),
@@ -90,6 +92,7 @@ def test_a_bad_override_is_named(override, message):
         ("engine:\n  max_batchsize: 1", "Did you mean engine.max_batch_size"),
         ("n: 1\nn: 2", "duplicate key n"),
         ("n: [1", "my.yaml is not a valid config"),
+        ("42", "my.yaml must hold keys"),
         ("- n", "my.yaml must hold keys"),
         ("", "config key tokenizer"),
     ],
@@ -110,12 +113,14 @@ def test_the_saved_config_repeats_the_run_and_holds_no_secret(tmp_path, monkeypa
     config = load(
         f"output_dir={tmp_path}",
         "seed=null",
+        "temperature=${oc.env:UNSET,0.25}",
         r"stop_strings=['\${x}']",
         "model.name=${oc.env:MY_TOKEN}",
         "metric_logger.log_dir=${output_dir}/mine",
     )
     config.save()
     saved = tmp_path / "config.yaml"
+    assert "temperature: 0.25" in saved.read_text()
     assert "hunter2" not in saved.read_text()
     saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n"))
     again = load("output_dir=new", name=saved)

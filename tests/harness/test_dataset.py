@@ -61,13 +61,13 @@ def test_a_file_as_people_save_it_gives_the_typed_text(tmp_path, suffix, save):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
-@pytest.mark.parametrize("title", ["", "My prompts, draft; 2\n\n", "Prompt{0}{0}\n{0}{0}\n"])
+@pytest.mark.parametrize("title", ["", "My prompts, draft; 2\n\n", "Prompt{0}\n{0}\n"])
 @pytest.mark.parametrize("header", [["prompt"], ["id", " PROMPT ", "note"], ["prompt", "id"]])
 def test_delimiters_and_titles(tmp_path, delimiter, title, header):
     if len(header) == 1 and title.startswith("Prompt"):
         title = "Prompts\n"
     rows = [[text if "prompt" in name.lower() else "1,5" for name in header] for text in LINES]
-    content = title.format(delimiter) + table(header, rows, delimiter)
+    content = title.format(delimiter * (len(header) - 1)) + table(header, rows, delimiter)
     assert read(tmp_path, "a.csv", content) == LINES
 
 
@@ -116,6 +116,7 @@ def test_parquet_as_a_file_and_as_a_dataset(tmp_path, cells, monkeypatch):
         ("a.csv", "id,prompt\n1,Hello, world\n", "line 2: there are 3 cells"),
         ("a.csv", 'id,prompt\n1,"open\n2,b\n', "line 2: a quote"),
         ("a.csv", 'prompt\n"Hi" she said\n', "line 2: a quote"),
+        ("a.csv", "prompt\nPrompt, then answer\nb\n", "lines 1 and 2 could each be the header"),
         ("a.csv", "prompt,prompt\na,b\n", "line 1: two columns"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", "hello".encode("utf-16"), "not UTF-8"),

@@ -13,6 +13,7 @@ from rollout.recipes import generate as recipe
 from wandb.proto.wandb_internal_pb2 import Record
 
 from rollout.harness import cli
+from rollout.harness.store import RolloutFile
 from tests import oracle, tiny
 
 TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]
@@ -115,6 +116,27 @@ def test_results_are_never_overwritten(run, fails):
     Path("prompts.txt").write_text("\n".join(reversed(TEXTS)))
     assert "the dataset has changed" in fails("resume_from_checkpoint=true")
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_second_run_and_a_users_own_config_are_kept_apart(run, fails):
+    run()
+    with RolloutFile(Path("out"), TEXTS, 2, resume=True).locked():
+        assert "another run is writing to out" in fails("resume_from_checkpoint=true")
+    Path("config.yaml").write_text("# mine")
+    assert "would replace config.yaml" in fails("output_dir=.")
+
+
+def test_ctrl_c_says_how_to_go_on(run, monkeypatch, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe.Report, "add", interrupt)
+        with pytest.raises(SystemExit, match="130"):
+            run("output_dir=null")
+    advice = capsys.readouterr().err.rpartition("To go on, add ")[2].split()
+    run(*advice)
+    assert len(rows(advice[0].partition("=")[2])) == 10
 
 
 @pytest.mark.parametrize("kept", [0, 3, 4, 10])

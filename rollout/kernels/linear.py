@@ -4,7 +4,7 @@ This is the one place that uses PyTorch's private oneDNN and MKL operators.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ _ROWS_HINT = 64
 _SMALLEST_WEIGHT = 2**15
 # Where our kernel beats the libraries. One row fills no vector, and many rows repay their packing.
 _IN_PLACE_ROWS = range(2, 145)
+_EMULATED_ROWS = 4
 
 
 class Layer(NamedTuple):
@@ -99,8 +100,10 @@ def packed_products(library: Library, layers: Sequence[Layer]) -> Products:
 def unpacked_products(library: Library, layers: Sequence[Layer]) -> Products:
     """``library``'s product on each weight as it is. ``F.linear`` is MKL's."""
     dtype = layers[0].weight.dtype
-    suits_onednn = compute_dtype(dtype) == dtype and all(w.is_contiguous() for w, _ in layers)
-    product = _onednn if library == "onednn" and suits_onednn else F.linear
+    use_onednn = library == "onednn" and all(w.is_contiguous() for w, _ in layers)
+    product = _onednn if use_onednn else F.linear
+    if compute_dtype(dtype) != dtype:
+        product = partial(_widened, product)
     return lambda x: [product(x, *layer) for layer in layers]
 
 
@@ -119,6 +122,15 @@ def _split(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Prod
     if len(sizes) == 1:
         return lambda x: [product(x)]
     return lambda x: product(x).split_with_sizes(sizes, dim=-1)
+
+
+def _widened(
+    product: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """PyTorch's emulated half precision costs as much for a few rows as widening the weight."""
+    if x.numel() <= _EMULATED_ROWS * weight.shape[1]:
+        return F.linear(x, weight, bias)
+    return product(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rollout.loop import Call
 from rollout.models import adapt
-from rollout.models.tokenizers import adapt_tokenizer
+from rollout.models.tokenizers import Tokenizer, adapt_tokenizer
 from rollout.options import EngineOptions, LogitsProcessor, Options
 from rollout.prompts import Prompts
 from rollout.result import Rollouts
@@ -38,9 +38,10 @@ class Engine:
         max_cache_tokens: int | None = None,
     ) -> None:
         self._options = EngineOptions(layout, max_batch_size, max_cache_tokens)
-        adapt(model)  # refuse an unsupported model now, not at the first training step
-        self._model = model
-        self._tokenizer = None if tokenizer is None else adapt_tokenizer(tokenizer)
+        self._model, self._tokenizer = model, tokenizer
+        # Each call adapts both as they are then. This refuses them before the first training step.
+        adapt(model)
+        self._adapt_tokenizer()
 
     def generate(
         self,
@@ -97,9 +98,13 @@ class Engine:
             logits_processors=logits_processors,
             return_logits=return_logits,
         )
-        call = Call(self._model, self._tokenizer, self._options, prompts, attention_mask, options)
+        tokenizer = self._adapt_tokenizer()
+        call = Call(self._model, tokenizer, self._options, prompts, attention_mask, options)
         with closing(call.finished_rows(progress=progress)) as rows:
             return call.collect(list(rows))
+
+    def _adapt_tokenizer(self) -> Tokenizer | None:
+        return None if self._tokenizer is None else adapt_tokenizer(self._tokenizer)
 
 
 def generate(

@@ -48,7 +48,7 @@ class Call:
             self.layout = "packed" if device.type == "cpu" else "padded"
         self.budget = plan_budget(self.model, engine)
         self.stopper = Stopper(options, tokenizer, vocab_size)
-        banned = sorted(set(range(vocab_size)) - tokenizer.ids) if tokenizer else []
+        banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
         self.pad_id = default_pad_id if options.pad_id is None else options.pad_id

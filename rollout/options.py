@@ -75,7 +75,9 @@ class Options:
         if self.stop_strings is not None:
             self.stop_strings = _listed("stop_strings", self.stop_strings)
             if not all(isinstance(text, str) and text for text in self.stop_strings):
-                raise ValueError(f"stop_strings must be non-empty strings: {self.stop_strings!r}")
+                raise ValueError(
+                    f"stop_strings must be non-empty strings in quotes: {self.stop_strings!r}"
+                )
         if self.pad_id is not None:
             self.pad_id = integer("pad_id", self.pad_id)
         if self.seed is not None:

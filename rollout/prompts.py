@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,10 @@ def encode_prompts(
     vocab_size: int,
 ) -> list[list[int]]:
     """The real tokens of each prompt. ``pad_id`` only serves to spot a forgotten mask."""
+    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
+        prompts = torch.tensor(prompts)
+    if isinstance(attention_mask, np.ndarray):
+        attention_mask = torch.tensor(attention_mask)
     if isinstance(prompts, Tensor):
         prompts = _unpad(prompts, attention_mask, pad_id)
     elif attention_mask is not None:

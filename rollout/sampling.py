@@ -139,7 +139,7 @@ class Sampler:
             sampling_logprobs = (best - best).float()  # 0, or NaN if no token was left
         floats = torch.stack([policy.logprob(tokens), sampling_logprobs, policy.entropy()], dim=1)
         # The ids ride with the floats, bit for bit, so that a step reads from the device once.
-        host = torch.cat([tokens[:, None].int(), floats.view(torch.int32)], dim=1).cpu()
+        host = torch.cat([tokens[:, None].int(), floats.float().view(torch.int32)], dim=1).cpu()
         values = host[:, 1:].view(torch.float32).tolist()
         samples = [Sample(t, *rest) for t, rest in zip(host[:, 0].tolist(), values, strict=True)]
         for row, sample in zip(rows, samples, strict=True):

@@ -16,8 +16,9 @@ PROMPTS = [[5, 0, 7], [0]]
         ([np.array(p, np.int32) for p in PROMPTS], None),
         (torch.tensor([[5, 0, 7], [0, 0, 0]]), torch.tensor([[1, 1, 1], [0, 0, 1]])),
         (torch.tensor([[5, 0, 7], [0, -100, 999]]), torch.tensor([[1, 1, 1], [1, 0, 0]]).bool()),
+        (np.array([[5, 0, 7], [0, 0, 0]]), np.array([[1, 1, 1], [0, 0, 1]])),
     ],
-    ids=["lists", "tensors", "arrays", "left-padded", "right-padded"],
+    ids=["lists", "tensors", "arrays", "left-padded", "right-padded", "padded-array"],
 )
 def test_every_form_of_ids_gives_the_same_prompts(llama, prompts, mask):
     out = rollout.generate(llama, prompts, attention_mask=mask, max_new_tokens=3, pad_id=0)
@@ -43,6 +44,7 @@ def test_a_tensor_without_a_mask_has_no_padding(llama):
         (["hello"], {}, "prompt 0 is text, which needs tokenizer"),
         (torch.tensor([1, 2]), {}, r"must be \[b, s\]"),
         (torch.tensor([[1, 2], [9, 2]]), {"pad_id": 9}, "prompt 1 starts or ends.*attention_mask"),
+        (np.array([[9, 1]]), {"pad_id": 9}, "prompt 0 starts or ends.*attention_mask"),
         (torch.tensor([[1, 9]]), {"pad_id": 9}, "prompt 0 starts or ends.*attention_mask"),
         (torch.ones(1, 3).long(), {"attention_mask": torch.tensor([[1, 0, 1]])}, "prompt 0.*hole"),
         (torch.ones(1, 2).long(), {"attention_mask": torch.zeros(1, 2)}, "prompt 0 is empty"),

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._composable import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -45,6 +46,8 @@ def rank_main(rank, rendezvous, library):
 
     with pytest.raises(ValueError, match="sharded"):
         rollout.Engine(fully_shard(tiny.llama(library), mesh=dist.init_device_mesh("cpu", (2,))))
+    with pytest.raises(ValueError, match="replicate"):
+        rollout.Engine(replicate(tiny.llama(library)))
     dist.destroy_process_group()
 
 

@@ -183,3 +183,22 @@ def test_importing_rollout_imports_no_model_library():
     packages = {name.partition(".")[0] for name in loaded.stdout.split()}
     assert "rollout" in packages
     assert not packages & {"transformers", "torchtune", "datasets", "omegaconf", "wandb", "numba"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("mistral", {"sliding_window": 700}), ("gemma2", {})]
+)
+def test_scoring_keeps_no_square_tensor_for_windows_and_soft_caps(model_type, settings):
+    model = tiny.hf(model_type, max_position_embeddings=2048, **settings)
+    prompts, saved = tiny.prompts(1500), []
+    out = rollout.generate(model, prompts, max_new_tokens=3)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.numel()) or x, lambda x: x
+    ):
+        logprobs = rollout.score(model, out)
+    assert max(saved) <= 1503 * 64  # the MLP's activations
+    expected = oracle.logprobs(model, prompts[0], out.completions[0])
+    torch.testing.assert_close(logprobs[0], expected, atol=2e-4, rtol=0)
+    weight = model.get_input_embeddings().weight
+    ours, theirs = (torch.autograd.grad(x.sum(), weight) for x in (logprobs, expected))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

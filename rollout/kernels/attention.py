@@ -4,11 +4,15 @@ Shapes: ``c`` queries, ``s`` keys, ``h`` query heads, ``kv`` key/value heads, ``
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+QUERY_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,28 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
     Returns ``[c, h, d]``.
     """
     c, s = q.shape[1], k.shape[1]
-    window = spec.window or s
-    if c == s and s <= window and spec.softcap is None:
-        out = F.scaled_dot_product_attention(
+    if c == s <= (spec.window or s) and spec.softcap is None:
+        return F.scaled_dot_product_attention(
             q[None], k[None], v[None], is_causal=True, scale=spec.scale, enable_gqa=len(q) != len(k)
-        )
-    else:
-        seen = min(s, c + window - 1)
-        mask = torch.ones(c, seen, dtype=torch.bool, device=q.device)
-        mask = mask.tril_(seen - c).triu_(seen - c - window + 1)
-        out = masked_attention(spec, q[None], k[None, :, -seen:], v[None, :, -seen:], mask[None])
+        )[0].transpose(0, 1)
+    # This path needs a mask, so it takes a block of queries at a time, and saves none for backward.
+    attend = (
+        partial(checkpoint, _block, use_reentrant=False)
+        if q.requires_grad or v.requires_grad
+        else _block
+    )
+    parts = []
+    for start in range(0, c, QUERY_BLOCK):
+        end = s - c + min(start + QUERY_BLOCK, c)
+        parts.append(attend(spec, q[:, start : start + QUERY_BLOCK], k[:, :end], v[:, :end]))
+    return torch.cat(parts)
+
+
+def _block(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    c, s = q.shape[1], k.shape[1]
+    window = spec.window or s
+    seen = min(s, c + window - 1)
+    mask = torch.ones(c, seen, dtype=torch.bool, device=q.device)
+    mask = mask.tril_(seen - c).triu_(seen - c - window + 1)
+    out = masked_attention(spec, q[None], k[None, :, -seen:], v[None, :, -seen:], mask[None])
     return out[0].transpose(0, 1)

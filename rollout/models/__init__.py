@@ -6,7 +6,11 @@ from torch.nn.parameter import Parameter
 from rollout.models.base import Adapter
 from rollout.models.shadow import unwrap
 
-_KNOWN_PACKAGES = {"torch", "torchtune", "transformers", "peft"}
+# Modules that a shadow cannot stand in for, by where their classes live.
+_REFUSED = {
+    "torch.ao.nn.quantized": "torch.ao's quantised layers, which scale by the whole batch",
+    "torch.distributed._composable.replicate": "replicate(); use DistributedDataParallel",
+}
 
 
 def adapt(model: nn.Module, *, training: bool = False) -> Adapter:
@@ -14,38 +18,36 @@ def adapt(model: nn.Module, *, training: bool = False) -> Adapter:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     model = unwrap(model)
-    packages = {_package(cls) for cls in type(model).__mro__}
+    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     adapter: Adapter
     if "torchtune" in packages:
         from rollout.models.torchtune import TorchtuneAdapter
 
-        adapter = TorchtuneAdapter(_on_one_device(model), training=training)
+        adapter = TorchtuneAdapter(_supported(model), training=training)
     elif packages & {"transformers", "peft"}:
         from rollout.models.transformers import TransformersAdapter
 
-        adapter = TransformersAdapter(_on_one_device(model), training=training)
+        adapter = TransformersAdapter(_supported(model), training=training)
     else:
         raise TypeError(
             f"model: {type(model).__name__} is not supported. Pass a torchtune TransformerDecoder "
             "or a transformers causal language model."
         )
-    classes = {type(module) for module in adapter.root.modules()}
-    if unknown := sorted(c.__name__ for c in classes if _package(c) not in _KNOWN_PACKAGES):
-        adapter.require_independent_tokens(unknown)
+    adapter.clear_suspects()
     return adapter
 
 
-def _package(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
-
-
-def _on_one_device(model: nn.Module) -> nn.Module:
+def _supported(model: nn.Module) -> nn.Module:
     name = type(model).__name__
     parameters: list[Parameter] = list(model.parameters())
     if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in parameters) or any(
         hasattr(module, "unshard") for module in model.modules()
     ):
         raise ValueError(f"model: {name} is sharded (FSDP or DTensor), which is not supported")
+    homes = {base.__module__ for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    for home, what in _REFUSED.items():
+        if any(each.startswith(home) for each in homes):
+            raise ValueError(f"model: {name} is not supported with {what}")
     devices = {str(p.device) for p in parameters}
     if len(devices) != 1 or "meta" in devices:
         raise ValueError(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rollout.kernels.attention import Attend, AttentionSpec
 from rollout.models.shadow import copy_tree
+from rollout.models.suspects import Suspects, attend_to_nothing, require_equal
 from rollout.models.tuning import Tuner
 
 
@@ -57,6 +58,7 @@ class Adapter(ABC):
         self.dtype = next(p.dtype for p in parameters if p.is_floating_point())
         self.weight_bytes = sum(p.numel() * p.element_size() for p in parameters)
         self.root = copy_tree(model, checkpointing=training)
+        self.suspects = Suspects(self.root)
         self.router = Router()
         self.tuner = Tuner()
 
@@ -70,8 +72,9 @@ class Adapter(ABC):
 
     def logits(self, batch: Batch, attend: Attend) -> Tensor:
         """``[k, v]``, for the tokens that the batch keeps."""
-        with self._head_reads(lambda hidden: hidden[:, batch.keep]):
-            return self._forward(batch, attend)
+        # Some heads, such as torchao's, fail on no tokens. So one goes through, and is dropped.
+        keep = batch.keep if len(batch.keep) else slice(1)
+        return self._forward(batch, attend, lambda hidden: hidden[:, keep])[: len(batch.keep)]
 
     def hidden(self, batch: Batch, attend: Attend) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The head's input ``[k, e]``, and a function from any rows of it to their logits.
@@ -83,14 +86,13 @@ class Adapter(ABC):
 
         def capture(hidden: Tensor) -> Tensor:
             kept.append(hidden[0, batch.keep])
-            return hidden[:, :0]
+            return hidden[:, :1]
 
         def to_logits(hidden: Tensor) -> Tensor:
             with self._head_reads(lambda _: hidden[None]):
                 return self._run(batch.tokens[None, :1], batch.positions[None, :1])[0]
 
-        with self._head_reads(capture):
-            self._forward(batch, attend)
+        self._forward(batch, attend, capture)
         del self.layers[:]
         return kept.pop(), to_logits
 
@@ -99,15 +101,37 @@ class Adapter(ABC):
         self.tuner.close()
         vars(self.router).pop("attend", None)
 
-    def _forward(self, batch: Batch, attend: Attend) -> Tensor:
+    def clear_suspects(self) -> None:
+        """Refuse the model if code that we do not know would mix the sequences of a batch."""
+        if names := self.suspects.take():
+            # One token at one position, at two places in a batch, with other neighbours in each.
+            ids = torch.arange(8, device=self.device)
+            others = torch.where(ids == 3, 7, ids + 8)
+            batches = [
+                Batch(ids % self.vocab_size, ids, ids[7:]),
+                Batch(others % self.vocab_size, ids.roll(4), ids[3:4]),
+            ]
+            with torch.no_grad():
+                first, second = (self.logits(batch, attend_to_nothing) for batch in batches)
+            require_equal(first, second, self.dtype, self.name, names)
+
+    def _forward(self, batch: Batch, attend: Attend, select: Callable[[Tensor], Tensor]) -> Tensor:
         self.router.attend, self.router.layers_run = attend, []
-        logits = self._run(batch.tokens[None], batch.positions[None])[0]
+        with self._head_reads(select):
+            logits = self._run(batch.tokens[None], batch.positions[None])[0]
+        if logits.shape[-1] != self.vocab_size:
+            raise ValueError(
+                f"model: the output layer of this {self.name} does not have one logit for each of "
+                f"its {self.vocab_size} tokens. Is it a reward or value model?"
+            )
         if self.router.layers_run != list(range(len(self.layers))):
             raise ValueError(
                 f"model: {self.name} is not supported as it is set up: each of its "
                 f"{len(self.layers)} layers must call the library's attention once, and the calls "
                 f"came from layers {self.router.layers_run}"
             )
+        self.clear_suspects()  # a hook shows only when it runs whether it changes anything
+        self.router.attend = attend  # a checkpointed layer runs again in the backward pass
         return logits
 
     @contextmanager
@@ -117,25 +141,3 @@ class Adapter(ABC):
 
         with self.head.register_forward_pre_hook(hook, prepend=True):
             yield
-
-    def require_independent_tokens(self, suspects: list[str]) -> None:
-        """Refuse a model in which tokens meet outside attention: packing would mix sequences."""
-        ids = torch.arange(8, device=self.device)
-        others = torch.where(ids == 3, ids, ids + 8)
-        with torch.no_grad():
-            first, second = (
-                self.logits(Batch(tokens % self.vocab_size, ids, ids[3:4]), _own_value).float()
-                for tokens in (ids, others)
-            )
-        # Equal shapes give equal rounding, except where a router regroups the tokens.
-        rounding = max(1e-5, 2 * torch.finfo(self.dtype).eps) * first.abs().max()
-        if (first - second).abs().max() > rounding:
-            raise ValueError(
-                f"model: {self.name} is not supported, because its tokens affect each other "
-                f"outside attention. Its unknown modules are {', '.join(suspects)}."
-            )
-
-
-def _own_value(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention in which no token sees another."""
-    return (q + (k + v).repeat_interleave(len(q) // len(k), dim=0)).transpose(0, 1)

@@ -1,5 +1,6 @@
 """Copies of a module tree that share its ``Parameter``s, and can be changed without changing it."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import MethodType
@@ -20,7 +21,15 @@ def wrappers(model: nn.Module) -> Iterator[nn.Module]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any compile and data-parallel wrappers."""
-    return list(wrappers(model))[-1]
+    *outer, inner = wrappers(model)
+    for wrapper in outer:
+        hooked = wrapper._forward_hooks or wrapper._forward_pre_hooks
+        if hooked or ("forward" in vars(wrapper) and not _is_compiled(wrapper.forward)):
+            raise ValueError(
+                f"model: its {type(wrapper).__name__} wrapper has a hook or a replaced forward, "
+                "such as accelerate's mixed precision. Apply that to the model, then wrap it."
+            )
+    return inner
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -38,7 +47,8 @@ def copy_tree(root: nn.Module, *, checkpointing: bool) -> nn.Module:
 
 def _copy(module: nn.Module, checkpointing: bool, done: dict[int, nn.Module]) -> nn.Module:
     module = unwrap(module)
-    if not checkpointing and (inner := module._modules.get("_checkpoint_wrapped_module")):
+    inner = module._modules.get("_checkpoint_wrapped_module")
+    if inner is not None and not checkpointing and is_plain(module):
         return _copy(inner, checkpointing, done)
     if id(module) in done:  # torchtune's layers share one rotary module
         return done[id(module)]
@@ -60,16 +70,35 @@ def _rebind(forward: Any, module: nn.Module, twin: nn.Module) -> Callable[..., A
 
     Left as it is, it would call back into the user's model and skip the engine.
     """
-    if hasattr(forward, "_torchdynamo_orig_callable") and not isinstance(forward, MethodType):
+    if _is_compiled(forward) and not isinstance(forward, MethodType):
         return _rebind(forward._torchdynamo_orig_callable, module, twin)
     if isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks":
         # It only moves tensors between devices, and a supported model is on one.
         return _rebind(module._old_forward, module, twin)
-    if isinstance(forward, MethodType) and forward.__self__ is module:
+    if (
+        isinstance(forward, MethodType)
+        and forward.__self__ is module
+        and not _holds(forward, module)
+    ):
         if forward.__func__ is type(module).forward:
             return None
         return MethodType(forward.__func__, twin)
     raise ValueError(
         f"model: the forward of {type(module).__name__} has been replaced by {forward!r}, which is "
-        "tied to that very module. Use a forward hook, a subclass or a bound method instead."
+        "tied to that very module. Use a forward hook, a subclass, or a bound method that reaches "
+        "the module through self alone."
     )
+
+
+def _is_compiled(function: Any) -> bool:
+    """By where its code lives: a decorator copies the attributes of what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch._dynamo")
+
+
+def _holds(method: MethodType, module: nn.Module) -> bool:
+    """Whether ``method`` has captured ``module``, or one of its methods."""
+    if not inspect.isfunction(method.__func__):
+        return False
+    names = inspect.getclosurevars(method)
+    held = [*names.nonlocals.values(), *names.globals.values(), *(method.__defaults__ or ())]
+    return any(x is module or (isinstance(x, MethodType) and x.__self__ is module) for x in held)

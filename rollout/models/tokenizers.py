@@ -8,11 +8,14 @@ from typing import Any
 
 
 class Tokenizer(ABC):
-    ids: set[int]  # those that it can decode
     special: dict[str, int]  # by their text, where the tokenizer names them
     end_ids: list[int]
     pad_id: int | None
     has_chat_template: bool
+
+    @abstractmethod
+    def ids(self) -> set[int]:
+        """Those that it can decode."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -40,7 +43,6 @@ def adapt_tokenizer(tokenizer: Any) -> Tokenizer:
 class TransformersTokenizer(Tokenizer):
     def __init__(self, tokenizer: Any) -> None:
         self.inner = tokenizer
-        self.ids = set(tokenizer.get_vocab().values())
         added = tokenizer.added_tokens_decoder.items()
         self.special = {token.content: index for index, token in added if token.special}
         self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -49,6 +51,9 @@ class TransformersTokenizer(Tokenizer):
         # GPT-2 and SmolLM2 name a BOS, and neither adds it nor was trained with it.
         bos = [tokenizer.bos_token_id]
         self.start = bos if tokenizer.encode("a")[:1] == bos != self._plain("a")[:1] else []
+
+    def ids(self) -> set[int]:
+        return set(self.inner.get_vocab().values())
 
     def encode(self, text: str) -> list[int]:
         ids = self._plain(text)
@@ -81,13 +86,15 @@ class TorchtuneTokenizer(Tokenizer):
         self.pad_id = pad_id if _is_id(pad_id) else None
         self.has_chat_template = hasattr(tokenizer, "tokenize_messages")
         self.hidden = {*self.special.values(), tokenizer.bos_id, tokenizer.eos_id}
-        if hasattr(tokenizer, "encoder"):  # Qwen
-            self.ids = set(tokenizer.encoder.values())
-        elif hasattr(tokenizer, "vocab_size"):
-            self.ids = set(range(tokenizer.vocab_size))
+
+    def ids(self) -> set[int]:
+        if hasattr(self.inner, "encoder"):  # Qwen
+            plain = self.inner.encoder.values()
+        elif hasattr(self.inner, "vocab_size"):
+            plain = range(self.inner.vocab_size)
         else:  # HuggingFaceBaseTokenizer
-            self.ids = set(tokenizer.tokenizer.get_vocab().values())
-        self.ids.update(self.special.values())
+            plain = self.inner.tokenizer.get_vocab().values()
+        return {*plain, *self.special.values()}
 
     def encode(self, text: str) -> list[int]:
         return self.inner.encode(text, add_bos=_is_id(self.inner.bos_id), add_eos=False)

@@ -36,11 +36,6 @@ class TorchtuneAdapter(Adapter):
         self.layers, self.context = decoder.layers, decoder.max_seq_len
         self.vocab_size = len(decoder.tok_embeddings.weight)
         self.head = _as_module(decoder.output)
-        if hasattr(self.head, "weight") and self.head.weight.shape[0] != self.vocab_size:  # type: ignore[index]
-            raise ValueError(
-                f"model: the output layer of this {self.name} does not have one logit for each of "
-                f"its {self.vocab_size} tokens. Is it a reward or value model?"
-            )
         del decoder.output
         decoder.output = self.head
         decoder.max_seq_len = sys.maxsize  # it would limit all of a batch's tokens together

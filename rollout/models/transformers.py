@@ -31,10 +31,10 @@ _IMPLEMENTATION = "rollout"
 class TransformersAdapter(Adapter):
     def __init__(self, model: nn.Module, *, training: bool) -> None:
         user = _causal_lm(model)
-        super().__init__(user, training=training)
-        config, root = user.config, self.root
-        self.head = root.get_output_embeddings()  # type: ignore[operator]
-        self.vocab_size = self.head.weight.shape[0]
+        super().__init__(model, training=training)
+        config, root = user.config, _causal_lm(self.root)
+        self.head = root.get_output_embeddings()
+        self.vocab_size = self.head.weight.shape[0]  # type: ignore[index, assignment]
         self.context = _context(config)
         self.kv_width = _kv_width(config)
         self.layers = _layers(root)
@@ -93,7 +93,7 @@ AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
 def _causal_lm(model: Any) -> PreTrainedModel:
-    """The language model itself: peft's layers live inside it, so its wrappers can go."""
+    """The language model itself, inside peft's wrappers if it has them."""
     name = type(model).__name__
     for config in getattr(model, "peft_config", {}).values():
         kind = config.peft_type.value

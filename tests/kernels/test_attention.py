@@ -23,7 +23,8 @@ def by_definition(spec, q, k, v):
 
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("queries", [1, 4, 11])
-def test_causal_attention_on_the_last_positions(spec, queries):
+def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
+    monkeypatch.setattr("rollout.kernels.attention.QUERY_BLOCK", 3)
     q, k, v = torch.randn(6, 11, 8), torch.randn(2, 11, 8), torch.randn(2, 11, 8)
     expected = [by_definition(spec, q[:, i], k[:, : i + 1], v[:, : i + 1]) for i in range(11)]
     out = causal_attention(spec, q[:, -queries:], k, v)

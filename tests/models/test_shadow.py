@@ -1,5 +1,7 @@
 """Models as trainers hold them."""
 
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
@@ -135,3 +137,75 @@ def test_a_forward_that_is_tied_to_the_users_module_is_refused(model):
 def test_what_is_not_a_loaded_language_model_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rollout.Engine(make())
+
+
+def smear(module, inputs, output):
+    return output + output.roll(1, 1)
+
+
+def steer_the_last_token(module, inputs, output):
+    output[:, -1] += 1
+
+
+@pytest.mark.parametrize("hook", [smear, steer_the_last_token])
+def test_a_hook_that_does_not_treat_tokens_alike_is_refused(model, hook):
+    out = rollout.generate(model, PROMPTS, max_new_tokens=2)
+    layers(model)[0].mlp.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=hook.__name__):
+        rollout.generate(model, PROMPTS, max_new_tokens=2)
+    with pytest.raises(ValueError, match=hook.__name__), torch.inference_mode():
+        rollout.score(model, out)
+
+
+def test_a_hook_that_only_looks_sees_the_real_tokens_alone(model):
+    seen = []
+    layers(model)[0].mlp.register_forward_hook(lambda _, x, y: seen.append(y.shape[1]))
+    rollout.generate(model, PROMPTS, max_new_tokens=2, layout="packed")
+    assert seen == [22, 3]
+
+
+def test_a_bound_method_runs_on_the_shadow_unless_it_holds_the_users_module(llama):
+    mlp = llama.model.layers[0].mlp
+    original = mlp.forward
+    mlp.forward = MethodType(lambda self, x: 2 * type(self).forward(self, x), mlp)
+    oracle.assert_matches(llama, PROMPTS, rollout.generate(llama, PROMPTS, max_new_tokens=4))
+    mlp.forward = MethodType(lambda self, x: original(x), mlp)
+    with pytest.raises(ValueError, match="has been replaced"):
+        rollout.Engine(llama)
+
+
+def test_what_is_attached_to_a_wrapper_is_never_dropped():
+    held = compiled(tiny.llama())
+    with held.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="wrapper"):
+        rollout.Engine(held)
+    held.forward = torch.autocast("cpu")(held.forward)
+    with pytest.raises(ValueError, match="wrapper"):
+        rollout.Engine(held)
+
+    model = checkpointed(tiny.llama("torchtune")).eval()
+    model.layers[0].register_forward_hook(lambda _, x, y: 2 * y)
+    out = rollout.generate(model, PROMPTS, max_new_tokens=4)
+    oracle.assert_matches(model, PROMPTS, out)
+    rollout.score(model, out).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantisation_is_refused(model):
+    with pytest.raises(ValueError, match=r"torch\.ao"):
+        rollout.Engine(torch.ao.quantization.quantize_dynamic(model, {nn.Linear}))
+
+
+def test_the_head_never_gets_an_empty_input():
+    def require_tokens(module, inputs):
+        assert inputs[0].numel()
+
+    model, prompts = tiny.llama(context=700), tiny.prompts(600)
+    model.lm_head.register_forward_pre_hook(require_tokens)
+    out = rollout.generate(model, prompts, max_new_tokens=3)
+    oracle.assert_matches(model, prompts, out)
+    torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4, rtol=0)
+
+
+def test_fp64_weights(llama, layout):
+    out = rollout.generate(llama.double(), PROMPTS, max_new_tokens=4, layout=layout)
+    oracle.assert_matches(llama, PROMPTS, out)

@@ -97,3 +97,11 @@ def test_torchtunes_qwen_tokenizer(tmp_path, tokenizer):
     )
     assert qwen.decode(prompt_ids(out)) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
     assert (out.texts, out.finish_reasons) == (["ok"], ["stop"])
+
+
+def test_an_engine_sees_tokens_that_are_added_later():
+    tokenizer = tiny.byte_tokenizer()
+    engine = rollout.Engine(tiny.llama(vocab=270), tokenizer=tokenizer)
+    tokenizer.add_tokens(["<tool>"])
+    out = engine.generate(["a"], max_new_tokens=1, logits_processors=[tiny.script([258])])
+    assert out.texts == ["<tool>"]

@@ -78,7 +78,10 @@ def test_a_reward_model_is_refused():
     model = tiny.tune("mistral")
     model.output = torch.nn.Linear(32, 1)
     with pytest.raises(ValueError, match="reward or value model"):
-        rollout.Engine(model)
+        rollout.generate(model, PROMPTS, max_new_tokens=1)
+    model.output = torch.nn.Sequential(model.output)
+    with pytest.raises(ValueError, match="reward or value model"):
+        rollout.generate(model, PROMPTS, max_new_tokens=1)
 
 
 def test_attention_that_is_not_causal_is_refused():

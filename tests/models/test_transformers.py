@@ -133,3 +133,11 @@ def test_a_model_that_cannot_be_run_exactly_is_refused_by_name(model_type, setti
 def test_a_model_without_a_language_head_is_refused(llama, auto_class):
     with pytest.raises(TypeError, match="not a causal language model"):
         rollout.Engine(auto_class.from_config(llama.config))
+
+
+def test_what_is_attached_to_pefts_wrapper_applies():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+    model = tiny.randomize(peft.get_peft_model(tiny.llama(), config))
+    model.register_forward_hook(lambda _, inputs, out: type(out)(logits=out.logits / 2))
+    check(model)

@@ -1,4 +1,4 @@
-"""Tuned linear layers and attention: tensors in, tensors out."""
+"""Tuned linear layers, attention and norms: tensors in, tensors out."""
 
 from importlib.util import find_spec
 

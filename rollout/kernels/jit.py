@@ -1,4 +1,4 @@
-"""What the Numba kernels share: their compiler options, and torch's threads.
+"""What the Numba kernels share: compiler options, torch's threads and two instructions.
 
 Numba compiles a kernel for the processor at hand, once, and caches it on disk. It notices a change
 to the kernel's own file alone, so delete ``__pycache__`` after changing this one.
@@ -7,7 +7,14 @@ to the kernel's own file alone, so delete ``__pycache__`` after changing this on
 from typing import Any
 
 import numba
+import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy import float32 as f32
+
+Array = np.ndarray
 
 # Sums may be reordered, so that they vectorise. NaN must still come through, to be reported.
 OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
@@ -21,3 +28,36 @@ def share_threads() -> int:
     if torch.get_num_threads() != threads:  # Numba's first use resets OpenMP, which torch shares
         torch.set_num_threads(threads)
     return workers
+
+
+share_threads()  # loading a parallel kernel is a first use too
+
+
+@numba.njit(inline="always", **OPTIONS)
+def exp(x: Any) -> Any:
+    """``exp(x)`` for ``x <= 0``, in arithmetic that vectorises, which libm's does not."""
+    x = f32(-87) if x < f32(-87) else x
+    n = np.floor(x * f32(1.442695041) + f32(0.5))
+    r = x - n * f32(0.693147181)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    return series * np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(f32)
+
+
+def prefetch_code(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start loading a cache line into L2. Any address is safe."""
+    i32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [ir.PointerType(), i32, i32, i32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, i32(0), i32(2), i32(1)])
+
+
+@intrinsic
+def prefetch(context: Any, array: Any, index: Any) -> Any:
+    """Start loading ``array.flat[index]``."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        prefetch_code(builder, builder.gep(data, [values[1]]))
+
+    return types.void(array, types.int64), generate

@@ -18,9 +18,7 @@ from numba.extending import intrinsic
 from numpy import uint64 as u64
 from torch import Tensor
 
-from rollout.kernels.jit import OPTIONS, share_threads
-
-Array = np.ndarray
+from rollout.kernels.jit import OPTIONS, Array, prefetch_code, share_threads
 
 UNROLL = 8  # input features in one turn of the inner loop
 # The part of x that goes through the weights at once: up to 300 kB, which stays in the L2 cache.
@@ -70,9 +68,6 @@ def _tile_code(
     multiply_add = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32"
     )
-    prefetch = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32]), "llvm.prefetch.p0"
-    )
 
     def at(address: ir.Value, *offsets: Any) -> ir.Value:
         result = builder.inttoptr(address, pointer)
@@ -91,8 +86,7 @@ def _tile_code(
         line = builder.mul(i, i64(vectors * lanes))
         for u in range(UNROLL):
             if u < rows:  # the next tile's weights arrive from memory while this one computes
-                ahead = at(weight, starts[u], builder.mul(stride, i64(rows)))
-                builder.call(prefetch, [ahead, i32(0), i32(2), i32(1)])
+                prefetch_code(builder, at(weight, starts[u], builder.mul(stride, i64(rows))))
             xs = [
                 builder.load(at(panel, line, (u * vectors + v) * lanes), typ=vector, align=4)
                 for v in range(vectors)

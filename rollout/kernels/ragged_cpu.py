@@ -15,7 +15,7 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from rollout.kernels.attention import AttentionSpec
-from rollout.kernels.jit import OPTIONS, share_threads
+from rollout.kernels.jit import OPTIONS, exp, prefetch, share_threads
 
 if TYPE_CHECKING:
     from rollout.kernels.ragged import SlotTable
@@ -35,17 +35,6 @@ def in_place_attention(
     return out
 
 
-@numba.njit(inline="always", **OPTIONS)
-def _exp(x: Any) -> Any:
-    """``exp(x)`` for ``x <= 0``, in arithmetic that vectorises, which libm's does not."""
-    x = f32(-87) if x < f32(-87) else x
-    n = np.floor(x * f32(1.442695041) + f32(0.5))
-    r = x - n * f32(0.693147181)
-    series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
-    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
-    return series * np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(f32)
-
-
 @numba.njit(**OPTIONS)
 def _softmax(scores: Any, softcap: Any) -> None:
     if softcap:
@@ -55,7 +44,7 @@ def _softmax(scores: Any, softcap: Any) -> None:
     for j in range(len(scores)):
         top = scores[j] if scores[j] > top else top
     for j in range(len(scores)):
-        scores[j] = _exp(scores[j] - top)
+        scores[j] = exp(scores[j] - top)
         total += scores[j]
     share = f32(1) / total
     for j in range(len(scores)):
@@ -77,12 +66,17 @@ def _kernel(d: int) -> Callable[..., None]:
             # Head by head, so that a prefix that rows share stays in the processor's cache.
             for task in range(np.int64(worker), len(keys) * b, workers):
                 head, row = divmod(task, b)
+                next_head, next_row = divmod(task + workers, b)
+                next_first = max(starts[next_row], ends[next_row] - window)
                 k, v = keys[head], values[head]
                 s = min(window, ends[row] - starts[row])
                 for j in range(s + 3):  # four keys go at once; the spare ones get no weight
                     own[j] = slots[ends[row] - s + min(j, s - 1)]
                 for j in range(0, s, 4):
                     j0, j1, j2, j3 = own[j], own[j + 1], own[j + 2], own[j + 3]
+                    for i in range(0, d, 16):  # the values arrive while the keys are read
+                        for slot in (j0, j1, j2, j3):
+                            prefetch(v, np.int64(slot) * d + i)
                     for g in range(group):
                         s0 = s1 = s2 = s3 = f32(0)
                         for i in range(d):
@@ -99,6 +93,9 @@ def _kernel(d: int) -> Callable[..., None]:
                     out[row, head * group + g] = 0
                 for j in range(0, s, 4):
                     j0, j1, j2, j3 = own[j], own[j + 1], own[j + 2], own[j + 3]
+                    for entry in range(next_first + j, min(next_first + j + 4, ends[next_row])):
+                        for i in range(0, d, 16):  # and the next task's keys while the values are
+                            prefetch(keys, (next_head * keys.shape[1] + slots[entry]) * d + i)
                     for g in range(group):
                         w0, w1 = weights[g, j], weights[g, j + 1]
                         w2, w3 = weights[g, j + 2], weights[g, j + 3]

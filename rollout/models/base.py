@@ -67,7 +67,7 @@ class Adapter(ABC):
         """The shadow's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
 
     def tune(self, *, pack: bool) -> None:
-        """Swap in tuned linear layers, which have no backward. ``pack`` copies their weights."""
+        """Swap in tuned layers, which have no backward. ``pack`` lets them copy weights."""
         self.tuner.tune_tree(self.root, pack=pack)
 
     def logits(self, batch: Batch, attend: Attend) -> Tensor:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torchtune.models.gemma2._attention import Gemma2Attention
 from torchtune.models.llama3_1 import Llama3ScaledRoPE
 from torchtune.modules import (
+    FeedForward,
     MultiHeadAttention,
+    RMSNorm,
     RotaryPositionalEmbeddings,
     TiedLinear,
     TransformerDecoder,
@@ -20,6 +22,7 @@ from torchtune.modules.peft import DoRALinear, LoRALinear
 
 from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter, Router
+from rollout.models.blocks import tune_rms_norm, tune_swiglu
 from rollout.models.shadow import is_plain
 from rollout.models.tuning import has_plain_weight, tuned_linear
 
@@ -45,11 +48,16 @@ class TorchtuneAdapter(Adapter):
             self._route(index, getattr(layer, "_checkpoint_wrapped_module", layer))
 
     def tune(self, *, pack: bool) -> None:
+        module: Any
         for module in self.root.modules():
             if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
                 self.tuner.replace(module, _tuned_lora(module, pack))
             elif _is_plain_rotary(module):
                 self.tuner.replace(module, partial(_rotate, module))
+            elif type(module) is RMSNorm:
+                tune_rms_norm(self.tuner, module, module.scale, module.eps)
+            elif type(module) is FeedForward and type(module.activation) is nn.SiLU and module.w3:
+                tune_swiglu(self.tuner, module, module.activation, module.w1, module.w3, module.w2)
         super().tune(pack=pack)
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:

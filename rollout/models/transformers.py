@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter
+from rollout.models.blocks import tune_rms_norm, tune_swiglu
 from rollout.models.shadow import unwrap
 from rollout.models.tuning import has_plain_weight, tuned_linear
 
@@ -26,6 +27,10 @@ PEFT_TYPES = ("IA3", "LOHA", "LOKR", "LORA")
 _REFUSED_SETTINGS = ("alibi", "add_cross_attention", "use_bidirectional_attention")
 _IGNORED_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
 _IMPLEMENTATION = "rollout"
+# Each family has its own copy of these blocks.
+_LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
+_GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
+_RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3", "Qwen3Moe")}
 
 
 class TransformersAdapter(Adapter):
@@ -56,10 +61,19 @@ class TransformersAdapter(Adapter):
         for module in self.root.modules():
             if pack and type(module) is Conv1D and has_plain_weight(module):
                 self.tuner.replace(module, tuned_linear(module.weight.T, module.bias, pack=True))
+            elif _is_a(module, _RMS_NORMS):
+                tune_rms_norm(self.tuner, module, module.weight, module.variance_epsilon)
+            elif _is_a(module, _GATED_MLPS) and _is_a(module.act_fn, {"SiLUActivation"}):
+                layers = module.gate_proj, module.up_proj, module.down_proj
+                tune_swiglu(self.tuner, module, module.act_fn, *layers)
         super().tune(pack=pack)
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.root(input_ids=tokens, position_ids=positions, use_cache=False).logits
+
+
+def _is_a(module: nn.Module, names: set[str]) -> bool:
+    return type(module).__name__ in names and type(module).__module__.startswith("transformers.")
 
 
 def _attention(

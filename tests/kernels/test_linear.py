@@ -82,6 +82,7 @@ def test_the_in_place_kernel_declines_what_it_cannot_read(weight):
 def test_without_numba_the_engine_runs_on_packed_weights(library, name, monkeypatch):
     packed, pack = [], linear.packed_products
     monkeypatch.setattr("rollout.kernels.linear.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.models.blocks.HAS_NUMBA", False)
     monkeypatch.setattr("rollout.kernels.ragged.HAS_NUMBA", False)
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
     monkeypatch.setattr(linear, "packed_products", lambda *a: packed.append(len(a[1])) or pack(*a))

@@ -91,7 +91,7 @@ def test_hooks_on_any_module_still_run(library):
     for index, module in enumerate(model.modules()):
         if isinstance(module, nn.Linear) and index % 2:
             module.register_forward_hook(lambda _, inputs, output: 1.1 * output)
-        elif "Norm" in type(module).__name__:
+        elif "Norm" in type(module).__name__ or "SiLU" in type(module).__name__:
             module.register_forward_pre_hook(lambda _, inputs: inputs[0] + 0.1)
     out = rollout.generate(model, PROMPTS, max_new_tokens=18, n=2)
     oracle.assert_matches(model, PROMPTS, out)

@@ -1,0 +1,37 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("numba")
+from rollout.kernels.rowwise_cpu import rms_norm, swiglu
+
+
+def inputs(shape):
+    """Contiguous, a slice of columns, and strided in every dimension."""
+    wide = 4 * torch.randn(*shape[:-1], 2 * shape[-1])
+    return wide[..., : shape[-1]].contiguous(), wide[..., shape[-1] :], wide[..., ::2]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 37), (1, 3, 5, 64), (300, 576)])
+def test_each_kernel_equals_its_twin(shape):
+    weight = torch.randn(shape[-1])
+    for x, y in zip(inputs(shape), inputs(shape), strict=True):
+        torch.testing.assert_close(rms_norm(x, weight, 0.1), F.rms_norm(x, shape[-1:], weight, 0.1))
+        torch.testing.assert_close(swiglu(x, y), F.silu(x) * y)
+
+
+def test_extremes_and_nan_come_through():
+    x = torch.tensor([[-1e4, -90, 0, 90, 1e4] * 8, [torch.nan, 1, 2, 3, 4] * 8, [0.0] * 40])
+    ones = torch.ones(40)
+    torch.testing.assert_close(swiglu(x, x), F.silu(x) * x, equal_nan=True)
+    torch.testing.assert_close(
+        rms_norm(x, ones, 1e-6), F.rms_norm(x, [40], ones, 1e-6), equal_nan=True
+    )
+
+
+def test_loading_the_kernels_leaves_torchs_thread_count_alone():
+    code = "import torch; torch.set_num_threads(1); import rollout.kernels.rowwise_cpu; "
+    subprocess.run([sys.executable, "-c", code + "assert torch.get_num_threads() == 1"], check=True)

@@ -1,5 +1,6 @@
 """Models as trainers hold them."""
 
+import copy
 from types import MethodType
 
 import pytest
@@ -87,7 +88,7 @@ def test_accelerates_mixed_precision_applies(library):
 
 
 def test_hooks_on_any_module_still_run(library):
-    model = tiny.wide_llama(library)
+    model = copy.deepcopy(tiny.wide_llama(library))  # torchtune's models share one SiLU module
     for index, module in enumerate(model.modules()):
         if isinstance(module, nn.Linear) and index % 2:
             module.register_forward_hook(lambda _, inputs, output: 1.1 * output)

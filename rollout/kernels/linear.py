@@ -20,7 +20,7 @@ Products = Callable[[Tensor], Sequence[Tensor]]  # one input to the outputs of s
 _ROWS_HINT = 64
 # On a smaller weight, a tuned product's cost per call is more than it saves.
 _SMALLEST_WEIGHT = 2**15
-# Where our kernel beats the libraries. One row fills no vector, and many rows repay their packing.
+# Where our kernel stands in for MKL. One row fills no vector, and many rows repay its packing.
 _IN_PLACE_ROWS = range(2, 145)
 _EMULATED_ROWS = 4
 
@@ -46,6 +46,8 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
     library = choose_library(weight.dtype)
     unpacked = unpacked_products(library, layers)
     if in_place := in_place_products(layers):
+        if library == "onednn":  # it is no faster unpacked, and keeps code for each row count
+            return in_place
         k = weight.shape[1]
         return lambda x: in_place(x) if x.numel() // k in _IN_PLACE_ROWS else unpacked(x)
     return packed_products(library, layers) if pack else unpacked

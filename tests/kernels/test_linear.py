@@ -104,3 +104,12 @@ def test_the_library_suits_the_processor(processor, expected, monkeypatch):
     assert linear.choose_library(torch.float32) in ("mkl", "onednn")  # reads the real name
     monkeypatch.setattr(linear, "_capabilities", lambda: {"cpu_name": processor})
     assert linear.choose_library(torch.float32) == expected
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_the_chosen_product_is_linear_at_any_row_count(name, monkeypatch):
+    monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
+    layers = make_layers([200, 72], 136, bias=True)
+    products = linear.tuned_products(layers, pack=True)
+    for rows in (1, 2, 144, 145, 600):
+        assert_is_linear(products, layers, rows)

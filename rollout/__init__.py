@@ -3,6 +3,6 @@
 from rollout import compat
 from rollout.engine import Engine, generate
 from rollout.result import Rollouts
-from rollout.train.scoring import score
+from rollout.train.scoring import score, values
 
-__all__ = ["Engine", "Rollouts", "compat", "generate", "score"]
+__all__ = ["Engine", "Rollouts", "compat", "generate", "score", "values"]

@@ -15,6 +15,7 @@ from rollout.kernels import HAS_NUMBA
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # one input to the outputs of several layers
+Product = Callable[[Tensor, Tensor], Tensor]  # [..., k] and [n, k], with any strides, to [..., n]
 
 # Both libraries choose a packed layout from a row count, and then accept any other.
 _ROWS_HINT = 64
@@ -36,12 +37,7 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
     The layers agree in ``k``, in dtype and in having a bias. ``pack`` allows a copy of the weights.
     """
     weight = layers[0].weight
-    if (
-        weight.device.type != "cpu"
-        or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16)
-        or sum(layer.weight.numel() for layer in layers) < _SMALLEST_WEIGHT
-        or not torch.backends.mkldnn.is_available()
-    ):
+    if not _can_tune(layers):
         return None
     library = choose_library(weight.dtype)
     unpacked = unpacked_products(library, layers)
@@ -51,6 +47,21 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
         k = weight.shape[1]
         return lambda x: in_place(x) if x.numel() // k in _IN_PLACE_ROWS else unpacked(x)
     return packed_products(library, layers) if pack else unpacked
+
+
+def large_product(layer: Layer) -> Product | None:
+    """The product for hundreds of rows and more, or ``None`` if that is ``F.linear``'s own.
+
+    At that size MKL runs at the peak of AVX2 on any processor, but uses AVX-512 on Intel's alone.
+    """
+    if not _can_tune([layer]):
+        return None
+    dtype, inner = layer.weight.dtype, compute_dtype(layer.weight.dtype)
+    if inner != torch.float32:
+        return None
+    if choose_library(dtype) == "onednn" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return lambda a, b: _onednn(a.float(), b.float(), None)
+    return None if dtype == inner else lambda a, b: F.linear(a.float(), b.float())
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -107,6 +118,16 @@ def unpacked_products(library: Library, layers: Sequence[Layer]) -> Products:
     if compute_dtype(dtype) != dtype:
         product = partial(_widened, product)
     return lambda x: [product(x, *layer) for layer in layers]
+
+
+def _can_tune(layers: Sequence[Layer]) -> bool:
+    weight = layers[0].weight
+    return (
+        weight.device.type == "cpu"
+        and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and sum(layer.weight.numel() for layer in layers) >= _SMALLEST_WEIGHT
+        and torch.backends.mkldnn.is_available()
+    )
 
 
 @cache

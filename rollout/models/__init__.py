@@ -13,8 +13,11 @@ _REFUSED = {
 }
 
 
-def adapt(model: nn.Module, *, training: bool = False) -> Adapter:
-    """A shadow of ``model`` as it is now, or an error that says why it cannot be run exactly."""
+def adapt(model: nn.Module, *, training: bool = False, scalar: bool = False) -> Adapter:
+    """A shadow of ``model`` as it is now, or an error that says why it cannot be run exactly.
+
+    A ``training`` shadow has a backward pass. A ``scalar`` model is a value or reward model.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     model = unwrap(model)
@@ -23,15 +26,19 @@ def adapt(model: nn.Module, *, training: bool = False) -> Adapter:
     if "torchtune" in packages:
         from rollout.models.torchtune import TorchtuneAdapter
 
-        adapter = TorchtuneAdapter(_supported(model), training=training)
+        adapter = TorchtuneAdapter(_supported(model), training=training, scalar=scalar)
     elif packages & {"transformers", "peft"}:
         from rollout.models.transformers import TransformersAdapter
 
-        adapter = TransformersAdapter(_supported(model), training=training)
+        adapter = TransformersAdapter(_supported(model), training=training, scalar=scalar)
     else:
         raise TypeError(
             f"model: {type(model).__name__} is not supported. Pass a torchtune TransformerDecoder "
             "or a transformers causal language model."
+        )
+    if scalar and (outputs := len(adapter.head.weight)) != 1:  # type: ignore[arg-type]
+        raise ValueError(
+            f"model: a value or reward model has one output, and this {adapter.name} has {outputs}"
         )
     adapter.clear_suspects()
     return adapter

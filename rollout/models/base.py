@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rollout.kernels.attention import Attend, AttentionSpec
 from rollout.models.shadow import copy_tree
 from rollout.models.suspects import Suspects, attend_to_nothing, require_equal
-from rollout.models.tuning import Tuner
+from rollout.models.tuning import TrainingTuner, Tuner
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,14 @@ class Adapter(ABC):
     """
 
     layers: nn.ModuleList
-    head: nn.Module  # the projection onto the vocabulary
+    head: nn.Module  # the projection onto the vocabulary, or in a scalar model onto one number
     vocab_size: int
+    hidden_size: int  # of what the head reads
     context: int  # the longest sequence that the model runs exactly
     kv_width: int  # key/value heads times head size
 
-    def __init__(self, model: nn.Module, *, training: bool) -> None:
-        self.name = type(model).__name__
+    def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
+        self.name, self.scalar = type(model).__name__, scalar
         parameters = list(model.parameters())
         self.device = parameters[0].device
         self.dtype = next(p.dtype for p in parameters if p.is_floating_point())
@@ -60,14 +61,14 @@ class Adapter(ABC):
         self.root = copy_tree(model, checkpointing=training)
         self.suspects = Suspects(self.root)
         self.router = Router()
-        self.tuner = Tuner()
+        self.tuner = TrainingTuner() if training else Tuner()
 
     @abstractmethod
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The shadow's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
 
     def tune(self, *, pack: bool) -> None:
-        """Swap in tuned layers, which have no backward. ``pack`` lets them copy weights."""
+        """Swap in tuned layers. ``pack`` lets them copy weights."""
         self.tuner.tune_tree(self.root, pack=pack)
 
     def logits(self, batch: Batch, attend: Attend) -> Tensor:
@@ -85,7 +86,8 @@ class Adapter(ABC):
         kept: list[Tensor] = []
 
         def capture(hidden: Tensor) -> Tensor:
-            kept.append(hidden[0, batch.keep])
+            # Plain indexing would sum a repeated token's gradients in an order that varies.
+            kept.append(hidden[0].index_select(0, batch.keep))
             return hidden[:, :1]
 
         def to_logits(hidden: Tensor) -> Tensor:
@@ -119,7 +121,7 @@ class Adapter(ABC):
         self.router.attend, self.router.layers_run = attend, []
         with self._head_reads(select):
             logits = self._run(batch.tokens[None], batch.positions[None])[0]
-        if logits.shape[-1] != self.vocab_size:
+        if not self.scalar and logits.shape[-1] != self.vocab_size:
             raise ValueError(
                 f"model: the output layer of this {self.name} does not have one logit for each of "
                 f"its {self.vocab_size} tokens. Is it a reward or value model?"

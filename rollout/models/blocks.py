@@ -12,11 +12,13 @@ def tune_rms_norm(tuner: Tuner, norm: nn.Module, weight: Tensor, eps: float) -> 
     """For a ``norm`` that is ``F.rms_norm(x, weight.shape, weight, eps)`` in fp32."""
     if not (is_plain(norm) and _suits_kernels(weight) and weight.ndim == 1):
         return
-    from rollout.kernels.rowwise_cpu import rms_norm
+    from rollout.kernels.rowwise_cpu import RMSNorm, rms_norm
+
+    kernel = RMSNorm.apply if tuner.training else rms_norm
 
     def forward(x: Tensor) -> Tensor:
         if _suits_kernels(x) and x.shape[-1] == len(weight):
-            return rms_norm(x, weight, eps)
+            return kernel(x, weight, eps)
         return type(norm).forward(norm, x)
 
     tuner.replace(norm, forward)
@@ -28,12 +30,14 @@ def tune_swiglu(
     """For an ``mlp`` that is ``down(silu(gate(x)) * up(x))``."""
     if not (is_plain(mlp) and is_plain(silu) and all(map(_suits_kernels, mlp.parameters()))):
         return
-    from rollout.kernels.rowwise_cpu import swiglu
+    from rollout.kernels.rowwise_cpu import SwiGLU, swiglu
+
+    kernel = SwiGLU.apply if tuner.training else swiglu
 
     def forward(x: Tensor) -> Tensor:
         g, u = gate(x), up(x)
         fits = _suits_kernels(g) and _suits_kernels(u) and g.shape == u.shape
-        return down(swiglu(g, u) if fits else silu(g) * u)
+        return down(kernel(g, u) if fits else silu(g) * u)
 
     tuner.replace(mlp, forward)
 

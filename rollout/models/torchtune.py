@@ -24,20 +24,20 @@ from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter, Router
 from rollout.models.blocks import tune_rms_norm, tune_swiglu
 from rollout.models.shadow import is_plain
-from rollout.models.tuning import has_plain_weight, tuned_linear
+from rollout.models.tuning import Tuner, has_plain_weight
 
 
 class TorchtuneAdapter(Adapter):
-    def __init__(self, model: nn.Module, *, training: bool) -> None:
+    def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
         if not isinstance(model, TransformerDecoder):
             raise TypeError(
                 f"model: {type(model).__name__} is not supported. Of torchtune's models, pass a "
                 "TransformerDecoder."
             )
-        super().__init__(model, training=training)
+        super().__init__(model, training=training, scalar=scalar)
         decoder: Any = self.root
         self.layers, self.context = decoder.layers, decoder.max_seq_len
-        self.vocab_size = len(decoder.tok_embeddings.weight)
+        self.vocab_size, self.hidden_size = decoder.tok_embeddings.weight.shape
         self.head = _as_module(decoder.output)
         del decoder.output
         decoder.output = self.head
@@ -51,7 +51,7 @@ class TorchtuneAdapter(Adapter):
         module: Any
         for module in self.root.modules():
             if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
-                self.tuner.replace(module, _tuned_lora(module, pack))
+                self.tuner.replace(module, _tuned_lora(module, self.tuner, pack))
             elif _is_plain_rotary(module):
                 self.tuner.replace(module, partial(_rotate, module))
             elif type(module) is RMSNorm:
@@ -117,9 +117,9 @@ def _rotate(rotary: Any, x: Tensor, *, input_pos: Tensor) -> Tensor:
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
-def _tuned_lora(layer: Any, pack: bool) -> Callable[[Tensor], Tensor]:
+def _tuned_lora(layer: Any, tuner: Tuner, pack: bool) -> Callable[[Tensor], Tensor]:
     """LoRA and DoRA call ``F.linear`` themselves, and DoRA measures its weight at every step."""
-    base = tuned_linear(layer.weight, layer.bias, pack=pack)
+    base = tuner.linear(layer.weight, layer.bias, pack=pack)
     if layer.disabled:
         return base
     down, up = layer.lora_a, layer.lora_b
@@ -131,5 +131,5 @@ def _tuned_lora(layer: Any, pack: bool) -> Callable[[Tensor], Tensor]:
     if type(layer) is LoRALinear:
         return lora
     norm = torch.linalg.norm(layer.weight + scale * (up.weight @ down.weight), dim=1)
-    gain = layer.magnitude.float() / norm.float()
+    gain = layer.magnitude.float() / norm.float().detach()  # as DoRA has it
     return lambda x: (lora(x) * gain).to(x.dtype)

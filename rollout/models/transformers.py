@@ -13,7 +13,7 @@ from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter
 from rollout.models.blocks import tune_rms_norm, tune_swiglu
 from rollout.models.shadow import unwrap
-from rollout.models.tuning import has_plain_weight, tuned_linear
+from rollout.models.tuning import has_plain_weight
 
 # Each of these is tested against its own forward. Nothing on a model tells whether another would
 # work: some keep their window in the mask alone, and some mix tokens outside attention.
@@ -34,12 +34,13 @@ _RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3",
 
 
 class TransformersAdapter(Adapter):
-    def __init__(self, model: nn.Module, *, training: bool) -> None:
-        user = _causal_lm(model)
-        super().__init__(model, training=training)
-        config, root = user.config, _causal_lm(self.root)
-        self.head = root.get_output_embeddings()
-        self.vocab_size = self.head.weight.shape[0]  # type: ignore[index, assignment]
+    def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
+        user = _decoder(model, scalar)
+        super().__init__(model, training=training, scalar=scalar)
+        config, root = user.config, _decoder(self.root, scalar)
+        self.head = _head(root, scalar)
+        table: Any = root.get_input_embeddings() if scalar else self.head
+        self.vocab_size, self.hidden_size = table.weight.shape[0], table.weight.shape[-1]
         self.context = _context(config)
         self.kv_width = _kv_width(config)
         self.layers = _layers(root)
@@ -59,8 +60,10 @@ class TransformersAdapter(Adapter):
     def tune(self, *, pack: bool) -> None:
         module: Any
         for module in self.root.modules():
-            if pack and type(module) is Conv1D and has_plain_weight(module):
-                self.tuner.replace(module, tuned_linear(module.weight.T, module.bias, pack=True))
+            if (pack or self.tuner.training) and type(module) is Conv1D:
+                if has_plain_weight(module):
+                    forward = self.tuner.linear(module.weight.T, module.bias, pack=pack)
+                    self.tuner.replace(module, forward)
             elif _is_a(module, _RMS_NORMS):
                 tune_rms_norm(self.tuner, module, module.weight, module.variance_epsilon)
             elif _is_a(module, _GATED_MLPS) and _is_a(module.act_fn, {"SiLUActivation"}):
@@ -106,8 +109,14 @@ def _attention(
 AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
-def _causal_lm(model: Any) -> PreTrainedModel:
-    """The language model itself, inside peft's wrappers if it has them."""
+def _head(model: Any, scalar: bool) -> Any:
+    if not scalar:
+        return model.get_output_embeddings()
+    return model._modules.get("score") or model._modules.get("classifier")
+
+
+def _decoder(model: Any, scalar: bool) -> PreTrainedModel:
+    """The model itself, inside peft's wrappers if it has them."""
     name = type(model).__name__
     for config in getattr(model, "peft_config", {}).values():
         kind = config.peft_type.value
@@ -117,8 +126,9 @@ def _causal_lm(model: Any) -> PreTrainedModel:
             raise ValueError(f"model: peft's {kind} is not supported, only {', '.join(PEFT_TYPES)}")
     if hasattr(type(model), "get_base_model"):
         model = unwrap(model.get_base_model())
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-        raise TypeError(f"model: {name} is not a causal language model")
+    if not isinstance(model, PreTrainedModel) or _head(model, scalar) is None:
+        kind = "a sequence or token classifier" if scalar else "a causal language model"
+        raise TypeError(f"model: {name} is not {kind}")
     config = model.config
     if config.model_type not in MODEL_TYPES:
         raise ValueError(

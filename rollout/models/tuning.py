@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rollout.kernels.linear import Layer, Products, tuned_products
+from rollout.kernels.backward import Linear
+from rollout.kernels.linear import Layer, Products, large_product, tuned_products
 from rollout.models.shadow import is_plain
 
 Forward = Callable[[Tensor], Tensor]
@@ -30,8 +31,7 @@ class SharedProduct:
 
     def __call__(self, part: int, x: Tensor) -> Tensor:
         if x is not self.input or part not in self.waiting:
-            # The tuned operators know nothing of autocast, and reject an empty input.
-            if x.dtype != self.dtype or not x.numel() or torch.is_autocast_enabled("cpu"):
+            if not _suits_products(x, self.dtype):
                 return F.linear(x, *self.layers[part])
             self.waiting = dict(enumerate(self.products(x)))
         out = self.waiting.pop(part)
@@ -42,6 +42,8 @@ class SharedProduct:
 class Tuner:
     """Makes the tuned layers of one shadow, and owns any copies of their weights."""
 
+    training = False  # whether its layers have a backward pass
+
     def __init__(self) -> None:
         self._tuned: list[nn.Module] = []
 
@@ -51,6 +53,13 @@ class Tuner:
             for names in _SIBLINGS:
                 self._tune([module._modules.get(name) for name in names], pack)
             self._tune([module], pack)
+
+    def linear(self, weight: Tensor, bias: Tensor | None, *, pack: bool) -> Forward:
+        """``F.linear(x, weight, bias)``, in the way that is fastest here."""
+        layers = [Layer(weight, bias)]
+        if products := tuned_products(layers, pack=pack):
+            return partial(SharedProduct(products, layers), 0)
+        return partial(F.linear, weight=weight, bias=bias)
 
     def replace(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
         """Give ``module`` another forward until ``close``."""
@@ -73,14 +82,32 @@ class Tuner:
                 self.replace(module, partial(shared, part))
 
 
-def tuned_linear(weight: Tensor, bias: Tensor | None, *, pack: bool) -> Forward:
-    """``F.linear(x, weight, bias)``, in the way that is fastest here."""
-    layers = [Layer(weight, bias)]
-    if products := tuned_products(layers, pack=pack):
-        return partial(SharedProduct(products, layers), 0)
-    return partial(F.linear, weight=weight, bias=bias)
+class TrainingTuner(Tuner):
+    """Its layers have a backward pass, and never copy their weights."""
+
+    training = True
+
+    def tune_tree(self, root: nn.Module, *, pack: bool) -> None:
+        for module in root.modules():
+            if type(module) is nn.Linear and has_plain_weight(module):
+                self.replace(module, self.linear(module.weight, module.bias, pack=False))
+
+    def linear(self, weight: Tensor, bias: Tensor | None, *, pack: bool) -> Forward:
+        product = large_product(Layer(weight, bias))
+
+        def forward(x: Tensor) -> Tensor:
+            if product and x.ndim > 1 and _suits_products(x, weight.dtype):
+                return Linear.apply(product, x, weight, bias)
+            return F.linear(x, weight, bias)
+
+        return forward
 
 
 def has_plain_weight(module: nn.Module) -> bool:
     """Whether ``module`` is unhooked and its weight is an ordinary tensor, not a quantised one."""
     return is_plain(module) and type(module._parameters.get("weight")) is nn.Parameter
+
+
+def _suits_products(x: Tensor, dtype: torch.dtype) -> bool:
+    """The tuned operators know nothing of autocast, and reject an empty input."""
+    return x.dtype == dtype and x.numel() > 0 and not torch.is_autocast_enabled("cpu")

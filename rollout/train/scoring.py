@@ -1,23 +1,29 @@
-"""The differentiable logprobs of rollouts."""
+"""The differentiable logprobs and values of rollouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, overload
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from rollout.kernels.attention import AttentionSpec, causal_attention
+from rollout.kernels.logprobs import chosen_logprobs
 from rollout.models import adapt
 from rollout.models.base import Adapter, Batch
 from rollout.models.shadow import wrappers
 from rollout.result import Rollouts
+from rollout.train.packing import Packing
 
 # Logits that exist at once, in the forward pass and again in the backward pass: 64 MB in fp32.
 LOGITS_PER_CHUNK = 2**24
+
+Head = Callable[[Tensor], Tensor]
+# From the shadow, the head's input [k, e], the head and the k sampled tokens, to columns of [k].
+Reader = Callable[[Adapter, Tensor, Head, Tensor], Sequence[Tensor]]
 
 
 @overload
@@ -35,59 +41,107 @@ def score(
     backward pass is the model's own: DDP reduces gradients, and activation checkpointing and
     autocast apply. With ``return_entropy``, a differentiable ``[b, r]`` entropy comes second.
     """
+    columns = _per_token(model, out, partial(_logprobs, out, return_entropy), scalar=False)
+    return (columns[0], columns[1]) if return_entropy else columns[0]
+
+
+def values(value_model: nn.Module, out: Rollouts) -> Tensor:
+    """``[b, r]``: the output of ``value_model`` on all that precedes each sampled token.
+
+    ``value_model`` has one output: a torchtune classifier, or a transformers decoder for sequence
+    or token classification. The result and its backward pass are like those of ``score``.
+    """
+    return _per_token(value_model, out, _values, scalar=True)[0]
+
+
+def score_with_head(model: nn.Module, head: Head, out: Rollouts) -> tuple[Tensor, Tensor]:
+    """``score``, and the values that ``head`` reads from the same hidden states."""
+
+    def read(shadow: Adapter, hidden: Tensor, to_logits: Head, sampled: Tensor) -> list[Tensor]:
+        return [*_logprobs(out, False, shadow, hidden, to_logits, sampled), head(hidden)]
+
+    logprobs, estimates = _per_token(model, out, read, scalar=False)
+    return logprobs, estimates
+
+
+def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
+    """The values of ``score_with_head``, without the work of the logprobs."""
+    return _per_token(model, out, lambda _, hidden, *__: [head(hidden)], scalar=False)[0]
+
+
+def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
+    """``[b]``: the one output of ``model`` at the last token of each row."""
+    shadow = adapt(model, training=True, scalar=True)
+    sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
+    _require_fit(shadow, sequences, "the samples")
+    hidden, _ = _hidden(shadow, sequences, [np.array([len(row) - 1]) for row in rows])
+    return shadow.head(hidden).float()[:, 0]
+
+
+def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -> list[Tensor]:
+    """``read``'s columns, each as ``[b, r]``."""
     if not isinstance(out, Rollouts):
         raise TypeError(f"out must be a Rollouts, not {type(out).__name__}")
-    shadow = adapt(model, training=True)
-    out = out.to(shadow.device)
-    _require_fit(shadow, out)
-    columns = _through_ddp(model, partial(_score, shadow, out, return_entropy))
-    mask = out.response_mask
-    padded = [column.new_zeros(mask.shape).masked_scatter(mask, column) for column in columns.T]
-    return (padded[0], padded[1]) if return_entropy else padded[0]
+    shadow = adapt(model, training=True, scalar=scalar)
+    real = out.attention_mask.numpy(force=True)
+    pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
+    is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
+    rows = [row[mask] for row, mask in zip(pairs, real, strict=True)]
+    _require_fit(shadow, rows, "out")
+    # The token before a sampled one gives its logprob, and nothing after the last such is needed.
+    wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
+    sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
+    mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
+
+    def run() -> Sequence[Tensor]:
+        return read(shadow, *_hidden(shadow, sequences, wanted), sampled.to(shadow.device))
+
+    return [x.new_zeros(mask.shape).masked_scatter(mask, x) for x in _through_ddp(model, run)]
 
 
-def _score(shadow: Adapter, out: Rollouts, with_entropy: bool) -> Tensor:
-    """Of each of ``k`` sampled tokens, the logprob and perhaps the entropy: ``[k, 1 or 2]``."""
-    real = out.attention_mask
-    tokens, positions, lengths = out.tokens[real], out.position_ids[real], real.sum(1).tolist()
-    targets = F.pad(out.response_mask, (out.prompt_length, 0))[real].nonzero()[:, 0]
-    if not lengths:  # a rank with no rows must still reach every parameter
-        tokens, positions, lengths = tokens.new_zeros(1), positions.new_zeros(1), [1]
-    batch = Batch(tokens, positions, keep=targets - 1)
-    hidden, to_logits = shadow.hidden(batch, partial(_attend_within_rows, lengths))
+def _hidden(
+    shadow: Adapter, sequences: list[np.ndarray], wanted: list[np.ndarray]
+) -> tuple[Tensor, Head]:
+    if not sequences:  # a rank with no rows must still reach every parameter
+        sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
+    packing = Packing(sequences, shadow.device)
+    keep = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
+    shadow.tune(pack=False)
+    batch = Batch(packing.tokens, packing.positions, torch.tensor(keep, device=shadow.device))
+    return shadow.hidden(batch, packing.attend)
 
+
+def _logprobs(
+    out: Rollouts, entropy: bool, shadow: Adapter, hidden: Tensor, to_logits: Head, sampled: Tensor
+) -> Sequence[Tensor]:
     def read(hidden: Tensor, sampled: Tensor) -> Tensor:
-        logprobs = (to_logits(hidden).float() / out.temperature).log_softmax(-1)
-        columns = [logprobs.gather(1, sampled[:, None])[:, 0]]
-        if with_entropy:  # the clamp keeps 0 * -inf out
-            columns.append(-(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1))
-        return torch.stack(columns, dim=1)
+        return chosen_logprobs(to_logits(hidden).float(), sampled, out.temperature, entropy)
 
     rows = max(1, LOGITS_PER_CHUNK // shadow.vocab_size)
-    chunks = zip(hidden.split(rows), tokens[targets].split(rows), strict=True)
-    return torch.cat([checkpoint(read, *chunk, use_reentrant=False) for chunk in chunks])
+    # The backward pass starts with the last chunk, so that one is full and is not computed again.
+    edges = list(range(len(sampled) - rows, 0, -rows))[::-1]
+    *earlier, last = zip(hidden.tensor_split(edges), sampled.tensor_split(edges), strict=True)
+    parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*parts, read(*last)]).unbind(1)
 
 
-def _attend_within_rows(
-    lengths: list[int], spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    rows = zip(*(x.split_with_sizes(lengths, dim=1) for x in (q, k, v)), strict=True)
-    return torch.cat([causal_attention(spec, *row) for row in rows])
+def _values(shadow: Adapter, hidden: Tensor, *_: object) -> Sequence[Tensor]:
+    return shadow.head(hidden).float().unbind(1)
 
 
-def _require_fit(shadow: Adapter, out: Rollouts) -> None:
-    """The rollouts may come from another model than the one that scores them."""
-    outside = out.attention_mask & ((out.tokens < 0) | (out.tokens >= shadow.vocab_size))
-    too_long = out.attention_mask.sum(1) > shadow.context
-    for rows, problem in (
-        (outside.any(1), f"holds an id outside the vocabulary of {shadow.vocab_size} tokens"),
-        (too_long, f"is longer than the model's context of {shadow.context}"),
-    ):
-        if rows.any():
-            raise ValueError(f"out: row {int(rows.nonzero()[0])} {problem}")
+def _require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
+    """The tokens may come from another model than the one that scores them."""
+    for index, sequence in enumerate(sequences):
+        if sequence[:, 0].min() < 0 or sequence[:, 0].max() >= shadow.vocab_size:
+            problem = f"holds an id outside the vocabulary of {shadow.vocab_size} tokens"
+        elif len(sequence) > shadow.context:
+            problem = f"is longer than the model's context of {shadow.context}"
+        else:
+            continue
+        raise ValueError(f"{name}: row {index} {problem}")
 
 
-def _through_ddp(model: nn.Module, run: Callable[[], Tensor]) -> Tensor:
+def _through_ddp(model: nn.Module, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
     """``run()``, inside the forward of the model's DDP wrapper, which arms the all-reduce."""
     ddp = next((m for m in wrappers(model) if isinstance(m, DistributedDataParallel)), None)
     if ddp is None:

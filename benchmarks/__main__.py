@@ -32,7 +32,7 @@ def plan(case: str) -> Iterator[tuple[str, str, int | None, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of prompts; see docs/benchmarks.md")
+    parser.add_argument("data", type=workloads.data_folder, help="see docs/benchmarks.md")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -40,9 +40,6 @@ def main() -> None:
     parser.add_argument("--peer-batch", type=int, default=64, help="most rows a peer runs at once")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
-    for file in ("instructions.jsonl", "gsm8k_train.jsonl", "gsm8k_test.jsonl"):
-        if not (args.data / file).is_file():
-            parser.error(f"{args.data / file} is missing; docs/benchmarks.md says how to make it")
 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     tokenizer = hub.tokenizer(args.model)

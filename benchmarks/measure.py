@@ -55,9 +55,9 @@ def _watch_memory(device: str) -> Callable[[], float]:
         return lambda: (torch.cuda.max_memory_allocated() - level) / 1e6
     ctypes.CDLL(None).malloc_trim(0)  # what loading freed must not hide later use
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    level = _resident_peak()
-    return lambda: (_resident_peak() - level) / 1e6
+    level = resident_peak()
+    return lambda: (resident_peak() - level) / 1e6
 
 
-def _resident_peak() -> int:
+def resident_peak() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,6 +1,7 @@
 """The prompts and limits of each workload."""
 
 import json
+from argparse import ArgumentTypeError
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -27,12 +28,20 @@ class Workload:
         return replace(self, prompts=[p[-8:] for p in self.prompts[:2]], new_tokens=3, n=1)
 
 
+def data_folder(name: str) -> Path:
+    for file in ("instructions.jsonl", "gsm8k_train.jsonl", "gsm8k_test.jsonl"):
+        if not (path := Path(name, file)).is_file():
+            raise ArgumentTypeError(f"{path} is missing; docs/benchmarks.md says how to make it")
+    return Path(name)
+
+
+def read(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
 def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Workload:
     """Workload ``name``. With ``times``, that many times its prompts, under a fixed budget."""
-
-    def read(file: str) -> list[dict[str, str]]:
-        with (data / file).open(encoding="utf-8") as lines:
-            return [json.loads(line) for line in lines]
 
     def chat(*turns: str) -> list[int]:
         roles = cycle(("user", "assistant"))
@@ -40,10 +49,11 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     def instructions(count: int) -> list[list[int]]:
-        return [chat(row["prompt"]) for row in islice(cycle(read("instructions.jsonl")), count)]
+        rows = read(data / "instructions.jsonl")
+        return [chat(row["prompt"]) for row in islice(cycle(rows), count)]
 
-    train, test, stop = read("gsm8k_train.jsonl"), read("gsm8k_test.jsonl"), tokenizer.eos_token_id
-    scale = times or 1
+    train, test = read(data / "gsm8k_train.jsonl"), read(data / "gsm8k_test.jsonl")
+    stop, scale = tokenizer.eos_token_id, times or 1
     match name:
         case "uniform":
             workload = Workload([prompt[-32:] for prompt in instructions(32 * scale)], 64)

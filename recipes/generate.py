@@ -11,7 +11,7 @@ from omegaconf import MISSING
 
 from rollout.harness import cli, components
 from rollout.harness.dataset import read_prompts
-from rollout.harness.loading import check_model, load_model
+from rollout.harness.loading import Loader, check_model
 from rollout.harness.report import Report
 from rollout.harness.schema import GenerationConfig, in_config_terms
 from rollout.harness.store import RolloutFile
@@ -43,9 +43,7 @@ def generate(cfg: Config) -> None:
 
     tokenizer = adapt_tokenizer(components.build("tokenizer", cfg.tokenizer))
     prompts = dataset.for_tokenizer(tokenizer, cfg.dataset.chat)
-    model = load_model(
-        "model", cfg.model, cfg.checkpointer, device=cfg.device, dtype=cfg.dtype, folder=cfg.folder
-    )
+    model = Loader(cfg.device, cfg.dtype, cfg.folder).load("model", cfg.model, cfg.checkpointer)
     with in_config_terms(dataset):
         call = Call(model, tokenizer, cfg.engine_options(), prompts, None, cfg.options())
 

@@ -3,14 +3,20 @@
 A name is one on huggingface.co, or a local folder in the same format.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
-__all__ = ["tokenizer", "torchtune_model", "transformers_model"]
+__all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
 # torchtune's Llama 3 rotary embedding has these built in.
 _LLAMA3_ROPE = {
@@ -27,11 +33,28 @@ def tokenizer(name: str) -> Any:
 
 def transformers_model(name: str) -> nn.Module:
     """The transformers causal LM ``name``, in torch's default dtype."""
-    model, report = _load(
-        AutoModelForCausalLM, name, dtype=torch.get_default_dtype(), output_loading_info=True
+    return whole_model(AutoModelForCausalLM, name, "causal language model")
+
+
+def value_model(name: str) -> nn.Module:
+    """``name`` as a transformers model with one output. A language model gets a head of zeros."""
+    config = _load(AutoConfig, name, num_labels=1)
+    return whole_model(
+        AutoModelForSequenceClassification, name, "value model", ("score.weight",), config=config
     )
-    if missing := sorted(report["missing_keys"]):  # transformers fills them at random
-        raise ValueError(f"{name} is not a whole causal language model: it has no {missing[0]}")
+
+
+def whole_model(
+    auto_class: Any, name: str, kind: str, may_lack: Collection[str] = (), **options: Any
+) -> Any:
+    """transformers fills missing weights at random. Here they are zeros, or an error."""
+    model, report = _load(
+        auto_class, name, dtype=torch.get_default_dtype(), output_loading_info=True, **options
+    )
+    for key in sorted(report["missing_keys"]):
+        if key not in may_lack:
+            raise ValueError(f"{name} is not a whole {kind}: it has no {key}")
+        nn.init.zeros_(model.get_parameter(key))
     return model
 
 
@@ -71,6 +94,7 @@ def torchtune_model(name: str) -> nn.Module:
     model.load_state_dict(hf_to_tune(weights, heads, kv_heads, config.hidden_size), assign=True)
     for rotary in {layer.attn.pos_embeddings for layer in model.layers}:
         rotary.rope_init()
+    model.transformers_config = config  # so that a trained policy can be saved in that format
     return model.eval()
 
 

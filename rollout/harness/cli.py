@@ -25,11 +25,11 @@ def run(
         recipe(config := load_config(schema, args.config, args.overrides))
     except (ValueError, TypeError, OSError) as error:
         _stop(f"error: {error}", 1)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         advice = ""
         if config is not None and (config.folder / SAVED_NAME).exists():
             advice = f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
-        _stop(f"Interrupted.{advice}", 130)
+        _stop(f"Interrupted.{advice}", getattr(interrupt, "status", 130))
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,8 @@
 """``_component_`` nodes: checked before anything loads, and built with errors that name them."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
@@ -25,16 +26,17 @@ def unknown_key(key: str, known: Sequence[str]) -> ValueError:
     return ValueError(f"unknown config key {key}.{hint}")
 
 
-def check(key: str, node: Node, *, supplied: Sequence[str] = ()) -> None:
+def check(key: str, node: Node, *, supplied: Sequence[str] = (), also: Sequence[str] = ()) -> None:
     """Refuse a component that does not exist, and any argument of it that is unknown or missing.
 
-    ``supplied`` are the arguments that the recipe gives where the config does not.
+    ``supplied`` are the arguments that the recipe gives where the config does not. ``also`` are
+    keys that the recipe takes from the same node, to suggest.
     """
-    if COMPONENT not in node:
+    if not isinstance(node, dict) or COMPONENT not in node:
         raise ValueError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
-    component = _resolve(key, node)
+    component = resolve(key, node)
     parameters = _parameters(component)
-    known = list(parameters)
+    known = [*parameters, *also]
     takes_any = inspect.getfullargspec(component).varkw is not None
     if (name := getattr(component, "__name__", "")) in _KWARGS_GO_TO:
         target, takes_any = _KWARGS_GO_TO[name], False
@@ -50,16 +52,32 @@ def check(key: str, node: Node, *, supplied: Sequence[str] = ()) -> None:
 
 def build(key: str, node: Node, **supplied: Any) -> Any:
     """Call the component. Of ``supplied``, it gets what it takes and the config does not set."""
-    component = _resolve(key, node)
-    arguments = {name: value for name, value in supplied.items() if name in _parameters(component)}
-    arguments |= {name: value for name, value in node.items() if name != COMPONENT}
+    component = resolve(key, node)
+    given = {name: value for name, value in supplied.items() if name in _parameters(component)}
+    with blamed(key, node):
+        return component(**given | arguments(node))
+
+
+def arguments(node: Node) -> Node:
+    return {name: value for name, value in node.items() if name != COMPONENT}
+
+
+def listed(key: str, nodes: Node | list[Node]) -> dict[str, Node]:
+    """One node or a list of them, by the keys that errors give them."""
+    return (
+        {f"{key}.{i}": x for i, x in enumerate(nodes)} if isinstance(nodes, list) else {key: nodes}
+    )
+
+
+@contextmanager
+def blamed(key: str, node: Node) -> Iterator[None]:
     try:
-        return component(**arguments)
+        yield
     except Exception as error:  # it is any code at all
         raise ValueError(f"{key} ({node[COMPONENT]}): {error}") from error
 
 
-def _resolve(key: str, node: Node) -> Callable[..., Any]:
+def resolve(key: str, node: Node) -> Callable[..., Any]:
     try:
         component = resolve_name(str(node[COMPONENT]))
     except (ImportError, AttributeError, ValueError) as error:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollout.harness.components import COMPONENT, unknown_key
 from rollout.harness.tables import read_text
+from rollout.train import atomic
 
 SAVED_NAME = "config.yaml"
 # Saved as written: the environment holds secrets, and a repeat has another output_dir.
@@ -37,6 +38,11 @@ class RunConfig:
     def __post_init__(self) -> None:
         self.saved_form: Tree = {}
 
+    @classmethod
+    def for_tree(cls, tree: Tree) -> type[Self]:
+        """The schema that ``tree`` is checked against."""
+        return cls
+
     def check(self) -> None:
         """Raise for any value that is wrong whatever the model."""
 
@@ -45,15 +51,16 @@ class RunConfig:
         return Path(str(self.output_dir)).expanduser()
 
     def save(self) -> None:
-        text = OmegaConf.to_yaml(self.saved_form)
-        (self.folder / SAVED_NAME).write_text(text, encoding="utf-8")
+        atomic.write_text(self.folder / SAVED_NAME, OmegaConf.to_yaml(self.saved_form))
 
     def require_as_saved(self, *, free: Sequence[str]) -> None:
         """Refuse to resume a run with other values than it began with, but for ``free`` keys."""
         path = self.folder / SAVED_NAME
         before, now = dict(_leaves(_read(path))), dict(_leaves(self.saved_form))
-        for key, old in before.items():
-            exempt = (*free, "output_dir", "resume_from_checkpoint")
+        # Any other new key comes from a later release, and its default changes nothing.
+        added = [key for key in now if key not in before and _is_in_component(key, now)]
+        for key in (*before, *added):
+            old, exempt = before.get(key), (*free, "output_dir", "resume_from_checkpoint")
             if now.get(key) != old and not {key, key.partition(".")[0]} & set(exempt):
                 raise ValueError(
                     f"cannot resume: {key} is {now.get(key)!r}, and was {old!r}. To go on as "
@@ -70,6 +77,7 @@ def load_config(schema: type[Config], name: str, overrides: Sequence[str]) -> Co
         written = OmegaConf.create(_read(_find(name, schema.recipe)))
         for override in overrides:
             _override(written, override, schema)
+        schema = schema.for_tree(_tree(written))
         _require_known_keys(_tree(written), schema)
         merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), written))
         _fill_in(merged, schema.recipe)
@@ -115,6 +123,9 @@ def _override(config: DictConfig, override: str, schema: type) -> None:
     if key.startswith("~"):
         parent, _, name = key[1:].rpartition(".")
         node = OmegaConf.select(config, parent)
+        if isinstance(node, ListConfig) and name.isdecimal() and int(name) < len(node):
+            del node[int(name)]
+            return
         if not isinstance(node, DictConfig) or name not in list(node):
             raise ValueError(f"{key}: the config has no such key to remove")
         del node[name]
@@ -122,10 +133,14 @@ def _override(config: DictConfig, override: str, schema: type) -> None:
     if not (key and equals):
         raise ValueError(f"an override must be key=value, with no space around =, not {override!r}")
     kind = dict(_schema_keys(schema)).get(key)
+    node = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    is_component = kind in (dict[str, Any], dict[str, Any] | None) or (
+        isinstance(node, DictConfig) and COMPONENT in node
+    )
     value: Any = text
     if text in ("None", "null"):
         value = None
-    elif kind in (dict[str, Any], dict[str, Any] | None) and not text.startswith("{"):
+    elif is_component and not text.startswith(("{", "[")):
         key += f".{COMPONENT}"
     elif kind not in (str, str | None) and not key.endswith("max_filename"):  # 007 stays 007
         try:
@@ -185,6 +200,10 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_map_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def _is_in_component(key: str, leaves: Tree) -> bool:
+    return f"{key.partition('.')[0]}.{COMPONENT}" in leaves
 
 
 def _leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,6 @@
 """The prompts that a config's ``dataset`` names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ from rollout.models.tokenizers import Tokenizer
 from rollout.options import integer
 
 Prompt = str | list[dict[str, Any]]
+BUNDLED = "rollout://"  # before the name of a file that comes with the package
 
 
 @dataclass
@@ -34,6 +35,12 @@ class PromptSet:
     source: str
     prompts: list[Prompt]  # as typed
     places: list[str]
+    columns: list[dict[str, Any]] = field(default_factory=list)  # each row's others, if asked for
+    tokens: list[list[int]] = field(default_factory=list)  # if the dataset encodes its prompts
+
+    def __getitem__(self, rows: slice) -> "PromptSet":
+        lists = self.prompts, self.places, self.columns, self.tokens
+        return PromptSet(self.source, *(each[rows] for each in lists))  # type: ignore[arg-type]
 
     def where(self, index: int) -> str:
         return f"{self.source}, {self.places[index]}"
@@ -47,14 +54,19 @@ class PromptSet:
         return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in self.prompts]
 
 
-def read_prompts(config: DatasetConfig) -> PromptSet:
-    source = str(
-        files("rollout.configs") / "prompts.txt" if config.source is None else config.source
-    )
+def read_prompts(config: DatasetConfig, *, with_columns: bool = False) -> PromptSet:
+    source = BUNDLED + "prompts.txt" if config.source is None else config.source
+    if source.startswith(BUNDLED):
+        source = str(files("rollout.configs") / source.removeprefix(BUNDLED))
     result = PromptSet(source, [], [])
     for place, record in islice(_records(source, config), config.limit):
-        result.prompts.append(_prompt(record, config.column, f"{source}, {place}"))
+        name = _prompt_column(record, config.column, f"{source}, {place}")
+        result.prompts.append(_prompt(record[name], config.column, f"{source}, {place}"))
         result.places.append(place)
+        if with_columns:  # a trailing comma in a header makes a column with no name
+            result.columns.append(
+                {k.strip(): x for k, x in record.items() if k.strip() and k != name}
+            )
     return result
 
 
@@ -78,14 +90,17 @@ def _records(source: str, config: DatasetConfig) -> tables.Records:
         ) from error
 
 
-def _prompt(record: dict[str, Any], column: str, where: str) -> Prompt:
+def _prompt_column(record: dict[str, Any], column: str, where: str) -> str:
     names = [column] if column in record else [n for n in record if tables.same_name(n, column)]
     if len(names) != 1:
         raise ValueError(
             f"{where}: there is no single column {column!r} (dataset.column). The columns are "
             f"{', '.join(map(repr, record))}."
         )
-    cell = record[names[0]]
+    return names[0]
+
+
+def _prompt(cell: Any, column: str, where: str) -> Prompt:
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         raise ValueError(f"{where}: the {column!r} cell is empty")
     if isinstance(cell, str):

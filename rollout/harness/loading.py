@@ -1,25 +1,30 @@
-"""A config's model, on its device and in its dtype."""
+"""A config's models, on its device and in its dtype."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torchtune import training
+from torchtune.modules import peft
 
 from rollout.harness import components
 from rollout.harness.components import COMPONENT, Node
+from rollout.models import adapt
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def check_model(key: str, model: Node, checkpointer: Node | None) -> None:
+def check_model(
+    key: str, model: Node, checkpointer: Node | None, checkpointer_key: str = "checkpointer"
+) -> None:
     components.check(key, model)
     if checkpointer is not None:
-        components.check("checkpointer", checkpointer, supplied=["output_dir"])
+        components.check(checkpointer_key, checkpointer, supplied=["output_dir"])
     elif model[COMPONENT].startswith("torchtune.models."):
         raise ValueError(
             f"{key}: {model[COMPONENT]} builds a model with random weights, so the config needs a "
-            "checkpointer"
+            f"{checkpointer_key}"
         )
 
 
@@ -39,21 +44,83 @@ def choose_device(name: str) -> torch.device:
         raise ValueError(f"device: {name} is not available here: {problem}") from error
 
 
-def load_model(
-    key: str, model: Node, checkpointer: Node | None, *, device: str, dtype: str, folder: Path
-) -> nn.Module:
-    with training.set_default_dtype(choose_dtype(dtype)):
-        built = components.build(key, model)
-    if not isinstance(built, nn.Module):
-        raise TypeError(f"{key}: {model[COMPONENT]} returned a {type(built).__name__}, not a model")
-    if checkpointer is not None:
-        loader = components.build("checkpointer", checkpointer, output_dir=str(folder))
+class Loader:
+    """Loads the models of one run."""
+
+    def __init__(self, device: str, dtype: str, folder: Path) -> None:
+        self.device, self.dtype, self.folder = choose_device(device), choose_dtype(dtype), folder
+        self.checkpointers: dict[str, Any] = {}  # by their keys
+        self._scalars: list[tuple[str, int, int]] = []  # each one's key, vocabulary and context
+
+    def load(
+        self,
+        key: str,
+        node: Node,
+        checkpointer: Node | None,
+        checkpointer_key: str = "checkpointer",
+        *,
+        new_head: bool = False,
+    ) -> nn.Module:
+        """With ``new_head``, the checkpoint may be a language model's, whose head is left out."""
+        with training.set_default_dtype(self.dtype):
+            model = components.build(key, node)
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"{key}: {node[COMPONENT]} returned a {type(model).__name__}, not a model"
+            )
+        if checkpointer is not None:
+            source = components.build(checkpointer_key, checkpointer, output_dir=str(self.folder))
+            self.checkpointers[checkpointer_key] = source
+            try:
+                _load_weights(model, source.load_checkpoint()[training.MODEL_KEY], new_head)
+            except Exception as error:  # from the files, or from converting their keys
+                raise ValueError(
+                    f"{checkpointer_key}: its weights do not fit {key}: {error}"
+                ) from error
+        # Weights only: a cast of the whole model would round its rotary tables as well.
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(self.dtype)
+        return model.to(self.device)
+
+    def load_scalar(
+        self, key: str, node: Node, checkpointer: Node | None, *, new_head: bool = False
+    ) -> nn.Module:
+        """A value or reward model."""
+        checkpointer = without_output_dir(checkpointer)
+        model = self.load(key, node, checkpointer, f"the checkpointer of {key}", new_head=new_head)
         try:
-            built.load_state_dict(loader.load_checkpoint()[training.MODEL_KEY])
-        except (RuntimeError, KeyError) as error:
-            raise ValueError(f"checkpointer: its weights do not fit {key}: {error}") from error
-    # Weights only: a cast of the whole model would round its rotary tables as well.
-    for parameter in built.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(choose_dtype(dtype))
-    return built.to(choose_device(device))
+            shadow = adapt(model, scalar=True)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{key}: {str(error).removeprefix('model: ')}") from error
+        self._scalars.append((key, shadow.vocab_size, shadow.context))
+        return model
+
+    def require_scalars_read(self, ids: int, length: int) -> None:
+        """Value and reward models get the policy's own tokens."""
+        for key, vocab_size, context in self._scalars:
+            if vocab_size < ids:
+                raise ValueError(
+                    f"{key} knows {vocab_size} tokens, and the policy can sample {ids}"
+                )
+            if context < length:
+                raise ValueError(
+                    f"{key} has a context of {context}, and the longest prompt with "
+                    f"max_generated_tokens needs {length}"
+                )
+
+
+def without_output_dir(checkpointer: Node | None) -> Node | None:
+    """All that a training run writes goes into the run's own folder."""
+    return checkpointer and {k: v for k, v in checkpointer.items() if k != "output_dir"}
+
+
+def _load_weights(model: nn.Module, weights: dict[str, Any], new_head: bool) -> None:
+    fresh = peft.get_adapter_params(model)  # a base model's checkpoint has no adapters
+    head = dict(model.named_parameters()).get("output.weight")
+    if new_head and head is not None and len(weights.get("output.weight", ())) != len(head):
+        weights["output.weight"] = torch.zeros_like(head)
+    model.load_state_dict(fresh | weights)
+    for name, module in model.named_modules():
+        if isinstance(module, peft.DoRALinear) and f"{name}.magnitude" not in weights:
+            module.initialize_dora_magnitude()

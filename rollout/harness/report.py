@@ -4,11 +4,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from torchtune.training.metric_logging import DiskLogger, StdoutLogger, WandBLogger
-
 from rollout.harness import components
 from rollout.harness.cli import printable
-from rollout.harness.config import RunConfig, as_literal
+from rollout.harness.config import RunConfig
+from rollout.harness.dataset import Prompt
+from rollout.harness.logger import Logger
 from rollout.harness.store import Record
 from rollout.result import Stats
 
@@ -19,12 +19,7 @@ _COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "f
 
 class Report:
     def __init__(self, logger: components.Node | None, config: RunConfig, stats: Stats) -> None:
-        logger = logger or {components.COMPONENT: "torchtune.training.metric_logging.DiskLogger"}
-        self.logger = components.build("metric_logger", logger, log_dir=str(config.folder / "logs"))
-        self.is_text = isinstance(self.logger, DiskLogger | StdoutLogger)
-        if not self.is_text:  # those two would only save the config a second time
-            self.logger.log_config(as_literal(config.saved_form))
-        self.stats = stats
+        self.logger, self.stats = Logger(logger, config), stats
         self.rows = self.stopped = self.tokens = 0
         self.samples: list[dict[str, Any]] = []
 
@@ -36,18 +31,16 @@ class Report:
         if is_new and len(self.samples) < LOGGED_SAMPLES:
             self.samples.append(_sample(record))
         if self.rows % ROWS_PER_LOG == 0:
-            self.logger.log_dict(self._metrics(), step)
+            self.logger.log(self._metrics(), step)
 
     def finish(self, path: Path, step: int) -> None:
         """Log the totals and the samples, and show a few."""
         if self.rows % ROWS_PER_LOG:
-            self.logger.log_dict(self._metrics(), step)
-        self._log_samples(step)
+            self.logger.log(self._metrics(), step)
+        self.logger.log_table("samples", self.samples, step)
         self.close()  # before the summary, which wandb's farewell would push off the screen
         for sample in self.samples[:SHOWN_SAMPLES]:
-            print(
-                f"\n{_block('Prompt', sample['prompt'])}\n{_block('Reply', sample['completion'])}"
-            )
+            print(f"\n{block('Prompt', sample['prompt'])}\n{block('Reply', sample['completion'])}")
             print(
                 f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
                 f"{sample['finish_reason']}]"
@@ -74,30 +67,23 @@ class Report:
             "seconds": self.stats.seconds,
         }
 
-    def _log_samples(self, step: int) -> None:
-        """TensorBoard's, Comet's and MLflow's loggers take numbers alone."""
-        if isinstance(self.logger, WandBLogger):
-            import wandb
-
-            data = [[sample[column] for column in _COLUMNS] for sample in self.samples]
-            self.logger.log_dict({"samples": wandb.Table(columns=_COLUMNS, data=data)}, step)
-        elif self.is_text:
-            for sample in self.samples:  # repr keeps each on one line, with no control codes
-                self.logger.log_dict({f"samples/{k}": repr(v) for k, v in sample.items()}, step)
-
 
 def _sample(record: Record) -> dict[str, Any]:
-    prompt, logprobs = record["prompt"], record["logprobs"]
-    if not isinstance(prompt, str):
-        prompt = "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
+    logprobs = record["logprobs"]
     return {column: record.get(column) for column in _COLUMNS} | {
-        "prompt": prompt,
+        "prompt": prompt_text(record["prompt"]),
         "tokens": len(logprobs),
         "mean_logprob": sum(logprobs) / len(logprobs),
     }
 
 
-def _block(label: str, text: str) -> str:
+def prompt_text(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
+
+
+def block(label: str, text: str) -> str:
     text = text.strip()
     text = printable(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
     lines = [part for line in text.split("\n") for part in textwrap.wrap(line, 88)]

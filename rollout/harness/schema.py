@@ -53,12 +53,15 @@ class GenerationConfig(RunConfig):
         with in_config_terms():
             self.options()
             self.engine_options()
-        self.dataset.check()
+        self.check_dataset()
         loading.choose_device(self.device)
         loading.choose_dtype(self.dtype)
         components.check("tokenizer", self.tokenizer)
         if self.metric_logger is not None:
             components.check("metric_logger", self.metric_logger, supplied=["log_dir"])
+
+    def check_dataset(self) -> None:
+        self.dataset.check()
 
     def options(self) -> Options:
         return Options(

@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from rollout.harness.config import SAVED_NAME
+from rollout.harness import folder
 from rollout.harness.dataset import Prompt
 from rollout.row import Row
 
@@ -19,20 +17,13 @@ Record = dict[str, Any]
 class RolloutFile:
     """Making one only reads: it refuses a folder that this run must not write to."""
 
-    def __init__(self, folder: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
-        self.path, self.prompts, self.n, self.resume = folder / "rollouts.jsonl", prompts, n, resume
+    def __init__(self, output: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
+        self.path, self.prompts, self.n, self.resume = output / "rollouts.jsonl", prompts, n, resume
         self._inspect()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out of the folder. A crash gives the lock up."""
-        folder = self.path.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(folder / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise ValueError(f"output_dir: another run is writing to {folder}") from error
-        with lock:
+        with folder.locked(self.path.parent):
             self._inspect()  # another run may have been here while the model loaded
             self.path.touch()
             yield
@@ -65,24 +56,10 @@ class RolloutFile:
         }
 
     def _inspect(self) -> None:
-        folder, self.count, self._whole_bytes = self.path.parent, 0, 0
-        if any(path.is_file() for path in (folder, *folder.parents)):
-            raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
-        if not self.path.exists():
-            if self.resume:
-                raise ValueError(f"resume_from_checkpoint: there is no {self.path} to resume")
-            if (folder / SAVED_NAME).exists():
-                raise ValueError(
-                    f"output_dir: saving the config would replace {folder / SAVED_NAME}. Rename "
-                    "that file, or choose another output_dir."
-                )
-        elif self.resume:
+        self.count = self._whole_bytes = 0
+        folder.require_usable(self.path, resume=self.resume)
+        if self.resume:
             self._count_rows()
-        elif self.path.stat().st_size:
-            raise ValueError(
-                f"output_dir: {self.path} already holds results. Choose another output_dir, or go "
-                "on with resume_from_checkpoint=true."
-            )
 
     def _count_rows(self) -> None:
         with self.path.open("rb") as file:

@@ -1,0 +1,49 @@
+"""Time a step of each training workload beside its peer, and write a table."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from statistics import mean
+
+from benchmarks import workloads
+from benchmarks.measure import in_new_process
+from benchmarks.training.trainers import TRAINERS, measure
+from benchmarks.training.workloads import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
+    parser.add_argument("data", type=workloads.data_folder, help="see docs/benchmarks.md")
+    parser.add_argument("--cases", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
+    args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("--steps must be at least 2")
+
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    args.output.mkdir(parents=True, exist_ok=True)
+    lines = ["| workload | trainer | seconds a step | each | times rollout's | peak GB |"]
+    lines.append("| --- " * 6 + "|")
+    for case in args.cases:
+        seconds = {}
+        for trainer in ("rollout", "torchtune" if case == "ppo" else "trl"):
+            if trainer not in args.trainers:
+                continue
+            with tempfile.TemporaryDirectory() as scratch:
+                config = WORKLOADS[case](args.data, Path(scratch), args.steps)
+                config |= {"device": args.device, "output_dir": f"{scratch}/run"}
+                each, peak = in_new_process(measure, trainer, config, args.steps)
+            seconds[trainer] = mean(each)
+            ratio = f"{mean(each) / seconds['rollout']:.2f}" if "rollout" in seconds else ""
+            cells = [case, trainer, f"{mean(each):.1f}", ", ".join(f"{x:.1f}" for x in each)]
+            lines.append(f"| {' | '.join(cells)} | {ratio} | {peak:.1f} |")
+            (args.output / "training.md").write_text("\n".join(lines) + "\n")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Each trainer on a workload's config, timed from outside by the ends of its steps."""
+
+import importlib
+import json
+import os
+import runpy
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import distribution
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from omegaconf import OmegaConf
+
+from benchmarks.measure import resident_peak
+from benchmarks.training.workloads import Config
+
+
+class Finished(BaseException):
+    """Ends a trainer after its last step, so that saving the model is not measured."""
+
+
+class Clock:
+    """A metric logger that notes when each step ends."""
+
+    steps: ClassVar[int]
+    ends: ClassVar[list[float]] = []
+    peak: ClassVar[int]
+
+    def log_dict(self, *_: Any, **__: Any) -> None:
+        Clock.ends.append(time.perf_counter())
+        if len(Clock.ends) == Clock.steps:
+            on_gpu = torch.cuda.is_initialized()
+            Clock.peak = torch.cuda.max_memory_allocated() if on_gpu else resident_peak()
+            raise Finished
+
+    def log_config(self, config: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def measure(trainer: str, config: Config, steps: int) -> tuple[list[float], float]:
+    """The seconds of each step after the first, and the process's peak memory in GB."""
+    os.environ["TQDM_DISABLE"] = "1"
+    Clock.steps = steps
+    with suppress(Finished):
+        TRAINERS[trainer](config | {"metric_logger": {"_component_": f"{__name__}.Clock"}})
+    return [end - start for start, end in pairwise(Clock.ends)], Clock.peak / 1e9
+
+
+def ours(config: Config) -> None:
+    from rollout.harness import cli
+
+    name = "ppo" if "loss" in config else "grpo"
+    recipe = importlib.import_module(f"rollout.recipes.{name}")
+    OmegaConf.save(config, path := f"{config['output_dir']}.yaml")
+    cli.run(getattr(recipe, name), recipe.Config, ["--config", path])
+
+
+def torchtune(config: Config) -> None:
+    # Its recipes are files beside the package, and cannot be imported.
+    path = distribution("torchtune").locate_file("recipes/ppo_full_finetune_single_device.py")
+    cfg = OmegaConf.create(config)
+    recipe = runpy.run_path(str(path))["PPOFullFinetuneRecipeSingleDevice"](cfg)
+    recipe.setup(cfg)
+    recipe.train()
+
+
+def trl(config: Config) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from rollout.harness import components
+
+    class Timer(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            Clock().log_dict()
+
+    reward = components.build("reward", config["rewards"][0], device=config["device"])
+
+    def same_reward(prompts: Any, completions: Any, answer: Any = None, **_: Any) -> list[float]:
+        return reward(prompts=prompts, completions=completions, answer=answer)
+
+    settings = GRPOConfig(
+        output_dir=config["output_dir"],
+        model_init_kwargs={"dtype": "float32"},
+        max_steps=config["max_steps"],
+        per_device_train_batch_size=config["batch_size"] * config["n"],
+        num_generations=config["n"],
+        max_completion_length=config["max_generated_tokens"],
+        temperature=config["temperature"],
+        beta=config["kl_coeff"],
+        learning_rate=config["optimizer"]["lr"],
+        optim="adamw_torch_fused",
+        activation_checkpointing=False,
+        bf16=False,
+        use_cpu=config["device"] == "cpu",
+        report_to="none",
+        save_strategy="no",
+        seed=config["seed"],
+    )
+    GRPOTrainer(
+        model=config["policy_model"]["name"],
+        reward_funcs=same_reward,
+        args=settings,
+        train_dataset=Dataset.from_list(json.loads(Path(config["dataset"]["source"]).read_text())),
+        callbacks=[Timer()],
+    ).train()
+
+
+TRAINERS: dict[str, Callable[[Config], None]] = {
+    "rollout": ours,
+    "torchtune": torchtune,
+    "trl": trl,
+}

@@ -1,0 +1,98 @@
+"""From a config to the objects that train, with every check that needs them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from rollout.engine import Engine
+from rollout.harness import components, examples, policy, rewarding
+from rollout.harness.dataset import DatasetConfig, PromptSet
+from rollout.harness.loading import Loader, without_output_dir
+from rollout.harness.schema import in_config_terms
+from rollout.harness.train_schema import TrainConfig
+from rollout.loop import Call
+from rollout.models.tokenizers import adapt_tokenizer
+from rollout.result import Rollouts
+from rollout.train.data import Example
+from rollout.train.step import Algorithm, Trainer
+from rollout.train.updater import Updater
+
+Config = TypeVar("Config", bound=TrainConfig)
+MakeAlgorithm = Callable[[Config, nn.Module, Loader], Algorithm]
+
+
+class Assembly:
+    """Making one reads the prompts, which is quick. ``load`` does the rest."""
+
+    def __init__(self, cfg: TrainConfig) -> None:
+        self.cfg, self.loader = cfg, Loader(cfg.device, cfg.dtype, cfg.folder)
+        self.tokenizer = components.build("tokenizer", cfg.tokenizer)
+        self._datasets = examples.read(cfg, self.tokenizer)
+
+    def load(self, make_algorithm: MakeAlgorithm[Any]) -> Trainer:
+        cfg, loader = self.cfg, self.loader
+        rewards = rewarding.build(cfg.reward_nodes(), loader.load_scalar, device=loader.device)
+        for dataset in self._datasets:
+            examples.fit_to_rewards(dataset, rewards)
+
+        model = loader.load("policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer))
+        self.policy = policy.with_adapters(model, cfg.lora)
+        self.examples, self.held_out = map(self._encode, self._datasets)
+        reference = policy.reference_of(self.policy, cfg, loader)
+        algorithm = make_algorithm(cfg, self.policy, loader)
+        loader.require_scalars_read(*self._needs())
+        for each in algorithm.models.values() if cfg.enable_activation_checkpointing else ():
+            policy.checkpoint_activations(each)
+
+        engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(cfg.engine_options()))
+
+        def generate(prompts: list[list[int]], n: int, seed: int) -> Rollouts:
+            return engine.generate(prompts, **vars(replace(cfg.options(), n=n, seed=seed)))
+
+        return Trainer(
+            algorithm=algorithm,
+            generate=generate,
+            rewards=rewards,
+            reference=reference,
+            updater=_updater(cfg, algorithm),
+            settings=cfg.settings(),
+        )
+
+    def _encode(self, dataset: PromptSet) -> list[Example]:
+        """A call that is made and never run checks each prompt against the model."""
+        cfg, tokenizer = self.cfg, adapt_tokenizer(self.tokenizer)
+        prompts: Any = dataset.tokens
+        if isinstance(cfg.dataset, DatasetConfig):
+            prompts = dataset.for_tokenizer(tokenizer, cfg.dataset.chat)
+        with in_config_terms(dataset):
+            call = Call(self.policy, tokenizer, cfg.engine_options(), prompts, None, cfg.options())
+        self._vocab_size, self._context = call.model.vocab_size, call.model.context
+        rows = zip(dataset.prompts, call.request.prompts, dataset.columns, strict=True)
+        return [Example(*row, dataset.where(index)) for index, row in enumerate(rows)]
+
+    def _needs(self) -> tuple[int, int]:
+        """The vocabulary and the context that hold any sample."""
+        ids = min(max(adapt_tokenizer(self.tokenizer).ids()) + 1, self._vocab_size)
+        longest = max(len(example.tokens) for example in self.examples + self.held_out)
+        return ids, min(longest + self.cfg.max_generated_tokens, self._context)
+
+
+def _updater(cfg: TrainConfig, algorithm: Algorithm) -> Updater:
+    # The fused step is several times as fast, on a CPU too.
+    is_adam = cfg.optimizer[components.COMPONENT] in ("torch.optim.Adam", "torch.optim.AdamW")
+    fused = {"fused": True} if is_adam and not cfg.optimizer.get("foreach") else {}
+
+    def make_schedule(optimizer: Any) -> Any:
+        supplied = {"optimizer": optimizer, "num_training_steps": cfg.updates}
+        return cfg.lr_scheduler and components.build("lr_scheduler", cfg.lr_scheduler, **supplied)
+
+    return Updater(
+        algorithm.models,
+        lambda groups: components.build("optimizer", cfg.optimizer, params=groups, **fused),
+        group_options=cfg.group_options(),
+        make_schedule=make_schedule,
+        max_norm=cfg.clip_grad_norm,
+        fp32_copies=cfg.fp32_master_weights,
+    )

@@ -1,0 +1,85 @@
+"""A training run's prompts: those that it learns from, and those held out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollout.harness import components
+from rollout.harness.dataset import DatasetConfig, PromptSet, read_prompts
+from rollout.harness.tables import same_name
+from rollout.harness.train_schema import TrainConfig
+from rollout.models.tokenizers import TransformersTokenizer, adapt_tokenizer
+from rollout.train.judging import ID_ARGUMENTS, TEXT_ARGUMENTS, Reward
+
+
+def read(cfg: TrainConfig, tokenizer: Any) -> tuple[PromptSet, PromptSet]:
+    dataset, held = _read(cfg.dataset, tokenizer), cfg.eval
+    if not dataset.prompts:
+        raise ValueError(f"dataset: {dataset.source} holds no prompts")
+    if changes := {key: value for key in ("source", "split") if (value := getattr(held, key))}:
+        other = _read(_changed(cfg.dataset, changes), tokenizer)
+        if not other.prompts or other.prompts == dataset.prompts:  # a file has no splits
+            raise ValueError(f"eval: {changes} gives no prompts, or the very ones to train on")
+        return dataset, other[: held.limit]
+    total = len(dataset.prompts)
+    count = min(
+        int(held.holdout * total if held.holdout < 1 else held.holdout), held.limit or total
+    )
+    if count >= total:
+        raise ValueError(f"eval.holdout leaves none of the {total} prompts to train on")
+    return dataset[: total - count], dataset[total - count :]
+
+
+def fit_to_rewards(dataset: PromptSet, rewards: Sequence[Reward]) -> None:
+    """Spell columns as the rewards do, and refuse a row that one of them cannot use."""
+    wanted = [name for reward in rewards for name in reward.columns]
+    for index, row in enumerate(dataset.columns):
+        for name in wanted:
+            alike = [other for other in row if same_name(other, name)]
+            if name not in row and len(alike) == 1:
+                row[name] = row.pop(alike[0])
+        for name in set(row) & {*TEXT_ARGUMENTS, *ID_ARGUMENTS}:
+            raise ValueError(
+                f"{dataset.where(index)}: rewards get an argument {name!r}, so rename that column"
+            )
+        for reward in rewards:
+            reward.check_row(row, dataset.where(index))
+
+
+def _changed(config: Any, changes: dict[str, str]) -> Any:
+    if isinstance(config, DatasetConfig):
+        return replace(config, **changes, limit=None)
+    return [node | changes for node in config] if isinstance(config, list) else config | changes
+
+
+def _read(config: Any, tokenizer: Any) -> PromptSet:
+    if isinstance(config, DatasetConfig):
+        return read_prompts(config, with_columns=True)
+    adapted, result = adapt_tokenizer(tokenizer), PromptSet("dataset", [], [])
+    if isinstance(adapted, TransformersTokenizer):
+        tokenizer = _AsTorchtune(adapted)
+    for key, node in components.listed("dataset", config).items():
+        # Some read their rows only when asked, so one message covers both.
+        with components.blamed(key, node):
+            rows = components.resolve(key, node)(tokenizer=tokenizer, **components.arguments(node))
+            for number, row in enumerate(rows[i] for i in range(len(rows))):
+                result.tokens.append([int(token) for token in row["tokens"]])
+                result.prompts.append(adapted.decode(result.tokens[-1]))
+                result.columns.append(
+                    {k: row[k] for k in row if k not in ("tokens", "labels", "mask")}
+                )
+                result.places.append(f"row {number + 1}" + f" of {key}" * (key != "dataset"))
+    return result
+
+
+class _AsTorchtune:
+    """What torchtune's text datasets ask of a tokenizer."""
+
+    max_seq_len = None
+
+    def __init__(self, tokenizer: TransformersTokenizer) -> None:
+        self.tokenizer, self.eos_id = tokenizer, tokenizer.inner.eos_token_id
+
+    def encode(self, text: str, add_bos: bool = True, add_eos: bool = True) -> list[int]:
+        ids = self.tokenizer.encode(text)
+        return (ids if add_bos else ids[len(self.tokenizer.start) :]) + [self.eos_id] * add_eos

@@ -1,0 +1,82 @@
+"""The trained policy, in the format that transformers' ``from_pretrained`` reads."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torchtune import training
+from torchtune.models.convert_weights import tune_to_hf
+from torchtune.modules import TransformerDecoder, peft
+
+from rollout import hub
+from rollout.train import atomic
+
+# torchtune's checkpointer writes to output_dir/epoch_N, and a real N may hold the user's results.
+_DRAFT_EPOCH = "draft"
+
+
+def can_export(policy: nn.Module, checkpointer: Any) -> bool:
+    """A torchtune model does not know its transformers config, unless it was loaded from one."""
+    return (
+        not isinstance(policy, TransformerDecoder)
+        or isinstance(checkpointer, training.FullModelHFCheckpointer)
+        or hasattr(policy, "transformers_config")
+    )
+
+
+def export(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
+    """Adapters are merged into ``policy``, which cannot be trained afterwards."""
+    with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
+        source = None
+        if not isinstance(policy, TransformerDecoder):
+            if hasattr(policy, "merge_and_unload"):
+                policy.save_pretrained(draft / "adapter", save_embedding_layers=False)
+                policy = policy.merge_and_unload()
+            policy.save_pretrained(draft)
+            source = policy.name_or_path
+        elif isinstance(checkpointer, training.FullModelHFCheckpointer):
+            # This also copies the config and the tokenizer that lie beside the first weights.
+            checkpointer.save_checkpoint({training.MODEL_KEY: _merged(policy)}, _DRAFT_EPOCH)
+        elif config := copy.deepcopy(getattr(policy, "transformers_config", None)):
+            sizes = config.num_attention_heads, config.num_key_value_heads, config.hidden_size
+            _save_weights(tune_to_hf(_merged(policy), *sizes), draft)
+            config.save_pretrained(draft)
+            source = config.name_or_path
+        else:
+            _save_weights(_merged(policy), draft)
+        _record_dtype(draft / "config.json", policy)
+        if hasattr(tokenizer, "save_pretrained"):
+            tokenizer.save_pretrained(draft)
+        elif source:  # torchtune's tokenizers cannot save themselves
+            hub.tokenizer(source).save_pretrained(draft)
+
+
+def _merged(policy: nn.Module) -> dict[str, Tensor]:
+    weights = {name: weight.cpu() for name, weight in policy.state_dict().items()}
+    for layer in policy.modules():
+        if isinstance(layer, peft.LoRALinear | peft.DoRALinear):
+            scale = (
+                layer.scaling if isinstance(layer, peft.DoRALinear) else layer.alpha / layer.rank
+            )
+            return peft.get_merged_lora_ckpt(weights, rank=1, alpha=scale)
+    return weights
+
+
+def _save_weights(weights: dict[str, Tensor], folder: Path) -> None:
+    whole = {name: weight.contiguous() for name, weight in weights.items()}
+    save_file(whole, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _record_dtype(path: Path, policy: nn.Module) -> None:
+    """transformers loads in the config's dtype. A source's bf16 would round fp32 training away."""
+    if path.exists():
+        config = json.loads(path.read_bytes())
+        dtype = str(next(policy.parameters()).dtype).removeprefix("torch.")
+        config |= {
+            key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"
+        }
+        path.unlink()  # a copy keeps its source's permissions
+        path.write_text(json.dumps(config, indent=2))

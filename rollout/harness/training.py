@@ -1,0 +1,174 @@
+"""The training loop: steps, evaluations and checkpoints, until the run ends or is stopped."""
+
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torchtune.training
+from transformers import set_seed
+
+from rollout.harness import components, export, folder
+from rollout.harness.assembly import Assembly, Config, MakeAlgorithm
+from rollout.harness.cli import printable
+from rollout.harness.monitor import Monitor
+from rollout.harness.signals import Signals
+from rollout.harness.train_schema import FREE_KEYS, TrainConfig
+from rollout.train import checkpoint
+from rollout.train.checkpoint import Checkpoints, Progress
+from rollout.train.data import batch_at, derive_seed, fingerprint
+
+
+def train(cfg: Config, make_algorithm: MakeAlgorithm[Config]) -> None:
+    """Run ``cfg`` with the algorithm that ``make_algorithm(cfg, policy, loader)`` gives."""
+    _inspect(cfg)
+    parts = Assembly(cfg)
+    with folder.locked(cfg.folder), Signals().installed() as signals:
+        last = _inspect(cfg)  # again, now that no other run can be here
+        if not last:
+            (cfg.folder / "metrics.jsonl").touch()
+            cfg.save()
+        run = Run(cfg, parts, make_algorithm, last, signals)
+        with closing(run.monitor):
+            run.loop()
+            run.finish()
+
+
+class Run:
+    def __init__(
+        self,
+        cfg: TrainConfig,
+        parts: Assembly,
+        make_algorithm: MakeAlgorithm[Any],
+        last: Path | None,
+        signals: Signals,
+    ) -> None:
+        self.cfg, self.parts, self.signals, self.seed = cfg, parts, signals, int(cfg.seed or 0)
+        if cfg.cudnn_deterministic_mode is not None:
+            torchtune.training.set_seed(0, cfg.cudnn_deterministic_mode)
+        self._reseed("load")
+        self.trainer = parts.load(make_algorithm)
+        self.fingerprint = fingerprint(parts.examples)
+        self.step = self.saved_step = self._resume(last) if last else 0
+        self.is_whole = True  # false while the weights are between two steps
+        self._announce()
+        self.monitor = Monitor(cfg, self.step, parts.loader.device)
+
+    def loop(self) -> None:
+        cfg = self.cfg
+        try:
+            with self._profiler() as profiler:
+                while self.step < cfg.steps and not self._is_past_max_kl():
+                    if self.step == 0 or _is_due(self.step, cfg.eval.every_n_steps):
+                        self._evaluate()
+                    self._take_step()
+                    if _is_due(self.step, cfg.save_every_n_steps):
+                        self._save()
+                    if profiler:
+                        profiler.step()
+        finally:  # also after a signal or a failed reward
+            if self.is_whole:
+                self._save()
+        self._evaluate()
+
+    def finish(self) -> None:
+        cfg, parts = self.cfg, self.parts
+        export.export(parts.policy, parts.tokenizer, self._checkpointer, cfg.folder / "policy")
+        self.monitor.finish()
+        print(printable(f"The policy is in {cfg.folder / 'policy'}"))
+        if self._is_past_max_kl():
+            kl = self.monitor.metrics.rows[-1]["kl"]
+            print(f"Stopped at step {self.step}: its KL of {kl:.3g} is above max_kl={cfg.max_kl}")
+
+    def _take_step(self) -> None:
+        cfg, seed = self.cfg, self._reseed("step", self.step)
+        order = self.seed if cfg.shuffle else None
+        batch = batch_at(self.parts.examples, self.step, cfg.batch_size, order)
+        experience = self.trainer.collect(batch, cfg.n, seed, learn=True)
+        with self.signals.held():
+            self.is_whole = False
+            metrics = self.trainer.learn(experience, seed)
+            if (
+                self.step == 0
+            ):  # a state that cannot be saved must not wait for the first checkpoint
+                checkpoint.encode_optimizer(self.trainer.updater)
+            self.monitor.add_step(self.step + 1, metrics, experience)
+            self.step, self.is_whole = self.step + 1, True
+
+    def _evaluate(self) -> None:
+        """Always with the same random numbers, so that only the policy differs."""
+        done = [row["step"] for row in self.monitor.evaluations.rows]
+        if self.parts.held_out and self.step not in done:
+            seed = self._reseed("evaluate")
+            experience = self.trainer.collect(self.parts.held_out, 1, seed, learn=False)
+            self.monitor.add_evaluation(self.step, experience)
+
+    def _save(self) -> None:
+        if self.step > self.saved_step:
+            with self.signals.held():
+                self.saved_step = self.step  # a save that fails is not tried again
+                progress = Progress(self.step, self.seed, self.fingerprint)
+                keep = self.cfg.keep_checkpoints
+                _checkpoints(self.cfg).save(progress, self.trainer.updater, keep=keep)
+
+    def _resume(self, path: Path) -> int:
+        progress = checkpoint.read_progress(path)
+        if progress.prompts != self.fingerprint:
+            raise ValueError(f"cannot resume: the dataset's prompts are not those of {path}")
+        checkpoint.load(path, self.trainer.updater)
+        self.cfg.save()
+        print(printable(f"Resuming from {path}"))
+        return progress.step
+
+    def _is_past_max_kl(self) -> bool:
+        limit, rows = self.cfg.max_kl, self.monitor.metrics.rows
+        return limit is not None and bool(rows) and rows[-1]["kl"] > limit
+
+    def _reseed(self, *purpose: str | int) -> int:
+        """The global generators too, which a reward or an optimizer may draw from."""
+        seed = derive_seed(self.seed, *purpose)
+        set_seed(seed % 2**32)
+        return seed
+
+    def _profiler(self) -> Any:
+        if not (node := self.cfg.profiler_node()).get("enabled"):
+            return nullcontext()
+        return components.build("profiler", node, output_dir=str(self.cfg.folder / "profile"))[0]
+
+    @property
+    def _checkpointer(self) -> Any:
+        return self.parts.loader.checkpointers.get("checkpointer")
+
+    def _announce(self) -> None:
+        cfg, parts = self.cfg, self.parts
+        if ignored := cfg.without_effect():
+            print(f"These keys have no effect here: {', '.join(ignored)}")
+        if not export.can_export(parts.policy, self._checkpointer):
+            print(
+                "The policy has no transformers config, so it will be saved in torchtune's format"
+            )
+        trained = sum(weight.numel() for weight in self.trainer.updater.weights.values())
+        summary = (
+            f"{cfg.steps} steps of {cfg.batch_size} prompts x {cfg.n} samples, from "
+            f"{len(parts.examples)} prompts with {len(parts.held_out)} more held out. Training "
+            f"{trained:,} weights on {parts.loader.device}, {cfg.dtype}. Writing to {cfg.folder}"
+        )
+        print(printable(summary), flush=True)
+
+
+def _inspect(cfg: TrainConfig) -> Path | None:
+    """Refuse a folder that this run must not write to. Returns the checkpoint to resume from."""
+    results = [cfg.folder / name for name in ("metrics.jsonl", "checkpoints", "policy")]
+    folder.require_usable(*results, resume=cfg.resume_from_checkpoint)
+    if not (saved := _checkpoints(cfg).saved()):
+        return None
+    checkpoint.read_progress(saved[-1])
+    cfg.require_as_saved(free=FREE_KEYS)
+    return saved[-1]
+
+
+def _checkpoints(cfg: TrainConfig) -> Checkpoints:
+    return Checkpoints(cfg.folder / "checkpoints")
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,41 @@
+"""From rewards to advantages. ``mask [b, r]`` is true on sampled tokens, and the rest stay 0."""
+
+import torch
+from torch import Tensor
+
+# Rewards that differ by far less than this count as ties, so rounding is not learned from.
+GROUP_SPREAD_FLOOR = 1e-4
+
+
+def token_rewards(rewards: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
+    """``[b, r]``: each token pays its penalty, and a row's last sampled one gets its reward."""
+    is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return (rewards[:, None] * is_last - penalties).where(mask, 0)
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lmbda: float) -> Tensor:
+    """Generalised advantage estimates, ``[b, r]``. After a row's last token, the value is 0."""
+    advantages = torch.zeros_like(values)
+    running = next_value = values.new_zeros(len(values))
+    for t in reversed(range(values.shape[1])):
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        running = (delta + gamma * lmbda * running).where(mask[:, t], running)
+        next_value = values[:, t].where(mask[:, t], next_value)
+        advantages[:, t] = running
+    return advantages.where(mask, 0)
+
+
+def whiten(x: Tensor, mask: Tensor, *, keep_mean: bool = False) -> Tensor:
+    """``x`` with variance 1 over the sampled tokens, and with mean 0 unless ``keep_mean``."""
+    sampled = x[mask]
+    variance, mean = torch.var_mean(sampled, correction=int(len(sampled) > 1))
+    return ((x - mean) * (variance + 1e-8).rsqrt() + mean * keep_mean).where(mask, 0)
+
+
+def group_advantages(rewards: Tensor, n: int, *, scale: bool = True) -> Tensor:
+    """``[b]``: each reward against the ``n`` of its prompt. Equal rewards give exactly 0."""
+    groups = rewards.view(-1, n)
+    groups = groups - groups[:, :1]  # the mean of equal numbers may round, and that of zeros not
+    centred = groups - groups.mean(1, keepdim=True)
+    spread = groups.std(1, keepdim=True) + GROUP_SPREAD_FLOOR if scale else 1
+    return (centred / spread).flatten()

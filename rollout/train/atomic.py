@@ -1,0 +1,51 @@
+"""Files and folders that appear whole or not at all, even if the machine loses power."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_text(text, encoding="utf-8")
+    _sync(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """An empty folder to fill, which then takes the place of ``path``."""
+    draft = draft or path.with_name(f".{path.name}.new")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for each in (*draft.rglob("*"), draft):
+            _sync(each)
+        remove(path)
+        draft.rename(path)
+        _sync(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """It loses its name first, so that no half of it is taken for the whole."""
+    old = path.with_name(f".{path.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(old))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""PPO's two sources of values: a model of its own, or a head on the policy."""
+
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from rollout.models import adapt
+from rollout.result import Rollouts
+from rollout.train.scoring import head_values, score, score_with_head, values
+
+
+class Critic(Protocol):
+    module: nn.Module  # what it trains beside the policy
+
+    def values(self, out: Rollouts) -> Tensor:
+        """``[b, r]``, the value before each token."""
+
+    def logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
+        """The policy's logprobs as well."""
+
+
+class ValueModel:
+    def __init__(self, policy: nn.Module, model: nn.Module) -> None:
+        self.policy, self.module = policy, model
+
+    def values(self, out: Rollouts) -> Tensor:
+        return values(self.module, out)
+
+    def logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
+        return score(self.policy, out), self.values(out)
+
+
+class ValueHead:
+    """It reads the policy's last hidden state, so one forward serves both. It starts at 0."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        shadow = adapt(policy)
+        self.policy = policy
+        self.module: nn.Module = nn.Linear(shadow.hidden_size, 1, device=shadow.device)
+        for weight in self.module.parameters():
+            nn.init.zeros_(weight)
+
+    def values(self, out: Rollouts) -> Tensor:
+        return head_values(self.policy, self._read, out)
+
+    def logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
+        return score_with_head(self.policy, self._read, out)
+
+    def _read(self, hidden: Tensor) -> Tensor:
+        return self.module(hidden.float())[:, 0]

@@ -1,0 +1,134 @@
+"""Calls the reward functions, and trusts nothing that they return."""
+
+import copy
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from rollout.result import Rollouts
+from rollout.train.data import Example
+
+TEXT_ARGUMENTS = ("prompts", "completions")
+ID_ARGUMENTS = ("prompt_ids", "completion_ids")  # given only to a function that names them
+_EMPTY = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Sample:
+    example: Example
+    text: str
+    tokens: list[int]
+
+    def arguments(self) -> dict[str, Any]:
+        prompt = self.example.prompt
+        reply = [{"role": "assistant", "content": self.text}]  # to messages, as in TRL
+        own = (prompt, self.text if isinstance(prompt, str) else reply)
+        ids = (self.example.tokens, self.tokens)
+        names = TEXT_ARGUMENTS + ID_ARGUMENTS
+        return self.example.columns | dict(zip(names, own + ids, strict=True))
+
+    def __str__(self) -> str:
+        where, prompt = self.example.where, self.example.prompt
+        return f"the completion {self.text!r:.300} of the prompt {prompt!r:.300} ({where})"
+
+
+def samples_of(examples: Sequence[Example], out: Rollouts) -> list[Sample]:
+    rows = zip(out.prompt_index.tolist(), out.texts or (), out.completions, strict=True)
+    return [Sample(examples[index], text, tokens) for index, text, tokens in rows]
+
+
+class Reward:
+    def __init__(self, name: str, weight: float, function: Callable[..., Any]) -> None:
+        self.name, self.weight, self.function = name, weight, function
+        # A module's own signature says nothing.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        self.named = {
+            p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        }
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        # The dataset's columns that it asks for by name.
+        own = TEXT_ARGUMENTS + ID_ARGUMENTS
+        self.columns = [x for x in (*self.named, *getattr(function, "columns", ())) if x not in own]
+
+    def check_row(self, columns: Mapping[str, Any], where: str) -> None:
+        """Refuse a row of the dataset that lacks what the function needs."""
+        try:
+            for name in self.columns:
+                is_optional = name in self.named and self.named[name].default is not _EMPTY
+                if name not in columns and not is_optional:
+                    raise ValueError(
+                        f"there is no column {name!r}. Beside the prompt there are {list(columns)}."
+                    )
+            if check := getattr(self.function, "check_row", None):
+                check(columns)
+        except ValueError as error:
+            raise ValueError(f"{where}: for the reward {self.name}, {error}") from error
+
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        try:
+            result = self._call(samples)
+        except Exception as error:  # it is any code at all
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise ValueError(
+                f"the reward {self.name} raised {error!r} at {frame.filename}:{frame.lineno}, on "
+                f"{self._culprit(samples, error)}"
+            ) from error
+        result = _python(result)
+        if not isinstance(result, list | tuple) or len(result) != len(samples):
+            found = f"{len(result)} values" if isinstance(result, list | tuple) else repr(result)
+            raise ValueError(
+                f"the reward {self.name} must return a list of {len(samples)} numbers, one a "
+                f"sample, and returned {found:.200}. The first sample is {samples[0]}"
+            )
+        result = list(map(_python, result))
+        for value, sample in zip(result, samples, strict=True):
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise ValueError(
+                    f"the reward {self.name} must be a finite number, and is {value!r:.200} for "
+                    f"{sample}"
+                )
+        return list(map(float, result))
+
+    def _call(self, samples: Sequence[Sample]) -> Any:
+        rows = copy.deepcopy([sample.arguments() for sample in samples])  # it may write to them
+        names = [
+            name
+            for name in dict.fromkeys(name for row in rows for name in row)
+            if name in self.named or (self.takes_all and name not in ID_ARGUMENTS)
+        ]
+        return self.function(**{name: [row.get(name) for row in rows] for name in names})
+
+    def _culprit(self, samples: Sequence[Sample], error: Exception) -> str:
+        """Halve the batch for as long as one half fails in the same way."""
+        while len(samples) > 1:
+            halves = samples[: len(samples) // 2], samples[len(samples) // 2 :]
+            if not (failing := next((x for x in halves if self._fails(x, error)), None)):
+                return f"{len(samples)} samples together. The first is {samples[0]}"
+            samples = failing
+        return str(samples[0])
+
+    def _fails(self, samples: Sequence[Sample], error: Exception) -> bool:
+        try:
+            self._call(samples)
+        except Exception as again:
+            return type(again) is type(error)
+        return False
+
+
+def judge(rewards: Sequence[Reward], samples: Sequence[Sample]) -> dict[str, list[float]]:
+    """Each sample's weighted sum under ``reward``, and its parts under ``reward/NAME``."""
+    parts = [reward(samples) for reward in rewards]
+    totals = [
+        sum(reward.weight * x for reward, x in zip(rewards, row, strict=True))
+        for row in zip(*parts, strict=True)
+    ]
+    named = {f"reward/{reward.name}": part for reward, part in zip(rewards, parts, strict=True)}
+    return {"reward": totals, **named}
+
+
+def _python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,88 @@
+"""From gradients to new weights: clipping, the optimizer and its schedule."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class Updater:
+    """Trains the parameters of ``models`` that require gradients.
+
+    Args:
+        models: By name. A weight's name is its model's, a dot, and its own.
+        make_optimizer: From parameter groups, one a model, with that model's ``group_options``.
+        make_schedule: From the optimizer. It moves on at each update.
+        max_norm: Of all the gradients together.
+        fp32_copies: Sum gradients and update weights in fp32, and round the result for the model.
+            In bf16, an update under 0.2% of a weight is otherwise lost.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        make_optimizer: Callable[[list[dict[str, Any]]], Optimizer],
+        *,
+        group_options: Mapping[str, Mapping[str, Any]] | None = None,
+        make_schedule: Callable[[Optimizer], Any] | None = None,
+        max_norm: float | None = None,
+        fp32_copies: bool = False,
+    ) -> None:
+        self.weights: dict[str, Tensor] = {}  # what the optimizer steps
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        groups = []
+        weight: Tensor
+        for prefix, model in models.items():
+            group = []
+            for name, weight in model.named_parameters(prefix):
+                if not weight.requires_grad:
+                    continue
+                if fp32_copies and weight.dtype != torch.float32:
+                    self._copies.append((weight, nn.Parameter(weight.detach().float())))
+                    weight = self._copies[-1][1]
+                self.weights[name.replace("._checkpoint_wrapped_module", "")] = weight
+                group.append(weight)
+            groups.append({"params": group, **(group_options or {}).get(prefix, {})})
+        self.optimizer = make_optimizer(groups)
+        self.schedule = make_schedule(self.optimizer) if make_schedule else None
+        self.max_norm, self.updates = max_norm, 0
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        for weight, copy in self._copies:
+            if (grad := weight.grad) is not None:
+                copy.grad = grad.float() if copy.grad is None else copy.grad.add_(grad)
+                weight.grad = None
+
+    def update(self) -> dict[str, float]:
+        """Apply the gradients so far. Returns their norm before clipping, and the rate used."""
+        weights = [weight for weight in self.weights.values() if weight.grad is not None]
+        norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        if not norm.isfinite():
+            raise ValueError(
+                f"the gradient's norm is {float(norm)}, so the run has diverged. Try a lower "
+                "optimizer.lr, or smaller rewards."
+            )
+        if self.max_norm is not None and norm > self.max_norm:
+            nn.utils.clip_grads_with_norm_(weights, self.max_norm, norm)
+        rate = float(self.optimizer.param_groups[0]["lr"])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._advance(1)
+        return {"grad_norm": float(norm), "lr": rate}
+
+    def resume_at(self, updates: int) -> None:
+        """After ``weights`` have been loaded. The schedule is replayed, so it needs no state."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # no optimizer step
+            self._advance(updates)
+
+    @torch.no_grad()
+    def _advance(self, updates: int) -> None:
+        for weight, copy in self._copies:
+            weight.copy_(copy)
+        for _ in range(updates if self.schedule else 0):
+            self.schedule.step()  # type: ignore[union-attr]
+        self.updates += updates

@@ -1,5 +1,7 @@
 """The training loop: steps, evaluations and checkpoints, until the run ends or is stopped."""
 
+import ctypes
+import platform
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -50,6 +52,8 @@ class Run:
         self.fingerprint = fingerprint(parts.examples)
         self.step = self.saved_step = self._resume(last) if last else 0
         self.is_whole = True  # false while the weights are between two steps
+        if parts.loader.device.type == "cpu":
+            _keep_freed_memory()
         self._announce()
         self.monitor = Monitor(cfg, self.step, parts.loader.device)
 
@@ -168,6 +172,14 @@ def _inspect(cfg: TrainConfig) -> Path | None:
 
 def _checkpoints(cfg: TrainConfig) -> Checkpoints:
     return Checkpoints(cfg.folder / "checkpoints")
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, so each step would fault gigabytes in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def _is_due(step: int, every: int | None) -> bool:

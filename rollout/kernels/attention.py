@@ -37,17 +37,24 @@ def masked_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask:
 
     Returns ``[b, h, c, d]``. Every query must see at least one key.
     """
-    b, h, c, d = q.shape
-    kv = k.shape[1]
-    # A group's query heads become rows, so that keys and values are never expanded.
-    q = q.reshape(b, kv, -1, d)
+    h, c, kv = q.shape[1], q.shape[2], k.shape[1]
     mask = mask[:, None] if c == 1 else mask.repeat(1, h // kv, 1)[:, None]
+    return grouped_attention(spec, q, k, v, mask)
+
+
+def grouped_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """``masked_attention``, with a boolean or additive mask that is ``[..., h / kv * c, s]``.
+
+    A group's query heads become rows, so that keys and values are never expanded.
+    """
+    shape, q = q.shape, q.reshape(*k.shape[:2], -1, q.shape[3])
     if spec.softcap is None:
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=spec.scale)
     else:
         scores = (q.float() @ k.float().mT * (spec.scale / spec.softcap)).tanh() * spec.softcap
-        out = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(v.dtype) @ v
-    return out.reshape(b, h, c, d)
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        out = scores.softmax(-1).to(v.dtype) @ v
+    return out.reshape(shape)
 
 
 def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -57,9 +64,18 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
     """
     c, s = q.shape[1], k.shape[1]
     if c == s <= (spec.window or s) and spec.softcap is None:
-        return F.scaled_dot_product_attention(
-            q[None], k[None], v[None], is_causal=True, scale=spec.scale, enable_gqa=len(q) != len(k)
-        )[0].transpose(0, 1)
+        return (
+            F.scaled_dot_product_attention(
+                q[None],
+                k[None],
+                v[None],
+                is_causal=True,
+                scale=spec.scale,
+                enable_gqa=len(q) != len(k),
+            )
+            .squeeze(0)
+            .transpose(0, 1)
+        )
     # This path needs a mask, so it takes a block of queries at a time, and saves none for backward.
     attend = (
         partial(checkpoint, _block, use_reentrant=False)
@@ -80,4 +96,4 @@ def _block(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     mask = torch.ones(c, seen, dtype=torch.bool, device=q.device)
     mask = mask.tril_(seen - c).triu_(seen - c - window + 1)
     out = masked_attention(spec, q[None], k[None, :, -seen:], v[None, :, -seen:], mask[None])
-    return out[0].transpose(0, 1)
+    return out.squeeze(0).transpose(0, 1)

@@ -35,7 +35,9 @@ class Router:
         """``q [1, h, t, d]`` and ``k, v [1, kv, t, d]`` give ``[1, t, h, d]``."""
         self.layers_run.append(spec.layer)
         # Under autocast, rotary embeddings promote q and k to fp32.
-        return self.attend(spec, q[0].to(v.dtype), k[0].to(v.dtype), v[0])[None]
+        q, k = q.to(v.dtype), k.to(v.dtype)
+        # Indexing's backward pass would copy, and that of squeeze does not.
+        return self.attend(spec, q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
 
 
 class Adapter(ABC):
@@ -92,7 +94,7 @@ class Adapter(ABC):
 
         def to_logits(hidden: Tensor) -> Tensor:
             with self._head_reads(lambda _: hidden[None]):
-                return self._run(batch.tokens[None, :1], batch.positions[None, :1])[0]
+                return self._run(batch.tokens[None, :1], batch.positions[None, :1]).squeeze(0)
 
         self._forward(batch, attend, capture)
         del self.layers[:]

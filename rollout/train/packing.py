@@ -11,16 +11,19 @@ its gradient is that of the separate sequences.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.attention import AttentionSpec, causal_attention, masked_attention
+from rollout.kernels.attention import AttentionSpec, causal_attention, grouped_attention
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.
 QUERIES_PER_BLOCK = 96
+# A sequence that adds more than this gets no stored mask, which would grow with its square.
+QUERIES_PER_MASK = 256
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,23 @@ class _Block:
     keys: Tensor  # [s], ending with the queries themselves
     mask: Tensor | None  # [c, s]. Without one, the keys are a single path
     positions: Tensor  # [s]
+    _biases: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if (mask := self.mask) is None:
+        if self.mask is None:
             return causal_attention(spec, q, k, v)
-        if spec.window is not None:
-            mask = mask & (self.positions[-self.queries :, None] - self.positions < spec.window)
-        return masked_attention(spec, q[None], k[None], v[None], mask[None])[0].transpose(0, 1)
+        # The backward pass keeps each layer's bias, so layers share them.
+        if (key := (spec.window, len(q) // len(k), q.dtype)) not in self._biases:
+            distance = self.positions[-self.queries :, None] - self.positions
+            mask = self.mask if spec.window is None else self.mask & (distance < spec.window)
+            self._biases[key] = (
+                q.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf).repeat(key[1], 1)
+            )
+        return (
+            grouped_attention(spec, q[None], k[None], v[None], self._biases[key])
+            .squeeze(0)
+            .transpose(0, 1)
+        )
 
 
 class Packing:
@@ -75,7 +88,7 @@ class Packing:
     def _block(self, tails: list[tuple[np.ndarray, int]]) -> _Block:
         paths, counts = zip(*tails, strict=True)
         keys, device, mask = np.unique(np.concatenate(paths)), self.tokens.device, None
-        if len(tails) > 1:
+        if len(tails) > 1 or counts[0] <= min(QUERIES_PER_MASK, len(keys) - 1):
             on_path = np.repeat([np.isin(keys, path) for path in paths], counts, axis=0)
             mask = torch.tensor(on_path & (keys <= keys[-sum(counts) :, None]), device=device)
         index = torch.tensor(keys, device=device)

@@ -18,6 +18,11 @@ def logits(model, ids):
     return model(tokens)[0].float()
 
 
+def final_value(model, ids):
+    """The one output of a value or reward model at the last of ``ids``."""
+    return logits(model, ids).flatten()[-1]
+
+
 def distributions(model, prompt, completion, temperature=1.0):
     """``[len(completion), v]``: the log-distribution before each token of the completion."""
     return (logits(model, prompt + completion[:-1])[len(prompt) - 1 :] / temperature).log_softmax(

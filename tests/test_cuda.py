@@ -7,6 +7,7 @@ import rollout
 from rollout.noise import gumbel
 from tests import oracle, tiny
 from tests.models.test_transformers import SETTINGS
+from tests.train.test_checkpoint import assert_resumes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 PROMPTS = tiny.prompts(13, 2, 40)
@@ -27,6 +28,21 @@ def test_logprobs_match_the_oracle_and_tokens_match_the_cpus(model_type, layout)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_close_to_fp32_as_the_models_own_forward(layout, dtype):
     oracle.assert_half_precision_holds(tiny.wide_llama().cuda(), dtype, layout)
+
+
+def test_gradients_with_shared_prompts_are_the_cpus():
+    found = []
+    for device in ("cpu", "cuda"):
+        model, critic = tiny.llama().to(device), tiny.scalar("token").to(device)
+        out = rollout.generate(model, PROMPTS, **OPTIONS)
+        (rollout.score(model, out) * rollout.values(critic, out)).mean().backward()
+        found.append([p.grad.cpu() for p in (*model.parameters(), *critic.parameters())])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["fused", "nadam"])
+def test_an_optimizer_resumes(optimizer, tmp_path):
+    assert_resumes(tmp_path, optimizer, torch.bfloat16, "cuda", fp32_copies=True)
 
 
 def test_the_noise_is_the_cpus():

@@ -44,6 +44,12 @@ def rank_main(rank, rendezvous, library):
         for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, expected.grad, atol=1e-4, rtol=1e-4)
 
+    alone, critic = tiny.scalar("token"), DistributedDataParallel(tiny.scalar("token"))
+    (rollout.values(alone, out).sum() / 2).backward()
+    rollout.values(critic, out[[[0, 1, 2], []][rank]]).sum().backward()
+    for ours, expected in zip(critic.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad, atol=1e-4, rtol=1e-4)
+
     with pytest.raises(ValueError, match="sharded"):
         rollout.Engine(fully_shard(tiny.llama(library), mesh=dist.init_device_mesh("cpu", (2,))))
     with pytest.raises(ValueError, match="replicate"):

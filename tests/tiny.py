@@ -6,7 +6,13 @@ import random
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    PreTrainedTokenizerFast,
+)
 
 VOCAB, CONTEXT = 101, 128
 BOS, EOS, BYTE_VOCAB = 256, 257, 258  # of byte_tokenizer
@@ -31,7 +37,7 @@ def wide_llama(library="transformers"):
     return llama(library, vocab=300, width=192)
 
 
-def hf(model_type, *, attention=None, **overrides):
+def hf(model_type, *, attention=None, auto=AutoModelForCausalLM, **overrides):
     sizes = {
         "vocab_size": VOCAB,
         "hidden_size": 32,
@@ -50,7 +56,7 @@ def hf(model_type, *, attention=None, **overrides):
     config = AutoConfig.for_model(
         model_type, **{key: value for key, value in sizes.items() if key in known} | overrides
     )
-    return randomize(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+    return randomize(auto.from_config(config, attn_implementation=attention))
 
 
 def tune(family, *, lora=False, **overrides):
@@ -71,6 +77,21 @@ def tune(family, *, lora=False, **overrides):
         sizes |= {"lora_attn_modules": ["q_proj", "v_proj", "output_proj"], "lora_rank": 4}
         sizes |= {"lora_alpha": 2, "apply_lora_to_mlp": True}
     return randomize(getattr(builders, "lora_" * lora + family)(**sizes | overrides))
+
+
+def scalar(kind, vocab=VOCAB):
+    """A value or reward model."""
+    if kind == "torchtune":
+        model = tune("mistral", vocab_size=vocab)
+        model.output = torch.nn.Linear(32, 1, bias=False)
+        return randomize(model, seed=1)
+    auto = (
+        AutoModelForSequenceClassification
+        if kind == "sequence"
+        else AutoModelForTokenClassification
+    )
+    model = hf("gpt2" if kind == "gpt2" else "llama", auto=auto, num_labels=1, vocab_size=vocab)
+    return randomize(model, seed=1)
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ loss:
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 5e-5
+  lr: 1e-4
   weight_decay: 0.0
 clip_grad_norm: 1.0
 gradient_accumulation_steps: 1

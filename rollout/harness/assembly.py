@@ -28,6 +28,8 @@ class Assembly:
 
     def __init__(self, cfg: TrainConfig) -> None:
         self.cfg, self.loader = cfg, Loader(cfg.device, cfg.dtype, cfg.folder)
+        # A trial on one small layer, so that a bad value does not wait for the models to load.
+        _updater(cfg, {"policy": nn.Linear(2, 2, bias=False, device=self.loader.device)})
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
         self._datasets = examples.read(cfg, self.tokenizer)
 
@@ -56,7 +58,7 @@ class Assembly:
             generate=generate,
             rewards=rewards,
             reference=reference,
-            updater=_updater(cfg, algorithm),
+            updater=_updater(cfg, algorithm.models),
             settings=cfg.settings(),
         )
 
@@ -79,7 +81,7 @@ class Assembly:
         return ids, min(longest + self.cfg.max_generated_tokens, self._context)
 
 
-def _updater(cfg: TrainConfig, algorithm: Algorithm) -> Updater:
+def _updater(cfg: TrainConfig, models: dict[str, nn.Module]) -> Updater:
     # The fused step is several times as fast, on a CPU too.
     is_adam = cfg.optimizer[components.COMPONENT] in ("torch.optim.Adam", "torch.optim.AdamW")
     fused = {"fused": True} if is_adam and not cfg.optimizer.get("foreach") else {}
@@ -89,7 +91,7 @@ def _updater(cfg: TrainConfig, algorithm: Algorithm) -> Updater:
         return cfg.lr_scheduler and components.build("lr_scheduler", cfg.lr_scheduler, **supplied)
 
     return Updater(
-        algorithm.models,
+        models,
         lambda groups: components.build("optimizer", cfg.optimizer, params=groups, **fused),
         group_options=cfg.group_options(),
         make_schedule=make_schedule,

@@ -12,8 +12,9 @@ from rollout.harness.config import RunConfig, as_literal
 class Logger:
     def __init__(self, node: components.Node | None, config: RunConfig) -> None:
         node = node or {components.COMPONENT: "torchtune.training.metric_logging.DiskLogger"}
-        self._inner = components.build("metric_logger", node, log_dir=str(config.folder / "logs"))
-        self._is_text, self._is_open = isinstance(self._inner, DiskLogger | StdoutLogger), True
+        folder = str(config.folder.absolute() / "logs")  # wandb writes from another process
+        self._inner = components.build("metric_logger", node, log_dir=folder)
+        self._is_text = isinstance(self._inner, DiskLogger | StdoutLogger)
         if not self._is_text:  # those two would only save the config a second time
             self._inner.log_config(as_literal(config.saved_form))
 
@@ -32,6 +33,6 @@ class Logger:
                 self._inner.log_dict({f"{name}/{k}": repr(v) for k, v in row.items()}, step)
 
     def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._inner.close()
+        # It is let go now: a WandBLogger that is collected later would end the next run.
+        if (inner := vars(self).pop("_inner", None)) is not None:
+            inner.close()

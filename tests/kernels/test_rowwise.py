@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("numba")
-from rollout.kernels.rowwise_cpu import rms_norm, swiglu
+from rollout.kernels.rowwise_cpu import RMSNorm, SwiGLU, rms_norm, swiglu
 
 
 def inputs(shape):
@@ -21,6 +21,19 @@ def test_each_kernel_equals_its_twin(shape):
     for x, y in zip(inputs(shape), inputs(shape), strict=True):
         torch.testing.assert_close(rms_norm(x, weight, 0.1), F.rms_norm(x, shape[-1:], weight, 0.1))
         torch.testing.assert_close(swiglu(x, y), F.silu(x) * y)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 37), (1, 3, 5, 64), (300, 576)])
+def test_each_backward_kernel_equals_its_twins(shape):
+    weight = torch.randn(shape[-1], requires_grad=True)
+    for x, y, grad in zip(inputs(shape), inputs(shape), inputs(shape), strict=True):
+        x, y = x.requires_grad_(), y.requires_grad_()
+        for ours, twin, leaves in (
+            (RMSNorm.apply(x, weight, 0.1), F.rms_norm(x, shape[-1:], weight, 0.1), (x, weight)),
+            (SwiGLU.apply(x, y), F.silu(x) * y, (x, y)),
+        ):
+            found, wanted = (torch.autograd.grad(z, leaves, grad) for z in (ours, twin))
+            torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)
 
 
 def test_extremes_and_nan_come_through():

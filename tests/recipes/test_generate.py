@@ -21,15 +21,6 @@ TUNE = [str(Path(sys.executable).with_name("tune")), "run", "rollout/recipes/gen
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, tokenizer):
-    """A tiny model, saved as one from the hub is."""
-    path = tmp_path_factory.mktemp("model")
-    tiny.llama(vocab=tiny.BYTE_VOCAB).save_pretrained(path)
-    tokenizer.save_pretrained(path)
-    return path
-
-
 @pytest.fixture
 def arguments(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,66 @@
+# Qwen2.5 1.5B on GSM8K, sized for one 80 GB GPU.
+# Its models have been built on the meta device. It has not been run on a GPU, or tuned.
+#
+#   tune download Qwen/Qwen2.5-1.5B-Instruct --output-dir /tmp/Qwen2.5-1.5B-Instruct
+#   tune run rollout/recipes/grpo --config qwen2_5/grpo
+
+policy_model:
+  _component_: torchtune.models.qwen2_5.qwen2_5_1_5b_instruct
+
+checkpointer:
+  _component_: torchtune.training.FullModelHFCheckpointer
+  checkpoint_dir: /tmp/Qwen2.5-1.5B-Instruct
+  checkpoint_files: [model.safetensors]
+  model_type: QWEN2
+
+tokenizer:
+  _component_: rollout.hub.tokenizer
+  name: ${checkpointer.checkpoint_dir}
+
+dataset:
+  source: openai/gsm8k
+  name: main
+  column: question
+  chat: true
+
+rewards:
+  - _component_: rollout.rewards.exact_answer
+
+seed: 0
+max_steps: 500
+max_generated_tokens: 512
+temperature: 1.0
+batch_size: 32  # prompts a step
+n: 8  # samples a prompt
+ppo_batch_size: 128  # samples an update
+gradient_accumulation_steps: 4
+
+kl_coeff: 0.0  # so no reference is loaded
+epsilon: 0.2
+loss_normalisation: token
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-6
+  weight_decay: 0.0
+lr_scheduler:
+  _component_: torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup
+  num_warmup_steps: 20
+clip_grad_norm: 1.0
+
+eval:
+  split: test
+  limit: 256
+  every_n_steps: 25
+
+device: cuda
+dtype: bf16
+fp32_master_weights: true
+enable_activation_checkpointing: true
+
+output_dir: null  # a new, dated folder under outputs/
+resume_from_checkpoint: false
+save_every_n_steps: 25
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger

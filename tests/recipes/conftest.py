@@ -1,0 +1,88 @@
+import json
+from pathlib import Path
+
+import pytest
+from rollout.recipes import grpo, ppo
+from safetensors.torch import load_file
+
+from rollout.harness import cli
+from tests import tiny
+from tests.recipes import toy
+
+LETTERS, DIGITS = "abcdefghijklmnopqrstuvwxyz", "0123456789"
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, tokenizer):
+    """A tiny model, saved as one from the hub is."""
+    path = tmp_path_factory.mktemp("model")
+    tiny.llama(vocab=tiny.BYTE_VOCAB).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(params=["ppo", "grpo"])
+def recipe(request):
+    return request.param
+
+
+class Runner:
+    """A bundled config, on the tiny model and a small dataset."""
+
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys = folder, capsys
+
+    def arguments(self, recipe, *overrides):
+        keys = (
+            f"policy_model.name={self.folder} dataset.source=data.jsonl output_dir=out device=cpu "
+            "max_steps=4 max_generated_tokens=6 optimizer.lr=1e-3 eval.holdout=0 "
+            "eval.every_n_steps=null batch_size=4 n=2 ppo_batch_size=4"
+        )
+        defaults = [*keys.split(), rewards("noisy"), f"stop_token_ids={list(range(100, 140))}"]
+        return ["--config", f"smollm2/{recipe}", *defaults, *overrides]
+
+    def __call__(self, recipe, *overrides):
+        self.command(recipe, self.arguments(recipe, *overrides))
+
+    def command(self, recipe, arguments):
+        toy.calls, module = 0, {"ppo": ppo, "grpo": grpo}[recipe]
+        toy.SEEN.clear()
+        cli.run(getattr(module, recipe), module.Config, arguments)
+
+    def fails(self, recipe, *overrides, status=1):
+        """Run, and return the one message that the run stops with."""
+        self.capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            self(recipe, *overrides)
+        assert stop.value.code == status
+        return self.capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.fixture
+def train(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"prompt": start + end, "letters": letters}
+        for start in ("", "Now, ", "a</s>b ")
+        for end, letters in (("a word?", LETTERS), ("a number:", DIGITS))
+    ]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return Runner(folder, capsys)
+
+
+def rewards(*names):
+    return f"rewards=[{', '.join(f'{{_component_: tests.recipes.toy.{x}}}' for x in names)}]"
+
+
+def history(output="out", name="metrics"):
+    """Its rows, timings aside."""
+    rows = map(json.loads, Path(output, f"{name}.jsonl").read_text().splitlines())
+    return [{key: x for key, x in row.items() if "second" not in key} for row in rows]
+
+
+def last_checkpoint(output="out"):
+    return max(Path(output, "checkpoints").glob("step_*"))
+
+
+def weights(output="out"):
+    return load_file(last_checkpoint(output) / "weights.safetensors")

@@ -1,0 +1,49 @@
+"""Components for training runs on a tiny model."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import torch
+
+calls = 0
+SEEN = []
+
+
+def wanted(*, completions, letters, **_):
+    """The share of a completion that is made of its row's ``letters``."""
+    pairs = zip(completions, letters, strict=True)
+    return [sum(c in allowed for c in text) / max(4, len(text)) for text, allowed in pairs]
+
+
+def noisy(*, completion_ids):
+    """It draws from the global generators, as a user's code may."""
+    return [sum(ids) % 7 + random.random() + torch.rand(()).item() for ids in completion_ids]
+
+
+def spy(*, prompts, completions, prompt_ids, completion_ids, **columns):
+    SEEN.append({"prompts": prompts, "ids": prompt_ids, "tokens": completion_ids, **columns})
+    return [float(sum(ids) % 5) for ids in completion_ids]
+
+
+def trouble(*, completions):
+    """0, until the call that the environment names."""
+    global calls
+    calls += 1
+    kind, _, when = os.environ.get("TROUBLE", "").partition(" ")
+    if when and calls >= int(when):
+        if kind.startswith("SIG"):
+            signal.raise_signal(getattr(signal, kind))
+        return {"nan": [torch.nan] * len(completions), "short": [0]}[kind]
+    return [0] * len(completions)
+
+
+def sleep_at(*, completions, call):
+    """Tell a waiting test that the run has come this far, and wait to be killed."""
+    global calls
+    calls += 1
+    if calls == call:
+        Path("reached").touch()
+        signal.pause()
+    return [0] * len(completions)

@@ -1,0 +1,96 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from rollout import hub, rewards
+from tests import oracle, tiny
+
+PROMPTS, COMPLETIONS = ["The film", "I", "A much longer prompt"], [" was good", "", " ends here"]
+
+
+@pytest.mark.parametrize(
+    ("completion", "cell", "expected"),
+    [
+        ("So 9 * 2 = 18.\n#### 18", "9 * 2 = <<9*2=18>>18\n#### 18", 1),
+        ("She makes $18.00 a day.", "#### 18", 1),
+        ("The total is 1,234,567.", "#### 1234567", 1),
+        ("It is 1200", "#### 1,200", 1),
+        ("#### 18\nThat took 3 steps.", 18, 1),
+        ("#### Step 1\nWe get 18", " 18 ", 1),
+        (r"So \boxed{\frac{1}{2}} of 10", 0.5, 1),
+        ("It is **-3**", "-3", 1),
+        ("From pages 10-3", "3", 1),
+        ("About 25% of them", "25%", 1),
+        ("The values are 3,4", "4", 1),
+        ("#### Paris.", "paris", 1),
+        ("It is -3", "3", 0),
+        ("It is 180", "#### 18", 0),
+        ("It is 1.8", "#### 8", 0),
+        ("18, or rather 19", "#### 18", 0),
+        ("#### 17\n18", "#### 18", 0),
+        ("It is 1/0", "1", 0),
+        ("", "#### 0", 0),
+        ("Not Paris", "Paris", 0),
+    ],
+)
+def test_exact_answer(completion, cell, expected):
+    as_messages = [{"role": "assistant", "content": completion}]
+    found = rewards.exact_answer("gold")(completions=[completion, as_messages], gold=[cell] * 2)
+    assert found == [expected] * 2
+
+
+def save_classifier(folder, tokenizer, model_type="llama", **settings):
+    auto = AutoModelForSequenceClassification
+    model = tiny.hf(model_type, auto=auto, vocab_size=tiny.BYTE_VOCAB, **settings)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "pad_id"), [("bert", 0), ("llama", None), ("llama", 5), ("llama", tiny.EOS)]
+)
+def test_a_classifier_scores_each_text_as_it_would_alone(tmp_path, tokenizer, model_type, pad_id):
+    labels = {0: "NEGATIVE", 1: "POSITIVE"}
+    model = save_classifier(tmp_path, tokenizer, model_type, pad_token_id=pad_id, id2label=labels)
+    reward = rewards.classifier(str(tmp_path), "positive", chat=False)
+    expected = [
+        model(torch.tensor([tokenizer.encode(a + b)])).logits.softmax(-1)[0, 1].item()
+        for a, b in zip(PROMPTS, COMPLETIONS, strict=True)
+    ]
+    assert reward(prompts=PROMPTS, completions=COMPLETIONS) == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(ValueError, match="label must be one of NEGATIVE, POSITIVE, not None"):
+        rewards.classifier(str(tmp_path))
+
+
+def test_a_chat_reward_model_reads_its_template_and_keeps_the_end(tmp_path, tokenizer):
+    model = save_classifier(tmp_path, tokenizer, num_labels=1)
+    found = rewards.classifier(str(tmp_path))(prompts=["Hi", "x" * 500], completions=["Yo"] * 2)
+    for reward, prompt in zip(found, ["Hi", "x" * 500], strict=True):
+        text = f"<s>user: {prompt}</s>assistant: Yo</s>"
+        ids = tokenizer.encode(text, add_special_tokens=False)[-tiny.CONTEXT :]
+        assert reward == pytest.approx(oracle.final_value(model, ids).item(), abs=1e-5)
+
+
+def test_a_language_model_is_no_reward_but_may_start_a_value_model(tmp_path, tokenizer):
+    tiny.llama().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"not a whole classifier: it has no score\.weight"):
+        rewards.classifier(str(tmp_path))
+    with pytest.raises(ValueError, match="untrained"):
+        rewards.reward_model(hub.value_model(str(tmp_path)))
+
+
+@pytest.mark.parametrize("kind", ["torchtune", "token"])
+def test_a_reward_model_is_read_at_each_rows_last_token(kind):
+    model, prompts, completions = (
+        tiny.scalar(kind),
+        tiny.prompts(9, 9, 2),
+        [[0], [4, 0, 0], [5] * 7],
+    )
+    expected = [
+        oracle.final_value(model, a + b).item() for a, b in zip(prompts, completions, strict=True)
+    ]
+    for size in (None, 2):
+        found = rewards.reward_model(model, size)(prompt_ids=prompts, completion_ids=completions)
+        assert found == pytest.approx(expected, abs=1e-5)

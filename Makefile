@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test benchmark
+.PHONY: demo ppo grpo test benchmark benchmark-training
 
 demo: .venv/.base
 	$(BIN)/tune run rollout/recipes/generate --config smollm2/generate $(ARGS)
+
+ppo grpo: .venv/.base
+	$(BIN)/tune run rollout/recipes/$@ --config smollm2/$@ $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -15,6 +18,9 @@ test: .venv/.dev
 
 benchmark: .venv/.bench
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
+
+benchmark-training: .venv/.bench
+	$(BIN)/python -m benchmarks.training $(DATA) $(ARGS)
 
 .venv/.base: pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time, this takes a few minutes."

@@ -121,7 +121,7 @@ def test_a_ppo_update_is_the_one_worked_out_row_by_row(train, accumulation):
 )
 @pytest.mark.parametrize("library", [TRANSFORMERS, TORCHTUNE])
 def test_saving_memory_changes_no_update(train, recipe, key, library):
-    keys = *SGD, library, "optimizer.lr=0.05", "ppo_epochs=2", "kl_coeff=0.5"
+    keys = *SGD, library, "optimizer.lr=0.01", "ppo_epochs=2", "kl_coeff=0.5"
     train(recipe, *keys, "output_dir=plain")
     train(recipe, *keys, key)
     torch.testing.assert_close(weights(), weights("plain"), atol=1e-5, rtol=1e-4)

@@ -17,7 +17,7 @@ class Budget:
     copy_weights: bool  # whether packed copies of the weights have room
 
 
-def plan_budget(model: Adapter, options: EngineOptions) -> Budget:
+def plan_budget(model: Adapter, options: EngineOptions, halves: int = 1) -> Budget:
     """The caller's limits, with defaults from the device's total memory and the model's size.
 
     Free memory would suit better, but it varies between runs, and with it would the rounding.
@@ -27,6 +27,7 @@ def plan_budget(model: Adapter, options: EngineOptions) -> Budget:
     token_bytes = 2 * len(model.layers) * model.kv_width * model.dtype.itemsize
     # The sampler holds about eight fp32 copies of a step's logits.
     rows = min(max(spare // 16 // (32 * model.vocab_size), 1), 128 if on_cpu else 512)
+    rows = max(rows // halves, 1)  # with guidance, a row is two sequences
     copy_bytes = model.weight_bytes * 4 // model.dtype.itemsize  # they may be packed as fp32
     return Budget(
         rows=options.max_batch_size or rows,

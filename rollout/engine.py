@@ -1,6 +1,6 @@
 """``Engine`` and ``generate``: the public way into the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from rollout.loop import Call
 from rollout.models import adapt
 from rollout.models.tokenizers import Tokenizer, adapt_tokenizer
+from rollout.modes import Modes
 from rollout.options import EngineOptions, LogitsProcessor, Options
 from rollout.prompts import Prompts
 from rollout.result import Rollouts
+from rollout.streaming import Event, events
 
 
 class Engine:
@@ -26,6 +28,10 @@ class Engine:
         max_batch_size: The most sequences held at once. It may be below ``n``.
         max_cache_tokens: The most cached tokens held at once. Both limits default to what the
             device's total memory and the model's size allow.
+        compile: Compile the decode step, in the padded layout. A GPU replays it as a CUDA graph.
+        draft: For speculation: a smaller model with the same vocabulary, or ``"lookup"`` to draft
+            from a row's own text and its prompt's other samples. It never changes the result.
+        draft_tokens: The most tokens drafted for a row in one step.
     """
 
     def __init__(
@@ -36,11 +42,16 @@ class Engine:
         layout: str = "auto",
         max_batch_size: int | None = None,
         max_cache_tokens: int | None = None,
+        compile: bool = False,
+        draft: nn.Module | str | None = None,
+        draft_tokens: int = 4,
     ) -> None:
-        self._options = EngineOptions(layout, max_batch_size, max_cache_tokens)
+        self._options = EngineOptions(
+            layout, max_batch_size, max_cache_tokens, compile, draft, draft_tokens
+        )
         self._model, self._tokenizer = model, tokenizer
         # Each call adapts both as they are then. This refuses them before the first training step.
-        adapt(model)
+        Modes(model, adapt(model), self._options)
         self._adapt_tokenizer()
 
     def generate(
@@ -60,6 +71,8 @@ class Engine:
         pad_id: int | None = None,
         seed: int | Sequence[int] | None = None,
         logits_processors: Sequence[LogitsProcessor] | None = None,
+        guidance_scale: float = 1.0,
+        negative_prompts: Prompts | None = None,
         return_logits: bool = False,
         progress: bool = False,
     ) -> Rollouts:
@@ -80,6 +93,9 @@ class Engine:
             seed: One number, or one a prompt; ``s`` stands for ``s * 2**32 + i``. By default it is
                 drawn from torch's global generator and mixed with the process's rank.
             logits_processors: Pure callables ``(rows, logits) -> logits``, run before temperature.
+            guidance_scale: Sample from ``negative + guidance_scale * (prompt - negative)``, in
+                log-probabilities. ``logprobs`` stays the unguided policy's.
+            negative_prompts: One a prompt. Each defaults to its prompt's last token.
             return_logits: Also keep the model's raw ``[b, r, v]`` logits.
             progress: Show a progress bar.
         """
@@ -96,12 +112,35 @@ class Engine:
             pad_id=pad_id,
             seed=seed,
             logits_processors=logits_processors,
+            guidance_scale=guidance_scale,
+            negative_prompts=negative_prompts,
             return_logits=return_logits,
         )
+        call = self._call(prompts, attention_mask, options)
+        with closing(call.watched_steps(progress=progress)) as steps:
+            return call.collect([row for rows in steps for row in rows if row.finish_reason])
+
+    def stream(
+        self,
+        prompts: Prompts,
+        *,
+        attention_mask: Tensor | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Generator[Event, None, None]:
+        """``generate``, as one event for each token as it is sampled. Rows are interleaved.
+
+        An event has ``index`` (the row), ``token``, ``logprob``, ``text`` and ``finish_reason``.
+        The arguments are checked now. Weights must not change until the stream ends or is dropped.
+        """
+        checked = Options(**options)
+        if checked.return_logits:
+            raise ValueError("return_logits needs generate, as a stream's events hold no logits")
+        return events(self._call(prompts, attention_mask, checked), progress=progress)
+
+    def _call(self, prompts: Prompts, attention_mask: Tensor | None, options: Options) -> Call:
         tokenizer = self._adapt_tokenizer()
-        call = Call(self._model, tokenizer, self._options, prompts, attention_mask, options)
-        with closing(call.finished_rows(progress=progress)) as rows:
-            return call.collect(list(rows))
+        return Call(self._model, tokenizer, self._options, prompts, attention_mask, options)
 
     def _adapt_tokenizer(self) -> Tokenizer | None:
         return None if self._tokenizer is None else adapt_tokenizer(self._tokenizer)
@@ -115,6 +154,9 @@ def generate(
     layout: str = "auto",
     max_batch_size: int | None = None,
     max_cache_tokens: int | None = None,
+    compile: bool = False,
+    draft: nn.Module | str | None = None,
+    draft_tokens: int = 4,
     **options: Any,
 ) -> Rollouts:
     """``Engine(model, ...).generate(prompts, ...)`` in one call, with the arguments of both."""
@@ -124,5 +166,8 @@ def generate(
         layout=layout,
         max_batch_size=max_batch_size,
         max_cache_tokens=max_cache_tokens,
+        compile=compile,
+        draft=draft,
+        draft_tokens=draft_tokens,
     )
     return engine.generate(prompts, **options)

@@ -1,30 +1,25 @@
 """The decode loop: schedule, forward, sample, record."""
 
 import time
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from rollout.budget import plan_budget
-from rollout.cache import Cache
-from rollout.cache.packed import PackedCache
-from rollout.cache.padded import PaddedCache
 from rollout.models import adapt
 from rollout.models.tokenizers import Tokenizer
+from rollout.modes import Modes
 from rollout.options import EngineOptions, Options
-from rollout.prompts import Prompts, encode_prompts
+from rollout.prompts import PromptError, Prompts, encode_negatives, encode_prompts
 from rollout.request import Request
 from rollout.result import Rollouts, Stats, collect
 from rollout.row import Row
 from rollout.sampling import Sample, Sampler
-from rollout.scheduler import Scheduler
+from rollout.scheduler import Pick, Scheduler
 from rollout.stopping import Stopper
-
-# Packing the weights costs about as much as this many decode steps save.
-STEPS_TO_REPAY_PACKING = 16
 
 
 class Call:
@@ -42,44 +37,44 @@ class Call:
         self._started = time.perf_counter()
         self.tokenizer, self.options, self.stats = tokenizer, options, Stats()
         self.model = adapt(model)
+        self.modes = Modes(model, self.model, engine)
         vocab_size, device = self.model.vocab_size, self.model.device
-        self.layout = engine.layout
-        if self.layout == "auto":  # only the CPU has a kernel that reads the packed cache in place
-            self.layout = "packed" if device.type == "cpu" else "padded"
-        self.budget = plan_budget(self.model, engine)
+        self.budget = plan_budget(self.model, engine, halves=1 + options.is_guided)
         self.stopper = Stopper(options, tokenizer, vocab_size)
         banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
         self.pad_id = default_pad_id if options.pad_id is None else options.pad_id
-        ids = encode_prompts(
-            prompts,
-            attention_mask,
-            tokenizer=tokenizer,
-            pad_id=options.pad_id,
-            vocab_size=vocab_size,
+        ids = encode_prompts(prompts, attention_mask, tokenizer, options.pad_id, vocab_size)
+        negatives = encode_negatives(
+            options.negative_prompts, tokenizer, options.pad_id, vocab_size
         )
-        self.request = Request(ids, options, self.model.context, self.budget)
+        self.request = Request(ids, negatives, options, self.model.context, self.budget)
 
     def steps(self, first_prompt: int = 0) -> Generator[list[Row], None, None]:
-        """Run the loop, and after each step yield the rows that gained a token in it."""
-        cache = self._make_cache()
-        try:
-            self._tune()
-            scheduler = Scheduler(self.request.rows(first_prompt), cache, self.budget, self.stats)
+        """Run the loop, and after each step yield the rows that gained tokens in it."""
+        with (
+            ExitStack() as stack
+        ):  # a traceback keeps these objects, and must not keep their memory
+            cache, forward, drafter = self.modes.start(
+                self.request, self.budget, self.sampler, stack
+            )
+            rows = self.request.rows(first_prompt)
+            scheduler = Scheduler(rows, cache, drafter, self.budget, self.stats)
             while step := scheduler.schedule():
                 with torch.no_grad():
-                    batch = cache.prepare(step.spans)
-                    logits = step.spread(self.model.logits(batch, cache.attend))
-                    samples = self.sampler(step.rows, logits)
-                self._record(step.rows, samples, logits)
-                yield step.rows
-        finally:  # a traceback keeps these objects alive, and must not keep their memory
-            cache.close()
-            self.model.close()
+                    logits, picks = forward(cache.prepare(step.spans)), step.picks
+                    while picks:  # one round, and another for the rows whose draft was right
+                        halves = _gather(logits, picks)
+                        samples = self.sampler([pick.row for pick in picks], *halves)
+                        picks = self._record(picks, samples, halves[0])
+                self.stats.seconds = time.perf_counter() - self._started
+                yield [pick.row for pick in step.picks]
 
-    def finished_rows(self, *, progress: bool, first_prompt: int = 0) -> Generator[Row, None, None]:
-        """Run the loop, and yield each row as it ends."""
+    def watched_steps(
+        self, *, progress: bool, first_prompt: int = 0
+    ) -> Generator[list[Row], None, None]:
+        """``steps``, perhaps under a progress bar."""
         bar = tqdm(
             total=len(self.request),
             initial=first_prompt * self.request.n,
@@ -89,11 +84,10 @@ class Call:
         )
         with bar, closing(self.steps(first_prompt)) as steps:
             for rows in steps:
-                ended = [row for row in rows if row.finish_reason]
                 rate = self.stats.generated / self.stats.seconds
                 bar.set_postfix_str(f"{self.stats.generated} tokens, {rate:.0f}/s", refresh=False)
-                bar.update(len(ended))
-                yield from ended
+                bar.update(sum(row.finish_reason is not None for row in rows))
+                yield rows
 
     def collect(self, rows: list[Row]) -> Rollouts:
         """The finished rows as one result."""
@@ -110,8 +104,12 @@ class Call:
         self.stats.seconds = time.perf_counter() - self._started
         return result
 
-    def _record(self, rows: list[Row], samples: list[Sample], logits: Tensor) -> None:
-        for index, (row, sample) in enumerate(zip(rows, samples, strict=True)):
+    def _record(self, picks: list[Pick], samples: list[Sample], logits: Tensor) -> list[Pick]:
+        """Returns the picks that follow from these."""
+        for index, ((row, *_), sample) in enumerate(zip(picks, samples, strict=True)):
+            if sample.problem:
+                where = f"(row {row.index}, token {len(row.completion)})"
+                raise PromptError(row.prompt_index, f"{sample.problem} {where}")
             row.completion.append(sample.token)
             row.logprobs.append(sample.logprob)
             row.sampling_logprobs.append(sample.sampling_logprob)
@@ -119,17 +117,13 @@ class Call:
             if self.options.return_logits:
                 row.logits.append(logits[index])
             self.stopper.check(row)
-        self.stats.generated += len(rows)
-        self.stats.seconds = time.perf_counter() - self._started
+        accepted = [pick for pick in picks if pick.is_accepted()]
+        self.stats.generated += len(picks)
+        self.stats.accepted += len(accepted)
+        return [pick.next() for pick in accepted if not pick.row.finish_reason]
 
-    def _make_cache(self) -> Cache:
-        if self.layout == "padded":
-            return PaddedCache(self.budget.cache_tokens, self.model.device)
-        needed = self.request.most_cached(self.budget.rows)
-        return PackedCache(min(needed, self.budget.cache_tokens), self.model.device)
 
-    @torch.no_grad()
-    def _tune(self) -> None:
-        new = self.request.max_new_tokens
-        steps = max([*new, sum(new) * self.request.n // self.budget.rows])
-        self.model.tune(pack=self.budget.copy_weights and steps >= STEPS_TO_REPAY_PACKING)
+def _gather(logits: Tensor, picks: Sequence[Pick]) -> list[Tensor]:
+    """``[b, v]`` for each half. In plain decoding that is ``logits`` itself."""
+    halves = map(list, zip(*(pick.sources for pick in picks), strict=True))
+    return [logits if x == list(range(len(logits))) else logits[x] for x in halves]

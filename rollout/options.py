@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollout.row import Row
 
@@ -22,6 +22,9 @@ class EngineOptions:
     layout: str = "auto"
     max_batch_size: int | None = None
     max_cache_tokens: int | None = None
+    compile: bool = False
+    draft: nn.Module | str | None = None
+    draft_tokens: int = 4
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
@@ -30,6 +33,15 @@ class EngineOptions:
             self.max_batch_size = integer("max_batch_size", self.max_batch_size, 1)
         if self.max_cache_tokens is not None:
             self.max_cache_tokens = integer("max_cache_tokens", self.max_cache_tokens, 1)
+        if not isinstance(self.compile, bool):
+            raise TypeError(f"compile must be True or False, not {self.compile!r}")
+        if self.compile and self.layout == "packed":
+            raise ValueError("compile needs the fixed shapes of the padded layout, not packed")
+        if isinstance(self.draft, str) and self.draft != "lookup":
+            raise ValueError(f'draft must be a model or "lookup", not {self.draft!r}')
+        if not isinstance(self.draft, nn.Module | str | None):
+            raise TypeError(f'draft must be a model or "lookup", not {type(self.draft).__name__}')
+        self.draft_tokens = integer("draft_tokens", self.draft_tokens, 1)
 
 
 @dataclass
@@ -48,7 +60,13 @@ class Options:
     pad_id: int | None = None
     seed: int | Sequence[int] | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
+    guidance_scale: float = 1.0
+    negative_prompts: Tensor | Sequence[Any] | None = None
     return_logits: bool = False
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance_scale != 1
 
     def __post_init__(self) -> None:
         self.max_new_tokens = _one_or_each("max_new_tokens", self.max_new_tokens, 1)
@@ -86,6 +104,9 @@ class Options:
             self.logits_processors = _listed("logits_processors", self.logits_processors)
             if not all(map(callable, self.logits_processors)):
                 raise TypeError("logits_processors must be callables (rows, logits) -> logits")
+        self.guidance_scale = _real(
+            "guidance_scale", self.guidance_scale, "from -1e6 to 1e6", lambda x: abs(x) <= 1e6
+        )
         if not isinstance(self.return_logits, bool):
             raise TypeError(f"return_logits must be True or False, not {self.return_logits!r}")
 

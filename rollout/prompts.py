@@ -27,7 +27,6 @@ class PromptError(ValueError):
 def encode_prompts(
     prompts: Prompts,
     attention_mask: Tensor | None,
-    *,
     tokenizer: Tokenizer | None,
     pad_id: int | None,
     vocab_size: int,
@@ -59,6 +58,19 @@ def encode_prompts(
             )
         encoded.append(ids)
     return encoded
+
+
+def encode_negatives(
+    prompts: Prompts | None, tokenizer: Tokenizer | None, pad_id: int | None, vocab_size: int
+) -> list[list[int]] | None:
+    if prompts is None:
+        return None
+    try:
+        return encode_prompts(prompts, None, tokenizer, pad_id, vocab_size)
+    except (ValueError, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        problem = str(error).replace("Pass attention_mask to say which", "Pass them as a list")
+        raise kind(f"negative_prompts: {problem}") from error
 
 
 def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:

@@ -11,15 +11,23 @@ from rollout.row import Row
 
 class Request:
     def __init__(
-        self, prompts: list[list[int]], options: Options, context: int, budget: Budget
+        self,
+        prompts: list[list[int]],
+        negatives: list[list[int]] | None,
+        options: Options,
+        context: int,
+        budget: Budget,
     ) -> None:
         self.prompts, self.n = prompts, options.n
+        if negatives is not None:
+            self._require_one_each("negative_prompts", negatives)
+        self.negatives = (negatives or [x[-1:] for x in prompts]) if options.is_guided else None
         wanted = options.max_new_tokens
         wanted = [wanted] * len(prompts) if isinstance(wanted, int) else wanted
         self._require_one_each("max_new_tokens", wanted)
         self.max_new_tokens = [
-            _fit(index, len(prompt), most, context, budget.cache_tokens)
-            for index, (prompt, most) in enumerate(zip(prompts, wanted, strict=True))
+            _fit(index, self._lengths(index), most, context, budget.cache_tokens)
+            for index, most in enumerate(wanted)
         ]
         self.seeds = prompt_seeds(options.seed, len(prompts))
         self._require_one_each("seed", self.seeds)
@@ -31,34 +39,48 @@ class Request:
         """Rows in order, each made only when it is about to run."""
         for i in range(first_prompt, len(self.prompts)):
             for j in range(self.n):
-                key = noise_key(self.seeds[i], j)
-                yield Row(i * self.n + j, i, self.prompts[i], self.max_new_tokens[i], key)
+                new, key = self.max_new_tokens[i], noise_key(self.seeds[i], j)
+                row = Row(i * self.n + j, i, self.prompts[i], new, key)
+                if self.negatives is not None:
+                    row.negative = Row(row.index, i, self.negatives[i], new, key, row.completion)
+                yield row
 
     def most_cached(self, rows: int) -> int:
         """The most cache that any ``rows`` rows can need at once, with no sharing."""
-        needs = (len(p) + new - 1 for p, new in zip(self.prompts, self.max_new_tokens, strict=True))
+        needs = (
+            sum(length + new - 1 for length in self._lengths(index))
+            for index, new in enumerate(self.max_new_tokens)
+        )
         total = 0
         for need in sorted(needs, reverse=True)[:rows]:
             total += need * min(self.n, rows)
             rows -= min(self.n, rows)
         return total
 
-    def _require_one_each(self, name: str, values: Sequence[int]) -> None:
+    def _lengths(self, index: int) -> list[int]:
+        """Of the prompt, and with guidance of its negative."""
+        return [len(each[index]) for each in (self.prompts, self.negatives) if each is not None]
+
+    def _require_one_each(self, name: str, values: Sequence[object]) -> None:
         if len(values) != len(self.prompts):
             raise ValueError(f"{name} has {len(values)} entries for {len(self.prompts)} prompts")
 
 
-def _fit(index: int, length: int, wanted: int, context: int, cache_tokens: int) -> int:
+def _fit(index: int, lengths: list[int], wanted: int, context: int, cache_tokens: int) -> int:
     """The context cuts a completion. The budget never does: it must not change the result."""
+    length = max(lengths)
     if length >= context:
-        raise PromptError(
-            index, f"has {length} tokens, which leaves no room in the model's context of {context}"
-        )
-    new = min(wanted, context - length)
-    if length + new - 1 > cache_tokens:
+        where = " in negative_prompts" * (length > lengths[0])
         raise PromptError(
             index,
-            f"needs {length + new - 1} tokens of cache for its {length} tokens and {new} new ones, "
+            f"has {length} tokens{where}, which leaves no room in the model's context of {context}",
+        )
+    new = min(wanted, context - length)
+    if (needed := len(lengths) * (length + new - 1)) > cache_tokens:
+        twice = ", twice over for guidance" * (len(lengths) > 1)
+        raise PromptError(
+            index,
+            f"needs {needed} tokens of cache for its {length} tokens and {new} new ones{twice}, "
             f"and max_cache_tokens is {cache_tokens}. Raise that, or ask for fewer new tokens.",
         )
     return new

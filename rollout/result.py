@@ -25,6 +25,11 @@ class Stats:
     accepted: int = 0
     seconds: float = 0.0
 
+    @property
+    def acceptance_rate(self) -> float:
+        """The share of drafted tokens that were right, or 0 if there were none."""
+        return self.accepted / max(self.drafted, 1)
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Rollouts:

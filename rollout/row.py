@@ -1,6 +1,7 @@
 """One sample in the making."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -24,13 +25,24 @@ class Row:
     sampling_logprobs: "array[float]" = field(default_factory=_floats)
     entropy: "array[float]" = field(default_factory=_floats)
     logits: list[Tensor] = field(default_factory=list)
+    negative: "Row | None" = None  # with guidance: another prompt, and the very same completion
     cached: int = 0  # leading tokens whose keys and values need no more computing
     finish_reason: str | None = None
     text: str | None = None
 
     @property
+    def halves(self) -> "list[Row]":
+        """The sequences that it keeps in the cache."""
+        return [self] if self.negative is None else [self, self.negative]
+
+    @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may still gain."""
+        return self.max_new_tokens - len(self.completion)
 
     @property
     def most_cached(self) -> int:
@@ -50,15 +62,12 @@ class Span:
     row: Row
     start: int
     end: int
+    keep: int  # the last so many positions give their logits
+    draft: Sequence[int] = ()  # the tokens past the row's end
 
     def __len__(self) -> int:
         return self.end - self.start
 
     @property
     def tokens(self) -> list[int]:
-        return self.row.tokens(self.start, self.end)
-
-    @property
-    def samples(self) -> bool:
-        """Whether it reaches the row's end, so that the next token follows from its last logits."""
-        return self.end == self.row.length
+        return [*self.row.tokens(self.start, self.end), *self.draft]

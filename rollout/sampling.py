@@ -11,7 +11,6 @@ from torch import Tensor
 
 from rollout.noise import gumbel
 from rollout.options import Options
-from rollout.prompts import PromptError
 from rollout.row import Row
 
 # Tokens in a block of the vocabulary. Changing it changes the tokens of every seed.
@@ -26,6 +25,17 @@ class Sample:
     logprob: float
     sampling_logprob: float
     entropy: float
+
+    @property
+    def problem(self) -> str | None:
+        if math.isnan(self.entropy):
+            return "got NaN or infinite logits from the model; check its weights and dtype"
+        if not math.isfinite(self.sampling_logprob):
+            return (
+                "has no token left to sample: guidance or logits_processors gave NaN or +inf, or "
+                "they and min_new_tokens ruled every token out"
+            )
+        return None
 
 
 class Distribution:
@@ -73,6 +83,13 @@ class Distribution:
         weights = shifted.exp()
         moment = shifted.mul_(weights).nansum(-1)  # 0 * -inf
         return weights.unflatten(1, (-1, BLOCK)).sum(-1), moment
+
+
+def guide(logits: Tensor, negative: Tensor, scale: float) -> Tensor:
+    """``negative + scale * (logits - negative)``, in log-probabilities."""
+    prompt, negative = logits.float().log_softmax(-1), negative.float().log_softmax(-1)
+    guided = negative + scale * (prompt - negative)
+    return guided.masked_fill_(prompt == -torch.inf, -torch.inf)  # its logprob must be finite
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -123,11 +140,14 @@ class Sampler:
             if value not in (None, off) and options.temperature
         ]
 
-    def __call__(self, rows: Sequence[Row], logits: Tensor) -> list[Sample]:
-        """``logits`` is ``[b, v]``, and is left as it is."""
-        if not rows:
-            return []
-        scores = self._restrict(rows, logits)
+    def __call__(
+        self, rows: Sequence[Row], logits: Tensor, negative: Tensor | None = None
+    ) -> list[Sample]:
+        """``logits`` is ``[b, v]``, as are those of the ``negative`` prompts. Both are kept."""
+        scale = self.options.guidance_scale
+        scores = self._restrict(
+            rows, logits if negative is None else guide(logits, negative, scale)
+        )
         policy = Distribution(logits, self.temperature)
         if self.options.temperature:
             sampled = self._filter(scores) if scores is not logits or self.filters else policy
@@ -141,10 +161,7 @@ class Sampler:
         # The ids ride with the floats, bit for bit, so that a step reads from the device once.
         host = torch.cat([tokens[:, None].int(), floats.float().view(torch.int32)], dim=1).cpu()
         values = host[:, 1:].view(torch.float32).tolist()
-        samples = [Sample(t, *rest) for t, rest in zip(host[:, 0].tolist(), values, strict=True)]
-        for row, sample in zip(rows, samples, strict=True):
-            _require_finite(row, sample)
-        return samples
+        return [Sample(t, *rest) for t, rest in zip(host[:, 0].tolist(), values, strict=True)]
 
     def _restrict(self, rows: Sequence[Row], logits: Tensor) -> Tensor:
         """The logits after processors and bans, or the very same tensor if there are none."""
@@ -174,16 +191,3 @@ class Sampler:
         for keep, value in self.filters:
             scores = keep(scores, value)
         return Distribution(scores, 1.0)
-
-
-def _require_finite(row: Row, sample: Sample) -> None:
-    if math.isnan(sample.entropy):
-        problem = "got NaN or infinite logits from the model; check its weights and dtype"
-    elif not math.isfinite(sample.sampling_logprob):
-        problem = (
-            "has no token left to sample: logits_processors returned NaN or +inf, or they and "
-            "min_new_tokens ruled every token out"
-        )
-    else:
-        return
-    raise PromptError(row.prompt_index, f"{problem} (row {row.index}, token {len(row.completion)})")

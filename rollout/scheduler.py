@@ -1,42 +1,58 @@
 """Which tokens run next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-
-from torch import Tensor
+from typing import NamedTuple
 
 from rollout.budget import Budget
 from rollout.cache import Cache
+from rollout.drafts import Drafter
 from rollout.result import Stats
 from rollout.row import Row, Span
 
 
+class Pick(NamedTuple):
+    """A token to sample. If it is the draft's first, the logits for the next one are there too."""
+
+    row: Row
+    sources: Sequence[int]  # for each of the row's halves, which of the forward's logits
+    draft: Sequence[int] = ()
+
+    def is_accepted(self) -> bool:
+        return bool(self.draft) and self.draft[0] == self.row.completion[-1]
+
+    def next(self) -> "Pick":
+        return Pick(self.row, [source + 1 for source in self.sources], self.draft[1:])
+
+
 @dataclass
 class Step:
-    """The spans of one forward, and the rows that sample after it."""
+    """The spans of one forward, and the tokens to sample after it."""
 
     spans: list[Span] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)  # for each row, which of the kept logits
+    picks: list[Pick] = field(default_factory=list)
+    _kept: int = 0
 
-    def add(self, span: Span, followers: list[Row]) -> None:
+    def add(self, span: Span) -> int:
+        """Returns where its logits start."""
         self.spans.append(span)
-        span.row.cached = span.end
-        if span.samples:
-            self.sources += [self.sources[-1] + 1 if self.sources else 0] * (1 + len(followers))
-            self.rows += [span.row, *followers]
-
-    def spread(self, logits: Tensor) -> Tensor:
-        """One row of logits for each of ``rows``: a prompt's samples share their first."""
-        return logits if len(logits) == len(self.rows) else logits[self.sources]
+        self._kept += span.keep
+        return self._kept - span.keep
 
 
 class Scheduler:
     """Admits rows in order, as room allows. A row that has started is never set aside."""
 
-    def __init__(self, rows: Iterator[Row], cache: Cache, budget: Budget, stats: Stats) -> None:
+    def __init__(
+        self,
+        rows: Iterator[Row],
+        cache: Cache,
+        drafter: Drafter | None,
+        budget: Budget,
+        stats: Stats,
+    ) -> None:
         self._waiting, self._next = rows, next(rows, None)
-        self._cache, self._budget, self._stats = cache, budget, stats
+        self._cache, self._drafter, self._budget, self._stats = cache, drafter, budget, stats
         # Rows in their prompt, each with the samples that wait for its first logits.
         self._prefilling: dict[Row, list[Row]] = {}
         self._decoding: list[Row] = []
@@ -46,36 +62,61 @@ class Scheduler:
         self._retire()
         self._admit()
         step = Step()
-        if not (self._cache.lockstep and self._prefilling):
-            for row in self._decoding:
-                step.add(Span(row, row.cached, row.length), [])
+        if self._decoding and not (self._cache.lockstep and self._prefilling):
+            self._decode(step)
         room = self._budget.prefill_tokens
         while room and self._prefilling:
-            row, followers = next(iter(self._prefilling.items()))
-            span = Span(row, row.cached, min(row.length, row.cached + room))
-            step.add(span, followers)
-            room -= len(span)
-            self._stats.prefilled += len(span)
-            if span.samples:
-                self._decoding += [row, *self._prefilling.pop(row)]
+            room = self._prefill(step, next(iter(self._prefilling)), room)
         return step if step.spans else None
+
+    def _decode(self, step: Step) -> None:
+        rows = self._decoding
+        drafts: Sequence[Sequence[int]] = [()] * len(rows)
+        if self._drafter is not None:
+            drafts = self._drafter.propose(rows, self._cache.width(len(rows) * len(rows[0].halves)))
+        for row, draft in zip(rows, drafts, strict=True):
+            count = 1 + len(draft)
+            spans = (Span(x, x.length - 1, x.length - 1 + count, count, draft) for x in row.halves)
+            step.picks.append(Pick(row, list(map(step.add, spans)), draft))
+            self._stats.drafted += len(draft)
+
+    def _prefill(self, step: Step, row: Row, room: int) -> int:
+        """Add as much of the row's prompts as there is ``room`` for, and return what is left."""
+        completes, sources = sum(x.length - x.cached for x in row.halves) <= room, []
+        for half in row.halves:
+            start, half.cached = half.cached, min(half.length, half.cached + room)
+            room -= half.cached - start
+            self._stats.prefilled += half.cached - start
+            if completes:  # a half that ended in an earlier step gives its logits again
+                sources.append(step.add(Span(half, min(start, half.length - 1), half.length, 1)))
+            elif start < half.cached:
+                step.add(Span(half, start, half.cached, 0))
+        if completes:
+            started = [row, *self._prefilling.pop(row)]
+            step.picks += [Pick(each, sources) for each in started]
+            self._decoding += started
+        return room
 
     def _retire(self) -> None:
         for row in self._decoding:
-            if row.finish_reason:
-                self._cache.release(row)
+            for half in row.halves if row.finish_reason else ():
+                self._cache.release(half)
         self._decoding = [row for row in self._decoding if not row.finish_reason]
 
     def _admit(self) -> None:
         held = len(self._decoding) + sum(1 + len(each) for each in self._prefilling.values())
         while (row := self._next) is not None and held < self._budget.rows:
             last = next(reversed(self._prefilling), None)
-            leader = last if last is not None and last.prompt == row.prompt else None
-            if not self._cache.admit(row, leader):
+            leader = last if last is not None and _prompts(last) == _prompts(row) else None
+            if not self._cache.admit(row.halves, leader.halves if leader else [None, None]):
                 return
-            if leader is not None and row.cached == len(row.prompt):
+            if leader is not None and all(x.cached == x.length for x in row.halves):
                 self._prefilling[leader].append(row)
             else:
                 self._prefilling[row] = []
-            self._stats.reused += row.cached
+            self._stats.reused += sum(half.cached for half in row.halves)
             self._next, held = next(self._waiting, None), held + 1
+
+
+def _prompts(row: Row) -> list[list[int]]:
+    return [half.prompt for half in row.halves]

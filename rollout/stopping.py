@@ -6,6 +6,8 @@ from rollout.models.tokenizers import Tokenizer
 from rollout.options import Options
 from rollout.row import Row
 
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
 
 class GrowingText:
     """The text of a growing list of ids, at a constant cost a token.
@@ -15,18 +17,32 @@ class GrowingText:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.text = ""  # whole characters only
+        self.text = self.rest = ""  # whole characters, and what stands for a last, partial one
         self._decode = tokenizer.decode
         self._settled_text = self._context = self._settled = 0
 
-    def update(self, ids: Sequence[int]) -> None:
+    def update(self, ids: Sequence[int], end: int) -> None:
+        """Take in ``ids[end - 1]``."""
         known = self._decode(ids[self._context : self._settled])
-        piece = self._decode(ids[self._context :])[len(known) :]
-        whole = piece.rstrip("\N{REPLACEMENT CHARACTER}")
-        self.text = self.text[: self._settled_text] + whole
+        piece = self._decode(ids[self._context : end])[len(known) :]
+        whole = piece.rstrip(_BROKEN)
+        self.text, self.rest = self.text[: self._settled_text] + whole, piece[len(whole) :]
         if piece and whole == piece:
-            self._context, self._settled = self._settled, len(ids)
+            self._context, self._settled = self._settled, end
             self._settled_text = len(self.text)
+
+
+def whole_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """The text of ``ids``, which starts with all that a ``GrowingText`` has shown of them.
+
+    One broken character makes some decoders give up the good ones in the same run of bytes.
+    """
+    if _BROKEN not in (text := tokenizer.decode(ids)):
+        return text
+    growing = GrowingText(tokenizer)
+    for end in range(1, len(ids) + 1):
+        growing.update(ids, end)
+    return growing.text + growing.rest
 
 
 class Stopper:
@@ -54,13 +70,13 @@ class Stopper:
         row.text = self._text_before_stop(row) if self.strings else None
         if row.text is not None or row.completion[-1] in self.tokens:
             row.finish_reason = "stop"
-        elif len(row.completion) == row.max_new_tokens:
+        elif not row.room:
             row.finish_reason = "length"
         else:
             return
         self._texts.pop(row, None)
         if row.text is None and self.tokenizer is not None:
-            row.text = self.tokenizer.decode(row.completion)
+            row.text = whole_text(self.tokenizer, row.completion)
 
     def _text_before_stop(self, row: Row) -> str | None:
         """The text up to a stop string that the newest token completes, if it completes one."""
@@ -69,7 +85,7 @@ class Stopper:
             self._texts[row] = GrowingText(self.tokenizer)
         growing = self._texts[row]
         seen = len(growing.text)
-        growing.update(row.completion)
+        growing.update(row.completion, len(row.completion))
         if len(row.completion) <= self.min_new_tokens:
             return None
         found = [growing.text.find(stop, max(0, seen - len(stop) + 1)) for stop in self.strings]

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rollout
 from rollout.noise import gumbel
 from tests import oracle, tiny
 from tests.models.test_transformers import SETTINGS
+from tests.test_modes import nearly
 from tests.train.test_checkpoint import assert_resumes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -43,6 +45,41 @@ def test_gradients_with_shared_prompts_are_the_cpus():
 @pytest.mark.parametrize("optimizer", ["fused", "nadam"])
 def test_an_optimizer_resumes(optimizer, tmp_path):
     assert_resumes(tmp_path, optimizer, torch.bfloat16, "cuda", fp32_copies=True)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "mixtral"])
+def test_the_modes_together_match_the_oracle(model_type, compile):
+    model = tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})).cuda()
+    options = OPTIONS | {"guidance_scale": 1.5}
+    expected = rollout.generate(model, PROMPTS, **options).completions
+    for draft in ("lookup", nearly(model)):
+        out = rollout.generate(model, PROMPTS, compile=compile, draft=draft, **options)
+        assert out.completions == expected
+        oracle.assert_matches(model, PROMPTS, out)
+
+
+def test_graphs_are_recorded_once_a_bucket_see_new_weights_and_are_freed(monkeypatch):
+    model, recordings, record = tiny.llama().cuda(), [], torch.cuda.CUDAGraph.capture_end
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda x: recordings.append(record(x)))
+    engine, options = rollout.Engine(model, compile=True), OPTIONS | {"stop_tokens": []}
+    engine.generate(PROMPTS, **options)
+    assert len(recordings) == 3  # for 9, 6 and 3 live rows
+    tiny.randomize(model, seed=3)
+    before, state = torch.cuda.memory_allocated(), torch.cuda.get_rng_state()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        out = engine.generate(PROMPTS, **options).to("cpu")
+    assert torch.cuda.memory_allocated() == before
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    oracle.assert_matches(model.cpu(), PROMPTS, out)
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION])
+def test_a_compiled_step_runs_under_the_callers_kernel(backend):
+    model = tiny.hf("llama", num_key_value_heads=4).cuda()
+    with sdpa_kernel(backend):
+        out = rollout.generate(model, PROMPTS, compile=True, **OPTIONS)
+    oracle.assert_matches(model, PROMPTS, out)
 
 
 def test_the_noise_is_the_cpus():

@@ -13,6 +13,6 @@ def flatten(spans: Sequence[Span], device: torch.device) -> Batch:
     tokens = [token for span in spans for token in span.tokens]
     positions = [position for span in spans for position in range(span.start, span.end)]
     ends = accumulate(map(len, spans))
-    keep = [end - 1 for span, end in zip(spans, ends, strict=True) if span.samples]
+    keep = [i for span, end in zip(spans, ends, strict=True) for i in range(end - span.keep, end)]
     data = torch.tensor(tokens + positions + keep, device=device)  # one transfer
     return Batch(*data.split([len(tokens), len(positions), len(keep)]))

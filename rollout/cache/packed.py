@@ -1,6 +1,7 @@
 """The packed layout: no padding is computed or stored, and rows come and go at every step."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -29,28 +30,36 @@ class PackedCache:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self._rows: dict[Row, tuple[Reservation, Tensor]] = {}
 
-    def admit(self, row: Row, leader: Row | None) -> bool:
+    def admit(self, rows: Sequence[Row], leaders: Sequence[Row | None]) -> bool:
         # With no leader, the last token must run for its logits, even if its keys are there.
-        reusable = len(row.prompt) - (leader is None)
-        reservation = self.pool.reserve(row.prompt, row.most_cached, reusable)
-        if reservation is None:
+        wishes = [
+            (row.prompt, row.most_cached, len(row.prompt) - (leader is None))
+            for row, leader in zip(rows, leaders, strict=False)
+        ]
+        if not self.pool.has_room(wishes):
             return False
-        self._rows[row] = reservation, torch.tensor(reservation.slots)
-        row.cached = reservation.reused
+        for row, wish in zip(rows, wishes, strict=True):
+            reservation = self.pool.reserve(*wish)
+            assert reservation is not None
+            self._rows[row] = reservation, torch.tensor(reservation.slots)
+            row.cached = reservation.reused
         return True
 
     def release(self, row: Row) -> None:
         self.pool.release(self._rows.pop(row)[0])
 
+    def width(self, sequences: int) -> int:
+        return sequences
+
     def prepare(self, spans: Sequence[Span]) -> Batch:
         contexts = [self._rows[span.row][1][: span.end] for span in spans]
         written = [slots[span.start :] for span, slots in zip(spans, contexts, strict=True)]
         self._written = torch.cat(written).to(self.device)
-        # Decoding rows come first, and attend in one kernel call. Prompts attend one by one.
-        singles = next((i for i, span in enumerate(spans) if len(span) > 1), len(spans))
-        self._table = _table(contexts[:singles], self.device) if singles else None
-        self._prompts = [slots.to(self.device) for slots in contexts[singles:]]
-        self._sizes = [singles, *map(len, spans[singles:])]
+        # Decoding rows come first, and their tokens attend in one kernel call. Prompts go one by one.
+        short = next((i for i, x in enumerate(spans) if len(x) > max(x.keep, 2)), len(spans))
+        self._table = _table(spans[:short], contexts[:short], self.device) if short else None
+        self._prompts = [slots.to(self.device) for slots in contexts[short:]]
+        self._sizes = [sum(map(len, spans[:short])), *map(len, spans[short:])]
         return flatten(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -75,8 +84,13 @@ class PackedCache:
         self.layers.clear()
 
 
-def _table(contexts: list[Tensor], device: torch.device) -> SlotTable:
-    lengths = torch.tensor([len(slots) for slots in contexts])
-    ends = lengths.cumsum(0)
-    slots, starts, ends = (x.to(device) for x in (torch.cat(contexts), ends - lengths, ends))
-    return SlotTable(slots, starts, ends, longest=int(lengths.max()))
+def _table(spans: Sequence[Span], contexts: list[Tensor], device: torch.device) -> SlotTable:
+    """One entry a token. Those of a span share its slots, and end at different ones."""
+    offsets = accumulate((span.end for span in spans), initial=0)
+    bounds = [
+        (offset, offset + position + 1)
+        for span, offset in zip(spans, offsets, strict=False)
+        for position in range(span.start, span.end)
+    ]
+    starts, ends = torch.tensor(bounds, device=device).T.contiguous()
+    return SlotTable(torch.cat(contexts).to(device), starts, ends, max(x.end for x in spans))

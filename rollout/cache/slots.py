@@ -1,7 +1,7 @@
 """Which slot of the packed cache holds which token."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _ROOT = -1  # the parent of a prompt's first token
@@ -32,12 +32,18 @@ class SlotPool:
         # last token first, so children always stand before their parents.
         self._idle: OrderedDict[int, None] = OrderedDict()
 
+    def has_room(self, wishes: Iterable[tuple[Sequence[int], int, int]]) -> bool:
+        """Whether ``reserve`` would grant all of these, one after the other."""
+        costs = (
+            self._cost(self._find(prompt[:reusable]), total) for prompt, total, reusable in wishes
+        )
+        return sum(costs) <= self._room()
+
     def reserve(self, prompt: Sequence[int], total: int, reusable: int) -> Reservation | None:
         """``total`` slots for a row, reusing up to ``reusable`` of its prompt, if there is room."""
         slots = self._find(prompt[:reusable])
         reused = len(slots)
-        in_use = self._fresh - len(self._free) - len(self._idle)
-        if in_use + sum(slot in self._idle for slot in slots) + total - reused > self.capacity:
+        if self._cost(slots, total) > self._room():
             return None
         for slot in slots:
             self._users[slot] += 1
@@ -59,6 +65,12 @@ class SlotPool:
             self._users[slot] -= 1
             if not self._users[slot]:
                 self._idle[slot] = None
+
+    def _room(self) -> int:
+        return self.capacity - self._fresh + len(self._free) + len(self._idle)
+
+    def _cost(self, found: list[int], total: int) -> int:
+        return total - sum(slot not in self._idle for slot in found)
 
     def _find(self, tokens: Sequence[int]) -> list[int]:
         slots, slot = [], _ROOT

@@ -1,19 +1,19 @@
 """From a config to the objects that train, with every check that needs them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
 
 from rollout.engine import Engine
 from rollout.harness import components, examples, policy, rewarding
-from rollout.harness.dataset import DatasetConfig, PromptSet
+from rollout.harness.dataset import DatasetConfig, PromptSet, as_chat
 from rollout.harness.loading import Loader, without_output_dir
 from rollout.harness.schema import in_config_terms
 from rollout.harness.train_schema import TrainConfig
 from rollout.loop import Call
 from rollout.models.tokenizers import adapt_tokenizer
+from rollout.options import Options
 from rollout.result import Rollouts
 from rollout.train.data import Example
 from rollout.train.step import Algorithm, Trainer
@@ -41,6 +41,7 @@ class Assembly:
 
         model = loader.load("policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer))
         self.policy = policy.with_adapters(model, cfg.lora)
+        self._engine = cfg.load_engine_options(loader)
         self.examples, self.held_out = map(self._encode, self._datasets)
         reference = policy.reference_of(self.policy, cfg, loader)
         algorithm = make_algorithm(cfg, self.policy, loader)
@@ -48,10 +49,10 @@ class Assembly:
         for each in algorithm.models.values() if cfg.enable_activation_checkpointing else ():
             policy.checkpoint_activations(each)
 
-        engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(cfg.engine_options()))
+        engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine))
 
         def generate(prompts: list[list[int]], n: int, seed: int) -> Rollouts:
-            return engine.generate(prompts, **vars(replace(cfg.options(), n=n, seed=seed)))
+            return engine.generate(prompts, **vars(self._options(len(prompts), n=n, seed=seed)))
 
         return Trainer(
             algorithm=algorithm,
@@ -62,14 +63,21 @@ class Assembly:
             settings=cfg.settings(),
         )
 
+    def _options(self, prompts: int, **changes: Any) -> Options:
+        chat = getattr(self.cfg.dataset, "chat", False)
+        negatives = self.cfg.negatives(prompts, adapt_tokenizer(self.tokenizer), chat)
+        return self.cfg.options(negative_prompts=negatives, **changes)
+
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """A call that is made and never run checks each prompt against the model."""
         cfg, tokenizer = self.cfg, adapt_tokenizer(self.tokenizer)
         prompts: Any = dataset.tokens
         if isinstance(cfg.dataset, DatasetConfig):
-            prompts = dataset.for_tokenizer(tokenizer, cfg.dataset.chat)
+            prompts = as_chat(dataset.prompts, tokenizer, cfg.dataset.chat)
         with in_config_terms(dataset):
-            call = Call(self.policy, tokenizer, cfg.engine_options(), prompts, None, cfg.options())
+            call = Call(
+                self.policy, tokenizer, self._engine, prompts, None, self._options(len(prompts))
+            )
         self._vocab_size, self._context = call.model.vocab_size, call.model.context
         rows = zip(dataset.prompts, call.request.prompts, dataset.columns, strict=True)
         return [Example(*row, dataset.where(index)) for index, row in enumerate(rows)]

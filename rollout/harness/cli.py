@@ -22,7 +22,9 @@ def run(
     args = parser.parse_intermixed_args(argv)
     config = None
     try:
-        recipe(config := load_config(schema, args.config, args.overrides))
+        config = load_config(schema, args.config, args.overrides)
+        with config.context():
+            recipe(config)
     except (ValueError, TypeError, OSError) as error:
         _stop(f"error: {error}", 1)
     except KeyboardInterrupt as interrupt:

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from importlib.resources import files
@@ -45,6 +46,10 @@ class RunConfig:
 
     def check(self) -> None:
         """Raise for any value that is wrong whatever the model."""
+
+    def context(self) -> AbstractContextManager[None]:
+        """What the recipe runs in."""
+        return nullcontext()
 
     @property
     def folder(self) -> Path:

@@ -45,19 +45,26 @@ class PromptSet:
     def where(self, index: int) -> str:
         return f"{self.source}, {self.places[index]}"
 
-    def for_tokenizer(self, tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:
-        """The prompts for the engine: with ``chat``, each text becomes a user's message."""
-        if chat is True and not tokenizer.has_chat_template:
-            raise ValueError("the tokenizer has no chat template, so set dataset.chat=false")
-        if not (chat and tokenizer.has_chat_template):
-            return self.prompts
-        return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in self.prompts]
+
+def as_chat(prompts: list[Prompt], tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:
+    """The prompts for the engine: with ``chat``, each text becomes a user's message."""
+    if chat is True and not tokenizer.has_chat_template:
+        raise ValueError("the tokenizer has no chat template, so set dataset.chat=false")
+    if not (chat and tokenizer.has_chat_template):
+        return prompts
+    return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+
+
+def local_path(name: str) -> Path:
+    if name.startswith(BUNDLED):
+        return Path(str(files("rollout.configs") / name.removeprefix(BUNDLED)))
+    return Path(name).expanduser()
 
 
 def read_prompts(config: DatasetConfig, *, with_columns: bool = False) -> PromptSet:
     source = BUNDLED + "prompts.txt" if config.source is None else config.source
     if source.startswith(BUNDLED):
-        source = str(files("rollout.configs") / source.removeprefix(BUNDLED))
+        source = str(local_path(source))
     result = PromptSet(source, [], [])
     for place, record in islice(_records(source, config), config.limit):
         name = _prompt_column(record, config.column, f"{source}, {place}")

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from rollout.harness.config import SAVED_NAME
 
 
-def require_usable(record: Path, *others: Path, resume: bool) -> None:
+def require_usable(record: Path, *others: Path, resume: bool, can_resume: bool = True) -> None:
     """A run makes the file ``record`` when it starts. That and ``others`` hold its results."""
     folder = record.parent
     if any(path.is_file() for path in (folder, *folder.parents)):
@@ -21,8 +21,8 @@ def require_usable(record: Path, *others: Path, resume: bool) -> None:
     for path in (record, *others):
         if any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size:
             raise ValueError(
-                f"output_dir: {path} already holds results. Choose another output_dir, or go on "
-                "with resume_from_checkpoint=true."
+                f"output_dir: {path} already holds results. Choose another output_dir"
+                f"{', or go on with resume_from_checkpoint=true' * can_resume}."
             )
     if (folder / SAVED_NAME).exists() and not record.exists():
         raise ValueError(

@@ -33,13 +33,13 @@ class Report:
         if self.rows % ROWS_PER_LOG == 0:
             self.logger.log(self._metrics(), step)
 
-    def finish(self, path: Path, step: int) -> None:
+    def finish(self, path: Path, step: int, *, show_samples: bool) -> None:
         """Log the totals and the samples, and show a few."""
         if self.rows % ROWS_PER_LOG:
             self.logger.log(self._metrics(), step)
         self.logger.log_table("samples", self.samples, step)
         self.close()  # before the summary, which wandb's farewell would push off the screen
-        for sample in self.samples[:SHOWN_SAMPLES]:
+        for sample in self.samples[: SHOWN_SAMPLES * show_samples]:
             print(f"\n{block('Prompt', sample['prompt'])}\n{block('Reply', sample['completion'])}")
             print(
                 f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
@@ -52,6 +52,8 @@ class Report:
                 f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
                 "per second"
             )
+        if drafted := self.stats.drafted:
+            print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
 
     def close(self) -> None:
         self.logger.close()
@@ -65,6 +67,7 @@ class Report:
             "response_length": self.tokens / self.rows,
             "stop_rate": self.stopped / self.rows,
             "seconds": self.stats.seconds,
+            **({"acceptance_rate": self.stats.acceptance_rate} if self.stats.drafted else {}),
         }
 
 

@@ -3,22 +3,34 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omegaconf import MISSING
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollout.harness import components, loading
 from rollout.harness.config import RunConfig
-from rollout.harness.dataset import DatasetConfig, PromptSet
+from rollout.harness.dataset import DatasetConfig, Prompt, PromptSet, as_chat
+from rollout.kernels.attention import require_masked_kernel
+from rollout.models.tokenizers import Tokenizer
 from rollout.options import EngineOptions, Options
 from rollout.prompts import PromptError
 
+_ENGINE_KEYS = ("layout", "max_batch_size", "max_cache_tokens", "compile", "draft", "draft_tokens")
 _KEY_OF_ARGUMENT = {
     "max_new_tokens": "max_generated_tokens",
     "min_new_tokens": "min_generated_tokens",
     "stop_tokens": "stop_token_ids",
-    **{name: f"engine.{name}" for name in ("layout", "max_batch_size", "max_cache_tokens")},
+    "sdpa_kernel": "attention_backend",
+    **{name: f"engine.{name}" for name in _ENGINE_KEYS},
+}
+_DRAFT_CHECKPOINTER = "engine.draft_checkpointer"
+_BACKENDS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 
 
@@ -27,13 +39,82 @@ class EngineConfig:
     layout: str = "auto"
     max_batch_size: int | None = None
     max_cache_tokens: int | None = None
+    compile: bool = False
+    draft: Any = None  # lookup, or a model's component
+    draft_checkpointer: dict[str, Any] | None = None
+    draft_tokens: int = 4
 
 
 @dataclass(kw_only=True)
-class GenerationConfig(RunConfig):
-    """docs/recipes.md describes each key."""
+class EngineRunConfig(RunConfig):
+    """The keys of every recipe that runs the engine. docs/recipes.md describes each."""
 
     tokenizer: dict[str, Any] = MISSING
+    stop_token_ids: Any = None
+    guidance_scale: float = 1.0
+    negative_prompts: Any = None  # one text for every prompt, or a list of one each
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    attention_backend: str = "auto"
+    device: str = "auto"
+    dtype: str = "fp32"
+    metric_logger: dict[str, Any] | None = None  # a DiskLogger
+
+    def check(self) -> None:
+        device, dtype = loading.choose_device(self.device), loading.choose_dtype(self.dtype)
+        with self.context(), in_config_terms():
+            self.engine_options()
+            require_masked_kernel(device, dtype)
+        if isinstance(self.engine.draft, dict):
+            checkpointer = self.engine.draft_checkpointer
+            loading.check_model(
+                "engine.draft", self.engine.draft, checkpointer, _DRAFT_CHECKPOINTER
+            )
+        elif self.engine.draft_checkpointer is not None:
+            raise ValueError(f"{_DRAFT_CHECKPOINTER} needs a model as engine.draft")
+        if self.negative_prompts is not None and self.guidance_scale == 1:
+            raise ValueError("negative_prompts has no effect while guidance_scale is 1")
+        if not isinstance(self.negative_prompts, str | list | None):
+            raise ValueError("negative_prompts must be a text in quotes, or a list of one a prompt")
+        components.check("tokenizer", self.tokenizer)
+        if self.metric_logger is not None:
+            components.check("metric_logger", self.metric_logger, supplied=["log_dir"])
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        if (name := self.attention_backend.lower().removesuffix("_attention")) == "auto":
+            yield
+            return
+        if name not in _BACKENDS:
+            raise ValueError(
+                f"attention_backend must be auto or one of {', '.join(_BACKENDS)}, not "
+                f"{self.attention_backend!r}"
+            )
+        with sdpa_kernel(_BACKENDS[name]):
+            yield
+
+    def engine_options(self) -> EngineOptions:
+        """Without any draft model, which ``load_engine_options`` adds."""
+        values = {name: getattr(self.engine, name) for name in _ENGINE_KEYS}
+        return EngineOptions(
+            **values | ({"draft": None} if isinstance(values["draft"], dict) else {})
+        )
+
+    def load_engine_options(self, loader: loading.Loader) -> EngineOptions:
+        if not isinstance(self.engine.draft, dict):
+            return self.engine_options()
+        checkpointer = self.engine.draft_checkpointer
+        draft = loader.load("engine.draft", self.engine.draft, checkpointer, _DRAFT_CHECKPOINTER)
+        return replace(self.engine_options(), draft=draft)
+
+    def negatives(self, count: int, tokenizer: Tokenizer, chat: bool | str) -> list[Prompt] | None:
+        """For ``count`` prompts, and in the same form."""
+        if (texts := self.negative_prompts) is None:
+            return None
+        return as_chat([texts] * count if isinstance(texts, str) else texts, tokenizer, chat)
+
+
+@dataclass(kw_only=True)
+class GenerationConfig(EngineRunConfig):
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     n: int = 1
     temperature: float = 1.0
@@ -42,29 +123,19 @@ class GenerationConfig(RunConfig):
     min_p: float | None = None
     max_generated_tokens: int = MISSING
     min_generated_tokens: int = 0
-    stop_token_ids: Any = None  # untyped, or OmegaConf would turn the stop string 007 into "7"
-    stop_strings: Any = None
-    engine: EngineConfig = field(default_factory=EngineConfig)
-    device: str = "auto"
-    dtype: str = "fp32"
-    metric_logger: dict[str, Any] | None = None  # a DiskLogger
+    stop_strings: Any = None  # untyped, or OmegaConf would turn the stop string 007 into "7"
 
     def check(self) -> None:
         with in_config_terms():
             self.options()
-            self.engine_options()
         self.check_dataset()
-        loading.choose_device(self.device)
-        loading.choose_dtype(self.dtype)
-        components.check("tokenizer", self.tokenizer)
-        if self.metric_logger is not None:
-            components.check("metric_logger", self.metric_logger, supplied=["log_dir"])
+        super().check()
 
     def check_dataset(self) -> None:
         self.dataset.check()
 
-    def options(self) -> Options:
-        return Options(
+    def options(self, **changes: Any) -> Options:
+        options = Options(
             max_new_tokens=self.max_generated_tokens,
             min_new_tokens=self.min_generated_tokens,
             n=self.n,
@@ -74,11 +145,10 @@ class GenerationConfig(RunConfig):
             min_p=self.min_p,
             stop_tokens=self.stop_token_ids,
             stop_strings=self.stop_strings,
+            guidance_scale=self.guidance_scale,
             seed=self.seed,
         )
-
-    def engine_options(self) -> EngineOptions:
-        return EngineOptions(**vars(self.engine))
+        return replace(options, **changes)
 
 
 @contextmanager
@@ -90,7 +160,8 @@ def in_config_terms(prompts: PromptSet | None = None) -> Iterator[None]:
         where, problem = "", str(error)
         if isinstance(error, PromptError) and prompts is not None:
             where, problem = f"{prompts.where(error.index)}: the prompt ", error.problem
-        pattern = rf"(?<![\w./])({'|'.join(_KEY_OF_ARGUMENT)})\b"
+        # As a verb, "compile" follows "not".
+        pattern = rf"(?<![\w./])(?<!not )({'|'.join(_KEY_OF_ARGUMENT)})\b"
         raise ValueError(
             where + re.sub(pattern, lambda m: _KEY_OF_ARGUMENT[m[0]], problem)
         ) from error

@@ -24,7 +24,7 @@ FREE_KEYS = (
     "max_steps", "num_steps", "max_kl", "rewards", "dataset.source", "device", "engine",
     "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
     "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
-    "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats",
+    "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
 )  # fmt: skip
 
 
@@ -101,6 +101,8 @@ class TrainConfig(GenerationConfig):
     def check(self) -> None:
         self._check_numbers()
         super().check()
+        if isinstance(self.negative_prompts, list):
+            raise ValueError("negative_prompts must be one text here, which serves every prompt")
         if self.dtype == "fp16":
             raise ValueError("dtype: fp16 gradients underflow, so train in bf16 or fp32")
         if self.max_kl is not None and not self.kl_coeff:

@@ -32,6 +32,19 @@ class Attend(Protocol):
         """``q`` is ``[h, t, d]``, ``k`` and ``v`` are ``[kv, t, d]``. Returns ``[t, h, d]``."""
 
 
+def require_masked_kernel(device: torch.device, dtype: torch.dtype) -> None:
+    """Refuse a choice of ``sdpa_kernel`` in which no kernel takes a mask."""
+    if torch.backends.cuda.math_sdp_enabled():  # it takes anything, on any device
+        return
+    x = torch.zeros(1, 1, 16, 64, device=device, dtype=dtype)
+    try:
+        F.scaled_dot_product_attention(x, x, x, x.new_ones(1, 1, 16, 16, dtype=torch.bool))
+    except RuntimeError as error:
+        raise ValueError(
+            f"sdpa_kernel allows no backend that takes a mask in {dtype} on {device}"
+        ) from error
+
+
 def masked_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """``q [b, h, c, d]`` over ``k, v [b, kv, s, d]`` where ``mask [b, c, s]`` is true.
 

@@ -79,6 +79,15 @@ class Adapter(ABC):
         keep = batch.keep if len(batch.keep) else slice(1)
         return self._forward(batch, attend, lambda hidden: hidden[:, keep])[: len(batch.keep)]
 
+    def prepare_to_compile(self) -> None:
+        """Make ``all_logits`` traceable, or refuse. Another shadow must keep watch on the hooks."""
+        self.suspects.stop_watching()
+
+    def all_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """``[t, v]``, with none of the checks of ``logits``."""
+        self.router.attend, self.router.layers_run = attend, []
+        return self._run(tokens[None], positions[None])[0]
+
     def hidden(self, batch: Batch, attend: Attend) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The head's input ``[k, e]``, and a function from any rows of it to their logits.
 

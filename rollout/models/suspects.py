@@ -22,14 +22,19 @@ class Suspects:
     def __init__(self, root: nn.Module) -> None:
         self._names: set[str] = set()
         self._taken: set[str] = set()
+        self._watched: list[tuple[dict[int, Any], dict[int, Any]]] = []
         for module in root.modules():
             for code in (type(module), vars(module).get("forward")):
                 if code is not None and not _is_known(code):
                     self._names.add(_name(code))
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                hooks.update(
-                    {k: partial(self._watch, h) for k, h in hooks.items() if not _is_known(h)}
-                )
+                if unknown := {key: hook for key, hook in hooks.items() if not _is_known(hook)}:
+                    self._watched.append((hooks, unknown))
+                    hooks.update({key: partial(self._watch, h) for key, h in unknown.items()})
+
+    def stop_watching(self) -> None:
+        for hooks, originals in self._watched:
+            hooks.update(originals)
 
     def take(self) -> list[str]:
         """Those that are new since the last call."""

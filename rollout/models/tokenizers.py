@@ -11,6 +11,8 @@ class Tokenizer(ABC):
     special: dict[str, int]  # by their text, where the tokenizer names them
     end_ids: list[int]
     pad_id: int | None
+    bos_id: int | None
+    start: list[int]  # what ``encode`` puts before any text
     has_chat_template: bool
 
     @abstractmethod
@@ -46,7 +48,7 @@ class TransformersTokenizer(Tokenizer):
         added = tokenizer.added_tokens_decoder.items()
         self.special = {token.content: index for index, token in added if token.special}
         self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.pad_id = tokenizer.pad_token_id
+        self.pad_id, self.bos_id = tokenizer.pad_token_id, tokenizer.bos_token_id
         self.has_chat_template = bool(tokenizer.chat_template)
         # GPT-2 and SmolLM2 name a BOS, and neither adds it nor was trained with it.
         bos = [tokenizer.bos_token_id]
@@ -84,6 +86,8 @@ class TorchtuneTokenizer(Tokenizer):
         self.end_ids = [index for index in ends if _is_id(index)]
         pad_id = getattr(tokenizer, "pad_id", None)
         self.pad_id = pad_id if _is_id(pad_id) else None
+        self.bos_id = tokenizer.bos_id if _is_id(tokenizer.bos_id) else None
+        self.start = [] if self.bos_id is None else [self.bos_id]
         self.has_chat_template = hasattr(tokenizer, "tokenize_messages")
         self.hidden = {*self.special.values(), tokenizer.bos_id, tokenizer.eos_id}
 
@@ -97,7 +101,7 @@ class TorchtuneTokenizer(Tokenizer):
         return {*plain, *self.special.values()}
 
     def encode(self, text: str) -> list[int]:
-        return self.inner.encode(text, add_bos=_is_id(self.inner.bos_id), add_eos=False)
+        return self.inner.encode(text, add_bos=bool(self.start), add_eos=False)
 
     def encode_chat(self, messages: Sequence[Any]) -> list[int]:
         from torchtune.data import Message

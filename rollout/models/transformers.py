@@ -27,6 +27,7 @@ PEFT_TYPES = ("IA3", "LOHA", "LOKR", "LORA")
 _REFUSED_SETTINGS = ("alibi", "add_cross_attention", "use_bidirectional_attention")
 _IGNORED_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
 _IMPLEMENTATION = "rollout"
+_WITH_EXPERTS = ("mixtral", "qwen3_moe")
 # Each family has its own copy of these blocks.
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 _GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
@@ -44,7 +45,7 @@ class TransformersAdapter(Adapter):
         self.context = _context(config)
         self.kv_width = _kv_width(config)
         self.layers = _layers(root)
-        private = _private_config(config)
+        private = self.config = _private_config(config)
         private.rollout_router = self.router
         for module in root.modules():
             if type(vars(module).get("config")) is type(config):
@@ -70,6 +71,19 @@ class TransformersAdapter(Adapter):
                 layers = module.gate_proj, module.up_proj, module.down_proj
                 tune_swiglu(self.tuner, module, module.act_fn, *layers)
         super().tune(pack=pack)
+
+    def prepare_to_compile(self) -> None:
+        super().prepare_to_compile()
+        for kind in {rope.get("rope_type") for rope in _ropes(self.config)} & {
+            "dynamic",
+            "longrope",
+        }:
+            raise ValueError(
+                f"compile=True: {self.name} has {kind} rotary embeddings, which read the positions "
+                "on the host"
+            )
+        if self.config.model_type in _WITH_EXPERTS:  # the others route tokens on the host
+            self.config._experts_implementation = "batched_mm"
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.root(input_ids=tokens, position_ids=positions, use_cache=False).logits
@@ -162,12 +176,18 @@ def _context(config: Any) -> int:
     Cached keys and packed neighbours would then be wrong. Dynamic rotary embeddings do the same
     past ``max_position_embeddings``.
     """
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     limits = [
-        k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"
+        k["original_max_position_embeddings"]
+        for k in _ropes(config)
+        if k.get("rope_type") == "longrope"
     ]
     return min([config.max_position_embeddings, *limits])
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """The rotary settings, which may be one for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]
 
 
 def _kv_width(config: Any) -> int:

@@ -73,8 +73,8 @@ def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
     """``[b]``: the one output of ``model`` at the last token of each row."""
     shadow = adapt(model, training=True, scalar=True)
     sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
-    _require_fit(shadow, sequences, "the samples")
-    hidden, _ = _hidden(shadow, sequences, [np.array([len(row) - 1]) for row in rows])
+    require_fit(shadow, sequences, "the samples")
+    hidden, _ = hidden_states(shadow, sequences, [np.array([len(row) - 1]) for row in rows])
     return shadow.head(hidden).float()[:, 0]
 
 
@@ -87,21 +87,22 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
     pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
     is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
     rows = [row[mask] for row, mask in zip(pairs, real, strict=True)]
-    _require_fit(shadow, rows, "out")
+    require_fit(shadow, rows, "out")
     # The token before a sampled one gives its logprob, and nothing after the last such is needed.
     wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        return read(shadow, *_hidden(shadow, sequences, wanted), sampled.to(shadow.device))
+        return read(shadow, *hidden_states(shadow, sequences, wanted), sampled.to(shadow.device))
 
     return [x.new_zeros(mask.shape).masked_scatter(mask, x) for x in _through_ddp(model, run)]
 
 
-def _hidden(
+def hidden_states(
     shadow: Adapter, sequences: list[np.ndarray], wanted: list[np.ndarray]
 ) -> tuple[Tensor, Head]:
+    """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
     if not sequences:  # a rank with no rows must still reach every parameter
         sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
     packing = Packing(sequences, shadow.device)
@@ -129,7 +130,7 @@ def _values(shadow: Adapter, hidden: Tensor, *_: object) -> Sequence[Tensor]:
     return shadow.head(hidden).float().unbind(1)
 
 
-def _require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
+def require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
     """The tokens may come from another model than the one that scores them."""
     for index, sequence in enumerate(sequences):
         if sequence[:, 0].min() < 0 or sequence[:, 0].max() >= shadow.vocab_size:

@@ -141,6 +141,7 @@ def _describe(out: Rollouts, rewards: dict[str, list[float]], reference: Tensor 
         "response_length": fmean(out.lengths.tolist()),
         "stop_rate": out.finish_reasons.count("stop") / len(out),
         "generated_tokens": out.stats.generated,
+        **({"acceptance_rate": out.stats.acceptance_rate} if out.stats.drafted else {}),
     }
 
 

@@ -170,10 +170,10 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
-    forwards, real = [], rollout.train.scoring._hidden
+    forwards, real = [], rollout.train.scoring.hidden_states
     monkeypatch.setattr("rollout.harness.policy.copy", None)
     monkeypatch.setattr(
-        "rollout.train.scoring._hidden", lambda *x: forwards.append(len(x[1])) or real(*x)
+        "rollout.train.scoring.hidden_states", lambda *x: forwards.append(len(x[1])) or real(*x)
     )
     train("grpo", "kl_coeff=0", "max_steps=1")
     assert forwards == [4, 4]

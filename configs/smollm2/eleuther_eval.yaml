@@ -1,0 +1,29 @@
+# SmolLM2-135M-Instruct on three small bundled tasks. It needs pip install 'rollout[eval]'.
+#
+#   tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval
+#   tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval tasks=[gsm8k] limit=100
+
+model:
+  _component_: rollout.hub.transformers_model
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+tokenizer:
+  _component_: rollout.hub.tokenizer
+  name: ${model.name}
+
+tasks: [rollout_sums, rollout_larger, rollout_prompts]
+include_path: null  # a folder of your own tasks
+limit: null
+num_fewshot: null  # each task's own
+apply_chat_template: false
+
+seed: 1234  # the harness's own, so the same examples are drawn for few-shot prompts
+batch_size: null
+
+device: auto
+dtype: fp32
+
+output_dir: null  # a new, dated folder under outputs/
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger

@@ -1,0 +1,88 @@
+"""What ``Engine``'s arguments plug into the loop: a cache layout, a forward and a drafter."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from rollout.budget import Budget
+from rollout.cache import Cache
+from rollout.cache.packed import PackedCache
+from rollout.cache.padded import PaddedCache
+from rollout.compiled import CompiledDecode
+from rollout.drafts import Drafter, step_overhead
+from rollout.drafts.lookup import LookupDrafter
+from rollout.drafts.model import ModelDrafter
+from rollout.kernels.attention import require_masked_kernel
+from rollout.models import adapt
+from rollout.models.base import Adapter, Batch
+from rollout.options import EngineOptions
+from rollout.request import Request
+from rollout.sampling import Sampler
+
+# Packing the weights costs about as much as this many decode steps save.
+STEPS_TO_REPAY_PACKING = 16
+
+
+class Modes:
+    """Making one refuses what cannot work with ``model``, whose shadow is ``shadow``."""
+
+    def __init__(self, model: nn.Module, shadow: Adapter, options: EngineOptions) -> None:
+        self.shadow, self.options, self.layout = shadow, options, options.layout
+        if self.layout == "auto":  # only the CPU has a kernel that reads the packed cache in place
+            is_packed = shadow.device.type == "cpu" and not options.compile
+            self.layout = "packed" if is_packed else "padded"
+        require_masked_kernel(shadow.device, shadow.dtype)
+        self.compiled = CompiledDecode(adapt(model)) if options.compile else None
+        draft = options.draft
+        self.draft = _adapt_draft(draft, shadow) if isinstance(draft, nn.Module) else None
+
+    @torch.no_grad()
+    def start(
+        self, request: Request, budget: Budget, sampler: Sampler, stack: ExitStack
+    ) -> tuple[Cache, Callable[[Batch], Tensor], Drafter | None]:
+        """The parts of one run of the loop. ``stack`` frees their memory."""
+        shadow, compiled, new = self.shadow, self.compiled, request.max_new_tokens
+        steps = max([*new, sum(new) * request.n // budget.rows])
+        for each in filter(None, (shadow, self.draft)):
+            stack.callback(each.close)
+            each.tune(pack=budget.copy_weights and steps >= STEPS_TO_REPAY_PACKING)
+        capacity = min(request.most_cached(budget.rows), budget.cache_tokens)
+
+        cache: Cache = PackedCache(capacity, shadow.device)
+        if self.layout == "padded":
+            cache = PaddedCache(budget.cache_tokens, shadow.device, buckets=compiled is not None)
+        stack.callback(cache.close)
+        if compiled is not None:
+            stack.callback(compiled.model.close)
+
+        def forward(batch: Batch) -> Tensor:
+            if compiled is not None and isinstance(cache, PaddedCache) and cache.step is not None:
+                return compiled.logits(batch, cache)
+            return shadow.logits(batch, cache.attend)
+
+        drafter: Drafter | None = None
+        if self.draft is not None:
+            most = self.options.draft_tokens
+            drafter = ModelDrafter(self.draft, shadow, sampler, budget, capacity, most)
+        elif self.options.draft is not None:
+            drafter = LookupDrafter(self.options.draft_tokens, step_overhead(shadow.device))
+        if drafter is not None:
+            stack.callback(drafter.close)
+        return cache, forward, drafter
+
+
+def _adapt_draft(draft: nn.Module, policy: Adapter) -> Adapter:
+    try:
+        shadow = adapt(draft)
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"draft: {str(error).removeprefix('model: ')}") from error
+    if shadow.vocab_size != policy.vocab_size:
+        raise ValueError(
+            f"draft has a vocabulary of {shadow.vocab_size} tokens, and the model one of "
+            f"{policy.vocab_size}. They must be the same."
+        )
+    if shadow.device != policy.device:
+        raise ValueError(f"draft is on {shadow.device}, and the model is on {policy.device}")
+    return shadow

@@ -1,0 +1,69 @@
+"""The loop's steps as one event a token."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from rollout.loop import Call
+from rollout.row import Row
+from rollout.stopping import GrowingText
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    index: int  # the row
+    token: int
+    logprob: float
+    text: str | None  # the new piece, given a tokenizer
+    finish_reason: str | None  # set on the row's last token
+
+
+@dataclass
+class _Told:
+    growing: GrowingText | None
+    tokens: int = 0
+    characters: int = 0
+
+
+class Narrator:
+    """Turns the rows of each step into events for the tokens that are new in them."""
+
+    def __init__(self, call: Call) -> None:
+        self._tokenizer, self._stops = call.tokenizer, call.stopper.strings
+        self._told: dict[Row, _Told] = {}
+
+    def events(self, rows: Iterable[Row]) -> Iterator[Event]:
+        for row in rows:
+            if row not in self._told:
+                self._told[row] = _Told(self._tokenizer and GrowingText(self._tokenizer))
+            told = self._told.pop(row) if row.finish_reason else self._told[row]
+            for at in range(told.tokens, len(row.completion)):
+                told.tokens = at + 1
+                reason = row.finish_reason if told.tokens == len(row.completion) else None
+                piece = self._piece(row, told, is_last=reason is not None)
+                yield Event(row.index, row.completion[at], row.logprobs[at], piece, reason)
+
+    def _piece(self, row: Row, told: _Told, *, is_last: bool) -> str | None:
+        if told.growing is None:
+            return None
+        if is_last:
+            return (row.text or "")[told.characters :]
+        told.growing.update(row.completion, told.tokens)
+        piece = told.growing.text[told.characters :]
+        piece = piece[: _before_possible_stop(piece, self._stops)]
+        told.characters += len(piece)
+        return piece
+
+
+def events(call: Call, *, progress: bool) -> Generator[Event, None, None]:
+    narrator = Narrator(call)
+    with closing(call.watched_steps(progress=progress)) as steps:
+        for rows in steps:
+            yield from narrator.events(rows)
+
+
+def _before_possible_stop(text: str, stops: Sequence[str]) -> int:
+    """Where the longest end of ``text`` starts that may yet grow into a stop string."""
+    first = max(0, len(text) - max(map(len, stops), default=0))
+    starts = range(first, len(text))
+    return next((i for i in starts if any(x.startswith(text[i:]) for x in stops)), len(text))

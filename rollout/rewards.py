@@ -24,7 +24,15 @@ _NUMBER = re.compile(
     r"(?:/(?P<bottom>0*[1-9]\d*))?"
 )
 _MARKED = re.compile(r"####(?P<line>.*)|\\boxed\{(?P<box>(?:[^{}]|\{[^{}]*\})*)\}")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_NUMBER_WITH_UNIT = re.compile(_NUMBER.pattern + r"[%$]?(?: +[^\W\d]+)*")
+_SPELLINGS = {
+    r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
+    r"\\text(?:bf)?\{([^{}]*)\}": r"\1",
+    r"\\([$%])": r"\1",
+    r"\{,\}": ",",
+    r"\\[,!]": "",
+    "\N{MINUS SIGN}": "-",
+}
 
 
 class classifier:
@@ -142,11 +150,15 @@ def _expected(cell: Any) -> Decimal | str:
 
 
 def _is_right(text: str, expected: Decimal | str) -> bool:
-    marked = list(map(_tidy, _marked(text)))
     if isinstance(expected, str):
-        return (marked or [_tidy(text)])[-1] == expected
-    # "####" also starts a Markdown heading, so a mark counts only if a number follows at once.
-    numbers = [*filter(None, map(_NUMBER.match, marked))] or [*_NUMBER.finditer(_tidy(text))]
+        return _tidy((_marked(text) or [text])[-1]) == expected
+    for mark in reversed([*_MARKED.finditer(text)]):
+        answer = _tidy((mark["line"] or mark["box"] or "").rpartition("=")[2])
+        if number := _NUMBER_WITH_UNIT.fullmatch(answer):
+            return _value(number) == expected
+        if mark["box"] is not None:  # any other "####" line is a Markdown heading
+            return False
+    numbers = [*_NUMBER.finditer(_tidy(text))]
     return bool(numbers) and _value(numbers[-1]) == expected
 
 
@@ -155,8 +167,9 @@ def _marked(text: str) -> list[str]:
 
 
 def _tidy(text: str) -> str:
-    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("\\$", "$")
-    return text.replace("{,}", ",").strip().strip("*").removesuffix(".").casefold()
+    for pattern, replacement in _SPELLINGS.items():
+        text = re.sub(pattern, replacement, text)
+    return text.strip().strip("*").removesuffix(".").casefold()
 
 
 def _value(number: re.Match[str]) -> Decimal:

@@ -26,7 +26,14 @@ def unknown_key(key: str, known: Sequence[str]) -> ValueError:
     return ValueError(f"unknown config key {key}.{hint}")
 
 
-def check(key: str, node: Node, *, supplied: Sequence[str] = (), also: Sequence[str] = ()) -> None:
+def check(
+    key: str,
+    node: Node,
+    *,
+    supplied: Sequence[str] = (),
+    also: Sequence[str] = (),
+    named_only: bool = False,
+) -> None:
     """Refuse a component that does not exist, and any argument of it that is unknown or missing.
 
     ``supplied`` are the arguments that the recipe gives where the config does not. ``also`` are
@@ -37,7 +44,7 @@ def check(key: str, node: Node, *, supplied: Sequence[str] = (), also: Sequence[
     component = resolve(key, node)
     parameters = _parameters(component)
     known = [*parameters, *also]
-    takes_any = inspect.getfullargspec(component).varkw is not None
+    takes_any = inspect.getfullargspec(component).varkw is not None and not named_only
     if (name := getattr(component, "__name__", "")) in _KWARGS_GO_TO:
         target, takes_any = _KWARGS_GO_TO[name], False
         known += _parameters(resolve_name(target)) if target else []

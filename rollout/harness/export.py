@@ -2,14 +2,17 @@
 
 import copy
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torchtune import training
 from torchtune.models.convert_weights import tune_to_hf
 from torchtune.modules import TransformerDecoder, peft
+from transformers import GenerationConfig
 
 from rollout import hub
 from rollout.train import atomic
@@ -29,6 +32,8 @@ def can_export(policy: nn.Module, checkpointer: Any) -> bool:
 
 def export(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
     """Adapters are merged into ``policy``, which cannot be trained afterwards."""
+    if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
+        policy.to("cpu", torch.float32)  # in bf16, the sum would round most of an adapter away
     with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
         source = None
         if not isinstance(policy, TransformerDecoder):
@@ -45,6 +50,8 @@ def export(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
             _save_weights(tune_to_hf(_merged(policy), *sizes), draft)
             config.save_pretrained(draft)
             source = config.name_or_path
+            with suppress(OSError):  # the source has none
+                GenerationConfig.from_pretrained(source).save_pretrained(draft)
         else:
             _save_weights(_merged(policy), draft)
         _record_dtype(draft / "config.json", policy)

@@ -8,6 +8,10 @@ from typing import Any
 VERSION = 1
 
 
+def count_rows(path: Path) -> int:
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
 class History:
     """Opening one drops its rows after ``last_step``, which the resumed run makes again."""
 

@@ -29,9 +29,12 @@ def check(nodes: Mapping[str, Any]) -> None:
             raise ValueError(f"two rewards are named {name}, so set {key}.name")
         names.add(name)
         component, supplied = components.resolve(key, node), ["device"]
-        if _is_reward(component):  # the dataset may hold any of its arguments
+        if is_reward := _is_reward(component):  # the dataset may hold any of its arguments
             supplied = list(inspect.signature(component).parameters)
-        components.check(key, _arguments(node), supplied=supplied, also=_OWN_KEYS)
+        # A reward's **kwargs are for columns, and would swallow a mistyped key.
+        components.check(
+            key, _arguments(node), supplied=supplied, also=_OWN_KEYS, named_only=is_reward
+        )
         if _has_model(node):
             checkpointer = node.get("checkpointer")
             loading.check_model(f"{key}.model", node["model"], checkpointer, f"{key}.checkpointer")

@@ -12,6 +12,7 @@ from transformers import set_seed
 from rollout.harness import components, export, folder
 from rollout.harness.assembly import Assembly, Config, MakeAlgorithm
 from rollout.harness.cli import printable
+from rollout.harness.history import count_rows
 from rollout.harness.monitor import Monitor
 from rollout.harness.signals import Signals
 from rollout.harness.train_schema import FREE_KEYS, TrainConfig
@@ -29,6 +30,8 @@ def train(cfg: Config, make_algorithm: MakeAlgorithm[Config]) -> None:
         if not last:
             (cfg.folder / "metrics.jsonl").touch()
             cfg.save()
+            if cfg.resume_from_checkpoint:
+                print("The run ended before its first checkpoint, so it starts again")
         run = Run(cfg, parts, make_algorithm, last, signals)
         with closing(run.monitor):
             run.loop()
@@ -51,7 +54,7 @@ class Run:
         self.trainer = parts.load(make_algorithm)
         self.fingerprint = fingerprint(parts.examples)
         self.step = self.saved_step = self._resume(last) if last else 0
-        self.is_whole = True  # false while the weights are between two steps
+        self._changes = 0  # the updater's, at the end of the last whole step
         if parts.loader.device.type == "cpu":
             _keep_freed_memory()
         self._announce()
@@ -70,7 +73,7 @@ class Run:
                     if profiler:
                         profiler.step()
         finally:  # also after a signal or a failed reward
-            if self.is_whole:
+            if self.trainer.updater.changes == self._changes:
                 self._save()
         self._evaluate()
 
@@ -89,14 +92,13 @@ class Run:
         batch = batch_at(self.parts.examples, self.step, cfg.batch_size, order)
         experience = self.trainer.collect(batch, cfg.n, seed, learn=True)
         with self.signals.held():
-            self.is_whole = False
             metrics = self.trainer.learn(experience, seed)
             if (
                 self.step == 0
             ):  # a state that cannot be saved must not wait for the first checkpoint
                 checkpoint.encode_optimizer(self.trainer.updater)
             self.monitor.add_step(self.step + 1, metrics, experience)
-            self.step, self.is_whole = self.step + 1, True
+            self.step, self._changes = self.step + 1, self.trainer.updater.changes
 
     def _evaluate(self) -> None:
         """Always with the same random numbers, so that only the policy differs."""
@@ -163,11 +165,17 @@ def _inspect(cfg: TrainConfig) -> Path | None:
     """Refuse a folder that this run must not write to. Returns the checkpoint to resume from."""
     results = [cfg.folder / name for name in ("metrics.jsonl", "checkpoints", "policy")]
     folder.require_usable(*results, resume=cfg.resume_from_checkpoint)
-    if not (saved := _checkpoints(cfg).saved()):
-        return None
-    checkpoint.read_progress(saved[-1])
-    cfg.require_as_saved(free=FREE_KEYS)
-    return saved[-1]
+    saved, steps = _checkpoints(cfg).saved(), count_rows(results[0])
+    if saved:
+        checkpoint.read_progress(saved[-1])
+    elif any(results[2].glob("*")) or steps > (cfg.save_every_n_steps or steps):
+        raise ValueError(
+            f"cannot resume: there is no checkpoint in {results[1]}, and starting again would "
+            "replace the results beside it. Choose another output_dir."
+        )
+    if saved or steps:
+        cfg.require_as_saved(free=FREE_KEYS)
+    return saved[-1] if saved else None
 
 
 def _checkpoints(cfg: TrainConfig) -> Checkpoints:

@@ -150,9 +150,10 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, KeyError, TypeError, SafetensorError, json.JSONDecodeError) as error:
-        raise ValueError(
-            f"cannot resume: {path} is damaged ({error!r}). Remove it to go back to the one before."
-        ) from error
+        advice = " Remove it to go back to the one before." * (
+            len(Checkpoints(path.parent).saved()) > 1
+        )
+        raise ValueError(f"cannot resume: {path} is damaged ({error!r}).{advice}") from error
 
 
 def _subclasses(cls: Any) -> Iterator[Any]:

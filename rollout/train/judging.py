@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from rollout.train.data import Example
 
 TEXT_ARGUMENTS = ("prompts", "completions")
 ID_ARGUMENTS = ("prompt_ids", "completion_ids")  # given only to a function that names them
+_LARGEST = 1e18  # its square must be finite in fp32
 _EMPTY = inspect.Parameter.empty
 
 
@@ -63,6 +63,8 @@ class Reward:
                     raise ValueError(
                         f"there is no column {name!r}. Beside the prompt there are {list(columns)}."
                     )
+            for name in set(columns) & set(getattr(self.function, "keywords", ())):
+                raise ValueError(f"{name} comes from both the config and a column. Rename one.")
             if check := getattr(self.function, "check_row", None):
                 check(columns)
         except ValueError as error:
@@ -86,7 +88,7 @@ class Reward:
             )
         result = list(map(_python, result))
         for value, sample in zip(result, samples, strict=True):
-            if not isinstance(value, Real) or not math.isfinite(value):
+            if not isinstance(value, Real) or not abs(value) < _LARGEST:
                 raise ValueError(
                     f"the reward {self.name} must be a finite number, and is {value!r:.200} for "
                     f"{sample}"

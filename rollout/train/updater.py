@@ -49,6 +49,7 @@ class Updater:
         self.optimizer = make_optimizer(groups)
         self.schedule = make_schedule(self.optimizer) if make_schedule else None
         self.max_norm, self.updates = max_norm, 0
+        self.changes = 0  # it rises before any weight moves, so also in an update that fails
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -69,6 +70,7 @@ class Updater:
         if self.max_norm is not None and norm > self.max_norm:
             nn.utils.clip_grads_with_norm_(weights, self.max_norm, norm)
         rate = float(self.optimizer.param_groups[0]["lr"])
+        self.changes += 1
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._advance(1)

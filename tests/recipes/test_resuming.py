@@ -131,6 +131,23 @@ def test_results_are_never_replaced_or_mixed(train, keys, message):
     assert files == {path: path.read_bytes() for path in files}
 
 
+def test_a_run_whose_checkpoints_are_gone_is_not_started_again(train):
+    train("grpo", "save_every_n_steps=2")
+    before = history()
+    for removed in ("checkpoints", "policy"):
+        shutil.rmtree(Path("out", removed))
+        assert "no checkpoint" in train.fails("grpo", "save_every_n_steps=2", RESUME)
+    assert history() == before
+
+
+def test_a_failure_before_a_steps_first_update_keeps_the_step_before(train, monkeypatch):
+    real = Updater.backward
+    spoil = lambda self, loss: real(self, loss * (torch.nan if self.updates == 6 else 1))  # noqa: E731
+    monkeypatch.setattr(Updater, "backward", spoil)
+    assert "diverged" in train.fails("grpo")
+    assert last_checkpoint().name == "step_000003"
+
+
 def test_only_the_newest_checkpoints_are_kept(train):
     train("grpo", "save_every_n_steps=1", "keep_checkpoints=2")
     assert sorted(os.listdir("out/checkpoints")) == ["step_000003", "step_000004"]

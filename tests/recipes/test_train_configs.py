@@ -206,6 +206,8 @@ def test_the_profiler_writes_a_trace(train):
         ("ppo", ["loss.epsilom=1"], "Did you mean loss.epsilon?"),
         ("grpo", ["eval.hold_out=1"], "Did you mean eval.holdout?"),
         ("grpo", ["rewards.0.wieght=1"], "Did you mean rewards.0.weight?"),
+        ("grpo", [rewards("wanted"), "rewards.0.wieght=1"], "Did you mean rewards.0.weight?"),
+        ("grpo", [rewards("wanted"), "rewards.0.letters=a"], "both the config and a column"),
         ("grpo", ["rewards.0.weight=much"], "rewards.0.weight must be a number"),
         ("grpo", ["rewards.0=nowhere.f"], "rewards.0._component_: cannot import nowhere.f"),
         ("grpo", ["rewards=nowhere.f"], "rewards must be a list"),

@@ -1,13 +1,15 @@
 """What the two recipes compute."""
 
 import copy
+import re
+import shutil
 from dataclasses import replace
 from statistics import fmean
 
 import pytest
 import torch
 from rollout.recipes import grpo, ppo
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
 from rollout.harness import export
@@ -152,6 +154,34 @@ def test_kl_is_from_the_first_weights_and_the_saved_policy_is_the_trained_one(
     kl = fmean((a - b).sum().item() for (_, a), (_, b) in zip(now, first, strict=True))
     assert abs(kl) > 0.05
     assert [history()[i]["kl"] for i in (0, 2)] == pytest.approx([0, kl], abs=1e-3)
+
+
+@pytest.mark.parametrize("library", [TRANSFORMERS, TORCHTUNE])
+def test_small_adapters_survive_their_merge_into_bf16_weights(train, library):
+    train("grpo", library, "lora.rank=4", "dtype=bf16", "optimizer.lr=1e-5")
+    saved = AutoModelForCausalLM.from_pretrained("out/policy").model.layers[0].self_attn.v_proj
+    first = tiny.llama(vocab=tiny.BYTE_VOCAB).model.layers[0].self_attn.v_proj.weight.bfloat16()
+    a, b = (x.float() for name, x in sorted(weights().items()) if re.search(r"\.0\..*v_proj", name))
+    assert (saved.weight - first - 2 * b @ a).norm() < 0.01 * (2 * b @ a).norm()
+
+
+@pytest.mark.parametrize("library", [TRANSFORMERS, TORCHTUNE])
+def test_the_saved_policy_keeps_its_generation_config(train, folder, library):
+    shutil.copytree(folder, "source")
+    GenerationConfig(eos_token_id=[257, 5]).save_pretrained("source")
+    train("grpo", library, "policy_model.name=source", "max_steps=1")
+    assert GenerationConfig.from_pretrained("out/policy").eos_token_id == [257, 5]
+
+
+@pytest.mark.parametrize("keys", [[TRANSFORMERS], [TORCHTUNE], [TRANSFORMERS, "lora.rank=2"]])
+def test_activation_checkpointing_keeps_fewer_activations(train, keys):
+    kept = {False: [], True: []}
+    for enabled, sizes in kept.items():
+        count = lambda x, sizes=sizes: sizes.append(x.numel()) or x  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
+            key = f"enable_activation_checkpointing={enabled}"
+            train("ppo", *keys, key, f"output_dir={enabled}", "max_steps=1")
+    assert sum(kept[True]) < sum(kept[False]) / 2
 
 
 def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):

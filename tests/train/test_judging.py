@@ -42,7 +42,7 @@ def test_any_sequence_of_numbers_will_do(result):
     assert Reward("r", 1, lambda completions: result)(SAMPLES[:2]) == [1.0, 0.0]
 
 
-@pytest.mark.parametrize("bad", [float("nan"), float("inf"), None, "1", [1.0]])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e39, None, "1", [1.0]])
 def test_a_bad_value_names_the_reward_and_its_sample(bad):
     with pytest.raises(ValueError, match=r"reward mine .* 'c3' .* 'p3' \(data.csv, line 3\)"):
         Reward("mine", 0, lambda completions: [0, 0, 0, bad, 0])(SAMPLES)

@@ -55,6 +55,7 @@ class Config(TrainConfig):
         self.require("lmbda", 0, 1)
         self.require("value_lr", 0)
         components.check("loss", self.loss or DEFAULT_LOSS)
+        components.require_numbers("loss", self.loss or DEFAULT_LOSS)
 
     @property
     def value_key(self) -> str:

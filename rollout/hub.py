@@ -14,6 +14,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    logging,
 )
 
 __all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
@@ -38,7 +39,10 @@ def transformers_model(name: str) -> nn.Module:
 
 def value_model(name: str) -> nn.Module:
     """``name`` as a transformers model with one output. A language model gets a head of zeros."""
-    config = _load(AutoConfig, name, num_labels=1)
+    config = _load(AutoConfig, name)
+    if config.num_labels > 1 and "Classification" in str(config.architectures):
+        raise ValueError(f"{name} has {config.num_labels} outputs, and needs to have one")
+    config.num_labels = 1
     return whole_model(
         AutoModelForSequenceClassification, name, "value model", ("score.weight",), config=config
     )
@@ -48,9 +52,14 @@ def whole_model(
     auto_class: Any, name: str, kind: str, may_lack: Collection[str] = (), **options: Any
 ) -> Any:
     """transformers fills missing weights at random. Here they are zeros, or an error."""
-    model, report = _load(
-        auto_class, name, dtype=torch.get_default_dtype(), output_loading_info=True, **options
-    )
+    options |= {"dtype": torch.get_default_dtype(), "output_loading_info": True}
+    verbosity = logging.get_verbosity()
+    try:
+        if may_lack:  # it would warn of the very head that is expected to be new
+            logging.set_verbosity_error()
+        model, report = _load(auto_class, name, **options)
+    finally:
+        logging.set_verbosity(verbosity)
     for key in sorted(report["missing_keys"]):
         if key not in may_lack:
             raise ValueError(f"{name} is not a whole {kind}: it has no {key}")
@@ -114,6 +123,8 @@ def _fits_llama_builder(config: Any) -> bool:
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    if str(name).startswith((".", "/", "~")) and not Path(name).expanduser().exists():
+        raise ValueError(f"cannot load {name!r}: there is no such folder")
     try:
         return auto_class.from_pretrained(str(Path(name).expanduser()), **options)
     except OSError as error:

@@ -137,6 +137,8 @@ class exact_answer:
         """Run on each of the dataset's rows before training starts."""
         if row[self.column] is None or _expected(row[self.column]) == "":
             raise ValueError(f"the {self.column!r} cell holds no answer")
+        if re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cell := str(row[self.column]).strip()):
+            raise ValueError(f"the answer {cell} may have a decimal comma. Write it with a point.")
 
     def __call__(self, *, completions: Sequence[Text], **columns: Any) -> list[float]:
         pairs = zip(completions, columns[self.column], strict=True)

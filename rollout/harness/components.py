@@ -1,6 +1,7 @@
 """``_component_`` nodes: checked before anything loads, and built with errors that name them."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher
@@ -20,9 +21,11 @@ def unknown_key(key: str, known: Sequence[str]) -> ValueError:
     def likeness(other: str) -> float:
         pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
         whole, last = (SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
-        return whole + last * (last > 0.8)  # the right name, in the wrong section
+        # The right name in the wrong section, or the start of the right one.
+        return whole + last * (last > 0.8) + other.startswith(key) / 2
 
-    hint = f" Did you mean {max(known, key=likeness)}?" if known else ""
+    best = max(known, key=likeness, default=None)
+    hint = f" Did you mean {best}?" if best and likeness(best) > 0.4 else ""
     return ValueError(f"unknown config key {key}.{hint}")
 
 
@@ -57,6 +60,13 @@ def check(
             raise ValueError(f"config key {key}.{name} is missing, and {node[COMPONENT]} needs it")
 
 
+def require_numbers(key: str, node: Node) -> None:
+    """Refuse text for an argument whose default is a number."""
+    for name, parameter in _parameters(resolve(key, node)).items():
+        if type(parameter.default) in (int, float) and isinstance(node.get(name), str):
+            raise ValueError(f"{key}.{name} must be a number, not {node[name]!r}")
+
+
 def build(key: str, node: Node, **supplied: Any) -> Any:
     """Call the component. Of ``supplied``, it gets what it takes and the config does not set."""
     component = resolve(key, node)
@@ -81,7 +91,8 @@ def blamed(key: str, node: Node) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # it is any code at all
-        raise ValueError(f"{key} ({node[COMPONENT]}): {error}") from error
+        cause = error if isinstance(error, ValueError | TypeError | OSError) else _located(error)
+        raise ValueError(f"{key} ({node[COMPONENT]}): {cause}") from error
 
 
 def resolve(key: str, node: Node) -> Callable[..., Any]:
@@ -92,9 +103,19 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
             f"{key}.{COMPONENT}: cannot import {node[COMPONENT]} ({error}). A component is a full "
             f"dotted Python name, and its arguments go under it, as in {key}.name=VALUE."
         ) from error
+    except Exception as error:  # from the module's own code
+        raise ValueError(
+            f"{key}.{COMPONENT}: importing {node[COMPONENT]} raised {_located(error)}"
+        ) from error
     if not callable(component):
         raise ValueError(f"{key}.{COMPONENT}: {node[COMPONENT]} is not a function or a class")
     return component
+
+
+def _located(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
+    return f"{type(error).__name__}: {error}{where}"
 
 
 def _parameters(component: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -55,7 +55,8 @@ class RunConfig:
 
     def require_as_saved(self, *, free: Sequence[str]) -> None:
         """Refuse to resume a run with other values than it began with, but for ``free`` keys."""
-        path = self.folder / SAVED_NAME
+        if not (path := self.folder / SAVED_NAME).exists():
+            raise ValueError(f"cannot resume: {path} is missing, so nothing says how the run began")
         before, now = dict(_leaves(_read(path))), dict(_leaves(self.saved_form))
         # Any other new key comes from a later release, and its default changes nothing.
         added = [key for key in now if key not in before and _is_in_component(key, now)]
@@ -102,7 +103,7 @@ def _find(name: str, recipe: str) -> Path:
     bundled = {f"{path.parent.name}/{path.stem}": path for path in paths}
     if (short := name.removesuffix(".yaml")) not in bundled:
         raise ValueError(
-            f"--config {name} is neither a file nor a bundled config. The bundled ones are "
+            f"--config {name} is neither a file nor a bundled config of {recipe}. Those are "
             f"{', '.join(bundled)}."
         )
     return bundled[short]
@@ -161,7 +162,18 @@ def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
     known = dict(_schema_keys(schema))
     for name, value in tree.items():
         if (key := f"{prefix}{name}") not in known or "." in str(name):
-            raise unknown_key(key, list(known))
+            written = dict(_leaves(tree))
+            raise unknown_key(
+                key,
+                [
+                    *known,
+                    *(
+                        x
+                        for x in written
+                        if _is_in_component(x, written) and x.partition(".")[0] in known
+                    ),
+                ],
+            )
         if is_dataclass(known[key]):
             if not isinstance(value, dict):
                 example = next(other for other in known if other.startswith(f"{key}."))

@@ -22,12 +22,11 @@ def read(cfg: TrainConfig, tokenizer: Any) -> tuple[PromptSet, PromptSet]:
             raise ValueError(f"eval: {changes} gives no prompts, or the very ones to train on")
         return dataset, other[: held.limit]
     total = len(dataset.prompts)
-    count = min(
-        int(held.holdout * total if held.holdout < 1 else held.holdout), held.limit or total
-    )
+    share = min(int(held.holdout * total), held.limit or total)
+    count = share if held.holdout < 1 else int(held.holdout)
     if count >= total:
         raise ValueError(f"eval.holdout leaves none of the {total} prompts to train on")
-    return dataset[: total - count], dataset[total - count :]
+    return dataset[: total - count], dataset[total - count :][: held.limit]
 
 
 def fit_to_rewards(dataset: PromptSet, rewards: Sequence[Reward]) -> None:
@@ -54,7 +53,14 @@ def _changed(config: Any, changes: dict[str, str]) -> Any:
 
 def _read(config: Any, tokenizer: Any) -> PromptSet:
     if isinstance(config, DatasetConfig):
-        return read_prompts(config, with_columns=True)
+        dataset = read_prompts(config, with_columns=True)
+        for index, prompt in enumerate(dataset.prompts):
+            if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+                raise ValueError(
+                    f"{dataset.where(index)}: the chat ends with the assistant's answer, which the "
+                    "policy would see. Move it to another column."
+                )
+        return dataset
     adapted, result = adapt_tokenizer(tokenizer), PromptSet("dataset", [], [])
     if isinstance(adapted, TransformersTokenizer):
         tokenizer = _AsTorchtune(adapted)

@@ -15,7 +15,7 @@ def require_usable(record: Path, *others: Path, resume: bool) -> None:
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
     if resume:
-        if not record.exists():
+        if not (record.exists() or any(path.is_dir() and any(path.iterdir()) for path in others)):
             raise ValueError(f"resume_from_checkpoint: there is no {record} to resume")
         return
     for path in (record, *others):

@@ -38,6 +38,8 @@ class Monitor:
             "generate_tokens_per_second": stats.generated / stats.seconds,
         }
         self.metrics.add(step, metrics)
+        if step == 1 and len(set(experience.rewards)) == 1 < len(experience.rewards):
+            self.bar.write(f"Every sample got the reward {experience.rewards[0]}. Is that right?")
         self.latest = _table(experience)
         shown = {key: metrics[key] for key in ("reward", "kl", "response_length")}
         self.bar.set_postfix({k: v for k, v in shown.items() if v is not None}, refresh=False)

@@ -1,6 +1,7 @@
 """The policy as a config asks for it: its adapters, its reference and activation checkpointing."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -75,7 +76,9 @@ def _add_peft_lora(model: Any, rank: int, alpha: float, names: list[str] | None)
 
     _require_layers(model, names)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=names or "all-linear")
-    return get_peft_model(model, config)
+    with warnings.catch_warnings():  # torchtune needs an old torchao, and no layer here uses it
+        warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
+        return get_peft_model(model, config)
 
 
 def _add_torchtune_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:

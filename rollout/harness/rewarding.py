@@ -29,8 +29,11 @@ def check(nodes: Mapping[str, Any]) -> None:
             raise ValueError(f"two rewards are named {name}, so set {key}.name")
         names.add(name)
         component, supplied = components.resolve(key, node), ["device"]
+        parameters = inspect.signature(component).parameters
         if is_reward := _is_reward(component):  # the dataset may hold any of its arguments
-            supplied = list(inspect.signature(component).parameters)
+            supplied = list(parameters)
+        elif inspect.isfunction(component) and {"prompts", "completion"} & set(parameters):
+            raise ValueError(f"{key}: {node[COMPONENT]} must take an argument named completions")
         # A reward's **kwargs are for columns, and would swallow a mistyped key.
         components.check(
             key, _arguments(node), supplied=supplied, also=_OWN_KEYS, named_only=is_reward

@@ -32,7 +32,7 @@ FREE_KEYS = (
 class LoraConfig:
     rank: int | None = None
     alpha: float | None = None  # twice the rank
-    modules: list[str] | None = None  # every linear layer but the output
+    modules: Any = None  # every linear layer but the output
 
 
 @dataclass
@@ -109,18 +109,17 @@ class TrainConfig(GenerationConfig):
             )
         if self.lora.rank is None and (self.lora.alpha is not None or self.lora.modules):
             raise ValueError("lora.rank is missing")
-        if self.eval.holdout and (self.eval.source or self.eval.split):
-            raise ValueError("with eval.source or eval.split, set eval.holdout=0")
-        if self.eval.every_n_steps and not (
-            self.eval.holdout or self.eval.source or self.eval.split
-        ):
-            raise ValueError("eval.every_n_steps needs eval.holdout, eval.source or eval.split")
+        if isinstance(self.lora.modules, str):
+            self.lora.modules = self.lora.modules.split(",")
+        if not isinstance(self.lora.modules, list | None):
+            raise ValueError("lora.modules must be a list of names, as in [q_proj, v_proj]")
         check_model("policy_model", self.policy_model, self.checkpointer)
         if self.ref_policy_checkpointer is not None:
             checkpointer = self.ref_policy_checkpointer
             check_model("policy_model", self.policy_model, checkpointer, "ref_policy_checkpointer")
         rewarding.check(self.reward_nodes())
         components.check("optimizer", self.optimizer, supplied=["params"])
+        components.require_numbers("optimizer", self.optimizer)
         if self.lr_scheduler is not None:
             supplied = ["optimizer", "num_training_steps"]
             components.check("lr_scheduler", self.lr_scheduler, supplied=supplied)

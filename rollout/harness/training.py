@@ -123,6 +123,8 @@ class Run:
         checkpoint.load(path, self.trainer.updater)
         self.cfg.save()
         print(printable(f"Resuming from {path}"))
+        if progress.step >= self.cfg.steps:
+            print(f"It has done {progress.step} steps already. To train on, raise max_steps.")
         return progress.step
 
     def _is_past_max_kl(self) -> bool:

@@ -32,8 +32,9 @@ class Sample:
         return self.example.columns | dict(zip(names, own + ids, strict=True))
 
     def __str__(self) -> str:
-        where, prompt = self.example.where, self.example.prompt
-        return f"the completion {self.text!r:.300} of the prompt {prompt!r:.300} ({where})"
+        prompt, completion = map(self.arguments().get, TEXT_ARGUMENTS)
+        where = self.example.where
+        return f"the completion {completion!r:.300} of the prompt {prompt!r:.300} ({where})"
 
 
 def samples_of(examples: Sequence[Example], out: Rollouts) -> list[Sample]:
@@ -61,7 +62,8 @@ class Reward:
                 is_optional = name in self.named and self.named[name].default is not _EMPTY
                 if name not in columns and not is_optional:
                     raise ValueError(
-                        f"there is no column {name!r}. Beside the prompt there are {list(columns)}."
+                        f"there is no column {name!r}, and the config sets no such argument. The "
+                        f"other columns are {list(columns)}."
                     )
             for name in set(columns) & set(getattr(self.function, "keywords", ())):
                 raise ValueError(f"{name} comes from both the config and a column. Rename one.")

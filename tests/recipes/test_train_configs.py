@@ -213,6 +213,15 @@ def test_the_profiler_writes_a_trace(train):
         ("grpo", ["rewards=nowhere.f"], "rewards must be a list"),
         ("grpo", ["~rewards.0"], "rewards is empty"),
         ("grpo", [rewards("spy", "spy")], "two rewards are named spy"),
+        ("grpo", ["lr=1"], "Did you mean optimizer.lr?"),
+        ("grpo", ["lora.r=1"], "Did you mean lora.rank?"),
+        ("ppo", ["epsilon=1"], "Did you mean loss.epsilon?"),
+        ("ppo", ["loss.epsilon=abc"], "loss.epsilon must be a number"),
+        ("ppo", ["optimizer.lr=abc"], "optimizer.lr must be a number"),
+        ("ppo", ["rewards.0=broken.f"], "importing broken.f raised NameError"),
+        ("ppo", ["rewards.0=singular.f"], "must take an argument named completions"),
+        ("ppo", ["dataset.source=answered.json"], "item 1: the chat ends with the assistant"),
+        ("ppo", [EXACT, "dataset.source=comma.csv"], "0,5 may have a decimal comma"),
         ("grpo", ["n=1"], "n must be at least 2"),
         ("grpo", ["loss_normalisation=row"], "must be token or sequence"),
         ("grpo", ["kl_coeff=0", "max_kl=1"], "max_kl needs a reference"),
@@ -236,7 +245,12 @@ def test_the_profiler_writes_a_trace(train):
         ("ppo", [rewards("wanted"), "dataset.source=gaps.csv"], "no column 'letters'"),
     ],
 )
-def test_bad_input_is_refused_before_the_policy_loads(train, recipe, keys, message):
+def test_bad_input_is_refused_before_the_policy_loads(train, recipe, keys, message, monkeypatch):
+    monkeypatch.syspath_prepend(os.getcwd())
+    Path("broken.py").write_text("nothing")
+    Path("singular.py").write_text("def f(prompts, completion): ...")
+    Path("answered.json").write_text('[{"prompt": [{"role": "assistant", "content": "4"}]}]')
+    Path("comma.csv").write_text("prompt;answer\nHalf?;0,5\n")
     Path("gaps.csv").write_text("prompt,answer\nOne,1\nTwo,\n")
     assert message in train.fails(
         recipe, "policy_model.name=absent", f"tokenizer.name={train.folder}", *keys

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from rollout.train.data import Example
 
 TEXT_ARGUMENTS = ("prompts", "completions")
 ID_ARGUMENTS = ("prompt_ids", "completion_ids")  # given only to a function that names them
+_LARGEST = 1e18  # its square must be finite in fp32
 _EMPTY = inspect.Parameter.empty
 
 
@@ -32,8 +32,9 @@ class Sample:
         return self.example.columns | dict(zip(names, own + ids, strict=True))
 
     def __str__(self) -> str:
-        where, prompt = self.example.where, self.example.prompt
-        return f"the completion {self.text!r:.300} of the prompt {prompt!r:.300} ({where})"
+        prompt, completion = map(self.arguments().get, TEXT_ARGUMENTS)
+        where = self.example.where
+        return f"the completion {completion!r:.300} of the prompt {prompt!r:.300} ({where})"
 
 
 def samples_of(examples: Sequence[Example], out: Rollouts) -> list[Sample]:
@@ -61,8 +62,11 @@ class Reward:
                 is_optional = name in self.named and self.named[name].default is not _EMPTY
                 if name not in columns and not is_optional:
                     raise ValueError(
-                        f"there is no column {name!r}. Beside the prompt there are {list(columns)}."
+                        f"there is no column {name!r}, and the config sets no such argument. The "
+                        f"other columns are {list(columns)}."
                     )
+            for name in set(columns) & set(getattr(self.function, "keywords", ())):
+                raise ValueError(f"{name} comes from both the config and a column. Rename one.")
             if check := getattr(self.function, "check_row", None):
                 check(columns)
         except ValueError as error:
@@ -86,7 +90,7 @@ class Reward:
             )
         result = list(map(_python, result))
         for value, sample in zip(result, samples, strict=True):
-            if not isinstance(value, Real) or not math.isfinite(value):
+            if not isinstance(value, Real) or not abs(value) < _LARGEST:
                 raise ValueError(
                     f"the reward {self.name} must be a finite number, and is {value!r:.200} for "
                     f"{sample}"

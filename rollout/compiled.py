@@ -48,7 +48,7 @@ class CompiledDecode:
 
 
 def decode(model: Adapter, step: LaneStep, backends: list[SDPBackend]) -> Tensor:
-    """``[b * c, v]``. As an argument, the caller's choice of kernels is part of what is compiled."""
+    """``[b * c, v]``. As an argument, the caller's choice of kernels is compiled in."""
     with sdpa_kernel(backends, set_priority=True):
         return model.all_logits(step.inputs[0].flatten(), step.inputs[1].flatten(), step.attend)
 

@@ -55,7 +55,7 @@ class PackedCache:
         contexts = [self._rows[span.row][1][: span.end] for span in spans]
         written = [slots[span.start :] for span, slots in zip(spans, contexts, strict=True)]
         self._written = torch.cat(written).to(self.device)
-        # Decoding rows come first, and their tokens attend in one kernel call. Prompts go one by one.
+        # Decoding rows come first, and attend in one kernel call. Prompts attend one by one.
         short = next((i for i, x in enumerate(spans) if len(x) > max(x.keep, 2)), len(spans))
         self._table = _table(spans[:short], contexts[:short], self.device) if short else None
         self._prompts = [slots.to(self.device) for slots in contexts[short:]]

@@ -21,7 +21,7 @@ rewards:
     label: positive
 
 seed: 0
-max_steps: 20
+max_steps: 24
 batch_size: 4  # prompts a step
 n: 8  # samples a prompt
 max_generated_tokens: 24

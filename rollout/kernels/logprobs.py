@@ -14,7 +14,11 @@ def chosen_logprobs(logits: Tensor, tokens: Tensor, temperature: float, entropy:
 class _ChosenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Any:
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        # A CPU's log_softmax adds a row up in order, which rounds more than all the layers do.
+        logprobs = logits - logits.amax(1, keepdim=True)
+        if temperature != 1:
+            logprobs /= temperature
+        logprobs -= logprobs.exp().sum(1, keepdim=True).log()
         out = logprobs.gather(1, tokens)
         if entropy:
             logprobs.clamp_(min=-1e4)  # keeps 0 * -inf out

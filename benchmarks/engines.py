@@ -41,7 +41,7 @@ def ours(load: Callable[[str], torch.nn.Module], layout: str, setup: Setup) -> R
             max_new_tokens=work.new_tokens,
             n=work.n,
             temperature=work.temperature,
-            stop_tokens=_stops(work),
+            stop_tokens=work.stops,
             seed=0,
         ).stats.generated
 
@@ -71,7 +71,7 @@ def torchtune(setup: Setup) -> Run:
                     max_generated_tokens=work.new_tokens,
                     pad_id=pad_id,
                     temperature=work.temperature,
-                    stop_tokens=_stops(work),
+                    stop_tokens=work.stops,
                 )
             for row, scores in zip(out[:, p:], logits, strict=True):
                 _logprobs(scores, row, work)
@@ -151,7 +151,7 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
             include_prompt_in_result=False,
             sampling_topk=0 if work.temperature else 1,
             sampling_temperature=work.temperature or 1.0,
-            end_token=_stops(work),
+            end_token=work.stops,
             return_end_token=True,
             return_scores=True,
         )
@@ -169,10 +169,6 @@ def _batches(work: Workload, setup: Setup) -> Iterator[tuple[Tensor, Tensor, int
         batch = rows[start : start + setup.peer_batch]
         tokens = masks.pad(batch, len(batch[-1]), pad_id, left=True).to(setup.device)
         yield tokens, tokens != pad_id, pad_id
-
-
-def _stops(work: Workload) -> list[int]:
-    return [] if work.stop is None else [work.stop]
 
 
 def _logprobs(logits: Tensor, tokens: Tensor, work: Workload) -> Tensor:

@@ -24,6 +24,10 @@ class Workload:
     def rows(self) -> list[list[int]]:
         return [prompt for prompt in self.prompts for _ in range(self.n)]
 
+    @property
+    def stops(self) -> list[int]:
+        return [] if self.stop is None else [self.stop]
+
     def warm_up(self) -> "Workload":
         return replace(self, prompts=[p[-8:] for p in self.prompts[:2]], new_tokens=3, n=1)
 

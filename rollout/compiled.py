@@ -14,8 +14,12 @@ from rollout.cache.padded import LaneStep, PaddedCache
 from rollout.kernels.graphs import Graph
 from rollout.models.base import Adapter, Batch
 
-# All models in a process share one function's entries, and torch allows 8 by default.
-_MOST_GRAPHS = 256
+_SETTINGS = {
+    # All models in a process share one function's entries, and torch allows 8 by default.
+    "recompile_limit": 256,
+    "accumulated_recompile_limit": 256,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+}
 
 
 class CompiledDecode:
@@ -35,9 +39,8 @@ class CompiledDecode:
         return cache.graphs[shape]()[batch.keep]  # a copy, so the next replay cannot change it
 
     def _run(self, step: LaneStep, backends: list[SDPBackend]) -> Tensor:
-        limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _MOST_GRAPHS)
         try:
-            with torch._dynamo.config.patch(limits):
+            with torch._dynamo.config.patch(_SETTINGS):
                 return _compiled()(self.model, step, backends)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n\n")[0]

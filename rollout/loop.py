@@ -53,20 +53,17 @@ class Call:
 
     def steps(self, first_prompt: int = 0) -> Generator[list[Row], None, None]:
         """Run the loop, and after each step yield the rows that gained tokens in it."""
-        with (
-            ExitStack() as stack
-        ):  # a traceback keeps these objects, and must not keep their memory
-            cache, forward, drafter = self.modes.start(
-                self.request, self.budget, self.sampler, stack
-            )
-            rows = self.request.rows(first_prompt)
+        with ExitStack() as stack:  # a traceback keeps this frame, and must not keep its memory
+            request, sampler = self.request, self.sampler
+            cache, forward, drafter = self.modes.start(request, self.budget, sampler, stack)
+            rows = request.rows(first_prompt)
             scheduler = Scheduler(rows, cache, drafter, self.budget, self.stats)
             while step := scheduler.schedule():
                 with torch.no_grad():
                     logits, picks = forward(cache.prepare(step.spans)), step.picks
                     while picks:  # one round, and another for the rows whose draft was right
                         halves = _gather(logits, picks)
-                        samples = self.sampler([pick.row for pick in picks], *halves)
+                        samples = sampler([pick.row for pick in picks], *halves)
                         picks = self._record(picks, samples, halves[0])
                 self.stats.seconds = time.perf_counter() - self._started
                 yield [pick.row for pick in step.picks]

@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+import torch
+
 from rollout.loop import Call
 from rollout.row import Row
 from rollout.stopping import GrowingText
@@ -56,9 +58,16 @@ class Narrator:
 
 
 def events(call: Call, *, progress: bool) -> Generator[Event, None, None]:
-    narrator = Narrator(call)
+    """Every step runs in the modes of the first, because the cache was made in those."""
+    narrator, kind = Narrator(call), call.model.device.type
+    inference = torch.is_inference_mode_enabled()
+    autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     with closing(call.watched_steps(progress=progress)) as steps:
-        for rows in steps:
+        while True:
+            with torch.inference_mode(inference), torch.autocast(*autocast):
+                rows = next(steps, None)
+            if rows is None:
+                return
             yield from narrator.events(rows)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -100,6 +101,19 @@ def test_adapters_and_hooks_stay_live(graphs):
     with layers(model.get_base_model())[0].mlp.register_forward_hook(lambda *x: 2 * x[2]):
         assert assert_right(model).completions != adapted.completions
     assert_right(model)
+
+
+def test_other_changes_to_a_model_are_seen_too(llama, graphs):
+    assert_right(llama)
+    first, second = layers(llama)
+    first.self_attn.scaling *= 3
+    assert_right(llama)
+    second.mlp.forward = MethodType(lambda self, x: self.down_proj(self.up_proj(x)), second.mlp)
+    assert_right(llama)
+    llama.model.rotary_emb.inv_freq.mul_(2)
+    llama.lm_head.weight = torch.nn.Parameter(-llama.lm_head.weight)
+    assert_right(llama)
+    assert len(graphs) == 3
 
 
 def test_it_works_with_guidance_and_drafts_together(llama, graphs):

@@ -62,13 +62,14 @@ def test_between_events_the_grad_mode_is_the_callers(llama, enabled):
         assert {torch.is_grad_enabled() for _ in stream} == {enabled}
 
 
-def test_a_stream_that_starts_in_inference_mode_may_go_on_outside_it(llama, layout):
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_stream_goes_on_in_the_mode_that_it_starts_in(llama, layout, mode):
     engine = rollout.Engine(llama, layout=layout)
     stream = engine.stream([[1, 2]], max_new_tokens=9, seed=0)
-    with torch.inference_mode():
+    with mode():
+        expected = engine.generate([[1, 2]], max_new_tokens=9, seed=0).logprobs[0].tolist()
         first = next(stream)
-    tokens = [event.token for event in (first, *stream)]
-    assert [tokens] == engine.generate([[1, 2]], max_new_tokens=9, seed=0).completions
+    assert [event.logprob for event in (first, *stream)] == expected
 
 
 @pytest.mark.parametrize(

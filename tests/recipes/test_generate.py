@@ -12,6 +12,7 @@ import torch
 from rollout.recipes import generate as recipe
 from wandb.proto.wandb_internal_pb2 import Record
 
+import rollout
 from rollout.harness import cli
 from rollout.harness.store import RolloutFile
 from tests import oracle, tiny
@@ -248,3 +249,67 @@ def test_wandb_gets_the_throughput_and_a_table_but_no_secret(run, monkeypatch):
     assert [(s["prompt"], s["completion"]) for s in samples] == [
         (row["prompt"], row["completion"]) for row in rows()[::2]
     ]
+
+
+@pytest.mark.parametrize(
+    "draft", ["lookup", "{_component_: rollout.hub.transformers_model, name: '${model.name}'}"]
+)
+def test_a_draft_changes_no_row_and_its_acceptance_is_reported(run, draft, capsys):
+    keys = "temperature=0", "max_generated_tokens=40", "stop_token_ids=[]", "dataset.limit=2"
+    run(*keys, "output_dir=plain")
+    run(*keys, f"engine.draft={draft}", "engine.draft_tokens=2", "attention_backend=math")
+    assert tokens() == tokens("plain")
+    assert re.search(r"[1-9]\d*% of \d+ drafted tokens were accepted", capsys.readouterr().out)
+
+
+def test_guidance_takes_its_negative_in_the_prompts_form(run, tokenizer):
+    run("guidance_scale=3", "negative_prompts=Be dull")
+    chats = [[{"role": "user", "content": text}] for text in (*TEXTS, "Be dull")]
+    options = {"n": 2, "seed": 0, "temperature": 0.7, "stop_tokens": range(20), "guidance_scale": 3}
+    expected = rollout.generate(
+        tiny.llama(vocab=tiny.BYTE_VOCAB),
+        chats[:-1],
+        negative_prompts=chats[-1:] * 5,
+        tokenizer=tokenizer,
+        max_new_tokens=12,
+        **options,
+    )
+    assert tokens() == expected.completions
+
+
+def test_streaming_prints_each_row_whole_in_order_and_as_text(run, capsys):
+    run("stream=true", "engine.max_batch_size=3")
+    shown = capsys.readouterr().out
+    at = 0
+    for row in rows():
+        at = shown.index(f"Reply:  {cli.printable(row['completion'])}\n", at) + 1
+    assert shown.count("Prompt:") == 10
+    assert "\x1b" not in shown
+
+
+def test_the_attention_backend_is_in_force(run, monkeypatch):
+    seen, real = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def attention(*args, **options):
+        seen.add(torch.backends.cuda.flash_sdp_enabled())
+        return real(*args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    run("attention_backend=math")
+    assert seen == {False}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["engine.draft=ngram"], 'engine.draft must be a model or "lookup"'),
+        (["engine.draft_tokens=0"], "engine.draft_tokens must be at least 1"),
+        (["engine.compile=true", "engine.layout=packed"], "engine.compile needs"),
+        (["attention_backend=fast"], "attention_backend must be auto or one of math, flash"),
+        (["attention_backend=cudnn"], "attention_backend allows no backend that takes a mask"),
+        (["negative_prompts=Dull"], "no effect while guidance_scale is 1"),
+        (["guidance_scale=2", "negative_prompts=[a, b]"], "has 2 entries for 5 prompts"),
+    ],
+)
+def test_modes_that_cannot_work_are_refused_before_the_model_loads(fails, folder, keys, message):
+    assert message in fails(*keys, "model.name=absent", f"tokenizer.name={folder}")

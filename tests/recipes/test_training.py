@@ -275,3 +275,11 @@ def test_the_kl_limit_stops_a_run_until_it_is_raised(train, recipe, capsys):
         recipe, *keys, "resume_from_checkpoint=true", "max_kl=1000", f"max_steps={len(stopped) + 1}"
     )
     assert history()[:-1] == stopped
+
+
+def test_drafts_and_guidance_leave_the_logprobs_the_trainers(train, recipe):
+    draft = (
+        "engine.draft={_component_: rollout.hub.transformers_model, name: '${policy_model.name}'}"
+    )
+    train(recipe, draft, "guidance_scale=1.2", "negative_prompts=No")
+    assert all(row["acceptance_rate"] > 0.2 and row["logprob_gap"] < 2e-4 for row in history())

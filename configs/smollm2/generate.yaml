@@ -21,11 +21,15 @@ seed: 0
 temperature: 0.7
 max_generated_tokens: 128
 stop_token_ids: null  # the tokenizer's
+guidance_scale: 1.0
+stream: false  # print the samples as they are written
 
 engine:
   layout: auto
   max_batch_size: null
   max_cache_tokens: null
+  draft: null  # lookup, or a smaller model
+  compile: false
 
 device: auto
 dtype: fp32

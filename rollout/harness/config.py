@@ -22,6 +22,8 @@ SAVED_NAME = "config.yaml"
 # Saved as written: the environment holds secrets, and a repeat has another output_dir.
 _LATE_BOUND = re.compile(r"\$\{\s*(oc\.env|output_dir)")
 _HELD = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
+# Untyped keys whose overrides stay as typed, so that 007 is no number and No is no boolean.
+_TEXT_KEYS = ("max_filename", "negative_prompts")
 
 Tree = dict[str, Any]
 
@@ -148,7 +150,7 @@ def _override(config: DictConfig, override: str, schema: type) -> None:
         value = None
     elif is_component and not text.startswith(("{", "[")):
         key += f".{COMPONENT}"
-    elif kind not in (str, str | None) and not key.endswith("max_filename"):  # 007 stays 007
+    elif kind not in (str, str | None) and (text.startswith("[") or not key.endswith(_TEXT_KEYS)):
         try:
             value = _tree(OmegaConf.from_dotlist([f"value={text}"]))["value"]
         except yaml.YAMLError as error:

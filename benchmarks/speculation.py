@@ -30,7 +30,7 @@ def compare(case: str, data: Path, device: str, rounds: int) -> str:
 
     def run(work: workloads.Workload, draft: Any) -> tuple[float, rollout.Rollouts]:
         start = time.perf_counter()
-        options = {"n": work.n, "temperature": work.temperature, "stop_tokens": work.stops}
+        options: Any = {"n": work.n, "temperature": work.temperature, "stop_tokens": work.stops}
         out = rollout.generate(
             model, work.prompts, max_new_tokens=work.new_tokens, draft=draft, seed=0, **options
         )

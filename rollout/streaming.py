@@ -37,7 +37,7 @@ class Narrator:
     def events(self, rows: Iterable[Row]) -> Iterator[Event]:
         for row in rows:
             if row not in self._told:
-                self._told[row] = _Told(self._tokenizer and GrowingText(self._tokenizer))
+                self._told[row] = _Told(GrowingText(self._tokenizer) if self._tokenizer else None)
             told = self._told.pop(row) if row.finish_reason else self._told[row]
             for at in range(told.tokens, len(row.completion)):
                 told.tokens = at + 1

@@ -139,7 +139,8 @@ class PaddedCache:
         self._copies = {}
         self._move_below(b, mask)
         # A finished row's lane idles on the last prompt column, which is in every lane's mask.
-        inputs, keep = [[(0, 0, self.p - 1, 0)] * c] * b, []
+        inputs = [[(0, 0, self.p - 1, 0)] * c] * b
+        keep: list[int] = []
         for span in spans:
             lane, column = self.lanes[span.row], self._column(span.row, span.start)
             own = [(x, span.start + i, column + i, i) for i, x in enumerate(span.tokens)]

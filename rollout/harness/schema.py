@@ -95,9 +95,9 @@ class EngineRunConfig(RunConfig):
     def engine_options(self) -> EngineOptions:
         """Without any draft model, which ``load_engine_options`` adds."""
         values = {name: getattr(self.engine, name) for name in _ENGINE_KEYS}
-        return EngineOptions(
-            **values | ({"draft": None} if isinstance(values["draft"], dict) else {})
-        )
+        if isinstance(values["draft"], dict):
+            del values["draft"]
+        return EngineOptions(**values)
 
     def load_engine_options(self, loader: loading.Loader) -> EngineOptions:
         if not isinstance(self.engine.draft, dict):

@@ -90,7 +90,7 @@ class Reward:
             )
         result = list(map(_python, result))
         for value, sample in zip(result, samples, strict=True):
-            if not isinstance(value, Real) or not abs(value) < _LARGEST:
+            if not isinstance(value, Real) or not abs(float(value)) < _LARGEST:
                 raise ValueError(
                     f"the reward {self.name} must be a finite number, and is {value!r:.200} for "
                     f"{sample}"

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from importlib.util import find_spec
+from numbers import Real
 from typing import Any
 
 from omegaconf import MISSING
@@ -37,6 +38,7 @@ class Config(EngineRunConfig):
     apply_chat_template: bool = False
     system_instruction: str | None = None
     gen_kwargs: Any = None
+    confirm_run_unsafe_code: bool = False
     batch_size: int | None = None
     max_seq_length: int | None = None
     # torchtune's, with no effect here.
@@ -79,7 +81,7 @@ class Config(EngineRunConfig):
 def eleuther_eval(cfg: Config) -> None:
     """Evaluate a model on tasks of lm-evaluation-harness."""
     from lm_eval import simple_evaluate
-    from lm_eval.utils import handle_non_serializable, make_table
+    from lm_eval.utils import handle_non_serializable
 
     from rollout.harness.eleuther import RolloutLM
 
@@ -113,6 +115,7 @@ def eleuther_eval(cfg: Config) -> None:
                 system_instruction=cfg.system_instruction,
                 gen_kwargs=cfg.gen_kwargs,
                 fewshot_random_seed=seed,
+                confirm_run_unsafe_code=cfg.confirm_run_unsafe_code,
             )
         kept = {
             key: found[key] for key in ("results", "n-shot", "n-samples", "versions", "samples")
@@ -120,8 +123,10 @@ def eleuther_eval(cfg: Config) -> None:
         text = json.dumps({"version": VERSION, **kept}, indent=1, default=handle_non_serializable)
         atomic.write_text(path, text)
         cfg.save()
-        logger.log(numbers(found["results"]), step=0)
-    print(cli.printable(f"{make_table(found)}\nThe results and every sample are in {path}"))
+        logger.log(scores := numbers(found["results"]), step=0)
+    width = max(map(len, scores), default=0)
+    lines = [f"{name:{width}}  {value:.4g}" for name, value in scores.items()]
+    print(cli.printable("\n".join(["", *lines, "", f"The results and every sample are in {path}"])))
 
 
 def find_tasks(cfg: Config) -> Any:
@@ -134,6 +139,7 @@ def find_tasks(cfg: Config) -> Any:
     manager = TaskManager(include_path=paths, include_defaults=False)
     if not set(cfg.tasks) <= set(manager.all_tasks):  # the harness's own take seconds to index
         manager = TaskManager(include_path=paths)
+    generates = False
     for name in cfg.tasks:
         if name not in manager.all_tasks:
             near = get_close_matches(str(name), manager.all_tasks, 1)
@@ -142,10 +148,17 @@ def find_tasks(cfg: Config) -> Any:
             )
         try:
             for task in manager.load([name])["tasks"].values():
+                if task.get_config("unsafe_code") and not cfg.confirm_run_unsafe_code:
+                    raise ValueError(
+                        "it runs the model's code, so set confirm_run_unsafe_code=true"
+                    )
                 if task.get_config("output_type") == "generate_until":
+                    generates = True
                     engine_arguments(task.get_config("generation_kwargs") | (cfg.gen_kwargs or {}))
         except Exception as error:  # from the task's own code, its data or the network
             raise ValueError(f"tasks: {name}: {error}") from error
+    if cfg.guidance_scale != 1 and not generates:
+        raise ValueError("guidance_scale applies to generation, and none of the tasks generates")
     return manager
 
 
@@ -154,7 +167,7 @@ def numbers(results: dict[str, dict[str, Any]]) -> dict[str, float]:
         f"{task}/{key.removesuffix(',none')}": float(value)
         for task, metrics in results.items()
         for key, value in metrics.items()
-        if not isinstance(value, str)
+        if isinstance(value, Real)
     }
 
 

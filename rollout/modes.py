@@ -52,7 +52,10 @@ class Modes:
 
         cache: Cache = PackedCache(capacity, shadow.device)
         if self.layout == "padded":
-            cache = PaddedCache(budget.cache_tokens, shadow.device, buckets=compiled is not None)
+            drafts = self.options.draft is not None  # they pay only once the batch has shrunk
+            cache = PaddedCache(
+                budget.cache_tokens, shadow.device, buckets=drafts, compiled=compiled is not None
+            )
         stack.callback(cache.close)
         if compiled is not None:
             stack.callback(compiled.model.close)
@@ -62,12 +65,12 @@ class Modes:
                 return compiled.logits(batch, cache)
             return shadow.logits(batch, cache.attend)
 
+        most = self.options.draft_tokens
         drafter: Drafter | None = None
         if self.draft is not None:
-            most = self.options.draft_tokens
             drafter = ModelDrafter(self.draft, shadow, sampler, budget, capacity, most)
         elif self.options.draft is not None:
-            drafter = LookupDrafter(self.options.draft_tokens, step_overhead(shadow.device))
+            drafter = LookupDrafter(most, step_overhead(shadow.device), cache.lockstep)
         if drafter is not None:
             stack.callback(drafter.close)
         return cache, forward, drafter

@@ -76,7 +76,7 @@ def test_graphs_are_recorded_once_a_bucket_see_new_weights_and_are_freed(monkeyp
 
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION])
 def test_a_compiled_step_runs_under_the_callers_kernel(backend):
-    model = tiny.hf("llama", num_key_value_heads=4).cuda()
+    model = tiny.llama().cuda()
     with sdpa_kernel(backend):
         out = rollout.generate(model, PROMPTS, compile=True, **OPTIONS)
     oracle.assert_matches(model, PROMPTS, out)

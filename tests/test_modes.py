@@ -160,17 +160,25 @@ def test_lookup_drafts_from_the_prompts_other_samples(llama):
 
 
 @pytest.mark.parametrize("kind", ["lookup", "model"])
-def test_only_the_tail_of_a_large_batch_is_drafted_for(llama, kind):
+def test_only_the_tail_of_a_large_batch_is_drafted_for(llama, kind, layout):
     draft = "lookup" if kind == "lookup" else copy.deepcopy(llama)
     forwards = count_tokens(llama)
     options = {
         "max_new_tokens": [12] * 99 + [40],
         "logits_processors": [tiny.script(*[[5] * 40] * 100)],
     }
-    out = rollout.generate(llama, [[5, 5]] * 100, draft=draft, **options)
+    out = rollout.generate(llama, [[5, 5]] * 100, draft=draft, layout=layout, **options)
     assert forwards[1:12] == [100] * 11
     assert len(forwards) < 12 + 28 / 3
     assert out.stats.acceptance_rate == 1
+
+
+def test_one_rows_draft_does_not_widen_a_whole_padded_batch(llama):
+    forwards = count_tokens(llama)
+    script = tiny.script([5] * 40, *[list(range(10, 50))] * 15)
+    options = {"max_new_tokens": 40, "logits_processors": [script], "draft": "lookup"}
+    rollout.generate(llama, [[5, 5]] * 16, layout="padded", **options)
+    assert forwards[1:] == [16] * 39
 
 
 def test_drafts_that_keep_failing_are_mostly_given_up(llama):
@@ -239,7 +247,7 @@ def test_guidance_never_samples_what_the_policy_rules_out():
         ({"draft": torch.nn.Linear(1, 1)}, "draft: Linear is not supported"),
         ({"draft": tiny.llama(vocab=50)}, "draft has a vocabulary of 50"),
         ({"draft_tokens": 0}, "draft_tokens must be at least 1"),
-        ({"compile": True, "layout": "packed"}, "compile needs .* the padded layout"),
+        ({"compile": True, "layout": "packed"}, 'compile needs .* layout="padded"'),
         ({"compile": "yes"}, "compile must be True or False"),
         ({"guidance_scale": float("nan")}, "guidance_scale must be"),
         ({"guidance_scale": 2, "negative_prompts": [[1]]}, "negative_prompts has 1 entries for 3"),

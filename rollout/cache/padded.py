@@ -66,8 +66,11 @@ class PaddedCache:
     p: int
     r: int
 
-    def __init__(self, capacity: int, device: torch.device, *, buckets: bool = False) -> None:
-        self.capacity, self.device, self.buckets = capacity, device, buckets
+    def __init__(
+        self, capacity: int, device: torch.device, *, buckets: bool, compiled: bool
+    ) -> None:
+        self.capacity, self.device = capacity, device
+        self.buckets, self.compiled = buckets or compiled, compiled
         self.layers: Layers = {}
         self._steps: dict[tuple[int, ...], LaneStep] = {}
         # By the shape of a step's inputs. They point into this batch's buffers, so go with them.
@@ -94,7 +97,7 @@ class PaddedCache:
 
     def width(self, sequences: int) -> int:
         assert self.mask is not None
-        bucket = max(_FEWEST_LANES, 1 << (sequences - 1).bit_length())
+        bucket = max(_FEWEST_LANES * self.compiled, 1 << (sequences - 1).bit_length())
         return min(bucket, len(self.mask)) if self.buckets else len(self.mask)
 
     def prepare(self, spans: Sequence[Span]) -> Batch:
@@ -124,7 +127,7 @@ class PaddedCache:
 
     def _first_mask(self) -> Tensor:
         lengths, s = [len(row.prompt) for row in self.lanes], self.p + self.r
-        if self.buckets:
+        if self.compiled:
             lengths, s = lengths + [1] * (_FEWEST_LANES - len(lengths)), s + -s % _COLUMN_MULTIPLE
         mask = torch.zeros(len(lengths), s, dtype=torch.bool, device=self.device)
         mask[:, : self.p] = length_mask(lengths, self.p, left=True)

@@ -1,6 +1,7 @@
 """Drafts from text already seen: the row's own, and that of its prompt's other samples."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from rollout.row import Row
 
@@ -42,8 +43,10 @@ class _Index:
 
 
 class LookupDrafter:
-    def __init__(self, most: int, overhead: int) -> None:
-        self.most, self.overhead = most, overhead
+    """In a ``lockstep`` layout, the longest draft makes every row's span as long."""
+
+    def __init__(self, most: int, overhead: int, lockstep: bool) -> None:
+        self.most, self.overhead, self.lockstep = most, overhead, lockstep
         self._indexes: dict[int, _Index] = {}  # by prompt
         self._hits, self._tries = dict.fromkeys(_PRIORS, 0.0), dict.fromkeys(_PRIORS, 0.0)
         self._guesses: list[tuple[Row, int, list[tuple[int, int]]]] = []
@@ -57,16 +60,22 @@ class LookupDrafter:
             return [[] for _ in rows]
         for index in self._indexes.values():
             index.update()
-        return [self._draft(row, needed) for row in rows]
+        drafts, chances = zip(*(self._draft(row, needed) for row in rows), strict=True)
+        if not self.lockstep:
+            return list(drafts)
+        depth = sum(sum(each) >= needed * len(rows) for each in zip_longest(*chances, fillvalue=0))
+        return [draft[:depth] for draft in drafts]
 
     def close(self) -> None:
         self._indexes.clear()
         self._guesses.clear()
 
-    def _draft(self, row: Row, needed: float) -> list[int]:
+    def _draft(self, row: Row, needed: float) -> tuple[list[int], list[float]]:
+        """The tokens, and for each the chance that all up to it are right."""
         index, chance = self._indexes[row.prompt_index], 1.0
         tail = tuple(row.tokens(max(row.length - _LONGEST, 0), row.length))
         draft: list[int] = []
+        chances = []
         guesses: list[tuple[int, int]] = []  # with the one that was too unlikely, to learn from
         while len(draft) < min(self.most, row.room - 1) and (guess := index.guess(tail)):
             guesses.append(guess)
@@ -76,9 +85,10 @@ class LookupDrafter:
             if chance < needed:
                 break
             draft.append(token)
+            chances.append(chance)
             tail += (token,)
         self._guesses.append((row, len(row.completion), guesses))
-        return draft
+        return draft, chances
 
     def _learn(self) -> None:
         for row, start, guesses in self._guesses:

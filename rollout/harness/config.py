@@ -24,6 +24,7 @@ _LATE_BOUND = re.compile(r"\$\{\s*(oc\.env|output_dir)")
 _HELD = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
 # Untyped keys whose overrides stay as typed, so that 007 is no number and No is no boolean.
 _TEXT_KEYS = ("max_filename", "negative_prompts")
+_IS_YAML = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)  # unless they are a list, or quoted
 
 Tree = dict[str, Any]
 
@@ -145,12 +146,16 @@ def _override(config: DictConfig, override: str, schema: type) -> None:
     is_component = kind in (dict[str, Any], dict[str, Any] | None) or (
         isinstance(node, DictConfig) and COMPONENT in node
     )
+    if key == "engine.draft":  # it also takes one plain word
+        is_component = "." in text and "/" not in text
     value: Any = text
     if text in ("None", "null"):
         value = None
     elif is_component and not text.startswith(("{", "[")):
         key += f".{COMPONENT}"
-    elif kind not in (str, str | None) and (text.startswith("[") or not key.endswith(_TEXT_KEYS)):
+    elif kind not in (str, str | None) and (
+        _IS_YAML.fullmatch(text) or not key.endswith(_TEXT_KEYS)
+    ):
         try:
             value = _tree(OmegaConf.from_dotlist([f"value={text}"]))["value"]
         except yaml.YAMLError as error:

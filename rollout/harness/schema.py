@@ -60,6 +60,11 @@ class EngineRunConfig(RunConfig):
     metric_logger: dict[str, Any] | None = None  # a DiskLogger
 
     def check(self) -> None:
+        if not isinstance(self.engine.draft, dict) and self.engine.draft not in (None, "lookup"):
+            raise ValueError(
+                'engine.draft must be a model or "lookup". Give a model as in '
+                "engine.draft=rollout.hub.transformers_model engine.draft.name=NAME"
+            )
         device, dtype = loading.choose_device(self.device), loading.choose_dtype(self.dtype)
         with self.context(), in_config_terms():
             self.engine_options()

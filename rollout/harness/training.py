@@ -93,9 +93,7 @@ class Run:
         experience = self.trainer.collect(batch, cfg.n, seed, learn=True)
         with self.signals.held():
             metrics = self.trainer.learn(experience, seed)
-            if (
-                self.step == 0
-            ):  # a state that cannot be saved must not wait for the first checkpoint
+            if self.step == 0:  # so that a state that cannot be saved fails now
                 checkpoint.encode_optimizer(self.trainer.updater)
             self.monitor.add_step(self.step + 1, metrics, experience)
             self.step, self._changes = self.step + 1, self.trainer.updater.changes

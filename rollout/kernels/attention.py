@@ -77,6 +77,9 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
     """
     c, s = q.shape[1], k.shape[1]
     if c == s <= (spec.window or s) and spec.softcap is None:
+        # Of the fused kernels on a GPU, flash alone takes grouped heads, and it takes no fp32.
+        if q.is_cuda and (q.dtype == torch.float32 or not torch.backends.cuda.flash_sdp_enabled()):
+            k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
         return (
             F.scaled_dot_product_attention(
                 q[None],

@@ -1,7 +1,8 @@
 """The likelihood of given continuations, for evaluation."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import torch
@@ -27,18 +28,20 @@ def likelihoods(model: nn.Module, pairs: Sequence[Pair]) -> Iterator[tuple[int, 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[int]]:
     batch: list[int] = []
-    tokens, before = 0, np.arange(0)
-    order = sorted(range(len(pairs)), key=pairs.__getitem__)
-    for context, group in groupby(order, key=lambda index: pairs[index][0]):
-        ids, length = np.array(context), min(len(context), len(before))
-        tokens += len(ids) - int((ids[:length] == before[:length]).cumprod().sum())
-        for index in group:
-            batch.append(index)
-            tokens += len(pairs[index][1])
-        before = ids
-        if tokens >= TOKENS_PER_FORWARD or len(batch) >= PAIRS_PER_FORWARD:
+    before: list[int] = []  # the context of the pair before
+    tokens = own = 0  # of the batch, and of the continuations of that context
+    for index in sorted(range(len(pairs)), key=pairs.__getitem__):
+        context, continuation = pairs[index]
+        # A context's choices stay together, unless they alone fill a forward.
+        is_full = (own if context == before else tokens) >= TOKENS_PER_FORWARD
+        if is_full or len(batch) >= PAIRS_PER_FORWARD * (1 + (context == before)):
             yield batch
-            batch, tokens, before = [], 0, np.arange(0)
+            batch, before, tokens = [], [], 0
+        if context != before:
+            shared = sum(takewhile(bool, map(eq, context, before)))
+            before, tokens, own = context, tokens + len(context) - shared, 0
+        batch.append(index)
+        tokens, own = tokens + len(continuation), own + len(continuation)
     if batch:
         yield batch
 

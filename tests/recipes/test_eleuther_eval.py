@@ -54,6 +54,13 @@ def test_a_shared_context_is_computed_once(models):
     assert max(forwards) == len("Shots. ") + 2 + 6
 
 
+def test_many_documents_with_one_context_run_in_bounded_forwards(models, monkeypatch):
+    monkeypatch.setattr("rollout.train.likelihood.TOKENS_PER_FORWARD", 100)
+    forwards = count_tokens(models[0].model)
+    models[0].loglikelihood_rolling(requests(*((f"{i} is a document",) for i in range(100))))
+    assert 50 < max(forwards) < 120
+
+
 def test_rolling_loglikelihood_is_the_harnesss(models):
     ours, theirs = models
     asked = requests((LONG,), ("Short",), ("x" * 40,), ("x" * 41,))
@@ -109,6 +116,15 @@ def test_the_bundled_config_scores_its_tasks_alike_at_any_batch_size(run, capsys
     assert results() == many
 
 
+def test_a_group_of_tasks_is_reported(run, capsys):
+    Path("mine").mkdir()
+    Path("mine/group.yaml").write_text(
+        "group: both\ntask: [rollout_larger, rollout_sums]\naggregate_metric_list: [{metric: acc}]"
+    )
+    run("tasks=both", "include_path=mine")
+    assert "both/acc " in capsys.readouterr().out
+
+
 def test_a_users_task_runs_in_the_chat_template(run):
     Path("mine").mkdir()
     Path("rows.jsonl").write_text('{"q": "Why?", "a": "So"}\n')
@@ -124,6 +140,7 @@ def test_a_users_task_runs_in_the_chat_template(run):
     ("key", "message"),
     [
         ("tasks=[rollout_sum]", "Did you mean rollout_sums?"),
+        ("tasks=rollout_larger guidance_scale=2", "none of the tasks generates"),
         ("tasks=[]", "tasks must be a list"),
         ("gen_kwargs.num_beams=4", "num_beams=4 is not supported"),
         ("include_path=absent", "include_path: there is no folder"),
@@ -132,5 +149,5 @@ def test_a_users_task_runs_in_the_chat_template(run):
 )
 def test_bad_input_is_refused_before_the_model_loads(run, key, message, capsys):
     with pytest.raises(SystemExit):
-        run(key, "model.name=absent")
+        run(*key.split(), "model.name=absent")
     assert message in capsys.readouterr().err.splitlines()[-1]

@@ -252,19 +252,19 @@ def test_wandb_gets_the_throughput_and_a_table_but_no_secret(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "draft", ["lookup", "{_component_: rollout.hub.transformers_model, name: '${model.name}'}"]
+    "draft", ["lookup", "rollout.hub.transformers_model engine.draft.name=${model.name}"]
 )
 def test_a_draft_changes_no_row_and_its_acceptance_is_reported(run, draft, capsys):
     keys = "temperature=0", "max_generated_tokens=40", "stop_token_ids=[]", "dataset.limit=2"
     run(*keys, "output_dir=plain")
-    run(*keys, f"engine.draft={draft}", "engine.draft_tokens=2", "attention_backend=math")
+    run(*keys, *f"engine.draft={draft}".split(), "engine.draft_tokens=2", "attention_backend=math")
     assert tokens() == tokens("plain")
     assert re.search(r"[1-9]\d*% of \d+ drafted tokens were accepted", capsys.readouterr().out)
 
 
 def test_guidance_takes_its_negative_in_the_prompts_form(run, tokenizer):
-    run("guidance_scale=3", "negative_prompts=Be dull")
-    chats = [[{"role": "user", "content": text}] for text in (*TEXTS, "Be dull")]
+    run("guidance_scale=3", "negative_prompts=[INST] Be: dull")
+    chats = [[{"role": "user", "content": text}] for text in (*TEXTS, "[INST] Be: dull")]
     options = {"n": 2, "seed": 0, "temperature": 0.7, "stop_tokens": range(20), "guidance_scale": 3}
     expected = rollout.generate(
         tiny.llama(vocab=tiny.BYTE_VOCAB),

@@ -113,7 +113,7 @@ class Options:
 
 def integer(name: str, value: Any, lowest: float = -math.inf) -> int:
     """``value`` as an int, which may come as a NumPy or tensor scalar."""
-    value = _python(value)
+    value = as_python(value)
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < lowest:
@@ -122,7 +122,7 @@ def integer(name: str, value: Any, lowest: float = -math.inf) -> int:
 
 
 def _real(name: str, value: Any, allowed: str, is_allowed: Callable[[float], bool]) -> float:
-    value = _python(value)
+    value = as_python(value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not is_allowed(float(value)):  # every comparison with NaN is false
@@ -131,18 +131,18 @@ def _real(name: str, value: Any, allowed: str, is_allowed: Callable[[float], boo
 
 
 def _one_or_each(name: str, value: Any, lowest: float = -math.inf) -> int | list[int]:
-    value = _python(value)
+    value = as_python(value)
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [integer(f"{name} of prompt {i}", each, lowest) for i, each in enumerate(value)]
     return integer(name, value, lowest)
 
 
 def _listed(name: str, value: Any) -> list[Any]:
-    value = _python(value)
+    value = as_python(value)
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, such as [{value!r}]")
     return list(value)
 
 
-def _python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,5 +1,6 @@
 """The project as a newcomer gets it."""
 
+import json
 import os
 import re
 import shutil
@@ -29,7 +30,13 @@ def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
     shutil.copytree(ROOT, source, ignore=unbuilt)
     install = ["install", "-q", "--no-deps", "--no-build-isolation", "--target", site, source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    assert (site / "rollout/py.typed").exists()
+    for name in (
+        "py.typed",
+        "configs/openings.txt",
+        "configs/tasks/data.py",
+        "configs/tasks/sums.yaml",
+    ):
+        assert (site / "rollout" / name).exists()
 
     # Without site.py, the checkout's editable install is out of reach and cannot fill a gap.
     libraries = [path for path in sys.path if path.endswith("-packages")]
@@ -42,3 +49,24 @@ def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
         check=True,
     )
     assert len((tmp_path / "out/rollouts.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("recipe", ["ppo", "grpo"])
+def test_the_bundled_training_configs_take_a_step(recipe, tmp_path):
+    command = [Path(sys.executable).with_name("tune"), "run", f"rollout/recipes/{recipe}"]
+    command += [
+        "--config",
+        f"smollm2/{recipe}",
+        "max_steps=1",
+        "batch_size=2",
+        "n=2",
+        "lora.rank=2",
+    ]
+    subprocess.run(
+        [*command, "eval.holdout=0", "max_generated_tokens=8", "output_dir=out"],
+        cwd=tmp_path,
+        check=True,
+    )
+    row = json.loads((tmp_path / "out/metrics.jsonl").read_text())
+    assert 0 < row["reward/sentiment"] < 1
+    assert row["logprob_gap"] < 2e-4 < row["grad_norm"]

@@ -25,4 +25,4 @@ def step_overhead(device: torch.device) -> int:
 
     That is the reading of the weights. The CPU's figure is measured, and the other is an estimate.
     """
-    return 24 if device.type == "cpu" else 256
+    return 20 if device.type == "cpu" else 256

@@ -31,6 +31,7 @@ class Assembly:
         # A trial on one small layer, so that a bad value does not wait for the models to load.
         _updater(cfg, {"policy": nn.Linear(2, 2, bias=False, device=self.loader.device)})
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
+        self._codec = adapt_tokenizer(self.tokenizer)
         self._datasets = examples.read(cfg, self.tokenizer)
 
     def load(self, make_algorithm: MakeAlgorithm[Any]) -> Trainer:
@@ -65,12 +66,12 @@ class Assembly:
 
     def _options(self, prompts: int, **changes: Any) -> Options:
         chat = getattr(self.cfg.dataset, "chat", False)
-        negatives = self.cfg.negatives(prompts, adapt_tokenizer(self.tokenizer), chat)
+        negatives = self.cfg.negatives(prompts, self._codec, chat)
         return self.cfg.options(negative_prompts=negatives, **changes)
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """A call that is made and never run checks each prompt against the model."""
-        cfg, tokenizer = self.cfg, adapt_tokenizer(self.tokenizer)
+        cfg, tokenizer = self.cfg, self._codec
         prompts: Any = dataset.tokens
         if isinstance(cfg.dataset, DatasetConfig):
             prompts = as_chat(dataset.prompts, tokenizer, cfg.dataset.chat)
@@ -84,7 +85,7 @@ class Assembly:
 
     def _needs(self) -> tuple[int, int]:
         """The vocabulary and the context that hold any sample."""
-        ids = min(max(adapt_tokenizer(self.tokenizer).ids()) + 1, self._vocab_size)
+        ids = min(max(self._codec.ids()) + 1, self._vocab_size)
         longest = max(len(example.tokens) for example in self.examples + self.held_out)
         return ids, min(longest + self.cfg.max_generated_tokens, self._context)
 

@@ -1,12 +1,13 @@
 """``_component_`` nodes: checked before anything loads, and built with errors that name them."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
+
+from rollout.train.judging import located
 
 COMPONENT = "_component_"
 Node = dict[str, Any]
@@ -91,7 +92,7 @@ def blamed(key: str, node: Node) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # it is any code at all
-        cause = error if isinstance(error, ValueError | TypeError | OSError) else _located(error)
+        cause = error if isinstance(error, ValueError | TypeError | OSError) else located(error)
         raise ValueError(f"{key} ({node[COMPONENT]}): {cause}") from error
 
 
@@ -105,17 +106,11 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
         ) from error
     except Exception as error:  # from the module's own code
         raise ValueError(
-            f"{key}.{COMPONENT}: importing {node[COMPONENT]} raised {_located(error)}"
+            f"{key}.{COMPONENT}: importing {node[COMPONENT]} raised {located(error)}"
         ) from error
     if not callable(component):
         raise ValueError(f"{key}.{COMPONENT}: {node[COMPONENT]} is not a function or a class")
     return component
-
-
-def _located(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
-    return f"{type(error).__name__}: {error}{where}"
 
 
 def _parameters(component: Callable[..., Any]) -> dict[str, inspect.Parameter]:

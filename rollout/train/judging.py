@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from rollout.options import as_python
 from rollout.result import Rollouts
 from rollout.train.data import Example
 
@@ -76,19 +77,18 @@ class Reward:
         try:
             result = self._call(samples)
         except Exception as error:  # it is any code at all
-            frame = traceback.extract_tb(error.__traceback__)[-1]
             raise ValueError(
-                f"the reward {self.name} raised {error!r} at {frame.filename}:{frame.lineno}, on "
+                f"the reward {self.name} raised {located(error)}, on "
                 f"{self._culprit(samples, error)}"
             ) from error
-        result = _python(result)
+        result = as_python(result)
         if not isinstance(result, list | tuple) or len(result) != len(samples):
             found = f"{len(result)} values" if isinstance(result, list | tuple) else repr(result)
             raise ValueError(
                 f"the reward {self.name} must return a list of {len(samples)} numbers, one a "
                 f"sample, and returned {found:.200}. The first sample is {samples[0]}"
             )
-        result = list(map(_python, result))
+        result = list(map(as_python, result))
         for value, sample in zip(result, samples, strict=True):
             if not isinstance(value, Real) or not abs(float(value)) < _LARGEST:
                 raise ValueError(
@@ -134,5 +134,8 @@ def judge(rewards: Sequence[Reward], samples: Sequence[Sample]) -> dict[str, lis
     return {"reward": totals, **named}
 
 
-def _python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def located(error: Exception) -> str:
+    """An exception of the user's own code, with the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
+    return f"{type(error).__name__}: {error}{where}"

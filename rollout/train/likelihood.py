@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rollout.models import adapt
-from rollout.train.scoring import LOGITS_PER_CHUNK, hidden_states, require_fit
+from rollout.train.scoring import LOGITS_PER_CHUNK, as_sequences, hidden_states
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its continuation
 # A forward takes no further context once it has this many distinct tokens, or this many pairs.
@@ -50,8 +50,7 @@ def _batches(pairs: Sequence[Pair]) -> Iterator[list[int]]:
 def _run(model: nn.Module, pairs: list[Pair]) -> list[tuple[float, bool]]:
     shadow = adapt(model, training=True)
     rows = [context + continuation[:-1] for context, continuation in pairs]
-    sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
-    require_fit(shadow, sequences, "the requests")
+    sequences = as_sequences(shadow, rows, "the requests")
     lengths = [len(continuation) for _, continuation in pairs]
     wanted = [
         np.arange(len(row) - count, len(row)) for row, count in zip(rows, lengths, strict=True)

@@ -72,10 +72,16 @@ def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
 def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
     """``[b]``: the one output of ``model`` at the last token of each row."""
     shadow = adapt(model, training=True, scalar=True)
-    sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
-    require_fit(shadow, sequences, "the samples")
+    sequences = as_sequences(shadow, rows, "the samples")
     hidden, _ = hidden_states(shadow, sequences, [np.array([len(row) - 1]) for row in rows])
     return shadow.head(hidden).float()[:, 0]
+
+
+def as_sequences(shadow: Adapter, rows: Sequence[list[int]], name: str) -> list[np.ndarray]:
+    """Each row's tokens with their positions, if the model can read them."""
+    sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
+    _require_fit(shadow, sequences, name)
+    return sequences
 
 
 def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -> list[Tensor]:
@@ -87,7 +93,7 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
     pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
     is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
     rows = [row[mask] for row, mask in zip(pairs, real, strict=True)]
-    require_fit(shadow, rows, "out")
+    _require_fit(shadow, rows, "out")
     # The token before a sampled one gives its logprob, and nothing after the last such is needed.
     wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
@@ -130,7 +136,7 @@ def _values(shadow: Adapter, hidden: Tensor, *_: object) -> Sequence[Tensor]:
     return shadow.head(hidden).float().unbind(1)
 
 
-def require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
+def _require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
     """The tokens may come from another model than the one that scores them."""
     for index, sequence in enumerate(sequences):
         if sequence[:, 0].min() < 0 or sequence[:, 0].max() >= shadow.vocab_size:

@@ -116,6 +116,20 @@ def test_the_bundled_config_scores_its_tasks_alike_at_any_batch_size(run, capsys
     assert results() == many
 
 
+def test_results_keep_every_field_of_format_1(run):
+    def fields(value, path=()):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from (
+                fields(item, (*path, key)) if isinstance(item, dict | list) else [(*path, key)]
+            )
+
+    run("tasks=rollout_sums", "limit=1")
+    assert set(fields(results(Path(__file__).parents[1] / "fixtures/eval-v1"))) <= set(
+        fields(results())
+    )
+
+
 def test_a_group_of_tasks_is_reported(run, capsys):
     Path("mine").mkdir()
     Path("mine/group.yaml").write_text(

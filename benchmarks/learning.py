@@ -1,0 +1,47 @@
+"""The reward and KL of training runs, on one chart and in one table."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+from matplotlib.figure import Figure
+
+from benchmarks.workloads import read
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", help="each run's output_dir")
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/learning.png"))
+    args = parser.parse_args()
+
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    panels = dict(zip(("reward", "kl"), figure.subplots(1, 2), strict=True))
+    print("| recipe | seed | last 5 rewards | held out | last KL | largest gap |")
+    print("| --- " * 6 + "|")
+    labelled = set()
+    for run in args.runs:
+        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+        name, colour = ("PPO", "C0") if "lmbda" in config else ("GRPO", "C1")
+        rows: list[Any] = read(run / "metrics.jsonl")
+        for key, axes in panels.items():
+            points = [(row["step"], row[key]) for row in rows]
+            axes.plot(*zip(*points, strict=True), colour, label=None if name in labelled else name)
+        labelled.add(name)
+        first, *_, last = (row["reward"] for row in read(run / "eval.jsonl"))
+        print(
+            f"| {name} | {config['seed']} | {fmean(row['reward'] for row in rows[-5:]):.3f} | "
+            f"{first:.2f} to {last:.2f} | {rows[-1]['kl']:.1f} | "
+            f"{max(row['logprob_gap'] for row in rows):.1e} |"
+        )
+    panels["reward"].set(title="mean reward", xlabel="step")
+    panels["kl"].set(title="KL from the first weights, nats a sample", xlabel="step")
+    panels["reward"].legend()
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.output, dpi=90)
+
+
+if __name__ == "__main__":
+    main()

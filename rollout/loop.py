@@ -39,7 +39,7 @@ class Call:
         self.model = adapt(model)
         self.modes = Modes(model, self.model, engine)
         vocab_size, device = self.model.vocab_size, self.model.device
-        self.budget = plan_budget(self.model, engine, halves=1 + options.is_guided)
+        self.budget = plan_budget(self.model, engine, 1 + options.is_guided)
         self.stopper = Stopper(options, tokenizer, vocab_size)
         banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)

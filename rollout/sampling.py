@@ -32,8 +32,8 @@ class Sample:
             return "got NaN or infinite logits from the model; check its weights and dtype"
         if not math.isfinite(self.sampling_logprob):
             return (
-                "has no token left to sample: guidance or logits_processors gave NaN or +inf, or "
-                "they and min_new_tokens ruled every token out"
+                "has no token left to sample: guidance or logits_processors returned NaN or +inf, "
+                "or they and min_new_tokens ruled every token out"
             )
         return None
 

@@ -45,6 +45,7 @@ def assert_equals_unbroken(output="out"):
     ],
 )
 def test_a_stopped_run_keeps_its_last_step(train, recipe, trouble, status, message, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     train(recipe, *KEYS, "output_dir=unbroken")
     monkeypatch.setenv("TROUBLE", trouble)
     assert message in train.fails(recipe, *KEYS, status=status)
@@ -52,7 +53,7 @@ def test_a_stopped_run_keeps_its_last_step(train, recipe, trouble, status, messa
     monkeypatch.delenv("TROUBLE")
     train(recipe, *KEYS, RESUME)
     assert_equals_unbroken()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize(("signals", "saved"), [(1, "step_000003"), (2, "step_000002")])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rollout.cache.batching import flatten
 from rollout.cache.slots import Reservation, SlotPool
-from rollout.kernels.attention import AttentionSpec, causal_attention
-from rollout.kernels.ragged import SlotTable, ragged_attention
+from rollout.kernels.attention import AttentionSpec
+from rollout.kernels.ragged import SlotTable, prompt_attention, ragged_attention
 from rollout.models.base import Batch
 from rollout.row import Row, Span
 
@@ -68,16 +68,13 @@ class PackedCache:
             self.layers[spec.layer] = k.new_empty(shape), v.new_empty(shape)
         keys, values = self.layers[spec.layer]
         keys[:, self._written], values[:, self._written] = k, v
-        singles, *prompts = q.split_with_sizes(self._sizes, dim=1)
+        singles, *prompts = q.transpose(0, 1).split_with_sizes(self._sizes)
         parts = [
-            causal_attention(
-                spec, query, keys.index_select(1, slots), values.index_select(1, slots)
-            )
+            prompt_attention(spec, query, keys, values, slots)
             for query, slots in zip(prompts, self._prompts, strict=True)
         ]
         if self._table is not None:
-            decoded = ragged_attention(spec, singles.transpose(0, 1), keys, values, self._table)
-            parts.insert(0, decoded)
+            parts.insert(0, ragged_attention(spec, singles, keys, values, self._table))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def close(self) -> None:

@@ -85,9 +85,9 @@ def in_place_products(layers: Sequence[Layer]) -> Products | None:
     weights = [layer.weight for layer in layers]
     if not HAS_NUMBA or weights[0].dtype != torch.float32:
         return None
-    from rollout.kernels import linear_cpu
+    from rollout.kernels import linear_cpu, tiles
 
-    tile = linear_cpu.TILES.get(torch.backends.cpu.get_cpu_capability())
+    tile = tiles.native_tile()
     if tile is None or not all(map(linear_cpu.can_read, weights)):
         return None
     product, bias = linear_cpu.in_place_product(weights, tile), _joined_bias(layers)

@@ -13,19 +13,27 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 from numpy import uint64 as u64
 from torch import Tensor
 
 from rollout.kernels.jit import OPTIONS, Array, prefetch_code, share_threads
+from rollout.kernels.tiles import (
+    TILES,
+    UNROLL,
+    Tile,
+    address,
+    aligned,
+    at,
+    i64,
+    round_up,
+    tile_code,
+)
 
-UNROLL = 8  # input features in one turn of the inner loop
 # The part of x that goes through the weights at once: up to 300 kB, which stays in the L2 cache.
 _PANEL_ROWS, _PANEL_FLOATS = 144, 75_000
 _GROUP = 48  # output columns that are stored together, as whole cache lines
-# Floats in a vector, then the weight rows and vectors of a tile, whose sums fill the registers.
-TILES = {"AVX2": (8, 6, 2), "AVX512": (16, 8, 3)}
 
 
 def can_read(weight: Tensor) -> bool:
@@ -39,9 +47,7 @@ def can_read(weight: Tensor) -> bool:
     )
 
 
-def in_place_product(
-    weights: Sequence[Tensor], tile: tuple[int, int, int]
-) -> Callable[[Tensor], Tensor]:
+def in_place_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Tensor], Tensor]:
     """``F.linear(x, torch.cat(weights))``, with no copy, for weights that it ``can_read``."""
     held = [weight.detach() for weight in weights]
     k, n = held[0].shape[1], sum(map(len, held))
@@ -58,69 +64,30 @@ def in_place_product(
     return product
 
 
-def _tile_code(
-    builder: ir.IRBuilder, lanes: int, rows: int, vectors: int, arguments: Sequence[ir.Value]
-) -> None:
-    """``sums[r, :] = weight[r, :count] @ panel[:count, :]``, held in registers until the end."""
-    weight, stride, panel, count, sums = arguments
-    i32, i64, pointer = ir.IntType(32), ir.IntType(64), ir.PointerType()
-    vector = ir.VectorType(ir.FloatType(), lanes)
-    multiply_add = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32"
-    )
-
-    def at(address: ir.Value, *offsets: Any) -> ir.Value:
-        result = builder.inttoptr(address, pointer)
-        for offset in offsets:
-            index = i64(offset) if isinstance(offset, int) else offset
-            result = builder.gep(result, [index], source_etype=ir.FloatType())
-        return result
-
-    totals = [
-        [cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)]
-        for _ in range(rows)
-    ]
-    done = builder.append_basic_block("done")
-    with cgutils.for_range_slice(builder, i64(0), count, i64(UNROLL)) as (i, _):
-        starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(rows)]
-        line = builder.mul(i, i64(vectors * lanes))
-        for u in range(UNROLL):
-            if u < rows:  # the next tile's weights arrive from memory while this one computes
-                prefetch_code(builder, at(weight, starts[u], builder.mul(stride, i64(rows))))
-            xs = [
-                builder.load(at(panel, line, (u * vectors + v) * lanes), typ=vector, align=4)
-                for v in range(vectors)
-            ]
-            for r in range(rows):
-                w = builder.load(at(weight, starts[r], u), typ=ir.FloatType())
-                w = builder.insert_element(vector(None), w, i32(0))
-                w = builder.shuffle_vector(w, w, ir.VectorType(i32, lanes)(None))
-                for x, total in zip(xs, totals[r], strict=True):
-                    builder.store(builder.call(multiply_add, [w, x, builder.load(total)]), total)
-            # This test also parts the turns. LLVM would interleave them and run out of registers.
-            more = builder.append_basic_block("more")
-            builder.cbranch(
-                builder.icmp_signed("==", builder.add(i, i64(u + 1)), count), done, more
-            )
-            builder.position_at_end(more)
-    builder.branch(done)
-    builder.position_at_end(done)
-    for r in range(rows):
-        for v in range(vectors):
-            target = at(sums, r * _PANEL_ROWS + v * lanes)
-            builder.store(builder.load(totals[r][v]), target, align=4)
-
-
 @intrinsic(prefer_literal=True)
 def _tile(  # type: ignore[no-untyped-def]
     context, lanes, rows, most, vectors, weight, stride, panel, count, sums
 ):
-    """``_tile_code`` for ``vectors`` from 1 to ``most``. The arrays come as addresses."""
+    """``sums[r, :] = weight[r, :count] @ panel[:count, :]``, for 1 to ``most`` vectors a line.
+
+    The arrays come as addresses.
+    """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        vectors, weight, stride, panel, count, sums = values[3:]
+        height = rows.literal_value
+
+        def scalars(i: ir.Value, u: int) -> list[ir.Value]:
+            starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(height)]
+            if u < height:  # the next tile's weights arrive from memory while this one computes
+                ahead = builder.mul(stride, i64(height))
+                prefetch_code(builder, at(builder, weight, starts[u], ahead))
+            return [at(builder, weight, start, u) for start in starts]
+
         for each in range(1, most.literal_value + 1):
-            with builder.if_then(builder.icmp_signed("==", values[3], values[3].type(each))):
-                _tile_code(builder, lanes.literal_value, rows.literal_value, each, values[4:])
+            with builder.if_then(builder.icmp_signed("==", vectors, i64(each))):
+                tile = Tile(lanes.literal_value, height, each)
+                tile_code(builder, tile, scalars, panel, count, sums, _PANEL_ROWS)
 
     return types.void(lanes, rows, most, *[types.int64] * 6), generate
 
@@ -132,10 +99,10 @@ def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
     @numba.njit(parallel=True, cache=True, **OPTIONS)
     def kernel(x: Array, table: Array, out: Array, workers: int) -> None:
         m, k = x.shape
-        height = min(_round_up(m, lanes), _PANEL_ROWS)
-        depth = _round_up(-(-k // -(-k * height // _PANEL_FLOATS)), UNROLL)  # in equal parts
+        height = min(round_up(m, lanes), _PANEL_ROWS)
+        depth = round_up(-(-k // -(-k * height // _PANEL_FLOATS)), UNROLL)  # in equal parts
         for worker in numba.prange(workers):
-            panel, sums = _aligned(height * depth), _aligned((rows + _GROUP) * _PANEL_ROWS)
+            panel, sums = aligned(height * depth), aligned((rows + _GROUP) * _PANEL_ROWS)
             for m0, k0 in np.ndindex(-(-m // height), -(-k // depth)):
                 m0, k0 = m0 * height, k0 * depth
                 live, count = min(height, m - m0), min(depth, k - k0)
@@ -143,18 +110,18 @@ def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
                     _transpose(x, m0 + i, min(span, live - i), k0, count, lanes, panel[i * count :])
                 column = 0
                 for part in range(len(table)):
-                    address, n = table[part, 0], table[part, 1]
-                    share = _round_up(-(-n // workers), _GROUP)
+                    first, n = table[part, 0], table[part, 1]
+                    share = round_up(-(-n // workers), _GROUP)
                     start = share * np.int64(worker)
                     for n0 in range(start, min(start + share, n), _GROUP):
                         width = min(_GROUP, n - n0)
                         for top in range(n0, n0 + width, rows):
                             top = min(top, n - rows)  # the last tile overlaps the one before it
-                            weight = address + 4 * (top * k + k0)
+                            weight = first + 4 * (top * k + k0)
                             for i in range(0, live, span):
                                 vectors = -(-min(span, live - i) // lanes)
-                                source = _address(panel, i * count)
-                                target = _address(sums, (rows + top - n0) * _PANEL_ROWS + i)
+                                source = address(panel, i * count)
+                                target = address(sums, (rows + top - n0) * _PANEL_ROWS + i)
                                 _tile(lanes, rows, most, vectors, weight, k, source, count, target)
                         _store(sums, rows, out, m0, live, column + n0, width, k0 > 0)
                     column += n
@@ -167,7 +134,7 @@ def _transpose(
     x: Array, first: int, live: int, k0: int, count: int, lanes: int, panel: Array
 ) -> None:
     """``panel[f, i] = x[first + i, k0 + f]``, with zeros up to a whole number of vectors."""
-    width = _round_up(live, lanes)
+    width = round_up(live, lanes)
     if live < width:
         panel[: count * width] = 0
     for f0 in range(0, count, UNROLL):
@@ -186,20 +153,3 @@ def _store(
             total = sums[u64((skipped + j) * _PANEL_ROWS + i)]
             where = u64(first + i), u64(column + j)
             out[where] = out[where] + total if add else total
-
-
-@numba.njit(inline="always")
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
-
-
-@numba.njit(inline="always")
-def _address(array: Array, index: int) -> np.int64:
-    return np.int64(array.ctypes.data) + 4 * index
-
-
-@numba.njit
-def _aligned(size: int) -> Array:
-    """fp32 room that starts on a cache line."""
-    room = np.empty(size + 16, np.float32)
-    return room[-_address(room, 0) % 64 // 4 :]

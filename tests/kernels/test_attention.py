@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
-from rollout.kernels import ragged
+from rollout.kernels import prompt_cpu, ragged, tiles
 from rollout.kernels.attention import AttentionSpec, causal_attention
 
 SPECS = [
@@ -45,3 +47,23 @@ def test_ragged_attention_reads_only_each_rows_slots(spec, kernel, h, kv, monkey
     for row, own in enumerate(slots.split(lengths.tolist())):
         expected = by_definition(spec, q[row], keys[:, own], values[:, own])
         torch.testing.assert_close(out[row], expected, atol=2e-5, rtol=0)
+
+
+PROMPT_KERNELS = [
+    ragged.gathered_prompt_attention,
+    *(partial(prompt_cpu.in_place_attention, tile=tile) for tile in tiles.TILES.values()),
+]
+
+
+@pytest.mark.parametrize("spec", [*SPECS, AttentionSpec(0, 0.3, window=150)])
+@pytest.mark.parametrize("kernel", PROMPT_KERNELS)
+@pytest.mark.parametrize(("h", "kv", "c", "s"), [(6, 2, 1, 1), (2, 2, 7, 9), (3, 1, 310, 333)])
+def test_prompt_attention_reads_only_the_rows_slots(spec, kernel, h, kv, c, s):
+    slots = torch.randperm(400)[:s]
+    keys, values = torch.full((2, kv, 400, 8), torch.nan)
+    keys[:, slots], values[:, slots] = torch.randn(2, kv, s, 8)
+    q = torch.randn(h, c, 8).transpose(0, 1)
+    seen = [slots[: s - c + i + 1] for i in range(c)]
+    expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
+    out = kernel(spec, q, keys, values, slots)
+    torch.testing.assert_close(out, torch.stack(expected), atol=2e-5, rtol=0)

@@ -54,7 +54,8 @@ def test_the_in_place_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypa
 
 def test_the_in_place_kernel_keeps_nan_in_its_row_and_gives_the_same_bits_on_any_threads():
     pytest.importorskip("numba")
-    from rollout.kernels.linear_cpu import TILES, in_place_product
+    from rollout.kernels.linear_cpu import in_place_product
+    from rollout.kernels.tiles import TILES
 
     product, x = in_place_product([torch.randn(100, 64)], TILES["AVX2"]), torch.randn(5, 64)
     x[2, 7] = torch.nan

@@ -15,6 +15,7 @@ from omegaconf import MISSING
 
 from rollout.harness import cli, components, folder
 from rollout.harness.dataset import local_path
+from rollout.harness.job import process_count
 from rollout.harness.loading import Loader, check_model
 from rollout.harness.logger import Logger
 from rollout.harness.schema import EngineRunConfig, in_config_terms
@@ -48,6 +49,8 @@ class Config(EngineRunConfig):
     def check(self) -> None:
         if find_spec("lm_eval") is None:
             raise ValueError("this recipe needs lm-evaluation-harness: pip install 'rollout[eval]'")
+        if process_count() > 1:
+            raise ValueError("this recipe runs in one process, so leave out --nproc_per_node")
         for key, lowest in {
             "limit": 1,
             "num_fewshot": 0,

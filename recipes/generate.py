@@ -1,23 +1,31 @@
 """Rollouts for a dataset of prompts, written to ``output_dir/rollouts.jsonl``.
 
 tune run rollout/recipes/generate --config smollm2/generate n=4 dataset.source=prompts.csv
+tune run --nproc_per_node 4 rollout/recipes/generate --config smollm2/generate pipeline_stages=2
 """
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from omegaconf import MISSING
 
+from rollout import ranks
 from rollout.harness import cli, components
-from rollout.harness.dataset import as_chat, read_prompts
+from rollout.harness.dataset import PromptSet, as_chat, read_prompts
+from rollout.harness.job import process_count
 from rollout.harness.live import printing
 from rollout.harness.loading import Loader, check_model
+from rollout.harness.merging import shared_steps
 from rollout.harness.report import Report
 from rollout.harness.schema import GenerationConfig, in_config_terms
 from rollout.harness.store import RolloutFile
 from rollout.loop import Call
 from rollout.models.tokenizers import adapt_tokenizer
+from rollout.options import integer
+from rollout.pipeline import StageCall, stage_of_rank
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (
@@ -27,6 +35,7 @@ FREE_KEYS = (
     "engine",
     "attention_backend",
     "stream",
+    "pipeline_stages",
     "metric_logger",
 )
 
@@ -38,19 +47,57 @@ class Config(GenerationConfig):
     model: dict[str, Any] = MISSING
     checkpointer: dict[str, Any] | None = None
     stream: bool = False
+    pipeline_stages: int = 1
 
     def check(self) -> None:
         super().check()
         check_model("model", self.model, self.checkpointer)
+        stages = integer("pipeline_stages", self.pipeline_stages, 1)
+        if process_count() % stages:
+            raise ValueError(
+                f"pipeline_stages ({stages}) must divide the number of processes "
+                f"({process_count()}), which tune run --nproc_per_node sets"
+            )
+        for key in ("draft", "compile"):
+            if stages > 1 and getattr(self.engine, key):
+                raise ValueError(f"engine.{key} does not work with pipeline_stages")
 
 
 def generate(cfg: Config) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
     dataset = read_prompts(cfg.dataset)
+    if ranks.rank() > 0:  # the first rank alone reads and writes output_dir
+        call = make_call(cfg, dataset)
+        with in_config_terms(dataset):
+            for _ in shared_steps(call, 0, cfg.pipeline_stages, cfg.collective_timeout):
+                pass
+        return
     file = RolloutFile(cfg.folder, dataset.prompts, cfg.n, resume=cfg.resume_from_checkpoint)
     if file.count:
         cfg.require_as_saved(free=FREE_KEYS)
+    call = make_call(cfg, dataset)
 
+    with file.locked(), closing(Report(cfg.metric_logger, cfg, call.stats)) as report:
+        if not file.count:
+            cfg.save()
+        processes = f", {ranks.count()} processes" * (ranks.count() > 1)
+        processes += f" in pipelines of {cfg.pipeline_stages}" * (cfg.pipeline_stages > 1)
+        cli.say(
+            f"{len(dataset.prompts)} prompts x {cfg.n} samples on {call.model.device}, "
+            f"{cfg.dtype}, {call.modes.layout} layout{processes}. Writing to {file.path}"
+        )
+        first = file.count // cfg.n
+        steps = shared_steps(call, first, cfg.pipeline_stages, cfg.collective_timeout)
+        steps = call.watched(steps, progress=not cfg.stream, done=first * cfg.n)
+        shown = printing(steps, call, dataset.prompts, file.count) if cfg.stream else steps
+        with closing(steps), in_config_terms(dataset):
+            for record in file.append(row for rows in shown for row in rows if row.finish_reason):
+                report.add(record, step=file.count)
+        report.finish(file.path, step=file.count, show_samples=not cfg.stream)
+
+
+def make_call(cfg: Config, dataset: PromptSet) -> Call:
+    """Load this rank's model, or its stage of it, and check every prompt against it."""
     tokenizer = adapt_tokenizer(components.build("tokenizer", cfg.tokenizer))
     prompts = as_chat(dataset.prompts, tokenizer, cfg.dataset.chat)
     negatives = cfg.negatives(len(prompts), tokenizer, cfg.dataset.chat)
@@ -58,30 +105,13 @@ def generate(cfg: Config) -> None:
         raise ValueError(
             f"negative_prompts has {len(negatives)} entries for {len(prompts)} prompts"
         )
+    stage = stage_of_rank(cfg.pipeline_stages) if cfg.pipeline_stages > 1 else None
     loader = Loader(cfg.device, cfg.dtype, cfg.folder)
-    model, engine = (
-        loader.load("model", cfg.model, cfg.checkpointer),
-        cfg.load_engine_options(loader),
-    )
+    model = loader.load("model", cfg.model, cfg.checkpointer, stage=stage)
+    engine, options = cfg.load_engine_options(loader), cfg.options(negative_prompts=negatives)
+    kind: Callable[..., Call] = Call if stage is None else partial(StageCall, stage)
     with in_config_terms(dataset):
-        call = Call(
-            model, tokenizer, engine, prompts, None, cfg.options(negative_prompts=negatives)
-        )
-
-    with file.locked(), closing(Report(cfg.metric_logger, cfg, call.stats)) as report:
-        if not file.count:
-            cfg.save()
-        summary = (
-            f"{len(prompts)} prompts x {cfg.n} samples on {call.model.device}, {cfg.dtype}, "
-            f"{call.modes.layout} layout. Writing to {file.path}"
-        )
-        print(cli.printable(summary), flush=True)
-        steps = call.watched_steps(progress=not cfg.stream, first_prompt=file.count // cfg.n)
-        shown = printing(steps, call, dataset.prompts, file.count) if cfg.stream else steps
-        with closing(steps), in_config_terms(dataset):
-            for record in file.append(row for rows in shown for row in rows if row.finish_reason):
-                report.add(record, step=file.count)
-        report.finish(file.path, step=file.count, show_samples=not cfg.stream)
+        return kind(model, tokenizer, engine, prompts, None, options)
 
 
 if __name__ == "__main__":

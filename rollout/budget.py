@@ -1,5 +1,6 @@
 """How much one call may hold at once."""
 
+import os
 from dataclasses import dataclass
 
 import psutil
@@ -24,7 +25,7 @@ def plan_budget(model: Adapter, options: EngineOptions, halves: int = 1) -> Budg
     """
     on_cpu = model.device.type == "cpu"
     spare = max(total_memory(model.device) - model.weight_bytes, 0)
-    token_bytes = 2 * len(model.layers) * model.kv_width * model.dtype.itemsize
+    token_bytes = 2 * len(model.held) * model.kv_width * model.dtype.itemsize
     # The sampler holds about eight fp32 copies of a step's logits.
     rows = min(max(spare // 16 // (32 * model.vocab_size), 1), 128 if on_cpu else 512)
     rows = max(rows // halves, 1)  # with guidance, a row is two sequences
@@ -38,6 +39,7 @@ def plan_budget(model: Adapter, options: EngineOptions, halves: int = 1) -> Budg
 
 
 def total_memory(device: torch.device) -> int:
+    """The processes that torchrun starts on one machine share its CPU's."""
     if device.type == "cpu":
-        return psutil.virtual_memory().total
+        return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return torch.accelerator.get_memory_info(device)[1]

@@ -21,7 +21,8 @@ class Engine:
 
     Args:
         model: A torchtune ``TransformerDecoder`` or a transformers causal LM, as the trainer holds
-            it: compiled, in DDP, checkpointed, with adapters or in train mode.
+            it: compiled, in DDP, checkpointed, with adapters or in train mode. If FSDP2 has
+            sharded it, each call gathers its weights once, so every rank must make the call.
         tokenizer: From either library. Text prompts, ``stop_strings`` and ``texts`` need it, and
             ids that it cannot decode are never sampled.
         layout: ``"packed"``, ``"padded"``, or ``"auto"``: packed on a CPU and padded elsewhere.
@@ -117,7 +118,7 @@ class Engine:
             return_logits=return_logits,
         )
         call = self._call(prompts, attention_mask, options)
-        with closing(call.watched_steps(progress=progress)) as steps:
+        with closing(call.watched(call.steps(), progress=progress)) as steps:
             return call.collect([row for rows in steps for row in rows if row.finish_reason])
 
     def stream(

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     logging,
 )
+
+from rollout.models.stages import Stage
 
 __all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
@@ -34,7 +37,23 @@ def tokenizer(name: str) -> Any:
 
 def transformers_model(name: str) -> nn.Module:
     """The transformers causal LM ``name``, in torch's default dtype."""
-    return whole_model(AutoModelForCausalLM, name, "causal language model")
+    return _transformers_model(name)
+
+
+def _transformers_model(name: str, stage: Stage | None = None) -> nn.Module:
+    if stage is None:
+        return whole_model(AutoModelForCausalLM, name, "causal language model")
+    if (whole := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(_load(AutoConfig, name)), None)) is None:
+        raise ValueError(f"{name} is not a causal language model")
+
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        whole.__init__(self, *arguments, **options)  # on the meta device
+        stage.cut_layers(self)
+
+    # transformers reads the weights of the layers that a model has, and is not to warn of others.
+    members = {"__init__": __init__, "_keys_to_ignore_on_load_unexpected": [r"\.\d+\."]}
+    cut = type(whole.__name__, (whole,), members | {"__module__": whole.__module__})
+    return whole_model(cut, name, "causal language model")
 
 
 def value_model(name: str) -> nn.Module:
@@ -69,6 +88,10 @@ def whole_model(
 
 def torchtune_model(name: str) -> nn.Module:
     """The Llama-architecture model ``name`` as a torchtune model, in torch's default dtype."""
+    return _torchtune_model(name)
+
+
+def _torchtune_model(name: str, stage: Stage | None = None) -> nn.Module:
     from torchtune.models.convert_weights import hf_to_tune
     from torchtune.models.llama3_2 import llama3_2
 
@@ -97,14 +120,24 @@ def torchtune_model(name: str) -> nn.Module:
             scale_factor=rope.get("factor", 1),
             tie_word_embeddings=config.tie_word_embeddings,
         )
-    weights = transformers_model(name).state_dict()
+    rotaries = {layer.attn.pos_embeddings for layer in model.layers}
+    if stage is not None:
+        stage.cut_layers(model)
+    weights = _transformers_model(name, stage).state_dict()
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     model.load_state_dict(hf_to_tune(weights, heads, kv_heads, config.hidden_size), assign=True)
-    for rotary in {layer.attn.pos_embeddings for layer in model.layers}:
+    for rotary in rotaries:
         rotary.rope_init()
     model.transformers_config = config  # so that a trained policy can be saved in that format
     return model.eval()
+
+
+# The same models, as one stage of a pipeline.
+STAGED: dict[Any, Any] = {
+    transformers_model: _transformers_model,
+    torchtune_model: _torchtune_model,
+}
 
 
 def _fits_llama_builder(config: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rollout.budget import plan_budget
+from rollout.budget import Budget, plan_budget
 from rollout.models import adapt
 from rollout.models.tokenizers import Tokenizer
 from rollout.modes import Modes
@@ -20,6 +20,8 @@ from rollout.row import Row
 from rollout.sampling import Sample, Sampler
 from rollout.scheduler import Pick, Scheduler
 from rollout.stopping import Stopper
+
+Steps = Generator[list[Row], None, None]
 
 
 class Call:
@@ -39,7 +41,7 @@ class Call:
         self.model = adapt(model)
         self.modes = Modes(model, self.model, engine)
         vocab_size, device = self.model.vocab_size, self.model.device
-        self.budget = plan_budget(self.model, engine, 1 + options.is_guided)
+        self.budget = self._agree(plan_budget(self.model, engine, 1 + options.is_guided))
         self.stopper = Stopper(options, tokenizer, vocab_size)
         banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
@@ -51,35 +53,37 @@ class Call:
         )
         self.request = Request(ids, negatives, options, self.model.context, self.budget)
 
-    def steps(self, first_prompt: int = 0) -> Generator[list[Row], None, None]:
-        """Run the loop, and after each step yield the rows that gained tokens in it."""
+    def steps(self, prompts: Sequence[int] | None = None) -> Steps:
+        """Run the loop on these prompts, or all. Each step yields the rows that gained tokens."""
         with ExitStack() as stack:  # a traceback keeps this frame, and must not keep its memory
-            request, sampler = self.request, self.sampler
-            cache, forward, drafter = self.modes.start(request, self.budget, sampler, stack)
-            rows = request.rows(first_prompt)
-            scheduler = Scheduler(rows, cache, drafter, self.budget, self.stats)
+            self.modes.ready_weights(self.request, self.budget, stack)
+            everything = range(len(self.request.prompts))
+            yield from self._run(everything if prompts is None else prompts, self.budget)
+
+    def _run(self, prompts: Sequence[int], budget: Budget) -> Steps:
+        with ExitStack() as stack:
+            cache, forward, drafter = self.modes.start(self.request, budget, self.sampler, stack)
+            scheduler = Scheduler(self.request.rows(prompts), cache, drafter, budget, self.stats)
             while step := scheduler.schedule():
                 with torch.no_grad():
-                    logits, picks = forward(cache.prepare(step.spans)), step.picks
-                    while picks:  # one round, and another for the rows whose draft was right
-                        halves = _gather(logits, picks)
-                        samples = sampler([pick.row for pick in picks], *halves)
-                        picks = self._record(picks, samples, halves[0])
+                    self._advance(step.picks, forward(cache.prepare(step.spans)))
                 self.stats.seconds = time.perf_counter() - self._started
                 yield [pick.row for pick in step.picks]
 
-    def watched_steps(
-        self, *, progress: bool, first_prompt: int = 0
-    ) -> Generator[list[Row], None, None]:
-        """``steps``, perhaps under a progress bar."""
+    def _advance(self, picks: list[Pick], logits: Tensor) -> None:
+        while picks:  # one round, and another for the rows whose draft was right
+            picks = self._record(picks, self._sample(picks, logits))
+
+    def watched(self, steps: Steps, *, progress: bool, done: int = 0) -> Steps:
+        """``steps``, perhaps under a progress bar that starts with so many rows ``done``."""
         bar = tqdm(
             total=len(self.request),
-            initial=first_prompt * self.request.n,
+            initial=done,
             unit="row",
             miniters=0,  # so that the token count moves while no row ends
             disable=not progress,
         )
-        with bar, closing(self.steps(first_prompt)) as steps:
+        with bar, closing(steps):
             for rows in steps:
                 rate = self.stats.generated / self.stats.seconds
                 bar.set_postfix_str(f"{self.stats.generated} tokens, {rate:.0f}/s", refresh=False)
@@ -101,9 +105,19 @@ class Call:
         self.stats.seconds = time.perf_counter() - self._started
         return result
 
-    def _record(self, picks: list[Pick], samples: list[Sample], logits: Tensor) -> list[Pick]:
+    def _agree(self, budget: Budget) -> Budget:
+        """The budget, as all the processes that run this call can hold it."""
+        return budget
+
+    def _sample(self, picks: list[Pick], logits: Tensor) -> list[Sample]:
+        rows, halves = [pick.row for pick in picks], _gather(logits, picks)
+        for row, own in zip(rows, halves[0], strict=True) if self.options.return_logits else ():
+            row.logits.append(own)
+        return self.sampler(rows, *halves)
+
+    def _record(self, picks: list[Pick], samples: list[Sample]) -> list[Pick]:
         """Returns the picks that follow from these."""
-        for index, ((row, *_), sample) in enumerate(zip(picks, samples, strict=True)):
+        for (row, *_), sample in zip(picks, samples, strict=True):
             if sample.problem:
                 where = f"(row {row.index}, token {len(row.completion)})"
                 raise PromptError(row.prompt_index, f"{sample.problem} {where}")
@@ -111,8 +125,6 @@ class Call:
             row.logprobs.append(sample.logprob)
             row.sampling_logprobs.append(sample.sampling_logprob)
             row.entropy.append(sample.entropy)
-            if self.options.return_logits:
-                row.logits.append(logits[index])
             self.stopper.check(row)
         accepted = [pick for pick in picks if pick.is_accepted()]
         self.stats.generated += len(picks)

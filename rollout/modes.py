@@ -39,15 +39,22 @@ class Modes:
         self.draft = _adapt_draft(draft, shadow) if isinstance(draft, nn.Module) else None
 
     @torch.no_grad()
+    def ready_weights(self, request: Request, budget: Budget, stack: ExitStack) -> None:
+        """Gather and tune them, once a call. ``stack`` frees the copies."""
+        new, compiled = request.max_new_tokens, self.compiled
+        steps = max([*new, sum(new) * request.n // budget.rows])
+        for each in filter(None, (self.shadow, self.draft)):
+            twins = [each, compiled.model] if compiled and each is self.shadow else [each]
+            stack.enter_context(each.sharding.gathered(*(twin.root for twin in twins)))
+            for twin in twins:
+                stack.callback(twin.close)
+            each.tune(pack=budget.copy_weights and steps >= STEPS_TO_REPAY_PACKING)
+
     def start(
         self, request: Request, budget: Budget, sampler: Sampler, stack: ExitStack
     ) -> tuple[Cache, Callable[[Batch], Tensor], Drafter | None]:
         """The parts of one run of the loop. ``stack`` frees their memory."""
-        shadow, compiled, new = self.shadow, self.compiled, request.max_new_tokens
-        steps = max([*new, sum(new) * request.n // budget.rows])
-        for each in filter(None, (shadow, self.draft)):
-            stack.callback(each.close)
-            each.tune(pack=budget.copy_weights and steps >= STEPS_TO_REPAY_PACKING)
+        shadow, compiled = self.shadow, self.compiled
         capacity = min(request.most_cached(budget.rows), budget.cache_tokens)
 
         cache: Cache = PackedCache(capacity, shadow.device)
@@ -57,8 +64,6 @@ class Modes:
                 budget.cache_tokens, shadow.device, buckets=drafts, compiled=compiled is not None
             )
         stack.callback(cache.close)
-        if compiled is not None:
-            stack.callback(compiled.model.close)
 
         def forward(batch: Batch) -> Tensor:
             if compiled is not None and isinstance(cache, PaddedCache) and cache.step is not None:

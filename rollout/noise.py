@@ -8,8 +8,9 @@ import hashlib
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from rollout import ranks
 
 # SplitMix64's constants, as the signed numbers that wrap to them.
 _STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -20,8 +21,7 @@ def prompt_seeds(seed: int | Sequence[int] | None, count: int) -> Sequence[int]:
     """One seed a prompt."""
     if seed is None:
         # Ranks often share the global seed, and must not share samples.
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        seed = draw_seed() * 2**32 + rank
+        seed = draw_seed() * 2**32 + ranks.rank()
     return range(seed * 2**32, seed * 2**32 + count) if isinstance(seed, int) else seed
 
 

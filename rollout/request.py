@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from rollout import ranks
 from rollout.budget import Budget
 from rollout.noise import noise_key, prompt_seeds
 from rollout.options import Options
@@ -35,15 +36,25 @@ class Request:
     def __len__(self) -> int:
         return len(self.prompts) * self.n
 
-    def rows(self, first_prompt: int = 0) -> Iterator[Row]:
-        """Rows in order, each made only when it is about to run."""
-        for i in range(first_prompt, len(self.prompts)):
+    def rows(self, prompts: Sequence[int]) -> Iterator[Row]:
+        """The rows of these prompts in order, each made only when it is about to run."""
+        for i in prompts:
             for j in range(self.n):
                 new, key = self.max_new_tokens[i], noise_key(self.seeds[i], j)
                 row = Row(i * self.n + j, i, self.prompts[i], new, key)
                 if self.negatives is not None:
                     row.negative = Row(row.index, i, self.negatives[i], new, key, row.completion)
                 yield row
+
+    def share_out(self, prompts: Sequence[int], parts: int) -> list[list[int]]:
+        """These prompts in shares of about equal tokens, counting the most that each may gain."""
+        costs = ((i, sum(self._lengths(i)) + self.n * self.max_new_tokens[i]) for i in prompts)
+        return ranks.share_out(costs, parts)
+
+    def most_room(self) -> int:
+        """The least cache that holds any one row in either layout."""
+        needs = (_room(self._lengths(i), new) for i, new in enumerate(self.max_new_tokens))
+        return max(needs, default=0)
 
     def most_cached(self, rows: int) -> int:
         """The most cache that any ``rows`` rows can need at once, with no sharing."""
@@ -66,6 +77,10 @@ class Request:
             raise ValueError(f"{name} has {len(values)} entries for {len(self.prompts)} prompts")
 
 
+def _room(lengths: list[int], new: int) -> int:
+    return len(lengths) * (max(lengths) + new - 1)
+
+
 def _fit(index: int, lengths: list[int], wanted: int, context: int, cache_tokens: int) -> int:
     """The context cuts a completion. The budget never does: it must not change the result."""
     length = max(lengths)
@@ -76,7 +91,7 @@ def _fit(index: int, lengths: list[int], wanted: int, context: int, cache_tokens
             f"has {length} tokens{where}, which leaves no room in the model's context of {context}",
         )
     new = min(wanted, context - length)
-    if (needed := len(lengths) * (length + new - 1)) > cache_tokens:
+    if (needed := _room(lengths, new)) > cache_tokens:
         twice = ", twice over for guidance" * (len(lengths) > 1)
         raise PromptError(
             index,

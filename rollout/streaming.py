@@ -62,7 +62,7 @@ def events(call: Call, *, progress: bool) -> Generator[Event, None, None]:
     narrator, kind = Narrator(call), call.model.device.type
     inference = torch.is_inference_mode_enabled()
     autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    with closing(call.watched_steps(progress=progress)) as steps:
+    with closing(call.watched(call.steps(), progress=progress)) as steps:
         while True:
             with torch.inference_mode(inference), torch.autocast(*autocast):
                 rows = next(steps, None)

@@ -91,3 +91,13 @@ def assert_half_precision_holds(exact, dtype, layout):
     assert (out.logprobs[out.response_mask] - truth).abs().mean() < 1.15 * (
         own - truth
     ).abs().mean()
+
+
+def assert_same_gradients(model, expected, tolerance=1e-5):
+    """Each weight's, relative to its norm. ``model`` may be sharded."""
+    pairs = zip(model.parameters(), expected.named_parameters(), strict=True)
+    for ours, (name, theirs) in pairs:
+        assert (ours.grad is None) == (theirs.grad is None), name
+        if theirs.grad is not None:
+            whole = ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad
+            assert (whole - theirs.grad).norm() <= tolerance * theirs.grad.norm(), name

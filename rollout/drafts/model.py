@@ -47,7 +47,6 @@ class ModelDrafter:
 
     def close(self) -> None:
         self.cache.close()
-        self.model.close()
 
     def _best_count(self, width: int) -> int:
         """The length that gives the most tokens for its cost, at the rate of acceptance so far."""

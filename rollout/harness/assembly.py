@@ -1,10 +1,12 @@
 """From a config to the objects that train, with every check that needs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from rollout import ranks
 from rollout.engine import Engine
 from rollout.harness import components, examples, policy, rewarding
 from rollout.harness.dataset import DatasetConfig, PromptSet, as_chat
@@ -12,6 +14,7 @@ from rollout.harness.loading import Loader, without_output_dir
 from rollout.harness.schema import in_config_terms
 from rollout.harness.train_schema import TrainConfig
 from rollout.loop import Call
+from rollout.models.sharding import is_shard
 from rollout.models.tokenizers import adapt_tokenizer
 from rollout.options import Options
 from rollout.result import Rollouts
@@ -28,8 +31,7 @@ class Assembly:
 
     def __init__(self, cfg: TrainConfig) -> None:
         self.cfg, self.loader = cfg, Loader(cfg.device, cfg.dtype, cfg.folder)
-        # A trial on one small layer, so that a bad value does not wait for the models to load.
-        _updater(cfg, {"policy": nn.Linear(2, 2, bias=False, device=self.loader.device)})
+        _try_optimizer(cfg, self.loader.device)
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
         self._codec = adapt_tokenizer(self.tokenizer)
         self._datasets = examples.read(cfg, self.tokenizer)
@@ -47,13 +49,16 @@ class Assembly:
         reference = policy.reference_of(self.policy, cfg, loader)
         algorithm = make_algorithm(cfg, self.policy, loader)
         loader.require_scalars_read(*self._needs())
-        for each in algorithm.models.values() if cfg.enable_activation_checkpointing else ():
-            policy.checkpoint_activations(each)
+        for each in algorithm.models.values():
+            if cfg.enable_activation_checkpointing:
+                policy.checkpoint_activations(each)
+            policy.shard(each)
 
         engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine))
 
-        def generate(prompts: list[list[int]], n: int, seed: int) -> Rollouts:
-            return engine.generate(prompts, **vars(self._options(len(prompts), n=n, seed=seed)))
+        def generate(examples: Sequence[Example], n: int, seeds: list[int]) -> Rollouts:
+            options = self._options(len(examples), n=n, seed=seeds)
+            return engine.generate([example.tokens for example in examples], **vars(options))
 
         return Trainer(
             algorithm=algorithm,
@@ -88,6 +93,23 @@ class Assembly:
         ids = min(max(self._codec.ids()) + 1, self._vocab_size)
         longest = max(len(example.tokens) for example in self.examples + self.held_out)
         return ids, min(longest + self.cfg.max_generated_tokens, self._context)
+
+
+def _try_optimizer(cfg: TrainConfig, device: torch.device) -> None:
+    """On one small layer, so that a bad value does not wait for the models to load."""
+    layer = nn.Linear(64, 64 * ranks.count(), bias=False, device=device)
+    updater = _updater(cfg, {"policy": policy.shard(layer)})
+    if ranks.count() == 1:
+        return
+    problem = f"optimizer: {cfg.optimizer[components.COMPONENT]} does not work on sharded weights"
+    layer.weight.grad = torch.ones_like(layer.weight)
+    try:
+        updater.optimizer.step()
+    except Exception as error:  # it is any code at all
+        raise ValueError(f"{problem}: {error}") from error
+    for state in updater.optimizer.state[layer.weight].values():
+        if is_shard(state) and type(state.to_local()) is not torch.Tensor:
+            raise ValueError(f"{problem}: its quantised state would depend on the number of ranks")
 
 
 def _updater(cfg: TrainConfig, models: dict[str, nn.Module]) -> Updater:

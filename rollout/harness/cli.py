@@ -2,10 +2,14 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
+from rollout import ranks
 from rollout.harness.config import SAVED_NAME, RunConfig, load_config
+from rollout.harness.job import Job, process_count
+from rollout.harness.loading import choose_device
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -20,18 +24,38 @@ def run(
     parser.add_argument("--config", required=True, help="a bundled config's name, or a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_intermixed_args(argv)
-    config = None
+    job, config = Job(_show) if process_count() > 1 else None, None
     try:
-        config = load_config(schema, args.config, args.overrides)
+        config = load_config(schema, args.config, args.overrides, *([job.settle] if job else []))
+        if job:
+            device = choose_device(getattr(config, "device", "cpu"))
+            job.connect(device, config.rank_timeout, config.collective_timeout)
+            config.require_same_on_all_ranks()
         with config.context():
             recipe(config)
+        if job:
+            job.leave()
     except (ValueError, TypeError, OSError) as error:
+        if job:
+            job.fail(str(error))
         _stop(f"error: {error}", 1)
     except KeyboardInterrupt as interrupt:
-        advice = ""
+        message, status = "Interrupted.", getattr(interrupt, "status", 130)
         if config is not None and (config.folder / SAVED_NAME).exists():
-            advice = f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
-        _stop(f"Interrupted.{advice}", getattr(interrupt, "status", 130))
+            message += f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
+        if job:
+            job.fail(message, status)
+        _stop(message, status)
+    except (Exception, SystemExit) as error:
+        if not job:
+            raise
+        job.fail("".join(traceback.format_exception(error)).strip(), may_be_an_echo=True)
+
+
+def say(text: str) -> None:
+    """Print ``text`` once, however many processes there are."""
+    if ranks.rank() == 0:
+        print(printable(text), flush=True)
 
 
 def printable(text: str) -> str:
@@ -39,6 +63,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
+def _show(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
 def _stop(message: str, status: int) -> NoReturn:
-    print(printable(message), file=sys.stderr)
+    _show(message)
     sys.exit(status)

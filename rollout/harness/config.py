@@ -14,7 +14,9 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rollout import ranks
 from rollout.harness.components import COMPONENT, unknown_key
+from rollout.harness.job import RANK_TIMEOUT
 from rollout.harness.tables import read_text
 from rollout.train import atomic
 
@@ -26,7 +28,10 @@ _HELD = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
 _TEXT_KEYS = ("max_filename", "negative_prompts")
 _IS_YAML = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)  # unless they are a list, or quoted
 
+_TIMEOUTS = ("rank_timeout", "collective_timeout")
+
 Tree = dict[str, Any]
+Settle = Callable[[str, Any], Any]  # from a key and this process's value to that of all processes
 
 
 @dataclass(kw_only=True)
@@ -38,6 +43,8 @@ class RunConfig:
     output_dir: str | None = None
     resume_from_checkpoint: bool = False
     seed: int | None = None
+    rank_timeout: float = RANK_TIMEOUT
+    collective_timeout: float = 1800
 
     def __post_init__(self) -> None:
         self.saved_form: Tree = {}
@@ -49,6 +56,9 @@ class RunConfig:
 
     def check(self) -> None:
         """Raise for any value that is wrong whatever the model."""
+        for key in _TIMEOUTS:
+            if not 1 <= getattr(self, key) <= 1e6:
+                raise ValueError(f"{key} must be from 1 to 1e6 seconds, not {getattr(self, key)}")
 
     def context(self) -> AbstractContextManager[None]:
         """What the recipe runs in."""
@@ -61,6 +71,14 @@ class RunConfig:
     def save(self) -> None:
         atomic.write_text(self.folder / SAVED_NAME, OmegaConf.to_yaml(self.saved_form))
 
+    def require_same_on_all_ranks(self) -> None:
+        """Each machine has its own command line. Only its paths may differ."""
+        leaves = _leaves(self.saved_form | {"resume_from_checkpoint": self.resume_from_checkpoint})
+        own = {key: x for key, x in leaves if "/" not in str(x) and key != "output_dir"}
+        for rank, other in enumerate(ranks.everyones(own)):
+            for key in (key for key in own if other.get(key, own[key]) != own[key]):
+                raise ValueError(f"{key} is {own[key]!r} here, {other[key]!r} on rank {rank}")
+
     def require_as_saved(self, *, free: Sequence[str]) -> None:
         """Refuse to resume a run with other values than it began with, but for ``free`` keys."""
         if not (path := self.folder / SAVED_NAME).exists():
@@ -68,9 +86,10 @@ class RunConfig:
         before, now = dict(_leaves(_read(path))), dict(_leaves(self.saved_form))
         # Any other new key comes from a later release, and its default changes nothing.
         added = [key for key in now if key not in before and _is_in_component(key, now)]
+        exempt = {*free, *_TIMEOUTS, "output_dir", "resume_from_checkpoint"}
         for key in (*before, *added):
-            old, exempt = before.get(key), (*free, "output_dir", "resume_from_checkpoint")
-            if now.get(key) != old and not {key, key.partition(".")[0]} & set(exempt):
+            old = before.get(key)
+            if now.get(key) != old and not {key, key.partition(".")[0]} & exempt:
                 raise ValueError(
                     f"cannot resume: {key} is {now.get(key)!r}, and was {old!r}. To go on as "
                     f"before, use --config {path}"
@@ -80,7 +99,9 @@ class RunConfig:
 Config = TypeVar("Config", bound=RunConfig)
 
 
-def load_config(schema: type[Config], name: str, overrides: Sequence[str]) -> Config:
+def load_config(
+    schema: type[Config], name: str, overrides: Sequence[str], settle: Settle = lambda _, x: x
+) -> Config:
     """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
     try:
         written = OmegaConf.create(_read(_find(name, schema.recipe)))
@@ -89,7 +110,7 @@ def load_config(schema: type[Config], name: str, overrides: Sequence[str]) -> Co
         schema = schema.for_tree(_tree(written))
         _require_known_keys(_tree(written), schema)
         merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), written))
-        _fill_in(merged, schema.recipe)
+        _fill_in(merged, schema.recipe, settle)
         config = cast(Config, OmegaConf.to_object(merged))
         config.saved_form = _saved_form(merged)
     except OmegaConfBaseException as error:
@@ -193,16 +214,17 @@ def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
             _require_known_keys(value, schema, f"{key}.")
 
 
-def _fill_in(config: DictConfig, recipe: str) -> None:
+def _fill_in(config: DictConfig, recipe: str, settle: Settle) -> None:
     """Settle what is left to the moment, so that the saved config repeats the run."""
     if not config.output_dir:
         if config.resume_from_checkpoint:
             raise ValueError("resume_from_checkpoint needs the output_dir of the run to resume")
-        config.output_dir = f"outputs/{recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+        dated = f"outputs/{recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+        config.output_dir = settle("output_dir", dated)
     if config.seed is None:
         saved = Path(config.output_dir).expanduser() / SAVED_NAME
         resumes = config.resume_from_checkpoint and saved.is_file()
-        config.seed = _read(saved).get("seed") if resumes else secrets.randbits(31)
+        config.seed = settle("seed", _read(saved).get("seed") if resumes else secrets.randbits(31))
 
 
 def _saved_form(config: DictConfig) -> Tree:

@@ -4,15 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import nn
 from torchtune import training
 from torchtune.modules import peft
 
+from rollout import hub
 from rollout.harness import components
 from rollout.harness.components import COMPONENT, Node
 from rollout.models import adapt
+from rollout.models.stages import Elsewhere, Stage
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_BUILDERS = "torchtune.models."  # their weights are random
 
 
 def check_model(
@@ -21,7 +25,7 @@ def check_model(
     components.check(key, model)
     if checkpointer is not None:
         components.check(checkpointer_key, checkpointer, supplied=["output_dir"])
-    elif model[COMPONENT].startswith("torchtune.models."):
+    elif model[COMPONENT].startswith(_BUILDERS):
         raise ValueError(
             f"{key}: {model[COMPONENT]} builds a model with random weights, so the config needs a "
             f"{checkpointer_key}"
@@ -36,7 +40,7 @@ def choose_dtype(name: str) -> torch.dtype:
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -60,14 +64,17 @@ class Loader:
         checkpointer_key: str = "checkpointer",
         *,
         new_head: bool = False,
+        stage: Stage | None = None,
     ) -> nn.Module:
         """With ``new_head``, the checkpoint may be a language model's, whose head is left out."""
         with training.set_default_dtype(self.dtype):
-            model = components.build(key, node)
+            model = components.build(key, node) if stage is None else _build_stage(key, node, stage)
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"{key}: {node[COMPONENT]} returned a {type(model).__name__}, not a model"
             )
+        if stage is not None:
+            stage.cut_layers(model)
         if checkpointer is not None:
             source = components.build(checkpointer_key, checkpointer, output_dir=str(self.folder))
             self.checkpointers[checkpointer_key] = source
@@ -81,7 +88,10 @@ class Loader:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(self.dtype)
-        return model.to(self.device)
+        model = model.to(self.device)
+        if stage is not None:
+            stage.drop_tables(model)
+        return model
 
     def load_scalar(
         self, key: str, node: Node, checkpointer: Node | None, *, new_head: bool = False
@@ -115,12 +125,28 @@ def without_output_dir(checkpointer: Node | None) -> Node | None:
     return checkpointer and {k: v for k, v in checkpointer.items() if k != "output_dir"}
 
 
+def _build_stage(key: str, node: Node, stage: Stage) -> Any:
+    """Without the memory of other stages' layers, unless the component is the user's own."""
+    if (build := hub.STAGED.get(components.resolve(key, node))) is not None:
+        with components.blamed(key, node):
+            return build(**components.arguments(node), stage=stage)
+    if not node[COMPONENT].startswith(_BUILDERS):
+        return components.build(key, node)
+    with init_empty_weights(include_buffers=False):  # its checkpointer brings the weights
+        return components.build(key, node)
+
+
 def _load_weights(model: nn.Module, weights: dict[str, Any], new_head: bool) -> None:
-    fresh = peft.get_adapter_params(model)  # a base model's checkpoint has no adapters
+    fresh = {  # a base model's checkpoint has no adapters
+        name: torch.zeros_like(weight, device="cpu") if weight.is_meta else weight
+        for name, weight in peft.get_adapter_params(model).items()
+    }
+    others = tuple(f"{name}." for name, x in model.named_modules() if isinstance(x, Elsewhere))
+    weights = {name: weight for name, weight in weights.items() if not name.startswith(others)}
     head = dict(model.named_parameters()).get("output.weight")
     if new_head and head is not None and len(weights.get("output.weight", ())) != len(head):
         weights["output.weight"] = torch.zeros_like(head)
-    model.load_state_dict(fresh | weights)
+    model.load_state_dict(fresh | weights, assign=any(x.is_meta for x in model.parameters()))
     for name, module in model.named_modules():
         if isinstance(module, peft.DoRALinear) and f"{name}.magnitude" not in weights:
             module.initialize_dora_magnitude()

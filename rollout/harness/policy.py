@@ -1,4 +1,4 @@
-"""The policy as a config asks for it: its adapters, its reference and activation checkpointing."""
+"""The policy as a config asks for it: its adapters, its reference, checkpointing and sharding."""
 
 import copy
 import warnings
@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchtune import training
 from torchtune.modules import TransformerDecoder, TransformerSelfAttentionLayer, peft
 
+from rollout import ranks
 from rollout.harness.loading import Loader, without_output_dir
 from rollout.harness.train_schema import LoraConfig, TrainConfig
 from rollout.result import Rollouts
@@ -41,7 +44,7 @@ def reference_of(
     source = without_output_dir(cfg.ref_policy_checkpointer)
     if source is not None and _weights_of(source) != _weights_of(cfg.checkpointer):
         model = loader.load("policy_model", cfg.policy_model, source, "ref_policy_checkpointer")
-        return partial(score, model)
+        return partial(score, shard(model.requires_grad_(False)))
     if switched_off := _adapter_switch(policy):
 
         def without_adapters(out: Rollouts) -> Tensor:
@@ -49,7 +52,7 @@ def reference_of(
                 return score(policy, out)
 
         return without_adapters
-    return partial(score, copy.deepcopy(policy).requires_grad_(False))
+    return partial(score, shard(copy.deepcopy(policy).requires_grad_(False)))
 
 
 def checkpoint_activations(model: Any) -> None:
@@ -59,6 +62,17 @@ def checkpoint_activations(model: Any) -> None:
     elif hasattr(model, "activation_checkpointing_enable"):
         model.activation_checkpointing_enable()
         model.train()  # transformers checkpoints only then. Dropout stays off in score
+
+
+def shard(model: nn.Module) -> nn.Module:
+    """Spread ``model`` over the ranks, a layer at a time. Gradients are summed in fp32."""
+    if ranks.count() == 1:
+        return model
+    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks.count(),))
+    layers = next((x for x in model.modules() if isinstance(x, nn.ModuleList)), ())
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
+    return model
 
 
 def _adapter_switch(model: Any) -> Callable[[], AbstractContextManager[None]] | None:

@@ -60,6 +60,7 @@ class EngineRunConfig(RunConfig):
     metric_logger: dict[str, Any] | None = None  # a DiskLogger
 
     def check(self) -> None:
+        super().check()
         if not isinstance(self.engine.draft, dict) and self.engine.draft not in (None, "lookup"):
             raise ValueError(
                 'engine.draft must be a model or "lookup". Give a model as in '

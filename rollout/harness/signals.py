@@ -5,13 +5,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rollout import ranks
+
 
 class Stopped(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
+    def __init__(self, number: int, *, together: bool = False) -> None:
+        self.status, self.together = 128 + number, together
 
 
 class Signals:
+    """Ranks get a signal at different moments. So they stop together, after a ``held`` block."""
+
     def __init__(self) -> None:
         self._holding, self._pending = False, 0
 
@@ -34,10 +38,10 @@ class Signals:
             yield
         finally:
             self._holding = False
-        if self._pending:
-            raise Stopped(self._pending)
+        if pending := max(ranks.everyones(self._pending)):
+            raise Stopped(pending, together=True)
 
     def _handle(self, number: int, _: object) -> None:
         insists, self._pending = self._pending and number == signal.SIGINT, number
-        if insists or not self._holding:
+        if insists or not (self._holding or ranks.count() > 1):
             raise Stopped(number)

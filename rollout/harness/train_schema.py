@@ -168,6 +168,7 @@ class TrainConfig(GenerationConfig):
 
     def settings(self) -> Settings:
         return Settings(
+            new_tokens=self.max_generated_tokens,
             epochs=self.ppo_epochs,
             minibatch=self.ppo_batch_size or self.batch_size * self.n,
             accumulation=self.gradient_accumulation_steps,

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torchtune.training
+from torch import nn
 from transformers import set_seed
 
+from rollout import ranks
 from rollout.harness import components, export, folder
 from rollout.harness.assembly import Assembly, Config, MakeAlgorithm
-from rollout.harness.cli import printable
+from rollout.harness.cli import say
 from rollout.harness.history import count_rows
 from rollout.harness.monitor import Monitor
-from rollout.harness.signals import Signals
+from rollout.harness.signals import Signals, Stopped
 from rollout.harness.train_schema import FREE_KEYS, TrainConfig
+from rollout.models.sharding import Sharding
 from rollout.train import checkpoint
 from rollout.train.checkpoint import Checkpoints, Progress
 from rollout.train.data import batch_at, derive_seed, fingerprint
@@ -23,22 +26,19 @@ from rollout.train.data import batch_at, derive_seed, fingerprint
 
 def train(cfg: Config, make_algorithm: MakeAlgorithm[Config]) -> None:
     """Run ``cfg`` with the algorithm that ``make_algorithm(cfg, policy, loader)`` gives."""
-    _inspect(cfg)
+    ranks.on_first(lambda: _inspect(cfg))
     parts = Assembly(cfg)
-    with folder.locked(cfg.folder), Signals().installed() as signals:
-        last = _inspect(cfg)  # again, now that no other run can be here
-        if not last:
-            (cfg.folder / "metrics.jsonl").touch()
-            cfg.save()
-            if cfg.resume_from_checkpoint:
-                print("The run ended before its first checkpoint, so it starts again")
-        run = Run(cfg, parts, make_algorithm, last, signals)
-        with closing(run.monitor):
+    lock = folder.locked(cfg.folder) if ranks.rank() == 0 else nullcontext()
+    with lock, Signals().installed() as signals:
+        run = Run(cfg, parts, make_algorithm, ranks.on_first(lambda: _begin(cfg)), signals)
+        with closing(run.monitor) if ranks.rank() == 0 else nullcontext():
             run.loop()
             run.finish()
 
 
 class Run:
+    """Every rank runs it. The first alone writes to ``output_dir``, and has a monitor."""
+
     def __init__(
         self,
         cfg: TrainConfig,
@@ -53,18 +53,20 @@ class Run:
         self._reseed("load")
         self.trainer = parts.load(make_algorithm)
         self.fingerprint = fingerprint(parts.examples)
+        ranks.require_equal("the dataset's tokens", (self.fingerprint, fingerprint(parts.held_out)))
         self.step = self.saved_step = self._resume(last) if last else 0
         self._changes = 0  # the updater's, at the end of the last whole step
         if parts.loader.device.type == "cpu":
             _keep_freed_memory()
         self._announce()
-        self.monitor = Monitor(cfg, self.step, parts.loader.device)
+        if ranks.rank() == 0:
+            self.monitor = Monitor(cfg, self.step, parts.loader.device)
 
     def loop(self) -> None:
         cfg = self.cfg
         try:
             with self._profiler() as profiler:
-                while self.step < cfg.steps and not self._is_past_max_kl():
+                while self.step < cfg.steps and not ranks.on_first(self._is_past_max_kl):
                     if self.step == 0 or _is_due(self.step, cfg.eval.every_n_steps):
                         self._evaluate()
                     self._take_step()
@@ -72,16 +74,24 @@ class Run:
                         self._save()
                     if profiler:
                         profiler.step()
-        finally:  # also after a signal or a failed reward
-            if self.trainer.updater.changes == self._changes:
+        except BaseException as error:  # a signal, or a failed reward
+            can_gather = ranks.count() == 1 or (isinstance(error, Stopped) and error.together)
+            if can_gather and self.trainer.updater.changes == self._changes:
                 self._save()
+            raise
+        self._save()
         self._evaluate()
 
     def finish(self) -> None:
         cfg, parts = self.cfg, self.parts
-        export.export(parts.policy, parts.tokenizer, self._checkpointer, cfg.folder / "policy")
+        policy: nn.Module | None = parts.policy
+        if sharding := Sharding(parts.policy):
+            policy = sharding.whole_copy(keep=ranks.rank() == 0)
+        if policy is None:
+            return
+        export.export(policy, parts.tokenizer, self._checkpointer, cfg.folder / "policy")
         self.monitor.finish()
-        print(printable(f"The policy is in {cfg.folder / 'policy'}"))
+        say(f"The policy is in {cfg.folder / 'policy'}")
         if self._is_past_max_kl():
             kl = self.monitor.metrics.rows[-1]["kl"]
             print(f"Stopped at step {self.step}: its KL of {kl:.3g} is above max_kl={cfg.max_kl}")
@@ -95,16 +105,17 @@ class Run:
             metrics = self.trainer.learn(experience, seed)
             if self.step == 0:  # so that a state that cannot be saved fails now
                 checkpoint.encode_optimizer(self.trainer.updater)
-            self.monitor.add_step(self.step + 1, metrics, experience)
+            if ranks.rank() == 0:
+                self.monitor.add_step(self.step + 1, metrics, experience)
             self.step, self._changes = self.step + 1, self.trainer.updater.changes
 
     def _evaluate(self) -> None:
         """Always with the same random numbers, so that only the policy differs."""
-        done = [row["step"] for row in self.monitor.evaluations.rows]
+        done = ranks.on_first(lambda: [row["step"] for row in self.monitor.evaluations.rows])
         if self.parts.held_out and self.step not in done:
             seed = self._reseed("evaluate")
             experience = self.trainer.collect(self.parts.held_out, 1, seed, learn=False)
-            self.monitor.add_evaluation(self.step, experience)
+            ranks.on_first(lambda: self.monitor.add_evaluation(self.step, experience))
 
     def _save(self) -> None:
         if self.step > self.saved_step:
@@ -115,14 +126,16 @@ class Run:
                 _checkpoints(self.cfg).save(progress, self.trainer.updater, keep=keep)
 
     def _resume(self, path: Path) -> int:
+        if not path.exists():
+            raise ValueError(f"cannot resume: every machine must be able to read {path}")
         progress = checkpoint.read_progress(path)
         if progress.prompts != self.fingerprint:
             raise ValueError(f"cannot resume: the dataset's prompts are not those of {path}")
         checkpoint.load(path, self.trainer.updater)
-        self.cfg.save()
-        print(printable(f"Resuming from {path}"))
+        ranks.on_first(self.cfg.save)
+        say(f"Resuming from {path}")
         if progress.step >= self.cfg.steps:
-            print(f"It has done {progress.step} steps already. To train on, raise max_steps.")
+            say(f"It has done {progress.step} steps already. To train on, raise max_steps.")
         return progress.step
 
     def _is_past_max_kl(self) -> bool:
@@ -130,13 +143,13 @@ class Run:
         return limit is not None and bool(rows) and rows[-1]["kl"] > limit
 
     def _reseed(self, *purpose: str | int) -> int:
-        """The global generators too, which a reward or an optimizer may draw from."""
+        """The global generators too, from which each rank's rewards and optimizer may draw."""
         seed = derive_seed(self.seed, *purpose)
-        set_seed(seed % 2**32)
+        set_seed((seed + ranks.rank() * (purpose != ("load",))) % 2**32)
         return seed
 
     def _profiler(self) -> Any:
-        if not (node := self.cfg.profiler_node()).get("enabled"):
+        if not (node := self.cfg.profiler_node()).get("enabled") or ranks.rank() > 0:
             return nullcontext()
         return components.build("profiler", node, output_dir=str(self.cfg.folder / "profile"))[0]
 
@@ -147,18 +160,27 @@ class Run:
     def _announce(self) -> None:
         cfg, parts = self.cfg, self.parts
         if ignored := cfg.without_effect():
-            print(f"These keys have no effect here: {', '.join(ignored)}")
+            say(f"These keys have no effect here: {', '.join(ignored)}")
         if not export.can_export(parts.policy, self._checkpointer):
-            print(
-                "The policy has no transformers config, so it will be saved in torchtune's format"
-            )
+            say("The policy has no transformers config, so it will be saved in torchtune's format")
         trained = sum(weight.numel() for weight in self.trainer.updater.weights.values())
-        summary = (
+        sharded = f", sharded over {ranks.count()} processes" * (ranks.count() > 1)
+        say(
             f"{cfg.steps} steps of {cfg.batch_size} prompts x {cfg.n} samples, from "
             f"{len(parts.examples)} prompts with {len(parts.held_out)} more held out. Training "
-            f"{trained:,} weights on {parts.loader.device}, {cfg.dtype}. Writing to {cfg.folder}"
+            f"{trained:,} weights on {parts.loader.device}, {cfg.dtype}{sharded}. Writing to "
+            f"{cfg.folder}"
         )
-        print(printable(summary), flush=True)
+
+
+def _begin(cfg: TrainConfig) -> Path | None:
+    """``_inspect`` again, now that no other run can be here, and mark the folder as this run's."""
+    if not (last := _inspect(cfg)):
+        (cfg.folder / "metrics.jsonl").touch()
+        cfg.save()
+        if cfg.resume_from_checkpoint:
+            say("The run ended before its first checkpoint, so it starts again")
+    return last
 
 
 def _inspect(cfg: TrainConfig) -> Path | None:

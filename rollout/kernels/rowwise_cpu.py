@@ -19,7 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
     out = x.new_empty(x.shape)
     share_threads()
-    _rms_norm(_rows(x), weight.numpy(force=True), f32(eps), _rows(out))
+    _rms_norm(_rows(x), _array(weight), f32(eps), _rows(out))
     return out
 
 
@@ -45,7 +45,7 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         dx, sums = x.new_empty(x.shape), x.new_zeros(share_threads(), len(weight))
-        scale = weight.numpy(force=True)
+        scale = _array(weight)
         _rms_norm_backward(_rows(grad), _rows(x), scale, f32(ctx.eps), _rows(dx), _rows(sums))
         return dx, sums.sum(0), None
 
@@ -65,6 +65,11 @@ class SwiGLU(torch.autograd.Function):
         share_threads()
         _swiglu_backward(*map(_rows, (grad, *ctx.saved_tensors, *slopes)))
         return slopes
+
+
+def _array(weight: Tensor) -> Array:
+    """``Tensor.numpy`` would fix the storage's size for good, and FSDP2 frees a weight by that."""
+    return np.from_dlpack(weight.detach())
 
 
 def _rows(x: Tensor) -> Array:

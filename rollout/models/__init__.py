@@ -1,16 +1,17 @@
 """One adapter per model library. They alone know those libraries, and import them on first use."""
 
 from torch import nn
-from torch.nn.parameter import Parameter
 
 from rollout.models.base import Adapter
 from rollout.models.shadow import unwrap
+from rollout.models.sharding import Sharding, is_shard
 
 # Modules that a shadow cannot stand in for, by where their classes live.
 _REFUSED = {
     "torch.ao.nn.quantized": "torch.ao's quantised layers, which scale by the whole batch",
     "torch.distributed._composable.replicate": "replicate(); use DistributedDataParallel",
 }
+_TENSOR_PARALLEL = "torch.distributed.tensor"
 
 
 def adapt(model: nn.Module, *, training: bool = False, scalar: bool = False) -> Adapter:
@@ -40,22 +41,29 @@ def adapt(model: nn.Module, *, training: bool = False, scalar: bool = False) -> 
         raise ValueError(
             f"model: a value or reward model has one output, and this {adapter.name} has {outputs}"
         )
-    adapter.clear_suspects()
+    if not adapter.sharding:  # else it has no weights yet, and its first forward does this
+        adapter.clear_suspects()
     return adapter
 
 
 def _supported(model: nn.Module) -> nn.Module:
     name = type(model).__name__
-    parameters: list[Parameter] = list(model.parameters())
-    if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in parameters) or any(
-        hasattr(module, "unshard") for module in model.modules()
-    ):
-        raise ValueError(f"model: {name} is sharded (FSDP or DTensor), which is not supported")
+    sharding, parameters = Sharding(model), list(model.parameters())
+    for p in parameters:
+        if hasattr(p, "_is_flat_param") or (is_shard(p) and not sharding.owns(p)):
+            raise ValueError(
+                f"model: {name} is sharded by FSDP1 or tensor parallelism, which is not supported. "
+                "FSDP2's fully_shard is."
+            )
+    for module in model.modules() if sharding else ():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if any(str(getattr(x, "__module__", "")).startswith(_TENSOR_PARALLEL) for x in hooks):
+            raise ValueError(f"model: {name} is not supported with tensor parallelism")
     homes = {base.__module__ for cls in set(map(type, model.modules())) for base in cls.__mro__}
     for home, what in _REFUSED.items():
         if any(each.startswith(home) for each in homes):
             raise ValueError(f"model: {name} is not supported with {what}")
-    devices = {str(p.device) for p in parameters}
+    devices = {str(sharding.device(p)) for p in parameters}
     if len(devices) != 1 or "meta" in devices:
         raise ValueError(
             f"model: the weights of {name} must be loaded on one device, and are on "

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rollout.kernels.attention import Attend, AttentionSpec
+from rollout.models import stages
 from rollout.models.shadow import copy_tree
+from rollout.models.sharding import Sharding
 from rollout.models.suspects import Suspects, attend_to_nothing, require_equal
 from rollout.models.tuning import TrainingTuner, Tuner
 
@@ -47,21 +49,27 @@ class Adapter(ABC):
     go stale, so none outlives its call.
     """
 
-    layers: nn.ModuleList
     head: nn.Module  # the projection onto the vocabulary, or in a scalar model onto one number
     vocab_size: int
     hidden_size: int  # of what the head reads
     context: int  # the longest sequence that the model runs exactly
     kv_width: int  # key/value heads times head size
+    receive: stages.Receive | None = None  # the input of a pipeline stage after the first
 
     def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
         self.name, self.scalar = type(model).__name__, scalar
-        parameters = list(model.parameters())
-        self.device = parameters[0].device
-        self.dtype = next(p.dtype for p in parameters if p.is_floating_point())
-        self.weight_bytes = sum(p.numel() * p.element_size() for p in parameters)
-        self.root = copy_tree(model, checkpointing=training)
+        self.sharding = sharding = Sharding(model)
+        parameters = [p for p in model.parameters() if not stages.is_dropped(p)]
+        self.device = sharding.device(parameters[0])
+        self.dtype = next(sharding.dtype(p) for p in parameters if p.is_floating_point())
+        self.weight_bytes = sum(p.numel() * sharding.dtype(p).itemsize for p in parameters)
+        twins: dict[int, nn.Module] = {}
+        self.root = copy_tree(model, checkpointing=training, twins=twins)
+        self.layers = stages.layers_of(self.root)
+        self.held = stages.held_layers(self.layers)  # all, but on a pipeline stage
+        self._has_head = self.held[-1:] == [len(self.layers) - 1]
         self.suspects = Suspects(self.root)
+        sharding.attach(twins, self.layers if training else None)
         self.router = Router()
         self.tuner = TrainingTuner() if training else Tuner()
 
@@ -71,13 +79,14 @@ class Adapter(ABC):
 
     def tune(self, *, pack: bool) -> None:
         """Swap in tuned layers. ``pack`` lets them copy weights."""
-        self.tuner.tune_tree(self.root, pack=pack)
+        self.tuner.tune_tree(self.root if self._has_head else self.layers, pack=pack)
 
     def logits(self, batch: Batch, attend: Attend) -> Tensor:
-        """``[k, v]``, for the tokens that the batch keeps."""
+        """``[k, v]``, for the tokens that the batch keeps. An earlier stage gives ``[t, e]``."""
         # Some heads, such as torchao's, fail on no tokens. So one goes through, and is dropped.
         keep = batch.keep if len(batch.keep) else slice(1)
-        return self._forward(batch, attend, lambda hidden: hidden[:, keep])[: len(batch.keep)]
+        output = self._forward(batch, attend, lambda hidden: hidden[:, keep])
+        return output[: len(batch.keep)] if self._has_head else output
 
     def prepare_to_compile(self) -> None:
         """Make ``all_logits`` traceable, or refuse. Another shadow must keep watch on the hooks."""
@@ -124,23 +133,35 @@ class Adapter(ABC):
                 Batch(ids % self.vocab_size, ids, ids[7:]),
                 Batch(others % self.vocab_size, ids.roll(4), ids[3:4]),
             ]
-            with torch.no_grad():
-                first, second = (self.logits(batch, attend_to_nothing) for batch in batches)
+            first, second = map(self._probe, batches)
             require_equal(first, second, self.dtype, self.name, names)
+
+    @torch.no_grad()
+    def _probe(self, batch: Batch) -> Tensor:
+        def made_up(like: Tensor) -> Tensor:
+            features = torch.arange(like.shape[-1], device=like.device)
+            return (batch.tokens[None, :, None] * features).sin().to(like.dtype)
+
+        real, self.receive = self.receive, made_up
+        output, self.receive = self.logits(batch, attend_to_nothing), real
+        return output if self._has_head else output[batch.keep]
 
     def _forward(self, batch: Batch, attend: Attend, select: Callable[[Tensor], Tensor]) -> Tensor:
         self.router.attend, self.router.layers_run = attend, []
-        with self._head_reads(select):
-            logits = self._run(batch.tokens[None], batch.positions[None])[0]
-        if not self.scalar and logits.shape[-1] != self.vocab_size:
+        try:
+            with self._head_reads(select), stages.entering(self.layers, self.held[0], self.receive):
+                logits = self._run(batch.tokens[None], batch.positions[None])[0]
+        except stages.Handover as handover:
+            logits = handover.hidden[0]
+        if self._has_head and not self.scalar and logits.shape[-1] != self.vocab_size:
             raise ValueError(
                 f"model: the output layer of this {self.name} does not have one logit for each of "
                 f"its {self.vocab_size} tokens. Is it a reward or value model?"
             )
-        if self.router.layers_run != list(range(len(self.layers))):
+        if self.router.layers_run != self.held:
             raise ValueError(
                 f"model: {self.name} is not supported as it is set up: each of its "
-                f"{len(self.layers)} layers must call the library's attention once, and the calls "
+                f"{len(self.held)} layers must call the library's attention once, and the calls "
                 f"came from layers {self.router.layers_run}"
             )
         self.clear_suspects()  # a hook shows only when it runs whether it changes anything

@@ -23,8 +23,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any compile and data-parallel wrappers."""
     *outer, inner = wrappers(model)
     for wrapper in outer:
-        hooked = wrapper._forward_hooks or wrapper._forward_pre_hooks
-        if hooked or ("forward" in vars(wrapper) and not _is_compiled(wrapper.forward)):
+        is_patched = "forward" in vars(wrapper) and not _is_compiled(wrapper.forward)
+        if is_patched or _is_hooked(wrapper):
             raise ValueError(
                 f"model: its {type(wrapper).__name__} wrapper has a hook or a replaced forward, "
                 "such as accelerate's mixed precision. Apply that to the model, then wrap it."
@@ -34,30 +34,52 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling ``module`` runs its class's ``forward`` and nothing else."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return not (_is_hooked(module) or "forward" in vars(module))
 
 
-def copy_tree(root: nn.Module, *, checkpointing: bool) -> nn.Module:
-    """Copy every module of ``root``, in eval mode and uncompiled. Tensors are shared.
+def is_fsdp(module: nn.Module) -> bool:
+    return hasattr(type(module), "reshard")
 
-    Activation checkpointing wrappers are kept only if ``checkpointing`` is true.
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all(map(is_fsdp_hook, hooks))
+
+
+def copy_tree(
+    root: nn.Module, *, checkpointing: bool, twins: dict[int, nn.Module] | None = None
+) -> nn.Module:
+    """Copy every module of ``root``, in eval mode, uncompiled and without FSDP2's hooks.
+
+    Tensors are shared. Activation checkpointing wrappers are kept only if ``checkpointing`` is
+    true. ``twins`` gains each module's copy, by the module's id.
     """
-    return _copy(root, checkpointing, {})
+    return _copy(root, checkpointing, {} if twins is None else twins)
 
 
 def _copy(module: nn.Module, checkpointing: bool, done: dict[int, nn.Module]) -> nn.Module:
-    module = unwrap(module)
-    inner = module._modules.get("_checkpoint_wrapped_module")
-    if inner is not None and not checkpointing and is_plain(module):
-        return _copy(inner, checkpointing, done)
     if id(module) in done:  # torchtune's layers share one rotary module
         return done[id(module)]
+    inner: Any = unwrap(module)
+    if inner is module and not checkpointing and is_plain(module):
+        inner = module._modules.get("_checkpoint_wrapped_module", module)
+    if inner is not module:
+        return done.setdefault(id(module), _copy(inner, checkpointing, done))
     # ``copy.copy`` would share the dicts of children, parameters, buffers and hooks.
-    twin = done[id(module)] = object.__new__(type(module))
+    kind = type(module).__bases__[-1] if is_fsdp(module) else type(module)
+    twin: nn.Module = object.__new__(kind)
+    done[id(module)] = twin
     state = vars(twin)
     state.update({k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(module).items()})
     state["training"] = False
     state.pop("_compiled_call_impl", None)
+    for hooks in (twin._forward_pre_hooks, twin._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_fsdp_hook(hook)]:
+            del hooks[key]
     if "forward" in state and (forward := _rebind(state.pop("forward"), module, twin)):
         state["forward"] = forward
     for name, child in module._modules.items():

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from rollout.kernels.attention import AttentionSpec
 
-_KNOWN_PACKAGES = {"torch", "torchtune", "transformers", "peft", "accelerate"}
+_KNOWN_PACKAGES = {"torch", "torchtune", "transformers", "peft", "accelerate", "rollout"}
 
 
 class Suspects:

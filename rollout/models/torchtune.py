@@ -36,7 +36,7 @@ class TorchtuneAdapter(Adapter):
             )
         super().__init__(model, training=training, scalar=scalar)
         decoder: Any = self.root
-        self.layers, self.context = decoder.layers, decoder.max_seq_len
+        self.context, self._output = decoder.max_seq_len, decoder.output
         self.vocab_size, self.hidden_size = decoder.tok_embeddings.weight.shape
         self.head = _as_module(decoder.output)
         del decoder.output
@@ -44,11 +44,14 @@ class TorchtuneAdapter(Adapter):
         decoder.max_seq_len = sys.maxsize  # it would limit all of a batch's tokens together
         decoder.num_output_chunks, decoder.output_hidden_states = 0, []
         decoder.caches_are_enabled = lambda: False
-        for index, layer in enumerate(self.layers):
+        for index in self.held:
+            layer = self.layers[index]
             self._route(index, getattr(layer, "_checkpoint_wrapped_module", layer))
 
     def tune(self, *, pack: bool) -> None:
         module: Any
+        if self.tuner.training and isinstance(self.head, nn.Linear) and _is_tied(self._output):
+            self.head.weight = self._output.tied_module.weight  # FSDP2 has now gathered it
         for module in self.root.modules():
             if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
                 self.tuner.replace(module, _tuned_lora(module, self.tuner, pack))
@@ -94,7 +97,7 @@ def _as_module(output: Any) -> nn.Module:
     if isinstance(output, nn.Module):
         return output
     head: nn.Module
-    if type(output) is TiedLinear and is_plain(output.linear):
+    if _is_tied(output):
         weight = output.tied_module.weight
         head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         head.weight = weight
@@ -102,6 +105,10 @@ def _as_module(output: Any) -> nn.Module:
         head = nn.Identity()
         head.forward = output  # type: ignore[method-assign]
     return head
+
+
+def _is_tied(output: Any) -> bool:
+    return type(output) is TiedLinear and is_plain(output.linear)
 
 
 def _is_plain_rotary(module: nn.Module) -> bool:

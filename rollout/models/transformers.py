@@ -13,6 +13,7 @@ from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter
 from rollout.models.blocks import tune_rms_norm, tune_swiglu
 from rollout.models.shadow import unwrap
+from rollout.models.stages import layers_of
 from rollout.models.tuning import has_plain_weight
 
 # Each of these is tested against its own forward. Nothing on a model tells whether another would
@@ -44,7 +45,6 @@ class TransformersAdapter(Adapter):
         self.vocab_size, self.hidden_size = table.weight.shape[0], table.weight.shape[-1]
         self.context = _context(config)
         self.kv_width = _kv_width(config)
-        self.layers = _layers(root)
         private = self.config = _private_config(config)
         private.rollout_router = self.router
         for module in root.modules():
@@ -54,7 +54,7 @@ class TransformersAdapter(Adapter):
                 if "inv_freq" in name and buffer is not None:  # longrope overwrites it
                     module._buffers[name] = buffer.clone()
         # transformers checkpoints only in train mode, which would also turn dropout on.
-        for theirs, ours in zip(_layers(user), self.layers, strict=True) if training else ():
+        for theirs, ours in zip(layers_of(user), self.layers, strict=True) if training else ():
             if theirs.training and getattr(theirs, "gradient_checkpointing", False):
                 ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
 
@@ -164,10 +164,6 @@ def _private_config(config: Any) -> Any:
     config.output_attentions = config.output_hidden_states = config.output_router_logits = False
     config.pad_token_id = None  # GPT-2 would search the tokens for it, and warn
     return config
-
-
-def _layers(model: nn.Module) -> nn.ModuleList:
-    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
 def _context(config: Any) -> int:

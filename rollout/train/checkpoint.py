@@ -1,4 +1,7 @@
-"""Checkpoints: safetensors and JSON, keyed by parameter name. docs/training.md has the format."""
+"""Checkpoints: safetensors and JSON, keyed by parameter name. docs/training.md has the format.
+
+Tensors are stored whole, so any number of ranks can resume. Every rank calls ``save`` and ``load``.
+"""
 
 import json
 import shutil
@@ -13,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rollout import ranks
+from rollout.models.sharding import gather, is_shard, shard_like
 from rollout.train import atomic
 from rollout.train.updater import Updater
 
@@ -37,12 +42,14 @@ class Checkpoints:
         return sorted(found, key=lambda path: int(path.name[5:]))
 
     def save(self, progress: Progress, updater: Updater, *, keep: int) -> None:
+        optimizer, tensors = encode_optimizer(updater)
+        weights = {name: _whole(x).contiguous() for name, x in updater.weights.items()}
+        if ranks.rank() > 0:
+            return
         for leftover in self.folder.glob(".step_*"):  # of a run that was killed
             shutil.rmtree(leftover)
-        optimizer, tensors = encode_optimizer(updater)
         state = {"version": VERSION, **asdict(progress), "updates": updater.updates}
         with atomic.folder(self.folder / f"step_{progress.step:06}") as draft:
-            weights = {name: x.detach().contiguous() for name, x in updater.weights.items()}
             save_file(weights, draft / "weights.safetensors")
             save_file(tensors, draft / "optimizer.safetensors")
             (draft / "state.json").write_text(json.dumps(state | {"optimizer": optimizer}))
@@ -70,7 +77,7 @@ def load(path: Path, updater: Updater) -> None:
                         f"{wanted.get(name, 'absent')} in the model"
                     )
             for name, weight in updater.weights.items():
-                weight.copy_(file.get_tensor(name))
+                weight.copy_(shard_like(weight, file.get_tensor(name)))
         updater.resume_at(state["updates"])
         with safe_open(path / "optimizer.safetensors", "pt") as file:
             _load_optimizer(state["optimizer"], file, updater)
@@ -81,6 +88,8 @@ def encode_optimizer(updater: Updater) -> tuple[dict[str, Any], dict[str, Tensor
     optimizer, tensors, addresses = updater.optimizer, {}, set()
 
     def encode(value: Any, key: str) -> Any:
+        if isinstance(value, Tensor):
+            value = _whole(value)
         if hasattr(value, "__tensor_flatten__"):  # such as torchao's 8-bit state
             names, context = value.__tensor_flatten__()
             parts = {name: getattr(value, name) for name in names}
@@ -130,9 +139,20 @@ def _load_optimizer(saved: dict[str, Any], file: Any, updater: Updater) -> None:
         group.update(options)
         for weight in group["params"]:
             state = optimizer.state[weight] = decode(saved["state"][names[weight]], weight.device)
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.ndim:
+                    state[key] = shard_like(weight, value)
             counts_on_device = group.get("fused") or group.get("capturable")
             if isinstance(state.get("step"), Tensor) and not counts_on_device:
                 state["step"] = state["step"].cpu()
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """Gathered tensors go to the first rank's CPU one by one, as no device may hold them all."""
+    if not is_shard(tensor):
+        return tensor.detach()
+    whole = gather(tensor.detach())
+    return whole.cpu() if ranks.rank() == 0 else torch.empty(0)
 
 
 def _state(path: Path) -> dict[str, Any]:

@@ -125,7 +125,7 @@ class Reward:
 
 def judge(rewards: Sequence[Reward], samples: Sequence[Sample]) -> dict[str, list[float]]:
     """Each sample's weighted sum under ``reward``, and its parts under ``reward/NAME``."""
-    parts = [reward(samples) for reward in rewards]
+    parts = [reward(samples) if samples else [] for reward in rewards]  # a rank may have none
     totals = [
         sum(reward.weight * x for reward, x in zip(rewards, row, strict=True))
         for row in zip(*parts, strict=True)

@@ -38,8 +38,8 @@ def score(
     """The ``[b, r]`` logprobs of ``out.responses`` under ``model``, at ``out.temperature``.
 
     They are fp32, differentiable, and 0 where ``out.response_mask`` is false. Dropout is off. The
-    backward pass is the model's own: DDP reduces gradients, and activation checkpointing and
-    autocast apply. With ``return_entropy``, a differentiable ``[b, r]`` entropy comes second.
+    backward pass is the model's own: DDP and FSDP2 reduce gradients, and activation checkpointing
+    and autocast apply. With ``return_entropy``, a differentiable ``[b, r]`` entropy comes second.
     """
     columns = _per_token(model, out, partial(_logprobs, out, return_entropy), scalar=False)
     return (columns[0], columns[1]) if return_entropy else columns[0]
@@ -73,8 +73,12 @@ def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
     """``[b]``: the one output of ``model`` at the last token of each row."""
     shadow = adapt(model, training=True, scalar=True)
     sequences = as_sequences(shadow, rows, "the samples")
-    hidden, _ = hidden_states(shadow, sequences, [np.array([len(row) - 1]) for row in rows])
-    return shadow.head(hidden).float()[:, 0]
+    wanted = [np.array([len(row) - 1]) for row in rows]
+
+    def run() -> Tensor:
+        return shadow.head(hidden_states(shadow, sequences, wanted)[0]).float()[:, 0].clone()
+
+    return shadow.sharding.around(run)
 
 
 def as_sequences(shadow: Adapter, rows: Sequence[list[int]], name: str) -> list[np.ndarray]:
@@ -100,9 +104,10 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        return read(shadow, *hidden_states(shadow, sequences, wanted), sampled.to(shadow.device))
+        columns = read(shadow, *hidden_states(shadow, sequences, wanted), sampled.to(shadow.device))
+        return [x.new_zeros(mask.shape).masked_scatter(mask, x) for x in columns]
 
-    return [x.new_zeros(mask.shape).masked_scatter(mask, x) for x in _through_ddp(model, run)]
+    return list(_through_ddp(model, partial(shadow.sharding.around, run)))
 
 
 def hidden_states(

@@ -1,16 +1,21 @@
-"""One training step: generate, reward, score, update. An ``Algorithm`` plugs into it."""
+"""One training step: generate, reward, score, update. An ``Algorithm`` plugs into it.
+
+Ranks share out the work of each phase, and each then holds the whole batch's result, which is
+small. So advantages, minibatches and metrics are those of one process, however many there are.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from rollout import ranks
 from rollout.result import Rollouts
 from rollout.train.data import Example, derive_seed, permutation
 from rollout.train.judging import Reward, Sample, judge, samples_of
@@ -45,6 +50,7 @@ class Algorithm(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    new_tokens: int  # the most in a row
     epochs: int
     minibatch: int  # rows an update
     accumulation: int  # backward passes an update
@@ -66,7 +72,7 @@ class Experience:
 @dataclass(kw_only=True)
 class Trainer:
     algorithm: Algorithm
-    generate: Callable[[list[list[int]], int, int], Rollouts]  # from prompts, n and a seed
+    generate: Callable[[Sequence[Example], int, list[int]], Rollouts]  # with n, and a seed each
     rewards: Sequence[Reward]
     reference: Callable[[Rollouts], Tensor] | None
     updater: Updater
@@ -75,10 +81,14 @@ class Trainer:
     def collect(self, examples: Sequence[Example], n: int, seed: int, *, learn: bool) -> Experience:
         """The half of a step that changes no weight. Only to ``learn`` are targets made."""
         settings, metrics, targets = self.settings, Metrics(), Targets()
+        costs = (len(example.tokens) + n * settings.new_tokens for example in examples)
+        shares = ranks.share_out(enumerate(costs), ranks.count())
+        own = [examples[index] for index in shares[ranks.rank()]]
         with _timed(metrics, "generate"):
-            out = self.generate([example.tokens for example in examples], n, seed)
+            part = self.generate(own, n, [seed * 2**32 + i for i in shares[ranks.rank()]])
         with _timed(metrics, "reward"):
-            rewards = judge(self.rewards, samples := samples_of(examples, out))
+            rewards = judge(self.rewards, samples_of(own, part))
+            out, rewards = join(part, rewards, shares, n)
         with _timed(metrics, "score"), torch.no_grad():
             reference = None
             if self.reference is not None:
@@ -87,7 +97,7 @@ class Trainer:
                 penalised = penalise(rewards["reward"], out, settings)
                 targets = self.algorithm.targets(out, penalised, reference)
         metrics = _describe(out, rewards, reference) | metrics
-        return Experience(out, samples, rewards["reward"], metrics, targets)
+        return Experience(out, samples_of(examples, out), rewards["reward"], metrics, targets)
 
     def learn(self, experience: Experience, seed: int) -> Metrics:
         """The other half. Returns the metrics of the whole step."""
@@ -100,17 +110,20 @@ class Trainer:
 
     def _update(self, experience: Experience, rows: Tensor) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
-        whole = self.algorithm.count(experience.out[rows])
-        for part in rows.tensor_split(min(self.settings.accumulation, len(rows))):
-            out = experience.out[part]
+        whole, gap = self.algorithm.count(experience.out[rows]), 0.0
+        passes = min(self.settings.accumulation, -(-len(rows) // ranks.count()))
+        for part in rows.tensor_split(ranks.count())[ranks.rank()].tensor_split(passes):
+            # A rank with no rows left must still join the collectives, with a weight of 0.
+            share = self.algorithm.count(experience.out[part]) / whole
+            out = experience.out[part := part if len(part) else rows[:1]]
             loss = self.algorithm.loss(out, {k: x[part] for k, x in experience.targets.items()})
-            share = self.algorithm.count(out) / whole
-            self.updater.backward(loss.value * share)
+            self.updater.backward(loss.value * (share * ranks.count()))  # FSDP2 takes the mean
             for key, value in {"loss": loss.value, **loss.metrics}.items():
                 totals[key] += value.item() * share
-            gap = (loss.logprobs - out.logprobs).abs().max().item()
-            totals["logprob_gap"] = max(totals["logprob_gap"], gap)
-        return totals | self.updater.update()
+            gap = max(gap, (loss.logprobs - out.logprobs).abs().max().item())
+        all_totals, gaps = zip(*ranks.everyones((totals, gap)), strict=True)
+        sums = {key: sum(each[key] for each in all_totals) for key in totals}
+        return sums | {"logprob_gap": max(gaps)} | self.updater.update()
 
     def _minibatches(self, out: Rollouts, seed: int) -> Iterator[Tensor]:
         """Prompts are shuffled, and their samples stay together to share the prompt's forward."""
@@ -121,9 +134,26 @@ class Trainer:
 
 
 def in_batches(read: Callable[[Rollouts], Tensor], out: Rollouts, rows: int | None) -> Tensor:
-    """``read(out)``, on so many rows at a time."""
-    rows = rows or len(out)
-    return torch.cat([read(out[start : start + rows]) for start in range(0, len(out), rows)])
+    """``read(out)``, shared among the ranks, on so many rows at a time. It has no gradient."""
+    shares = torch.arange(len(out)).tensor_split(ranks.count())
+    size = rows or len(shares[0])  # every rank makes as many calls as the first
+    parts = [read(out[shares[ranks.rank()][i : i + size]]) for i in range(0, len(shares[0]), size)]
+    return torch.cat(ranks.everyones(torch.cat(parts).cpu())).to(out.tokens.device)
+
+
+def join(
+    part: Rollouts, rewards: dict[str, list[float]], shares: list[list[int]], n: int
+) -> tuple[Rollouts, dict[str, list[float]]]:
+    """All ranks' rollouts and rewards, in the order of the prompts that ``shares`` dealt out."""
+    if ranks.count() == 1:
+        return part, rewards
+    parts, all_rewards = zip(*ranks.everyones((part.to("cpu"), rewards)), strict=True)
+    prompt_index = torch.tensor([index for share in shares for index in share]).repeat_interleave(n)
+    order = prompt_index.argsort(stable=True)
+    out = replace(Rollouts.cat(parts), prompt_index=prompt_index)[order].to(part.tokens.device)
+    out.stats.seconds = max(each.stats.seconds for each in parts)
+    joined = {name: [x for each in all_rewards for x in each[name]] for name in rewards}
+    return out, {name: [values[i] for i in order.tolist()] for name, values in joined.items()}
 
 
 def penalise(rewards: list[float], out: Rollouts, settings: Settings) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rollout.models.sharding import gather
+
 
 class Updater:
     """Trains the parameters of ``models`` that require gradients.
@@ -61,7 +63,7 @@ class Updater:
     def update(self) -> dict[str, float]:
         """Apply the gradients so far. Returns their norm before clipping, and the rate used."""
         weights = [weight for weight in self.weights.values() if weight.grad is not None]
-        norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        norm = gather(nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None]))
         if not norm.isfinite():
             raise ValueError(
                 f"the gradient's norm is {float(norm)}, so the run has diverged. Try a lower "

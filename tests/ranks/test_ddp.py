@@ -1,31 +1,19 @@
-"""Two real processes, on gloo."""
-
-from datetime import timedelta
+"""A user's own DDP model, on two real processes."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed._composable import replicate
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import rollout
+from rollout.ranks import everyones
 from tests import oracle, tiny
+from tests.ranks import launch
 
 PROMPTS = tiny.prompts(9, 2, 5)
 
 
-def everyones(value):
-    values = [None, None]
-    dist.all_gather_object(values, value)
-    return values
-
-
-def rank_main(rank, rendezvous, library):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{rendezvous}", timedelta(seconds=120), world_size=2, rank=rank
-    )
+def rank_main(rank, library):
     plain, model = tiny.llama(library), DistributedDataParallel(tiny.llama(library))
 
     torch.manual_seed(0)
@@ -41,21 +29,16 @@ def rank_main(rank, rendezvous, library):
     for shares in ([[0], [1, 2]], [[0, 1, 2], []]):
         model.zero_grad()
         rollout.score(model, out[shares[rank]]).sum().backward()
-        for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, expected.grad, atol=1e-4, rtol=1e-4)
+        oracle.assert_same_gradients(model, plain)
 
     alone, critic = tiny.scalar("token"), DistributedDataParallel(tiny.scalar("token"))
     (rollout.values(alone, out).sum() / 2).backward()
     rollout.values(critic, out[[[0, 1, 2], []][rank]]).sum().backward()
-    for ours, expected in zip(critic.parameters(), alone.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, expected.grad, atol=1e-4, rtol=1e-4)
+    oracle.assert_same_gradients(critic, alone)
 
-    with pytest.raises(ValueError, match="sharded"):
-        rollout.Engine(fully_shard(tiny.llama(library), mesh=dist.init_device_mesh("cpu", (2,))))
     with pytest.raises(ValueError, match="replicate"):
         rollout.Engine(replicate(tiny.llama(library)))
-    dist.destroy_process_group()
 
 
-def test_ddp_generates_without_collectives_and_reduces_gradients(model, library, tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path / "rendezvous", library), nprocs=2)
+def test_ddp_generates_without_collectives_and_reduces_gradients(model, library):
+    launch.in_group(2, rank_main, library)

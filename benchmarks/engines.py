@@ -89,7 +89,7 @@ def transformers(use_cache: bool, setup: Setup) -> Run:
         sampling = {"do_sample": True, "temperature": work.temperature, "top_k": 0, "top_p": 1.0}
         model.generation_config.eos_token_id = work.stop
         for tokens, mask, pad_id in _batches(work, setup):
-            recorder = _LogprobRecorder(work)
+            recorder = LogprobRecorder(work)
             out = model.generate(
                 tokens,
                 attention_mask=mask.long(),
@@ -106,7 +106,7 @@ def transformers(use_cache: bool, setup: Setup) -> Run:
     return run
 
 
-class _LogprobRecorder:
+class LogprobRecorder:
     """Keeps one step's logits at a time. ``output_logits`` would keep every step's."""
 
     def __init__(self, work: Workload) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from omegaconf import MISSING
 
 from rollout import ranks
-from rollout.harness import cli, components
+from rollout.harness import cli, components, environments
 from rollout.harness.dataset import PromptSet, as_chat, read_prompts
 from rollout.harness.job import process_count
 from rollout.harness.live import printing
@@ -36,6 +36,7 @@ FREE_KEYS = (
     "attention_backend",
     "stream",
     "pipeline_stages",
+    "environment_timeout",
     "metric_logger",
 )
 
@@ -61,11 +62,13 @@ class Config(GenerationConfig):
         for key in ("draft", "compile"):
             if stages > 1 and getattr(self.engine, key):
                 raise ValueError(f"engine.{key} does not work with pipeline_stages")
+        if stages > 1 and self.environment is not None:
+            raise ValueError("environment does not work with pipeline_stages")
 
 
 def generate(cfg: Config) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    dataset = read_prompts(cfg.dataset)
+    dataset = read_prompts(cfg.dataset, with_columns=cfg.environment is not None)
     if ranks.rank() > 0:  # the first rank alone reads and writes output_dir
         call = make_call(cfg, dataset)
         with in_config_terms(dataset):
@@ -105,10 +108,15 @@ def make_call(cfg: Config, dataset: PromptSet) -> Call:
         raise ValueError(
             f"negative_prompts has {len(negatives)} entries for {len(prompts)} prompts"
         )
+    replies = None
+    if environment := environments.build(cfg.environment):
+        dataset.fit_to([environment])
+        replies = environment.for_rows(dataset.prompts, dataset.columns)
     stage = stage_of_rank(cfg.pipeline_stages) if cfg.pipeline_stages > 1 else None
     loader = Loader(cfg.device, cfg.dtype, cfg.folder)
     model = loader.load("model", cfg.model, cfg.checkpointer, stage=stage)
-    engine, options = cfg.load_engine_options(loader), cfg.options(negative_prompts=negatives)
+    engine = cfg.load_engine_options(loader)
+    options = cfg.options(negative_prompts=negatives, environment=replies)
     kind: Callable[..., Call] = Call if stage is None else partial(StageCall, stage)
     with in_config_terms(dataset):
         return kind(model, tokenizer, engine, prompts, None, options)

@@ -45,7 +45,7 @@ class GRPO:
         self.mean = MEANS[cfg.loss_normalisation]
 
     def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
-        advantages = group_advantages(rewards, self.cfg.n, scale=self.cfg.scale_advantages)
+        advantages = group_advantages(rewards, out.prompt_index, scale=self.cfg.scale_advantages)
         targets = {"advantages": advantages[:, None]}  # [b, 1], the same for all of a row's tokens
         return targets if reference is None else targets | {"reference": reference}
 

@@ -1,6 +1,6 @@
 """``Engine`` and ``generate``: the public way into the loop."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -14,6 +14,7 @@ from rollout.options import EngineOptions, LogitsProcessor, Options
 from rollout.prompts import Prompts
 from rollout.result import Rollouts
 from rollout.streaming import Event, events
+from rollout.turns import Turn
 
 
 class Engine:
@@ -74,6 +75,9 @@ class Engine:
         logits_processors: Sequence[LogitsProcessor] | None = None,
         guidance_scale: float = 1.0,
         negative_prompts: Prompts | None = None,
+        environment: Callable[[Turn], Any] | None = None,
+        max_turns: int | None = None,
+        environment_timeout: float | None = None,
         return_logits: bool = False,
         progress: bool = False,
     ) -> Rollouts:
@@ -97,6 +101,11 @@ class Engine:
             guidance_scale: Sample from ``negative + guidance_scale * (prompt - negative)``, in
                 log-probabilities. ``logprobs`` stays the unguided policy's.
             negative_prompts: One a prompt. Each defaults to its prompt's last token.
+            environment: Gets a ``Turn`` whenever a row stops, on a thread or as a coroutine. It
+                returns ``None`` to end the row, or a reply: token ids, a string or chat messages.
+                Replies count toward ``max_new_tokens``, and are false in ``response_mask``.
+            max_turns: The most turns of the policy. A reply to the last is dropped.
+            environment_timeout: Seconds for one reply, after which that row ends in an error.
             return_logits: Also keep the model's raw ``[b, r, v]`` logits.
             progress: Show a progress bar.
         """
@@ -115,6 +124,9 @@ class Engine:
             logits_processors=logits_processors,
             guidance_scale=guidance_scale,
             negative_prompts=negative_prompts,
+            environment=environment,
+            max_turns=max_turns,
+            environment_timeout=environment_timeout,
             return_logits=return_logits,
         )
         call = self._call(prompts, attention_mask, options)

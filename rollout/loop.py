@@ -20,6 +20,7 @@ from rollout.row import Row
 from rollout.sampling import Sample, Sampler
 from rollout.scheduler import Pick, Scheduler
 from rollout.stopping import Stopper
+from rollout.turns import Turns
 
 Steps = Generator[list[Row], None, None]
 
@@ -43,6 +44,7 @@ class Call:
         vocab_size, device = self.model.vocab_size, self.model.device
         self.budget = self._agree(plan_budget(self.model, engine, 1 + options.is_guided))
         self.stopper = Stopper(options, tokenizer, vocab_size)
+        self.turns = Turns(options, tokenizer, vocab_size)
         banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
@@ -54,8 +56,9 @@ class Call:
         self.request = Request(ids, negatives, options, self.model.context, self.budget)
 
     def steps(self, prompts: Sequence[int] | None = None) -> Steps:
-        """Run the loop on these prompts, or all. Each step yields the rows that gained tokens."""
+        """Run the loop on these prompts, or all. Each step yields the rows that it changed."""
         with ExitStack() as stack:  # a traceback keeps this frame, and must not keep its memory
+            stack.callback(self.turns.close)
             self.modes.ready_weights(self.request, self.budget, stack)
             everything = range(len(self.request.prompts))
             yield from self._run(everything if prompts is None else prompts, self.budget)
@@ -64,11 +67,14 @@ class Call:
         with ExitStack() as stack:
             cache, forward, drafter = self.modes.start(self.request, budget, self.sampler, stack)
             scheduler = Scheduler(self.request.rows(prompts), cache, drafter, budget, self.stats)
-            while step := scheduler.schedule():
-                with torch.no_grad():
-                    self._advance(step.picks, forward(cache.prepare(step.spans)))
+            while (step := scheduler.schedule()).spans or self.turns:
+                if step.spans:
+                    with torch.no_grad():
+                        self._advance(step.picks, forward(cache.prepare(step.spans)))
+                answered = self.turns.answered(wait=not step.spans)
+                scheduler.resume(answered)
                 self.stats.seconds = time.perf_counter() - self._started
-                yield [pick.row for pick in step.picks]
+                yield list(dict.fromkeys([*(pick.row for pick in step.picks), *answered]))
 
     def _advance(self, picks: list[Pick], logits: Tensor) -> None:
         while picks:  # one round, and another for the rows whose draft was right
@@ -126,10 +132,11 @@ class Call:
             row.sampling_logprobs.append(sample.sampling_logprob)
             row.entropy.append(sample.entropy)
             self.stopper.check(row)
+            self.turns.ask(row)
         accepted = [pick for pick in picks if pick.is_accepted()]
         self.stats.generated += len(picks)
         self.stats.accepted += len(accepted)
-        return [pick.next() for pick in accepted if not pick.row.finish_reason]
+        return [x.next() for x in accepted if not (x.row.finish_reason or x.row.is_waiting)]
 
 
 def _gather(logits: Tensor, picks: Sequence[Pick]) -> list[Tensor]:

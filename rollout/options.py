@@ -62,6 +62,9 @@ class Options:
     logits_processors: Sequence[LogitsProcessor] | None = None
     guidance_scale: float = 1.0
     negative_prompts: Tensor | Sequence[Any] | None = None
+    environment: Callable[[Any], Any] | None = None
+    max_turns: int | None = None
+    environment_timeout: float | None = None
     return_logits: bool = False
 
     @property
@@ -109,6 +112,19 @@ class Options:
         )
         if not isinstance(self.return_logits, bool):
             raise TypeError(f"return_logits must be True or False, not {self.return_logits!r}")
+        self._check_turns()
+
+    def _check_turns(self) -> None:
+        if not (self.environment is None or callable(self.environment)):
+            raise TypeError(
+                f"environment must be a callable that takes a Turn, not {self.environment!r}"
+            )
+        if self.max_turns is not None:
+            self.max_turns = integer("max_turns", self.max_turns, 1)
+        if self.environment_timeout is not None:
+            self.environment_timeout = _real(
+                "environment_timeout", self.environment_timeout, "above 0", lambda x: x > 0
+            )
 
 
 def integer(name: str, value: Any, lowest: float = -math.inf) -> int:

@@ -48,15 +48,9 @@ def encode_prompts(
         )
     encoded = []
     for index, prompt in enumerate(prompts):
-        ids = _encode(index, prompt, tokenizer)
-        if not ids:
+        if not (ids := _encode(index, prompt, tokenizer)):
             raise PromptError(index, "is empty")
-        if min(ids) < 0 or max(ids) >= vocab_size:
-            outside = next(token for token in ids if not 0 <= token < vocab_size)
-            raise PromptError(
-                index, f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens"
-            )
-        encoded.append(ids)
+        encoded.append(_in_vocabulary(index, ids, vocab_size))
     return encoded
 
 
@@ -73,7 +67,28 @@ def encode_negatives(
         raise kind(f"negative_prompts: {problem}") from error
 
 
-def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:
+def encode_reply(reply: Any, last: int, tokenizer: Tokenizer | None, vocab_size: int) -> list[int]:
+    """An environment's reply to a turn whose ``last`` token was that. It may be empty."""
+    try:
+        return _in_vocabulary(0, _encode(0, reply, tokenizer, last), vocab_size)
+    except (PromptError, TypeError) as error:
+        problem = str(error).removeprefix("prompt 0 ").partition(". A single prompt")[0]
+        raise ValueError(f"the reply {problem}") from error
+
+
+def _in_vocabulary(index: int, ids: list[int], vocab_size: int) -> list[int]:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        outside = next(token for token in ids if not 0 <= token < vocab_size)
+        raise PromptError(
+            index, f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens"
+        )
+    return ids
+
+
+def _encode(
+    index: int, prompt: Any, tokenizer: Tokenizer | None, after: int | None = None
+) -> list[int]:
+    """A prompt, or a reply that comes ``after`` that token."""
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
@@ -98,9 +113,11 @@ def _encode(index: int, prompt: Any, tokenizer: Tokenizer | None) -> list[int]:
     if not is_text and not tokenizer.has_chat_template:
         raise PromptError(index, "is a list of messages, and the tokenizer has no chat template")
     try:
-        return (
-            tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
-        )
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt) if after is None else tokenizer.encode_more(prompt)
+        if after is None:
+            return tokenizer.encode_chat(prompt)
+        return tokenizer.encode_more_chat(prompt, after)
     except Exception as error:  # a chat template raises whatever its author chose
         raise PromptError(index, f"cannot be encoded: {error}") from error
 

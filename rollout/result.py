@@ -1,7 +1,7 @@
 """``Rollouts``: completions with the masks, positions and logprobs that PPO needs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ _FLOAT_FIELDS = ("logprobs", "sampling_logprobs", "entropy")
 
 @dataclass
 class Stats:
-    """Real tokens, never padding. ``prefilled + reused`` is the prompt tokens of all rows."""
+    """Real tokens, never padding. ``prefilled + reused`` is all rows' prompts and replies."""
 
     prefilled: int = 0
     reused: int = 0
@@ -47,15 +47,19 @@ class Rollouts:
     logprobs: Tensor  # [b, r], of log_softmax(logits / temperature): what the trainer recomputes
     sampling_logprobs: Tensor  # [b, r], after processors and filters; 0 when greedy
     entropy: Tensor  # [b, r], of the distribution behind logprobs
-    lengths: Tensor  # [b], of the completions
+    lengths: Tensor  # [b], of the completions, with any replies
     prompt_index: Tensor  # [b]
-    finish_reasons: list[str]  # "stop" or "length"
+    finish_reasons: list[str]  # "stop", "length" or "error"
+    errors: list[str | None] = field(default_factory=list)  # the message of each "error"
     completions: list[list[int]]
     texts: list[str] | None  # given a tokenizer
     logits: Tensor | None  # [b, r, v], with return_logits
     temperature: float  # the one behind logprobs, so 1 when greedy
     pad_id: int
     stats: Stats  # of the whole call, also after rows are selected
+
+    def __post_init__(self) -> None:
+        self.errors = self.errors or [None] * len(self.finish_reasons)
 
     @property
     def responses(self) -> Tensor:
@@ -101,21 +105,21 @@ class Rollouts:
             wide.append(part._widen(p, r, parts[0].pad_id, offset))
             offset += int(part.prompt_index.max()) + 1 if len(part) else 0
         joined: dict[str, Any] = {}
-        for field in fields(cls):
-            values = [getattr(part, field.name) for part in wide]
+        for each in fields(cls):
+            values = [getattr(part, each.name) for part in wide]
             if len({value is None for value in values}) > 1:
-                raise ValueError(f"Rollouts.cat: only some of the results have {field.name}")
+                raise ValueError(f"Rollouts.cat: only some of the results have {each.name}")
             if isinstance(values[0], Tensor):
-                joined[field.name] = torch.cat(values)
+                joined[each.name] = torch.cat(values)
             elif isinstance(values[0], list):
-                joined[field.name] = [item for value in values for item in value]
+                joined[each.name] = [item for value in values for item in value]
         totals = map(sum, zip(*(astuple(part.stats) for part in parts), strict=True))
         return replace(wide[0], **joined, stats=Stats(*totals))
 
     def _map(
         self, on_tensor: Callable[[Tensor], Tensor], on_list: Callable[[list[Any]], list[Any]]
     ) -> "Rollouts":
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         changed: dict[str, Any] = {
             name: on_tensor(value) if isinstance(value, Tensor) else on_list(value)
             for name, value in values.items()
@@ -159,6 +163,9 @@ def collect(
     p, r = max(prompt_lengths, default=0), max(lengths, default=0)
     response_mask = masks.length_mask(lengths, r)
     attention_mask = torch.cat([masks.length_mask(prompt_lengths, p, left=True), response_mask], 1)
+    for index, row in enumerate(rows):
+        for reply in row.replies:
+            response_mask[index, reply.start : reply.stop] = False
     padded = [masks.pad(prompts, p, pad_id, left=True), masks.pad(completions, r, pad_id)]
     floats: dict[str, Any] = {
         name: masks.pad([getattr(row, name) for row in rows], r, 0.0) for name in _FLOAT_FIELDS
@@ -178,6 +185,7 @@ def collect(
         lengths=torch.tensor(lengths, dtype=torch.long),
         prompt_index=torch.tensor([row.prompt_index for row in rows], dtype=torch.long),
         finish_reasons=[str(row.finish_reason) for row in rows],
+        errors=[row.error for row in rows],
         completions=completions,
         texts=[row.text or "" for row in rows] if has_texts else None,
         logits=logits,

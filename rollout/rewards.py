@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rollout import hub, masks
 from rollout.models import adapt
+from rollout.train.judging import Conversation
 from rollout.train.scoring import final_values
 
 __all__ = ["classifier", "exact_answer", "reward_model"]
@@ -141,6 +142,8 @@ class exact_answer:
             raise ValueError(f"the answer {cell} may have a decimal comma. Write it with a point.")
 
     def __call__(self, *, completions: Sequence[Text], **columns: Any) -> list[float]:
+        if isinstance(next(iter(columns.get("conversations", ())), None), Conversation):
+            completions = [x[-1:] for x in columns["conversations"]]  # a tool's words earn nothing
         pairs = zip(completions, columns[self.column], strict=True)
         return [float(_is_right(_plain(text), _expected(cell))) for text, cell in pairs]
 

@@ -29,6 +29,9 @@ class Row:
     cached: int = 0  # leading tokens whose keys and values need no more computing
     finish_reason: str | None = None
     text: str | None = None
+    replies: list[range] = field(default_factory=list)  # where in the completion each one stands
+    is_waiting: bool = False  # for its environment
+    error: str | None = None  # of its environment
 
     @property
     def halves(self) -> "list[Row]":
@@ -38,6 +41,19 @@ class Row:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def turn_start(self) -> int:
+        """Where in the completion the policy's latest turn begins."""
+        return self.replies[-1].stop if self.replies else 0
+
+    @property
+    def is_sampled(self) -> list[bool]:
+        """For each token of the completion."""
+        mask = [True] * len(self.completion)
+        for reply in self.replies:
+            mask[reply.start : reply.stop] = [False] * len(reply)
+        return mask
 
     @property
     def room(self) -> int:

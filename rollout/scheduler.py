@@ -53,24 +53,34 @@ class Scheduler:
     ) -> None:
         self._waiting, self._next = rows, next(rows, None)
         self._cache, self._drafter, self._budget, self._stats = cache, drafter, budget, stats
-        # Rows in their prompt, each with the samples that wait for its first logits.
+        # Rows in their prompt or a reply, each with the samples that wait for its first logits.
         self._prefilling: dict[Row, list[Row]] = {}
         self._decoding: list[Row] = []
 
-    def schedule(self) -> Step | None:
-        """The next step, or ``None`` once every row has finished."""
+    def schedule(self) -> Step:
+        """The next step. It is empty once every row has finished, or waits for its environment."""
         self._retire()
         self._admit()
         step = Step()
-        if self._decoding and not (self._cache.lockstep and self._prefilling):
-            self._decode(step)
+        ready = [row for row in self._decoding if not row.is_waiting]
+        if ready and not (self._cache.lockstep and self._prefilling):
+            self._decode(step, ready)
         room = self._budget.prefill_tokens
         while room and self._prefilling:
             room = self._prefill(step, next(iter(self._prefilling)), room)
-        return step if step.spans else None
+        return step
 
-    def _decode(self, step: Step) -> None:
-        rows = self._decoding
+    def resume(self, rows: Sequence[Row]) -> None:
+        """Those that have gained a reply read it as a prompt, on the cache that they kept."""
+        for row in rows:
+            if not row.finish_reason and (reply := row.replies[-1]):
+                for half in row.halves:  # the turn's last token has not been fed yet
+                    half.cached = half.length - len(reply) - 1
+                    self._stats.prefilled -= 1
+                self._decoding.remove(row)
+                self._prefilling[row] = []
+
+    def _decode(self, step: Step, rows: list[Row]) -> None:
         drafts: Sequence[Sequence[int]] = [()] * len(rows)
         if self._drafter is not None:
             drafts = self._drafter.propose(rows, self._cache.width(len(rows) * len(rows[0].halves)))
@@ -107,7 +117,8 @@ class Scheduler:
         held = len(self._decoding) + sum(1 + len(each) for each in self._prefilling.values())
         while (row := self._next) is not None and held < self._budget.rows:
             last = next(reversed(self._prefilling), None)
-            leader = last if last is not None and _prompts(last) == _prompts(row) else None
+            can_lead = last is not None and not last.completion and _prompts(last) == _prompts(row)
+            leader = last if can_lead else None
             if not self._cache.admit(row.halves, leader.halves if leader else [None, None]):
                 return
             if leader is not None and all(x.cached == x.length for x in row.halves):

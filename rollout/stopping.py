@@ -19,10 +19,15 @@ class GrowingText:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.text = self.rest = ""  # whole characters, and what stands for a last, partial one
         self._decode = tokenizer.decode
-        self._settled_text = self._context = self._settled = 0
+        self._settled_text = self._context = self._settled = self._end = 0
 
     def update(self, ids: Sequence[int], end: int) -> None:
-        """Take in ``ids[end - 1]``."""
+        """Take in what is new in ``ids[:end]``."""
+        while self._end < end:
+            self._end += 1
+            self._take(ids, self._end)
+
+    def _take(self, ids: Sequence[int], end: int) -> None:
         known = self._decode(ids[self._context : self._settled])
         piece = self._decode(ids[self._context : end])[len(known) :]
         whole = piece.rstrip(_BROKEN)
@@ -40,8 +45,7 @@ def whole_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     if _BROKEN not in (text := tokenizer.decode(ids)):
         return text
     growing = GrowingText(tokenizer)
-    for end in range(1, len(ids) + 1):
-        growing.update(ids, end)
+    growing.update(ids, len(ids))
     return growing.text + growing.rest
 
 
@@ -64,7 +68,9 @@ class Stopper:
                 f"stop_tokens holds the id {max(self.tokens)}, outside the vocabulary of "
                 f"{vocab_size} tokens"
             )
-        self._texts: dict[Row, GrowingText] = {}
+        if options.environment is not None and not (self.tokens or self.strings):
+            raise ValueError("environment needs stop_tokens or stop_strings, which end a turn")
+        self._texts: dict[Row, tuple[GrowingText, int]] = {}  # with where this turn's starts
 
     def check(self, row: Row) -> None:
         row.text = self._text_before_stop(row) if self.strings else None
@@ -82,12 +88,14 @@ class Stopper:
         """The text up to a stop string that the newest token completes, if it completes one."""
         assert self.tokenizer is not None
         if row not in self._texts:
-            self._texts[row] = GrowingText(self.tokenizer)
-        growing = self._texts[row]
+            growing = GrowingText(self.tokenizer)
+            growing.update(row.completion, row.turn_start)
+            self._texts[row] = growing, len(growing.text)
+        growing, first = self._texts[row]
         seen = len(growing.text)
         growing.update(row.completion, len(row.completion))
         if len(row.completion) <= self.min_new_tokens:
             return None
-        found = [growing.text.find(stop, max(0, seen - len(stop) + 1)) for stop in self.strings]
+        found = [growing.text.find(stop, max(first, seen - len(stop) + 1)) for stop in self.strings]
         starts = [start for start in found if start >= 0]
         return growing.text[: min(starts)] if starts else None

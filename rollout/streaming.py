@@ -39,22 +39,26 @@ class Narrator:
             if row not in self._told:
                 self._told[row] = _Told(GrowingText(self._tokenizer) if self._tokenizer else None)
             told = self._told.pop(row) if row.finish_reason else self._told[row]
-            for at in range(told.tokens, len(row.completion)):
-                told.tokens = at + 1
+            # A turn's last token waits for the environment, and then brings the reply's text.
+            next_turns = {reply.start: reply.stop for reply in row.replies}
+            while (at := told.tokens) < len(row.completion) - row.is_waiting:
+                told.tokens = next_turns.get(at + 1, at + 1)
                 reason = row.finish_reason if told.tokens == len(row.completion) else None
-                piece = self._piece(row, told, is_last=reason is not None)
+                stops = () if at + 1 in next_turns else self._stops
+                piece = _piece(row, told, stops, is_last=reason is not None)
                 yield Event(row.index, row.completion[at], row.logprobs[at], piece, reason)
 
-    def _piece(self, row: Row, told: _Told, *, is_last: bool) -> str | None:
-        if told.growing is None:
-            return None
-        if is_last:
-            return (row.text or "")[told.characters :]
-        told.growing.update(row.completion, told.tokens)
-        piece = told.growing.text[told.characters :]
-        piece = piece[: _before_possible_stop(piece, self._stops)]
-        told.characters += len(piece)
-        return piece
+
+def _piece(row: Row, told: _Told, stops: Sequence[str], *, is_last: bool) -> str | None:
+    if told.growing is None:
+        return None
+    if is_last:
+        return (row.text or "")[told.characters :]
+    told.growing.update(row.completion, told.tokens)
+    piece = told.growing.text[told.characters :]
+    piece = piece[: _before_possible_stop(piece, stops)]
+    told.characters += len(piece)
+    return piece
 
 
 def events(call: Call, *, progress: bool) -> Generator[Event, None, None]:

@@ -64,7 +64,8 @@ def assert_matches(model, prompts, out):
         assert out.prompt_index[i] == i // n
         assert out.tokens[i][out.attention_mask[i]].tolist() == prompt + completion
         expected = distributions(model, prompt, completion, out.temperature)
-        chosen = expected[range(len(completion)), completion]
+        own = sampled[: len(completion)].to(expected.device)  # all but an environment's replies
+        chosen, expected = expected[range(len(completion)), completion][own], expected[own]
         torch.testing.assert_close(out.logprobs[i][sampled], chosen, **close)
         torch.testing.assert_close(
             out.entropy[i][sampled], torch.special.entr(expected.exp()).sum(-1), **close

@@ -53,3 +53,33 @@ def test_the_real_model_matches_the_oracle(reference, library, layout):
     )
     assert "Paris" in out.texts[0]
     assert out.finish_reasons == ["stop"]
+
+
+@pytest.mark.parametrize("stop_strings", [None, ["."]])
+def test_a_conversation_decodes_to_the_chat_templates_rendering(reference, stop_strings):
+    tokenizer, chats = hub.tokenizer(NAME), [list(chat) for chat in CHATS[:1]]
+    replies = [
+        [{"role": "user", "content": "And of Spain?"}],
+        [{"role": "tool", "content": " 42\n"}, {"role": "user", "content": "And of Italy?"}],
+        [],
+    ]
+
+    def environment(turn):
+        said = tokenizer.decode(turn.tokens, skip_special_tokens=True)
+        chats[0] += [{"role": "assistant", "content": said}, *replies[turn.number]]
+        return replies[turn.number] or None
+
+    out = rollout.generate(
+        reference,
+        CHATS[:1],
+        tokenizer=tokenizer,
+        max_new_tokens=150,
+        temperature=0,
+        stop_strings=stop_strings,
+        environment=environment,
+    )
+    assert out.finish_reasons == ["stop"]
+    closing = "<|im_end|>\n" if stop_strings else "\n"  # no turn follows the last
+    rendered = tokenizer.apply_chat_template(chats[0], tokenize=False)
+    assert tokenizer.decode(out.tokens[0]) + closing == rendered
+    oracle.assert_matches(reference, [out.tokens[0, : out.prompt_length].tolist()], out)

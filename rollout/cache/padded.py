@@ -84,28 +84,35 @@ class PaddedCache:
             return False
         self.p, self.r = p, r
         for row, leader in zip(rows, leaders, strict=False):
-            lane = self.lanes[row] = len(self.lanes)
+            self.lanes[row] = len(self.lanes)
             if leader is not None:
-                self._copies[lane] = self._copies.get(self.lanes[leader], self.lanes[leader])
+                self._copies[row] = self._copies.get(leader, self.lanes[leader])
                 row.cached = len(row.prompt)
         return True
 
     def release(self, row: Row) -> None:
         del self.lanes[row]
+        self._copies.pop(row, None)
         if not self.lanes:
             self._start_batch()
 
     def width(self, sequences: int) -> int:
-        assert self.mask is not None
-        bucket = max(_FEWEST_LANES * self.compiled, 1 << (sequences - 1).bit_length())
+        assert self.mask is not None  # rows that wait for an environment keep their lanes too
+        bucket = max(_FEWEST_LANES * self.compiled, 1 << (len(self.lanes) - 1).bit_length())
         return min(bucket, len(self.mask)) if self.buckets else len(self.mask)
 
     def prepare(self, spans: Sequence[Span]) -> Batch:
         if self.mask is None:
             self.mask = self._first_mask()
-        if spans[0].row.completion:
+        started = [row for row in self._copies if row.completion]
+        self._copy_lanes({self.lanes[row]: self._copies.pop(row) for row in started}, self.mask)
+        if all(span.row.completion and span.keep == len(span) for span in spans):
             return self._prepare_decode(spans, self.mask)
+        self.step = None
         self._prefill = [(self.lanes[s.row], self._column(s.row, 0), s) for s in spans]
+        for lane, first, span in self._prefill:
+            if span.row.completion:  # a reply
+                self.mask[lane, first + span.start : first + span.end] = True
         return flatten(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -123,7 +130,7 @@ class PaddedCache:
     def _start_batch(self) -> None:
         self.close()
         self.lanes, self.mask, self.p, self.r = {}, None, 0, 0
-        self._copies: dict[int, int] = {}  # lane: the lane that computes its prompt
+        self._copies: dict[Row, int] = {}  # the lane that computes the row's prompt
 
     def _first_mask(self) -> Tensor:
         lengths, s = [len(row.prompt) for row in self.lanes], self.p + self.r
@@ -138,11 +145,12 @@ class PaddedCache:
 
     def _prepare_decode(self, spans: Sequence[Span], mask: Tensor) -> Batch:
         b, c = self.width(len(spans)), max(map(len, spans))
-        self._copy_lanes(self._copies, mask)
-        self._copies = {}
         self._move_below(b, mask)
         # A finished row's lane idles on the last prompt column, which is in every lane's mask.
         inputs = [[(0, 0, self.p - 1, 0)] * c] * b
+        for row, lane in self.lanes.items():  # a waiting row's, on the column that it writes next
+            if row.room:
+                inputs[lane] = [(0, 0, self._column(row, row.length - 1), 0)] * c
         keep: list[int] = []
         for span in spans:
             lane, column = self.lanes[span.row], self._column(span.row, span.start)

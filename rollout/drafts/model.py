@@ -1,6 +1,8 @@
 """Drafts from a smaller model, which samples with the policy's own noise and filters."""
 
 from collections.abc import Sequence
+from itertools import starmap, takewhile
+from operator import eq
 
 import torch
 
@@ -116,8 +118,9 @@ class ModelDrafter:
         self._hits, self._tries = self._hits * _MEMORY, self._tries * _MEMORY
         for row, (start, draft) in self._drafts.items():
             pairs = list(zip(draft, row.completion[start:], strict=False))
-            hits, mirror = sum(ours == theirs for ours, theirs in pairs), self._mirrors[row]
-            self._hits, self._tries = self._hits + hits, self._tries + len(pairs)
+            hits = sum(takewhile(bool, starmap(eq, pairs)))  # a reply may follow the first miss
+            mirror, tries = self._mirrors[row], min(len(pairs), hits + 1)
+            self._hits, self._tries = self._hits + hits, self._tries + tries
             del mirror.completion[start + hits :]
             mirror.cached = min(mirror.cached, mirror.length)
         self._drafts = {}

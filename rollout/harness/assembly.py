@@ -8,7 +8,7 @@ from torch import nn
 
 from rollout import ranks
 from rollout.engine import Engine
-from rollout.harness import components, examples, policy, rewarding
+from rollout.harness import components, environments, examples, policy, rewarding
 from rollout.harness.dataset import DatasetConfig, PromptSet, as_chat
 from rollout.harness.loading import Loader, without_output_dir
 from rollout.harness.schema import in_config_terms
@@ -17,9 +17,9 @@ from rollout.loop import Call
 from rollout.models.sharding import is_shard
 from rollout.models.tokenizers import adapt_tokenizer
 from rollout.options import Options
-from rollout.result import Rollouts
 from rollout.train.data import Example
-from rollout.train.step import Algorithm, Trainer
+from rollout.train.environment import Transcript
+from rollout.train.step import Algorithm, Generated, Trainer
 from rollout.train.updater import Updater
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -38,9 +38,15 @@ class Assembly:
 
     def load(self, make_algorithm: MakeAlgorithm[Any]) -> Trainer:
         cfg, loader = self.cfg, self.loader
-        rewards = rewarding.build(cfg.reward_nodes(), loader.load_scalar, device=loader.device)
+        environment = environments.build(cfg.environment)
+        rewards = rewarding.build(
+            cfg.reward_nodes(),
+            loader.load_scalar,
+            has_turns=bool(environment),
+            device=loader.device,
+        )
         for dataset in self._datasets:
-            examples.fit_to_rewards(dataset, rewards)
+            dataset.fit_to([*rewards, environment] if environment else rewards)
 
         model = loader.load("policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer))
         self.policy = policy.with_adapters(model, cfg.lora)
@@ -56,9 +62,12 @@ class Assembly:
 
         engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine))
 
-        def generate(examples: Sequence[Example], n: int, seeds: list[int]) -> Rollouts:
-            options = self._options(len(examples), n=n, seed=seeds)
-            return engine.generate([example.tokens for example in examples], **vars(options))
+        def generate(batch: Sequence[Example], n: int, seeds: list[int]) -> Generated:
+            rows = [example.prompt for example in batch], [example.columns for example in batch]
+            transcript = Transcript(environment.for_rows(*rows)) if environment else None
+            options = self._options(len(batch), n=n, seed=seeds, environment=transcript)
+            out = engine.generate([example.tokens for example in batch], **vars(options))
+            return out, transcript.conversations(out, self._codec.decode) if transcript else None
 
         return Trainer(
             algorithm=algorithm,

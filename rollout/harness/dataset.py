@@ -1,5 +1,6 @@
 """The prompts that a config's ``dataset`` names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import islice
@@ -9,6 +10,7 @@ from typing import Any
 from rollout.harness import tables
 from rollout.models.tokenizers import Tokenizer
 from rollout.options import integer
+from rollout.train.judging import RowFunction
 
 Prompt = str | list[dict[str, Any]]
 BUNDLED = "rollout://"  # before the name of a file that comes with the package
@@ -44,6 +46,17 @@ class PromptSet:
 
     def where(self, index: int) -> str:
         return f"{self.source}, {self.places[index]}"
+
+    def fit_to(self, functions: Sequence[RowFunction]) -> None:
+        """Spell columns as the functions do, and refuse a row that one of them cannot use."""
+        wanted = [name for function in functions for name in function.columns]
+        for index, row in enumerate(self.columns):
+            for name in wanted:
+                alike = [other for other in row if tables.same_name(other, name)]
+                if name not in row and len(alike) == 1:
+                    row[name] = row.pop(alike[0])
+            for function in functions:
+                function.check_row(row, self.where(index))
 
 
 def as_chat(prompts: list[Prompt], tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:

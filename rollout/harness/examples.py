@@ -1,15 +1,12 @@
 """A training run's prompts: those that it learns from, and those held out."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from rollout.harness import components
 from rollout.harness.dataset import DatasetConfig, PromptSet, read_prompts
-from rollout.harness.tables import same_name
 from rollout.harness.train_schema import TrainConfig
 from rollout.models.tokenizers import TransformersTokenizer, adapt_tokenizer
-from rollout.train.judging import ID_ARGUMENTS, TEXT_ARGUMENTS, Reward
 
 
 def read(cfg: TrainConfig, tokenizer: Any) -> tuple[PromptSet, PromptSet]:
@@ -27,22 +24,6 @@ def read(cfg: TrainConfig, tokenizer: Any) -> tuple[PromptSet, PromptSet]:
     if count >= total:
         raise ValueError(f"eval.holdout leaves none of the {total} prompts to train on")
     return dataset[: total - count], dataset[total - count :][: held.limit]
-
-
-def fit_to_rewards(dataset: PromptSet, rewards: Sequence[Reward]) -> None:
-    """Spell columns as the rewards do, and refuse a row that one of them cannot use."""
-    wanted = [name for reward in rewards for name in reward.columns]
-    for index, row in enumerate(dataset.columns):
-        for name in wanted:
-            alike = [other for other in row if same_name(other, name)]
-            if name not in row and len(alike) == 1:
-                row[name] = row.pop(alike[0])
-        for name in set(row) & {*TEXT_ARGUMENTS, *ID_ARGUMENTS}:
-            raise ValueError(
-                f"{dataset.where(index)}: rewards get an argument {name!r}, so rename that column"
-            )
-        for reward in rewards:
-            reward.check_row(row, dataset.where(index))
 
 
 def _changed(config: Any, changes: dict[str, str]) -> Any:

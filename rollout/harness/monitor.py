@@ -38,6 +38,7 @@ class Monitor:
             "generate_tokens_per_second": stats.generated / stats.seconds,
         }
         self.metrics.add(step, metrics)
+        self._tell_of_errors(step, experience)
         if step == 1 and len(set(experience.rewards)) == 1 < len(experience.rewards):
             self.bar.write(f"Every sample got the reward {experience.rewards[0]}. Is that right?")
         self.latest = _table(experience)
@@ -53,6 +54,7 @@ class Monitor:
 
     def add_evaluation(self, step: int, experience: Experience) -> None:
         metrics, samples = experience.metrics, _table(experience)
+        self._tell_of_errors(step, experience)
         self.evaluations.add(step, {**metrics, "samples": samples})
         self.logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
         self.logger.log_table("eval/samples", samples, step)
@@ -79,6 +81,11 @@ class Monitor:
     def close(self) -> None:
         self.bar.close()
         self.logger.close()
+
+    def _tell_of_errors(self, step: int, experience: Experience) -> None:
+        if errors := experience.errors:
+            left_out = f"{len(errors)} samples are left out, as their environment failed"
+            self.bar.write(printable(f"Step {step}: {left_out}. The first: {errors[0]:.300}"))
 
 
 def _table(experience: Experience) -> list[dict[str, Any]]:

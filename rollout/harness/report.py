@@ -20,13 +20,16 @@ _COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "f
 class Report:
     def __init__(self, logger: components.Node | None, config: RunConfig, stats: Stats) -> None:
         self.logger, self.stats = Logger(logger, config), stats
-        self.rows = self.stopped = self.tokens = 0
+        self.rows = self.stopped = self.tokens = self.errors = 0
+        self.first_error = ""
         self.samples: list[dict[str, Any]] = []
 
     def add(self, record: Record, step: int) -> None:
         self.rows += 1
         self.stopped += record["finish_reason"] == "stop"
-        self.tokens += len(record["tokens"])
+        self.tokens += _sampled(record)
+        if "error" in record:
+            self.errors, self.first_error = self.errors + 1, self.first_error or record["error"]
         is_new = not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
         if is_new and len(self.samples) < LOGGED_SAMPLES:
             self.samples.append(_sample(record))
@@ -52,6 +55,8 @@ class Report:
                 f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
                 "per second"
             )
+        if self.errors:
+            print(printable(f"The environment failed in {self.errors}: {self.first_error:.300}"))
         if drafted := self.stats.drafted:
             print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
 
@@ -72,12 +77,15 @@ class Report:
 
 
 def _sample(record: Record) -> dict[str, Any]:
-    logprobs = record["logprobs"]
     return {column: record.get(column) for column in _COLUMNS} | {
         "prompt": prompt_text(record["prompt"]),
-        "tokens": len(logprobs),
-        "mean_logprob": sum(logprobs) / len(logprobs),
+        "tokens": _sampled(record),
+        "mean_logprob": sum(record["logprobs"]) / _sampled(record),
     }
+
+
+def _sampled(record: Record) -> int:
+    return len(record["tokens"]) - record.get("response_mask", []).count(False)
 
 
 def prompt_text(prompt: Prompt) -> str:

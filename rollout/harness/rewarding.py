@@ -10,7 +10,7 @@ from torch import nn
 
 from rollout.harness import components, loading
 from rollout.harness.components import COMPONENT, Node
-from rollout.train.judging import ID_ARGUMENTS, Reward
+from rollout.train.judging import CONVERSATIONS, ID_ARGUMENTS, Reward
 
 _OWN_KEYS = ("name", "weight")
 
@@ -44,7 +44,11 @@ def check(nodes: Mapping[str, Any]) -> None:
 
 
 def build(
-    nodes: Mapping[str, Node], load: Callable[[str, Node, Node | None], nn.Module], **supplied: Any
+    nodes: Mapping[str, Node],
+    load: Callable[[str, Node, Node | None], nn.Module],
+    *,
+    has_turns: bool,
+    **supplied: Any,
 ) -> list[Reward]:
     rewards = []
     for key, node in nodes.items():
@@ -56,7 +60,7 @@ def build(
             function = partial(function, **arguments) if arguments else function
         elif not callable(function := components.build(key, arguments, **supplied)):
             raise TypeError(f"{key}: {node[COMPONENT]} is no reward, and does not return one")
-        rewards.append(Reward(_name(node), node.get("weight", 1), function))
+        rewards.append(Reward(_name(node), node.get("weight", 1), function, has_turns=has_turns))
     return rewards
 
 
@@ -64,7 +68,9 @@ def _is_reward(component: Callable[..., Any]) -> bool:
     """Anything else builds one."""
     parameters = inspect.signature(component).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    reads_samples = takes_all or bool({"completions", *ID_ARGUMENTS} & set(parameters))
+    reads_samples = takes_all or bool(
+        {"completions", CONVERSATIONS, *ID_ARGUMENTS} & set(parameters)
+    )
     return reads_samples and not inspect.isclass(component)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import MISSING
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rollout.harness import components, loading
+from rollout.harness import components, environments, loading
 from rollout.harness.config import RunConfig
 from rollout.harness.dataset import DatasetConfig, Prompt, PromptSet, as_chat
 from rollout.kernels.attention import require_masked_kernel
@@ -130,10 +130,15 @@ class GenerationConfig(EngineRunConfig):
     max_generated_tokens: int = MISSING
     min_generated_tokens: int = 0
     stop_strings: Any = None  # untyped, or OmegaConf would turn the stop string 007 into "7"
+    environment: dict[str, Any] | None = None
+    max_turns: int | None = None
+    environment_timeout: float | None = None
 
     def check(self) -> None:
         with in_config_terms():
             self.options()
+        if self.environment is not None:
+            environments.check(self.environment)
         self.check_dataset()
         super().check()
 
@@ -152,6 +157,8 @@ class GenerationConfig(EngineRunConfig):
             stop_tokens=self.stop_token_ids,
             stop_strings=self.stop_strings,
             guidance_scale=self.guidance_scale,
+            max_turns=self.max_turns,
+            environment_timeout=self.environment_timeout,
             seed=self.seed,
         )
         return replace(options, **changes)

@@ -53,6 +53,8 @@ class RolloutFile:
             "tokens": row.completion,
             "logprobs": row.logprobs.tolist(),
             "finish_reason": row.finish_reason,
+            **({"response_mask": row.is_sampled} if row.replies else {}),
+            **({} if row.error is None else {"error": row.error}),
         }
 
     def _inspect(self) -> None:

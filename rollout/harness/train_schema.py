@@ -25,6 +25,7 @@ FREE_KEYS = (
     "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
     "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
+    "environment", "environment_timeout",
 )  # fmt: skip
 
 

@@ -31,6 +31,31 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """Text without special tokens."""
 
+    def encode_more(self, text: str) -> list[int]:
+        """Text that follows other text: no BOS, and not the space that SentencePiece puts first."""
+        line, ids = self.encode("\n"), self.encode("\n" + text)
+        if ids[: len(line)] == line:
+            return ids[len(line) :]
+        return self.encode(text)[len(self.start) :]
+
+    def encode_more_chat(self, messages: Sequence[Any], last: int) -> list[int]:
+        """All that the template puts between two of the assistant's turns, around ``messages``.
+
+        That starts by closing the first turn, unless its ``last`` token has done so.
+        """
+        question = {"role": "user", "content": "?"}
+        a, b = (
+            self.encode_chat([question, {"role": "assistant", "content": x}, *messages])[::-1]
+            for x in "AZ"
+        )
+        ids = _common_start(a, b)[::-1]
+        for at, token in enumerate(ids):  # some templates have a space before the closing token
+            if token == last:
+                return ids[at + 1 :]
+            if not self.decode([token]).isspace():
+                break
+        return ids
+
 
 def adapt_tokenizer(tokenizer: Any) -> Tokenizer:
     if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "get_vocab"):
@@ -111,10 +136,14 @@ class TorchtuneTokenizer(Tokenizer):
             chat.pop()
         # Each tokenizer closes an empty turn in its own way. What two answers share is the prompt.
         a, b = (self.inner.tokenize_messages([*chat, Message("assistant", x)])[0] for x in "AZ")
-        return [x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
+        return _common_start(a, b)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([index for index in ids if index not in self.hidden])
+
+
+def _common_start(a: list[int], b: list[int]) -> list[int]:
+    return [x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
 
 
 def _is_id(value: int | None) -> bool:

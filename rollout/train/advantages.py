@@ -32,10 +32,16 @@ def whiten(x: Tensor, mask: Tensor, *, keep_mean: bool = False) -> Tensor:
     return ((x - mean) * (variance + 1e-8).rsqrt() + mean * keep_mean).where(mask, 0)
 
 
-def group_advantages(rewards: Tensor, n: int, *, scale: bool = True) -> Tensor:
-    """``[b]``: each reward against the ``n`` of its prompt. Equal rewards give exactly 0."""
-    groups = rewards.view(-1, n)
-    groups = groups - groups[:, :1]  # the mean of equal numbers may round, and that of zeros not
-    centred = groups - groups.mean(1, keepdim=True)
-    spread = groups.std(1, keepdim=True) + GROUP_SPREAD_FLOOR if scale else 1
-    return (centred / spread).flatten()
+def group_sizes(prompt_index: Tensor) -> list[int]:
+    """The rows of each prompt, which are fewer than ``n`` where an environment failed."""
+    return prompt_index.unique_consecutive(return_counts=True)[1].tolist()
+
+
+def group_advantages(rewards: Tensor, prompt_index: Tensor, *, scale: bool = True) -> Tensor:
+    """``[b]``: each reward against those of its prompt. Equal rewards give exactly 0."""
+    parts = []
+    for group in rewards.split(group_sizes(prompt_index)):
+        group = group - group[0]  # the mean of equal numbers may round, and that of zeros not
+        spread = group.std() + GROUP_SPREAD_FLOOR if scale and len(group) > 1 else 1
+        parts.append((group - group.mean()) / spread)
+    return torch.cat(parts)

@@ -5,6 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
@@ -14,8 +15,13 @@ from rollout.train.data import Example
 
 TEXT_ARGUMENTS = ("prompts", "completions")
 ID_ARGUMENTS = ("prompt_ids", "completion_ids")  # given only to a function that names them
+CONVERSATIONS = "conversations"  # given only in a run with an environment
 _LARGEST = 1e18  # its square must be finite in fp32
 _EMPTY = inspect.Parameter.empty
+
+
+class Conversation(list[dict[str, Any]]):
+    """The messages that follow a prompt. Its type tells it from a dataset's column of that name."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,16 @@ class Sample:
     example: Example
     text: str
     tokens: list[int]
+    conversation: Conversation | None = None  # with an environment
 
     def arguments(self) -> dict[str, Any]:
         prompt = self.example.prompt
-        reply = [{"role": "assistant", "content": self.text}]  # to messages, as in TRL
+        reply = self.conversation or [{"role": "assistant", "content": self.text}]  # as in TRL
         own = (prompt, self.text if isinstance(prompt, str) else reply)
         ids = (self.example.tokens, self.tokens)
         names = TEXT_ARGUMENTS + ID_ARGUMENTS
-        return self.example.columns | dict(zip(names, own + ids, strict=True))
+        more = {} if self.conversation is None else {CONVERSATIONS: self.conversation}
+        return self.example.columns | dict(zip(names, own + ids, strict=True)) | more
 
     def __str__(self) -> str:
         prompt, completion = map(self.arguments().get, TEXT_ARGUMENTS)
@@ -38,14 +46,21 @@ class Sample:
         return f"the completion {completion!r:.300} of the prompt {prompt!r:.300} ({where})"
 
 
-def samples_of(examples: Sequence[Example], out: Rollouts) -> list[Sample]:
+def samples_of(
+    examples: Sequence[Example], out: Rollouts, conversations: Sequence[Conversation] = ()
+) -> list[Sample]:
     rows = zip(out.prompt_index.tolist(), out.texts or (), out.completions, strict=True)
-    return [Sample(examples[index], text, tokens) for index, text, tokens in rows]
+    return [
+        Sample(examples[index], text, tokens, conversation)
+        for (index, text, tokens), conversation in zip_longest(rows, conversations)
+    ]
 
 
-class Reward:
-    def __init__(self, name: str, weight: float, function: Callable[..., Any]) -> None:
-        self.name, self.weight, self.function = name, weight, function
+class RowFunction:
+    """The user's ``function``, which takes its ``own`` arguments and the dataset's columns."""
+
+    def __init__(self, label: str, function: Callable[..., Any], own: Sequence[str]) -> None:
+        self.label, self.function, self.own = label, function, own
         # A module's own signature says nothing.
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         self.named = {
@@ -53,12 +68,13 @@ class Reward:
         }
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         # The dataset's columns that it asks for by name.
-        own = TEXT_ARGUMENTS + ID_ARGUMENTS
         self.columns = [x for x in (*self.named, *getattr(function, "columns", ())) if x not in own]
 
     def check_row(self, columns: Mapping[str, Any], where: str) -> None:
         """Refuse a row of the dataset that lacks what the function needs."""
         try:
+            for name in set(columns) & set(self.own):
+                raise ValueError(f"{name!r} is an argument of its own, so rename that column")
             for name in self.columns:
                 is_optional = name in self.named and self.named[name].default is not _EMPTY
                 if name not in columns and not is_optional:
@@ -71,7 +87,16 @@ class Reward:
             if check := getattr(self.function, "check_row", None):
                 check(columns)
         except ValueError as error:
-            raise ValueError(f"{where}: for the reward {self.name}, {error}") from error
+            raise ValueError(f"{where}: for {self.label}, {error}") from error
+
+
+class Reward(RowFunction):
+    def __init__(
+        self, name: str, weight: float, function: Callable[..., Any], *, has_turns: bool = False
+    ) -> None:
+        own = TEXT_ARGUMENTS + ID_ARGUMENTS + (CONVERSATIONS,) * has_turns
+        super().__init__(f"the reward {name}", function, own)
+        self.name, self.weight = name, weight
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         try:

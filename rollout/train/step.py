@@ -17,13 +17,15 @@ from torch import Tensor, nn
 
 from rollout import ranks
 from rollout.result import Rollouts
+from rollout.train.advantages import group_sizes
 from rollout.train.data import Example, derive_seed, permutation
-from rollout.train.judging import Reward, Sample, judge, samples_of
+from rollout.train.judging import Conversation, Reward, Sample, judge, samples_of
 from rollout.train.losses import token_mean
 from rollout.train.updater import Updater
 
 Metrics = dict[str, float | None]
 Targets = dict[str, Tensor]  # each with one row a sample
+Generated = tuple[Rollouts, list[Conversation] | None]  # with an environment, the conversations
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,13 @@ class Experience:
     rewards: list[float]  # before penalties and KL
     metrics: Metrics
     targets: Targets
+    errors: list[str]  # of the rows that are left out, because their environment failed
 
 
 @dataclass(kw_only=True)
 class Trainer:
     algorithm: Algorithm
-    generate: Callable[[Sequence[Example], int, list[int]], Rollouts]  # with n, and a seed each
+    generate: Callable[[Sequence[Example], int, list[int]], Generated]  # with n, and a seed each
     rewards: Sequence[Reward]
     reference: Callable[[Rollouts], Tensor] | None
     updater: Updater
@@ -85,10 +88,15 @@ class Trainer:
         shares = ranks.share_out(enumerate(costs), ranks.count())
         own = [examples[index] for index in shares[ranks.rank()]]
         with _timed(metrics, "generate"):
-            part = self.generate(own, n, [seed * 2**32 + i for i in shares[ranks.rank()]])
+            part, talks = self.generate(own, n, [seed * 2**32 + i for i in shares[ranks.rank()]])
         with _timed(metrics, "reward"):
-            rewards = judge(self.rewards, samples_of(own, part))
-            out, rewards = join(part, rewards, shares, n)
+            kept = [row for row, error in enumerate(part.errors) if error is None]
+            samples = samples_of(own, part, talks or ())
+            rewards = judge(self.rewards, [samples[row] for row in kept])
+            out, rewards = join(part[kept], rewards, shares[ranks.rank()])
+        errors = [x for each in ranks.everyones(part.errors) for x in each if x is not None]
+        if not len(out):
+            raise ValueError(f"the environment failed in all {len(errors)} samples: {errors[0]}")
         with _timed(metrics, "score"), torch.no_grad():
             reference = None
             if self.reference is not None:
@@ -97,7 +105,11 @@ class Trainer:
                 penalised = penalise(rewards["reward"], out, settings)
                 targets = self.algorithm.targets(out, penalised, reference)
         metrics = _describe(out, rewards, reference) | metrics
-        return Experience(out, samples_of(examples, out), rewards["reward"], metrics, targets)
+        if talks is not None:
+            metrics |= {"turns": _mean_turns(out), "environment_errors": len(errors)}
+        return Experience(
+            out, samples_of(examples, out), rewards["reward"], metrics, targets, errors
+        )
 
     def learn(self, experience: Experience, seed: int) -> Metrics:
         """The other half. Returns the metrics of the whole step."""
@@ -127,10 +139,10 @@ class Trainer:
 
     def _minibatches(self, out: Rollouts, seed: int) -> Iterator[Tensor]:
         """Prompts are shuffled, and their samples stay together to share the prompt's forward."""
-        groups = torch.arange(len(out)).view(int(out.prompt_index.max()) + 1, -1)
+        groups = torch.arange(len(out)).split(group_sizes(out.prompt_index))
         for epoch in range(self.settings.epochs):
             order = permutation(len(groups), derive_seed(seed, "minibatches", epoch))
-            yield from groups[order].flatten().split(self.settings.minibatch)
+            yield from torch.cat([groups[i] for i in order]).split(self.settings.minibatch)
 
 
 def in_batches(read: Callable[[Rollouts], Tensor], out: Rollouts, rows: int | None) -> Tensor:
@@ -142,13 +154,14 @@ def in_batches(read: Callable[[Rollouts], Tensor], out: Rollouts, rows: int | No
 
 
 def join(
-    part: Rollouts, rewards: dict[str, list[float]], shares: list[list[int]], n: int
+    part: Rollouts, rewards: dict[str, list[float]], share: list[int]
 ) -> tuple[Rollouts, dict[str, list[float]]]:
-    """All ranks' rollouts and rewards, in the order of the prompts that ``shares`` dealt out."""
+    """All ranks' rollouts and rewards, in prompt order. ``share`` numbers this rank's prompts."""
     if ranks.count() == 1:
         return part, rewards
-    parts, all_rewards = zip(*ranks.everyones((part.to("cpu"), rewards)), strict=True)
-    prompt_index = torch.tensor([index for share in shares for index in share]).repeat_interleave(n)
+    own = [share[index] for index in part.prompt_index.tolist()]
+    parts, all_rewards, places = zip(*ranks.everyones((part.to("cpu"), rewards, own)), strict=True)
+    prompt_index = torch.tensor([index for each in places for index in each], dtype=torch.long)
     order = prompt_index.argsort(stable=True)
     out = replace(Rollouts.cat(parts), prompt_index=prompt_index)[order].to(part.tokens.device)
     out.stats.seconds = max(each.stats.seconds for each in parts)
@@ -159,7 +172,8 @@ def join(
 def penalise(rewards: list[float], out: Rollouts, settings: Settings) -> Tensor:
     """``[b]``. The penalty replaces the reward of a row that is too short or never stopped."""
     unstopped = [settings.penalise_no_stop and why != "stop" for why in out.finish_reasons]
-    is_bad = (out.lengths < settings.min_length) | out.lengths.new_tensor(unstopped).bool()
+    is_short = out.response_mask.sum(1) < settings.min_length
+    is_bad = is_short | is_short.new_tensor(unstopped)
     return out.logprobs.new_tensor(rewards).masked_fill(is_bad, settings.penalty)
 
 
@@ -168,11 +182,16 @@ def _describe(out: Rollouts, rewards: dict[str, list[float]], reference: Tensor 
         **{name: fmean(values) for name, values in rewards.items()},
         "kl": None if reference is None else (out.logprobs - reference).sum(1).mean().item(),
         "entropy": token_mean(out.entropy, out.response_mask).item(),
-        "response_length": fmean(out.lengths.tolist()),
+        "response_length": fmean(out.response_mask.sum(1).tolist()),
         "stop_rate": out.finish_reasons.count("stop") / len(out),
         "generated_tokens": out.stats.generated,
         **({"acceptance_rate": out.stats.acceptance_rate} if out.stats.drafted else {}),
     }
+
+
+def _mean_turns(out: Rollouts) -> float:
+    mask = out.response_mask
+    return 1 + int((mask[:, 1:] & ~mask[:, :-1]).sum()) / len(out)
 
 
 @contextmanager

@@ -47,3 +47,14 @@ def sleep_at(*, completions, call):
         Path("reached").touch()
         signal.pause()
     return [0] * len(completions)
+
+
+def echo(turn, prompt, letters, fails_on=None):
+    """Two replies, whose lengths depend on the row."""
+    if fails_on is not None and fails_on in prompt and turn.tokens[-1] % 2:
+        raise OSError("the tool is down")
+    return [letters[: 1 + len(prompt) % 3], {"role": "user", "content": "?"}, None][turn.number]
+
+
+def broken(turn):
+    raise OSError("the tool is down")

@@ -59,11 +59,26 @@ def test_one_token_whitens_to_zero():
 
 def test_each_group_is_judged_alone():
     rewards = torch.tensor([1.0, 2, 3, 100, 100, 130])
-    assert group_advantages(rewards, 3, scale=False).tolist() == [-1, 0, 1, -10, -10, 20]
+    assert group_advantages(rewards, torch.arange(6) // 3, scale=False).tolist() == [
+        -1,
+        0,
+        1,
+        -10,
+        -10,
+        20,
+    ]
     expected = [-1, 0, 1, -(3**-0.5), -(3**-0.5), 2 * 3**-0.5]
-    assert group_advantages(rewards, 3).tolist() == pytest.approx(expected, abs=2e-4)
+    assert group_advantages(rewards, torch.arange(6) // 3).tolist() == pytest.approx(
+        expected, abs=2e-4
+    )
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 0.7, 1e6 / 3])
 def test_a_group_with_equal_rewards_has_no_advantages(value):
-    assert group_advantages(torch.full((14,), value), 7).tolist() == [0] * 14
+    assert group_advantages(torch.full((14,), value), torch.arange(14) // 7).tolist() == [0] * 14
+
+
+def test_groups_that_lost_rows_are_judged_among_those_left():
+    rewards, prompt_index = torch.tensor([1.0, 3, 9, 4, 4, 7]), torch.tensor([0, 0, 2, 3, 3, 3])
+    assert group_advantages(rewards, prompt_index, scale=False).tolist() == [-1, 1, 0, -1, -1, 2]
+    assert group_advantages(rewards, prompt_index)[2] == 0

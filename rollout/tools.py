@@ -1,0 +1,48 @@
+"""Environments for configs."""
+
+import ast
+import operator
+import re
+from fractions import Fraction
+from typing import Any
+
+from rollout.turns import Turn
+
+__all__ = ["calculator"]
+
+_CALL = re.compile(r"calc\[([^\[\]]*)\Z")
+_LONGEST = 200  # characters. With no powers, that also bounds the result
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.USub: operator.neg,
+}
+
+
+def calculator(turn: Turn) -> str | None:
+    """Answers ``calc[12 * (3 + 4)]`` with `` = 84``. It needs the stop string ``]``.
+
+    A turn with no call ends the row. Nothing that the model writes is ever run.
+    """
+    if not (call := _CALL.search(turn.text or "")):
+        return None
+    try:
+        if not re.fullmatch(rf"[0-9+\-*/(). ]{{1,{_LONGEST}}}", call[1]):
+            raise SyntaxError
+        value = _value(ast.parse(call[1].strip(), mode="eval").body)
+    except (SyntaxError, ZeroDivisionError):
+        return " = error"
+    return f" = {value}" if value.denominator == 1 else f" = {float(value):.6g}"
+
+
+def _value(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return Fraction(str(number))
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(operand))
+        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(left), _value(right))
+    raise SyntaxError

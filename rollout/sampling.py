@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollout.kernels import HAS_NUMBA
 from rollout.noise import gumbel
 from rollout.options import Options
 from rollout.row import Row
 
 # Tokens in a block of the vocabulary. Changing it changes the tokens of every seed.
 BLOCK = 256
-# Scores that a CPU works on at once. Larger temporaries leave its cache, and cost fresh pages.
-_CPU_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,14 @@ class Distribution:
     def __init__(self, scores: Tensor, temperature: float) -> None:
         self.scores, self.temperature = scores, temperature
         self.top = scores.amax(-1, keepdim=True).float()  # [b, 1]
-        b, v = scores.shape
-        rows = max(1, _CPU_CHUNK // v) if scores.device.type == "cpu" else b
-        parts = [self._sums(slice(start, start + rows)) for start in range(0, b, rows)]
-        self.block_weights, self.moment = map(torch.cat, zip(*parts, strict=True))
+        if HAS_NUMBA and scores.is_cpu:
+            from rollout.kernels.rowwise_cpu import block_sums
+
+            self.block_weights, self.moment = block_sums(
+                scores.float(), self.top, temperature, BLOCK
+            )
+        else:
+            self.block_weights, self.moment = self.plain_sums()
         self.total = self.block_weights.sum(-1)
 
     def logprob(self, tokens: Tensor) -> Tensor:
@@ -71,13 +74,13 @@ class Distribution:
         block = self._shift(self.scores.gather(1, tokens.clamp(max=v - 1)))
         return first + (block + noise[:, :BLOCK]).masked_fill(tokens >= v, -torch.inf).argmax(-1)
 
-    def _shift(self, scores: Tensor, rows: slice = slice(None)) -> Tensor:
+    def _shift(self, scores: Tensor) -> Tensor:
         """Log-weights, in fp32: at most 0."""
-        return (scores - self.top[rows]).div_(self.temperature)
+        return (scores - self.top).div_(self.temperature)
 
-    def _sums(self, rows: slice) -> tuple[Tensor, Tensor]:
+    def plain_sums(self) -> tuple[Tensor, Tensor]:
         """Of the weights in each block, and of each weight times its log."""
-        shifted = self._shift(self.scores[rows], rows)
+        shifted = self._shift(self.scores)
         if spare := -shifted.shape[1] % BLOCK:
             shifted = F.pad(shifted, (0, spare), value=-torch.inf)
         weights = shifted.exp()

@@ -1,7 +1,6 @@
 """The packed layout: no padding is computed or stored, and rows come and go at every step."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from rollout.cache.batching import flatten
 from rollout.cache.slots import Reservation, SlotPool
 from rollout.kernels.attention import AttentionSpec
-from rollout.kernels.ragged import SlotTable, prompt_attention, ragged_attention
+from rollout.kernels.ragged import SlotTable, ragged_attention, store
 from rollout.models.base import Batch
 from rollout.row import Row, Span
 
@@ -53,13 +52,7 @@ class PackedCache:
 
     def prepare(self, spans: Sequence[Span]) -> Batch:
         contexts = [self._rows[span.row][1][: span.end] for span in spans]
-        written = [slots[span.start :] for span, slots in zip(spans, contexts, strict=True)]
-        self._written = torch.cat(written).to(self.device)
-        # Decoding rows come first, and attend in one kernel call. Prompts attend one by one.
-        short = next((i for i, x in enumerate(spans) if len(x) > max(x.keep, 2)), len(spans))
-        self._table = _table(spans[:short], contexts[:short], self.device) if short else None
-        self._prompts = [slots.to(self.device) for slots in contexts[short:]]
-        self._sizes = [sum(map(len, spans[:short])), *map(len, spans[short:])]
+        self._table = SlotTable.of(contexts, list(map(len, spans)), self.device)
         return flatten(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -67,27 +60,8 @@ class PackedCache:
             shape = (len(k), self.pool.capacity, k.shape[2])
             self.layers[spec.layer] = k.new_empty(shape), v.new_empty(shape)
         keys, values = self.layers[spec.layer]
-        keys[:, self._written], values[:, self._written] = k, v
-        singles, *prompts = q.transpose(0, 1).split_with_sizes(self._sizes)
-        parts = [
-            prompt_attention(spec, query, keys, values, slots)
-            for query, slots in zip(prompts, self._prompts, strict=True)
-        ]
-        if self._table is not None:
-            parts.insert(0, ragged_attention(spec, singles, keys, values, self._table))
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        store(keys, values, self._table.newest, k, v)
+        return ragged_attention(spec, q.transpose(0, 1), keys, values, self._table)
 
     def close(self) -> None:
         self.layers.clear()
-
-
-def _table(spans: Sequence[Span], contexts: list[Tensor], device: torch.device) -> SlotTable:
-    """One entry a token. Those of a span share its slots, and end at different ones."""
-    offsets = accumulate((span.end for span in spans), initial=0)
-    bounds = [
-        (offset, offset + position + 1)
-        for span, offset in zip(spans, offsets, strict=False)
-        for position in range(span.start, span.end)
-    ]
-    starts, ends = torch.tensor(bounds, device=device).T.contiguous()
-    return SlotTable(torch.cat(contexts).to(device), starts, ends, max(x.end for x in spans))

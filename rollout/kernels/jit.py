@@ -1,9 +1,10 @@
-"""What the Numba kernels share: compiler options, torch's threads and two instructions.
+"""What the Numba kernels share: compiler options, torch's threads and a few instructions.
 
 Numba compiles a kernel for the processor at hand, once, and caches it on disk. It notices a change
 to the kernel's own file alone, so delete ``__pycache__`` after changing this one.
 """
 
+import threading
 from typing import Any
 
 import numba
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 from numpy import float32 as f32
+from torch import Tensor
 
 Array = np.ndarray
 
@@ -20,17 +22,64 @@ Array = np.ndarray
 OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
+_shared = threading.local()  # as Numba's count is
+
+
 def share_threads() -> int:
     """Give Numba as many threads as torch has, and return the number."""
     threads = torch.get_num_threads()
-    workers = min(threads, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(workers)
-    if torch.get_num_threads() != threads:  # Numba's first use resets OpenMP, which torch shares
-        torch.set_num_threads(threads)
-    return workers
+    if getattr(_shared, "threads", None) != threads:
+        _shared.threads, _shared.workers = threads, min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(_shared.workers)
+        if torch.get_num_threads() != threads:  # Numba's first use resets OpenMP, which is torch's
+            torch.set_num_threads(threads)
+    return _shared.workers
 
 
 share_threads()  # loading a parallel kernel is a first use too
+
+
+def as_array(x: Tensor) -> Array:
+    """The same memory. NumPy has no bf16, so that comes as its bits, for ``widen``."""
+    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+def widen(x: Any) -> Any:
+    """In a kernel: an fp32 number as it is, or a bf16 one from its bits."""
+
+
+@overload(widen, inline="always")
+def _widen(x):  # type: ignore[no-untyped-def]
+    if x == types.uint16:
+        return lambda x: np.uint32(np.uint32(x) << np.uint32(16)).view(f32)
+    return lambda x: x
+
+
+@intrinsic
+def maximum(context: Any, a: Any, b: Any) -> Any:
+    """The larger of two fp32 numbers, as a reduction that vectorises. It may drop a NaN."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(function, values, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic
+def _pointer(context: Any, address: Any, like: Any) -> Any:
+    kind = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.inttoptr(values[0], context.get_value_type(kind))
+
+    return kind(types.int64, like), generate
+
+
+@numba.njit(inline="always")
+def array_at(address: int, size: int, like: Array) -> Array:
+    return numba.carray(_pointer(address, like), size)
 
 
 @numba.njit(inline="always", **OPTIONS)

@@ -21,8 +21,8 @@ Product = Callable[[Tensor, Tensor], Tensor]  # [..., k] and [n, k], with any st
 _ROWS_HINT = 64
 # On a smaller weight, a tuned product's cost per call is more than it saves.
 _SMALLEST_WEIGHT = 2**15
-# Where our kernel stands in for MKL. One row fills no vector, and many rows repay its packing.
-_IN_PLACE_ROWS = range(2, 145)
+# So few rows fill no vector, and more than so many repay MKL's packing.
+_DOT_ROWS, _IN_PLACE_ROWS = 4, 144
 _EMULATED_ROWS = 4
 
 
@@ -39,14 +39,22 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
     weight = layers[0].weight
     if not _can_tune(layers):
         return None
-    library = choose_library(weight.dtype)
-    unpacked = unpacked_products(library, layers)
+    library, k = choose_library(weight.dtype), weight.shape[1]
     if in_place := in_place_products(layers):
-        if library == "onednn":  # it is no faster unpacked, and keeps code for each row count
-            return in_place
-        k = weight.shape[1]
-        return lambda x: in_place(x) if x.numel() // k in _IN_PLACE_ROWS else unpacked(x)
-    return packed_products(library, layers) if pack else unpacked
+        # oneDNN is no faster unpacked, and keeps code for each row count.
+        middle, many = (
+            in_place,
+            unpacked_products(library, layers) if library == "mkl" else in_place,
+        )
+    else:
+        middle = many = (packed_products if pack else unpacked_products)(library, layers)
+    few = dot_products(layers) or middle
+
+    def products(x: Tensor) -> Sequence[Tensor]:
+        rows = x.numel() // k
+        return (few if rows <= _DOT_ROWS else middle if rows <= _IN_PLACE_ROWS else many)(x)
+
+    return products
 
 
 def large_product(layer: Layer) -> Product | None:
@@ -90,8 +98,18 @@ def in_place_products(layers: Sequence[Layer]) -> Products | None:
     tile = tiles.native_tile()
     if tile is None or not all(map(linear_cpu.can_read, weights)):
         return None
-    product, bias = linear_cpu.in_place_product(weights, tile), _joined_bias(layers)
-    return _split(product if bias is None else lambda x: product(x).add_(bias), layers)
+    return _with_bias(linear_cpu.in_place_product(weights, tile), layers)
+
+
+def dot_products(layers: Sequence[Layer]) -> Products | None:
+    """Our kernel for a few rows, which needs no copy either."""
+    weights = [layer.weight for layer in layers]
+    is_readable = weights[0].dtype != torch.float16 and all(x.is_contiguous() for x in weights)
+    if not (HAS_NUMBA and is_readable):
+        return None
+    from rollout.kernels.dots_cpu import dot_product
+
+    return _with_bias(dot_product(weights), layers)
 
 
 def packed_products(library: Library, layers: Sequence[Layer]) -> Products:
@@ -138,6 +156,13 @@ def _capabilities() -> dict:
 def _joined_bias(layers: Sequence[Layer]) -> Tensor | None:
     biases = [bias.detach() for _, bias in layers if bias is not None]
     return torch.cat(biases) if biases else None
+
+
+def _with_bias(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Products:
+    """Our kernels take and give fp32, so that half precision is rounded once."""
+    dtype, bias = layers[0].weight.dtype, _joined_bias(layers)
+    whole = product if bias is None else lambda x: product(x).add_(bias)
+    return _split(whole if dtype == torch.float32 else lambda x: whole(x.float()).to(dtype), layers)
 
 
 def _split(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Products:

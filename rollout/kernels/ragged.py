@@ -1,6 +1,10 @@
-"""Attention over keys that lie anywhere in a pool of slots: for decoding rows, and for prompts."""
+"""Attention over keys that lie anywhere in a pool of slots."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -8,67 +12,101 @@ from torch import Tensor
 from rollout.kernels import HAS_NUMBA
 from rollout.kernels.attention import AttentionSpec, causal_attention, masked_attention
 
-# The twin copies each row's keys, padded to the longest row. This bounds one such copy.
+# The twin copies each token's keys, padded to the longest. This bounds one such copy.
 GATHERED_TOKENS = 2**16
+_FEW = 8  # a row with more tokens than this in a step gathers its keys once for all of them
 
 
 @dataclass(frozen=True)
 class SlotTable:
-    """Row ``i`` attends to ``slots[starts[i]:ends[i]]``, which are in position order."""
+    """Token ``i`` attends to ``slots[starts[i]:ends[i]]``, which are in position order.
+
+    The tokens of one row follow each other, have one start, and end one slot apart.
+    """
 
     slots: Tensor
-    starts: Tensor  # [b]
-    ends: Tensor  # [b]
+    starts: Tensor  # [t]
+    ends: Tensor  # [t]
     longest: int
+    rows: list[tuple[int, int, int]]  # on the host: each one's tokens, start and last end
+    plans: dict[Any, Any] = field(default_factory=dict)  # what a kernel works out once a step
+
+    @classmethod
+    def of(cls, contexts: Sequence[Tensor], counts: Sequence[int], device: torch.device) -> Self:
+        """For the last ``counts`` positions of rows whose slots are ``contexts``, on the host."""
+        edges = list(accumulate(map(len, contexts), initial=0))
+        rows = list(zip(counts, edges, edges[1:], strict=False))
+        bounds = [(start, end - i) for count, start, end in rows for i in reversed(range(count))]
+        data = torch.cat([torch.tensor(bounds).T.flatten(), *contexts]).to(device)  # one transfer
+        starts, ends, slots = data.split([len(bounds), len(bounds), edges[-1]])
+        return cls(slots, starts, ends, max(map(len, contexts)), rows)
+
+    @cached_property
+    def newest(self) -> Tensor:
+        """``[t]``, each token's own slot."""
+        return self.slots[self.ends - 1]
+
+    @cached_property
+    def stretches(self) -> list[tuple[slice, Tensor | None]]:
+        """The tokens of rows with few, and those of each other row with its slots."""
+        found, end = [], 0
+        for start, rows in groupby(self.rows, key=lambda row: row[1] if row[0] > _FEW else None):
+            counts, _, ends = zip(*rows, strict=True)
+            tokens = slice(end, end := end + sum(counts))
+            found.append((tokens, None if start is None else self.slots[start : ends[0]]))
+        return found
+
+
+def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """Write ``k, v [kv, t, d]`` to ``slots [t]`` of the pools ``keys, values [kv, slots, d]``."""
+    if _suits_kernels(k):
+        from rollout.kernels import ragged_cpu
+
+        ragged_cpu.store(keys, values, slots, k, v)
+    else:
+        keys[:, slots], values[:, slots] = k, v
 
 
 def ragged_attention(
     spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
-    """``q [b, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[b, h, d]``."""
+    """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
     if _suits_kernels(q):
-        from rollout.kernels.ragged_cpu import in_place_attention
+        from rollout.kernels import ragged_cpu, tiles
 
-        return in_place_attention(spec, q, keys, values, table)
+        if q.shape[2] >= (tile := tiles.native_tile() or tiles.PLAIN_TILE).rows:
+            return ragged_cpu.in_place_attention(spec, q, keys, values, table, tile)
     return gathered_attention(spec, q, keys, values, table)
 
 
 def gathered_attention(
     spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
-    """The plain twin of ``in_place_attention``."""
-    s = min(table.longest, spec.window or table.longest)
-    entries = table.ends[:, None] + torch.arange(-s, 0, device=q.device)  # [b, s]
-    mask = entries >= table.starts[:, None]
-    # Masked entries repeat a written slot: an unwritten one may hold NaN, and 0 * NaN is NaN.
-    slots = table.slots[entries.maximum(table.starts[:, None])]
-    rows = max(1, GATHERED_TOKENS // s)
+    """The plain twin of the kernels."""
     parts = []
-    for query, part, seen in zip(q.split(rows), slots.split(rows), mask.split(rows), strict=True):
-        k, v = keys[:, part].transpose(0, 1), values[:, part].transpose(0, 1)
-        parts.append(masked_attention(spec, query[:, :, None], k, v, seen[:, None])[:, :, 0])
+    for tokens, slots in table.stretches:
+        if slots is None:
+            parts += _one_by_one(spec, q[tokens], keys, values, table, tokens)
+        else:
+            k, v = keys.index_select(1, slots), values.index_select(1, slots)
+            parts.append(causal_attention(spec, q[tokens].transpose(0, 1), k, v))
     return torch.cat(parts)
 
 
-def prompt_attention(
-    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, slots: Tensor
-) -> Tensor:
-    """The last ``c`` of one row's positions, ``q [c, h, d]``, over its ``slots`` of the pools."""
-    if _suits_kernels(q):
-        from rollout.kernels import prompt_cpu, tiles
-
-        if (tile := tiles.native_tile()) and q.shape[2] >= tile.rows:
-            return prompt_cpu.in_place_attention(spec, q, keys, values, slots, tile)
-    return gathered_prompt_attention(spec, q, keys, values, slots)
-
-
-def gathered_prompt_attention(
-    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, slots: Tensor
-) -> Tensor:
-    """The plain twin of ``prompt_cpu.in_place_attention``."""
-    k, v = keys.index_select(1, slots), values.index_select(1, slots)
-    return causal_attention(spec, q.transpose(0, 1), k, v)
+def _one_by_one(
+    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable, tokens: slice
+) -> list[Tensor]:
+    s, starts = min(table.longest, spec.window or table.longest), table.starts[tokens, None]
+    entries = table.ends[tokens, None] + torch.arange(-s, 0, device=q.device)  # [t, s]
+    mask = entries >= starts
+    # Masked entries repeat a written slot: an unwritten one may hold NaN, and 0 * NaN is NaN.
+    slots = table.slots[entries.maximum(starts)]
+    rows, parts = max(1, GATHERED_TOKENS // s), []
+    for query, part, seen in zip(q.split(rows), slots.split(rows), mask.split(rows), strict=True):
+        k, v = keys[:, part].transpose(0, 1), values[:, part].transpose(0, 1)
+        parts.append(masked_attention(spec, query[:, :, None], k, v, seen[:, None])[:, :, 0])
+    return parts
 
 
-def _suits_kernels(q: Tensor) -> bool:
-    return HAS_NUMBA and q.is_cpu and q.dtype == torch.float32
+def _suits_kernels(x: Tensor) -> bool:
+    return HAS_NUMBA and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)

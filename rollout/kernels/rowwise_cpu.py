@@ -9,26 +9,46 @@ import numba
 import numpy as np
 import torch
 from numpy import float32 as f32
+from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.jit import OPTIONS, Array, exp, share_threads
 
+_SMALL = 2**14
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
-    out = x.new_empty(x.shape)
-    share_threads()
-    _rms_norm(_rows(x), _array(weight), f32(eps), _rows(out))
-    return out
+    out = np.empty(x.shape, f32)
+    _rms_norm(_rows(x), _array(weight), f32(eps), out.reshape(-1, len(weight)), _is_large(out))
+    return torch.from_numpy(out)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """``F.silu(gate) * up``, for equal shapes."""
-    out = gate.new_empty(gate.shape)
+    out = np.empty(gate.shape, f32)
+    _swiglu(_rows(gate), _rows(up), out.reshape(-1, out.shape[-1]), _is_large(out))
+    return torch.from_numpy(out)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` and ``[1, t, d]`` to ``[1, h, t, d]``."""
+    turns, rows = _rows(cos), _rows(x)
+    out = np.empty(rows.shape, f32)
+    _rotate(rows, turns, _rows(sin), out, _is_large(out))
+    return torch.from_numpy(out.reshape(1, len(rows), -1, turns.shape[1]).transpose(0, 2, 1, 3))
+
+
+def block_sums(
+    scores: Tensor, top: Tensor, temperature: float, block: int
+) -> tuple[Tensor, Tensor]:
+    """Of the weights ``exp((scores - top) / temperature)``: each block's, and each times its log."""
+    b, v = scores.shape
+    sums, moment = np.empty((b, -(-v // block)), f32), np.empty(b, f32)
     share_threads()
-    _swiglu(_rows(gate), _rows(up), _rows(out))
-    return out
+    _block_sums(_rows(scores), _rows(top), f32(temperature), block, sums, moment)
+    return torch.from_numpy(sums), torch.from_numpy(moment)
 
 
 class RMSNorm(torch.autograd.Function):
@@ -72,30 +92,92 @@ def _array(weight: Tensor) -> Array:
     return np.from_dlpack(weight.detach())
 
 
+def _is_large(out: Array) -> bool:
+    """Whether it repays waking the other threads."""
+    return out.size > _SMALL and share_threads() > 1
+
+
 def _rows(x: Tensor) -> Array:
     return x.numpy(force=True).reshape(-1, x.shape[-1])
 
 
-# The signatures make one compilation serve any strides, such as those of a fused product's parts.
-@numba.njit("void(f4[:, :], f4[:], f4, f4[:, ::1])", parallel=True, cache=True, **OPTIONS)
-def _rms_norm(x: Array, weight: Array, eps: f32, out: Array) -> None:
+@numba.njit(**OPTIONS)
+def _rms_norm_row(row: Array, scale: Array, eps: f32, out: Array) -> None:
+    total = f32(0)
+    for j in range(len(row)):
+        total += row[j] * row[j]
+    factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
+    for j in range(len(row)):
+        out[j] = row[j] * factor * scale[j]
+
+
+@numba.njit(**OPTIONS)
+def _swiglu_row(g: Array, u: Array, out: Array) -> None:
+    for j in range(len(g)):
+        small = exp(-abs(g[j]))
+        out[j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
+
+
+@numba.njit(**OPTIONS)
+def _rotate_row(row: Array, cos: Array, sin: Array, out: Array) -> None:
+    half = u64(len(cos) // 2)
+    for head in range(0, len(row), len(cos)):
+        x, y = row[head:], out[head:]
+        for j in range(half):
+            y[j] = x[j] * cos[j] - x[j + half] * sin[j]
+            y[j + half] = x[j + half] * cos[j + half] + x[j] * sin[j + half]
+
+
+def _kernel(arguments: str) -> Any:
+    """A signature makes one compilation serve any strides, such as a fused product's parts'."""
+    return numba.njit(f"void({arguments})", parallel=True, cache=True, **OPTIONS)
+
+
+@_kernel("f4[:, :], f4[:], f4, f4[:, ::1], b1")
+def _rms_norm(x: Array, weight: Array, eps: f32, out: Array, is_large: bool) -> None:
     scale = np.ascontiguousarray(weight)
-    for i in numba.prange(len(x)):
-        row, total = np.ascontiguousarray(x[i]), f32(0)
-        for j in range(len(row)):
-            total += row[j] * row[j]
-        factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
-        for j in range(len(row)):
-            out[i, j] = row[j] * factor * scale[j]
+    if is_large:
+        for i in numba.prange(len(x)):
+            _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
+    for i in range(0 if is_large else len(x)):
+        _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
 
 
-@numba.njit("void(f4[:, :], f4[:, :], f4[:, ::1])", parallel=True, cache=True, **OPTIONS)
-def _swiglu(gate: Array, up: Array, out: Array) -> None:
-    for i in numba.prange(len(gate)):
-        g, u = np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i])
-        for j in range(len(g)):
-            small = exp(-abs(g[j]))
-            out[i, j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
+@_kernel("f4[:, :], f4[:, :], f4[:, ::1], b1")
+def _swiglu(gate: Array, up: Array, out: Array, is_large: bool) -> None:
+    if is_large:
+        for i in numba.prange(len(gate)):
+            _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
+    for i in range(0 if is_large else len(gate)):
+        _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
+
+
+@_kernel("f4[:, :], f4[:, :], f4[:, :], f4[:, ::1], b1")
+def _rotate(x: Array, cos: Array, sin: Array, out: Array, is_large: bool) -> None:
+    c, s = np.ascontiguousarray(cos), np.ascontiguousarray(sin)
+    if is_large:
+        for i in numba.prange(len(x)):
+            _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
+    for i in range(0 if is_large else len(x)):
+        _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
+
+
+@_kernel("f4[:, :], f4[:, :], f4, i8, f4[:, ::1], f4[::1]")
+def _block_sums(
+    scores: Array, top: Array, temperature: f32, block: int, sums: Array, moment: Array
+) -> None:
+    for i in numba.prange(len(scores)):
+        row, highest, whole = np.ascontiguousarray(scores[i]), top[i, 0], 0.0
+        for index in range(sums.shape[1]):
+            part, total, own = row[index * block : (index + 1) * block], f32(0), f32(0)
+            for j in range(len(part)):
+                x = (part[j] - highest) / temperature
+                weight = f32(0) if x < f32(-87) else exp(x)  # a ruled-out token has none at all
+                total += weight
+                own += weight * (f32(0) if x < f32(-87) else x)
+            sums[i, index] = total
+            whole += own
+        moment[i] = whole
 
 
 @numba.njit(parallel=True, cache=True, **OPTIONS)

@@ -27,6 +27,7 @@ class Tile(NamedTuple):
 
 
 TILES = {"AVX2": Tile(8, 6, 2), "AVX512": Tile(16, 8, 3)}  # their sums fill the registers
+PLAIN_TILE = Tile(4, 4, 2)  # for any other processor
 
 
 def native_tile() -> Tile | None:

@@ -32,12 +32,14 @@ class Router:
 
     def __init__(self) -> None:
         self.layers_run: list[int] = []
+        self.specs: dict[int, AttentionSpec] = {}  # of the layers that have run
 
     def __call__(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """``q [1, h, t, d]`` and ``k, v [1, kv, t, d]`` give ``[1, t, h, d]``."""
         self.layers_run.append(spec.layer)
-        # Under autocast, rotary embeddings promote q and k to fp32.
-        q, k = q.to(v.dtype), k.to(v.dtype)
+        self.specs[spec.layer] = spec
+        if not q.dtype == k.dtype == v.dtype:  # under autocast, rotary embeddings promote q and k
+            q, k = q.to(v.dtype), k.to(v.dtype)
         # Indexing's backward pass would copy, and that of squeeze does not.
         return self.attend(spec, q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
 
@@ -94,7 +96,7 @@ class Adapter(ABC):
 
     def all_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """``[t, v]``, with none of the checks of ``logits``."""
-        self.router.attend, self.router.layers_run = attend, []
+        self.router.attend, self.router.layers_run, self.router.specs = attend, [], {}
         return self._run(tokens[None], positions[None])[0]
 
     def hidden(self, batch: Batch, attend: Attend) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -1,9 +1,13 @@
-"""Tuned forwards for norms and gated MLPs. An adapter says which of its types are such blocks."""
+"""Tuned forwards for norms, gated MLPs and attention. An adapter says which types are such."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rollout.kernels import HAS_NUMBA
+from rollout.models.base import Router
 from rollout.models.shadow import is_plain
 from rollout.models.tuning import Tuner
 
@@ -34,12 +38,48 @@ def tune_swiglu(
 
     kernel = SwiGLU.apply if tuner.training else swiglu
 
+    to_gate, to_up, to_output = map(_direct, (gate, up, down))
+
     def forward(x: Tensor) -> Tensor:
-        g, u = gate(x), up(x)
+        g, u = to_gate(x), to_up(x)
         fits = _suits_kernels(g) and _suits_kernels(u) and g.shape == u.shape
-        return down(kernel(g, u) if fits else silu(g) * u)
+        return to_output(kernel(g, u) if fits else silu(g) * u)
 
     tuner.replace(mlp, forward)
+
+
+def tune_attention(tuner: Tuner, attention: Any, router: Router) -> None:
+    """For transformers' attention as Llama has it, perhaps with a norm on each head of q and k.
+
+    Its first call is its own, which tells the router its scale and its window.
+    """
+    if tuner.training or not (
+        is_plain(attention) and all(map(_suits_kernels, attention.parameters()))
+    ):
+        return
+    from rollout.kernels.rowwise_cpu import rotate
+
+    to_q, to_k, to_v, to_output = (_direct(getattr(attention, f"{x}_proj")) for x in "qkvo")
+    norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+    layer, d, own = attention.layer_idx, attention.head_dim, type(attention).forward
+
+    def forward(hidden_states: Tensor, position_embeddings: Any, **others: Any) -> Any:
+        x, (cos, sin), spec = hidden_states, position_embeddings, router.specs.get(layer)
+        fits = _suits_kernels(x) and cos.dtype == x.dtype and cos.shape == (*x.shape[:2], d)
+        if spec is None or not fits or torch.is_autocast_enabled("cpu"):
+            return own(attention, x, position_embeddings=position_embeddings, **others)
+        q, k, v, heads = to_q(x), to_k(x), to_v(x), (*x.shape[:2], -1, d)
+        if norms:
+            q, k = (norm(y.view(heads)).flatten(2) for norm, y in zip(norms, (q, k), strict=True))
+        v = v.view(heads).transpose(1, 2)
+        return to_output(router(spec, rotate(q, cos, sin), rotate(k, cos, sin), v).flatten(2)), None
+
+    tuner.replace(attention, forward)
+
+
+def _direct(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Calls ``module``, without the search for hooks if it has none. It may be tuned later."""
+    return (lambda x: module.forward(x)) if is_plain(module) else module
 
 
 def _suits_kernels(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter
-from rollout.models.blocks import tune_rms_norm, tune_swiglu
+from rollout.models.blocks import tune_attention, tune_rms_norm, tune_swiglu
 from rollout.models.shadow import unwrap
 from rollout.models.stages import layers_of
 from rollout.models.tuning import has_plain_weight
@@ -32,6 +32,7 @@ _WITH_EXPERTS = ("mixtral", "qwen3_moe")
 # Each family has its own copy of these blocks.
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 _GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
+_ATTENTIONS = {f"{family}Attention" for family in _LIKE_LLAMA if family != "Olmo2"}
 _RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3", "Qwen3Moe")}
 
 
@@ -67,6 +68,8 @@ class TransformersAdapter(Adapter):
                     self.tuner.replace(module, forward)
             elif _is_a(module, _RMS_NORMS):
                 tune_rms_norm(self.tuner, module, module.weight, module.variance_epsilon)
+            elif _is_a(module, _ATTENTIONS):
+                tune_attention(self.tuner, module, self.router)
             elif _is_a(module, _GATED_MLPS) and _is_a(module.act_fn, {"SiLUActivation"}):
                 layers = module.gate_proj, module.up_proj, module.down_proj
                 tune_swiglu(self.tuner, module, module.act_fn, *layers)

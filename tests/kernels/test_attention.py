@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from rollout.kernels import prompt_cpu, ragged, tiles
+from rollout.kernels import ragged, ragged_cpu, tiles
 from rollout.kernels.attention import AttentionSpec, causal_attention
 
 SPECS = [
@@ -33,37 +33,67 @@ def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
     torch.testing.assert_close(out, torch.stack(expected[-queries:]), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.parametrize("kernel", [ragged.ragged_attention, ragged.gathered_attention])
-@pytest.mark.parametrize(("h", "kv"), [(6, 2), (2, 2)])
-def test_ragged_attention_reads_only_each_rows_slots(spec, kernel, h, kv, monkeypatch):
-    monkeypatch.setattr(ragged, "GATHERED_TOKENS", 80)
-    lengths = torch.tensor([1, 2, 3, 4, 5, 37])
-    slots = torch.randperm(100)[: lengths.sum()]
-    keys, values = torch.full((2, kv, 100, 8), torch.nan)
-    keys[:, slots], values[:, slots] = torch.randn(2, kv, len(slots), 8)
-    q, ends = torch.randn(len(lengths), h, 8), lengths.cumsum(0)
-    out = kernel(spec, q, keys, values, ragged.SlotTable(slots, ends - lengths, ends, 37))
-    for row, own in enumerate(slots.split(lengths.tolist())):
-        expected = by_definition(spec, q[row], keys[:, own], values[:, own])
-        torch.testing.assert_close(out[row], expected, atol=2e-5, rtol=0)
+def rows_in_a_pool(h, kv, dtype):
+    """Decoding rows, rows that share prefixes at two depths, a drafted row and two prompts."""
+    free = iter(torch.randperm(1200).tolist())
+
+    def new(count):
+        return [next(free) for _ in range(count)]
+
+    common, deeper = new(110), new(20)
+    rows = [(new(length), 1) for length in (1, 2, 3, 5, 37)]
+    rows += [(common + deeper * (i < 4) + new(i + 1), 1) for i in range(19)]
+    rows += [(common + new(9), 4), (new(9), 7), (common[:23] + new(310), 310), (common, 1)]
+    keys, values = torch.full((2, kv, 1200, 8), torch.nan, dtype=dtype)
+    used = sorted({slot for slots, _ in rows for slot in slots})
+    keys[:, used], values[:, used] = torch.randn(2, kv, len(used), 8, dtype=dtype)
+    contexts, counts = [torch.tensor(slots) for slots, _ in rows], [count for _, count in rows]
+    seen = [x[: len(x) - i] for x, n in zip(contexts, counts, strict=True) for i in range(n)[::-1]]
+    q = torch.randn(h, sum(counts), 8, dtype=dtype).transpose(0, 1)
+    return q, keys, values, ragged.SlotTable.of(contexts, counts, torch.device("cpu")), seen
 
 
-PROMPT_KERNELS = [
-    ragged.gathered_prompt_attention,
-    *(partial(prompt_cpu.in_place_attention, tile=tile) for tile in tiles.TILES.values()),
+KERNELS = [
+    ragged.gathered_attention,
+    *(
+        partial(ragged_cpu.in_place_attention, tile=x)
+        for x in (*tiles.TILES.values(), tiles.PLAIN_TILE)
+    ),
 ]
 
 
-@pytest.mark.parametrize("spec", [*SPECS, AttentionSpec(0, 0.3, window=150)])
-@pytest.mark.parametrize("kernel", PROMPT_KERNELS)
-@pytest.mark.parametrize(("h", "kv", "c", "s"), [(6, 2, 1, 1), (2, 2, 7, 9), (3, 1, 310, 333)])
-def test_prompt_attention_reads_only_the_rows_slots(spec, kernel, h, kv, c, s):
-    slots = torch.randperm(400)[:s]
-    keys, values = torch.full((2, kv, 400, 8), torch.nan)
-    keys[:, slots], values[:, slots] = torch.randn(2, kv, s, 8)
-    q = torch.randn(h, c, 8).transpose(0, 1)
-    seen = [slots[: s - c + i + 1] for i in range(c)]
+@pytest.mark.parametrize("spec", [*SPECS, AttentionSpec(0, 0.3, window=100)])
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("h", "kv"), [(6, 2), (2, 2), (17, 1)])
+def test_each_token_reads_only_its_own_slots(spec, kernel, h, kv, monkeypatch):
+    monkeypatch.setattr(ragged, "GATHERED_TOKENS", 800)
+    q, keys, values, table, seen = rows_in_a_pool(h, kv, torch.float32)
     expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
-    out = kernel(spec, q, keys, values, slots)
+    out = kernel(spec, q, keys, values, table)
     torch.testing.assert_close(out, torch.stack(expected), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_bf16_is_rounded_once(spec):
+    q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.bfloat16)
+    expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
+    out = ragged.ragged_attention(spec, q, keys, values, table)
+    assert out.dtype == torch.bfloat16
+    torch.testing.assert_close(out.float(), torch.stack(expected), atol=2e-5, rtol=2**-8)
+
+
+def test_a_nan_in_a_key_comes_through():
+    q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.float32)
+    keys[:, [seen[4][9], seen[5][9]]] = torch.nan
+    out = ragged.ragged_attention(SPECS[0], q, keys, values, table)
+    assert out[:4].isfinite().all()
+    assert out[4:24].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_store_writes_the_slots_and_no_others(dtype):
+    pools, new = torch.randn(2, 3, 20, 8, dtype=dtype), torch.randn(2, 5, 3, 16, dtype=dtype)
+    slots, expected = torch.tensor([7, 0, 19, 3, 4]), pools.clone()
+    expected[:, :, slots] = new = new[..., ::2].transpose(1, 2)
+    ragged.store(*pools, slots, *new)
+    assert torch.equal(pools, expected)

@@ -52,6 +52,15 @@ def test_the_in_place_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypa
         assert_is_linear(products, layers, rows)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("sizes", "k"), [([1], 3), ([101, 9, 48], 73), ([53], 2056)])
+def test_the_kernel_for_a_few_rows_is_linear_at_every_edge(dtype, sizes, k):
+    pytest.importorskip("numba")
+    layers = make_layers(sizes, k, bias=len(sizes) > 1, dtype=dtype)
+    for rows in (1, 2, 4):
+        assert_is_linear(linear.dot_products(layers), layers, rows)
+
+
 def test_the_in_place_kernel_keeps_nan_in_its_row_and_gives_the_same_bits_on_any_threads():
     pytest.importorskip("numba")
     from rollout.kernels.linear_cpu import in_place_product
@@ -85,6 +94,7 @@ def test_without_numba_the_engine_runs_on_packed_weights(library, name, monkeypa
     monkeypatch.setattr("rollout.kernels.linear.HAS_NUMBA", False)
     monkeypatch.setattr("rollout.models.blocks.HAS_NUMBA", False)
     monkeypatch.setattr("rollout.kernels.ragged.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.sampling.HAS_NUMBA", False)
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
     monkeypatch.setattr(linear, "packed_products", lambda *a: packed.append(len(a[1])) or pack(*a))
     model, prompts = tiny.wide_llama(library), tiny.prompts(9, 30)
@@ -112,5 +122,5 @@ def test_the_chosen_product_is_linear_at_any_row_count(name, monkeypatch):
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
     layers = make_layers([200, 72], 136, bias=True)
     products = linear.tuned_products(layers, pack=True)
-    for rows in (1, 2, 144, 145, 600):
+    for rows in (1, 4, 5, 144, 145, 600):
         assert_is_linear(products, layers, rows)

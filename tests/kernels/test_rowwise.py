@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("numba")
-from rollout.kernels.rowwise_cpu import RMSNorm, SwiGLU, rms_norm, swiglu
+from rollout.kernels.rowwise_cpu import RMSNorm, SwiGLU, rms_norm, rotate, swiglu
+from rollout.sampling import Distribution
 
 
 def inputs(shape):
@@ -34,6 +35,27 @@ def test_each_backward_kernel_equals_its_twins(shape):
         ):
             found, wanted = (torch.autograd.grad(z, leaves, grad) for z in (ours, twin))
             torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("t", "h", "d"), [(1, 1, 2), (7, 3, 10), (300, 9, 64)])
+def test_rotate_equals_its_twin(t, h, d):
+    cos, sin = torch.randn(2, 1, t, d)
+    for x in inputs((1, t, h * d)):
+        heads = x.unflatten(2, (h, d)).transpose(1, 2)
+        turned = torch.cat([-heads[..., d // 2 :], heads[..., : d // 2]], -1)
+        torch.testing.assert_close(rotate(x, cos, sin), heads * cos + turned * sin)
+
+
+@pytest.mark.parametrize("v", [3, 256, 1000])
+@pytest.mark.parametrize("temperature", [1e-30, 0.7, 1e30])
+def test_the_samplers_sums_equal_their_twins(v, temperature):
+    for scores in inputs((5, v)):
+        scores[1, 1:] = scores[2, : v // 2] = -torch.inf
+        distribution = Distribution(scores, temperature)
+        sums, moment = distribution.plain_sums()
+        torch.testing.assert_close(distribution.block_weights, sums, atol=1e-37, rtol=1e-5)
+        torch.testing.assert_close(distribution.moment, moment)
+        assert not distribution.block_weights[1, 1:].any()
 
 
 def test_extremes_and_nan_come_through():

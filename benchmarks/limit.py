@@ -1,0 +1,72 @@
+"""The least time that this machine needs for a workload's linear layers and cache reads."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from rollout.kernels import linear
+from rollout.models import adapt
+
+
+@dataclass(frozen=True)
+class Rates:
+    flops: float
+    bandwidth: float  # bytes a second
+
+
+def measure_rates(dtype: torch.dtype) -> Rates:
+    """The best of several tries, with whichever library is the fastest."""
+    x, layers = (
+        torch.randn(2048, 2048, dtype=dtype),
+        [linear.Layer(torch.randn(2048, 2048, dtype=dtype), None)],
+    )
+    products = [linear.unpacked_products(name, layers) for name in ("mkl", "onednn")]
+    products += [linear.packed_products("onednn", layers), linear.in_place_products(layers)]
+    large, row = torch.ones(2**16, 2**12), torch.ones(1, 2**12)  # 1 GB, far past any cache
+    reads = [large.sum, partial(torch.mv, large, row[0])]
+    if dots := linear.dot_products([linear.Layer(large, None)]):
+        reads.append(partial(dots, row))
+    return Rates(
+        flops=2 * 2048**3 / min(_least_time(partial(f, x)) for f in products if f),
+        bandwidth=large.nbytes / min(map(_least_time, reads)),
+    )
+
+
+def limit_seconds(
+    model: nn.Module, rates: Rates, prompts: Sequence[list[int]], lengths: Sequence[Sequence[int]]
+) -> float:
+    """``lengths`` are those of each prompt's completions. All rows start together."""
+    shadow = adapt(model)
+    in_layers = sum(weight.numel() for weight in shadow.layers.parameters() if weight.ndim > 1)
+    weights, size = in_layers + shadow.vocab_size * shadow.hidden_size, shadow.dtype.itemsize
+    token_bytes = 2 * len(shadow.layers) * shadow.kv_width * size
+    seconds = 2 * in_layers * _distinct_tokens(prompts) / rates.flops
+    for step in range(1, max(map(max, lengths))):  # the prefill gives a row's first token
+        rows = sum(length > step for own in lengths for length in own)
+        live = [prompt for prompt, own in zip(prompts, lengths, strict=True) if max(own) > step]
+        seconds += max(2 * weights * rows / rates.flops, weights * size / rates.bandwidth)
+        seconds += (_distinct_tokens(live) + rows * step) * token_bytes / rates.bandwidth
+    return seconds
+
+
+def _distinct_tokens(prompts: Sequence[list[int]]) -> int:
+    """A prefix that several share counts once."""
+    tree: dict[tuple[int, int], int] = {}
+    for prompt in prompts:
+        node = -1
+        for token in prompt:
+            node = tree.setdefault((node, token), len(tree))
+    return len(tree)
+
+
+def _least_time(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)

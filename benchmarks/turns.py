@@ -30,7 +30,7 @@ class Game:
         prompts = [row["prompt"] for row in workloads.read(data / "instructions.jsonl")[:ROWS]]
         self.chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         self.questions = [row["question"] for row in workloads.read(data / "gsm8k_test.jsonl")]
-        self.options = {"temperature": TEMPERATURE, "stop_strings": ["."]}
+        self.options: dict[str, Any] = {"temperature": TEMPERATURE, "stop_strings": ["."]}
 
     def reply(self, row: int, number: int) -> Chat | None:
         if number == TURNS - 1:

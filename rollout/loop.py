@@ -38,6 +38,8 @@ class Call:
         options: Options,
     ) -> None:
         self._started = time.perf_counter()
+        if tokenizer is not None and options.environment is not None:
+            tokenizer = tokenizer.private()
         self.tokenizer, self.options, self.stats = tokenizer, options, Stats()
         self.model = adapt(model)
         self.modes = Modes(model, self.model, engine)

@@ -67,10 +67,12 @@ def encode_negatives(
         raise kind(f"negative_prompts: {problem}") from error
 
 
-def encode_reply(reply: Any, last: int, tokenizer: Tokenizer | None, vocab_size: int) -> list[int]:
-    """An environment's reply to a turn whose ``last`` token was that. It may be empty."""
+def encode_reply(
+    reply: Any, turn: list[int], tokenizer: Tokenizer | None, vocab_size: int
+) -> list[int]:
+    """An environment's reply to the tokens of a ``turn``. It may be empty."""
     try:
-        return _in_vocabulary(0, _encode(0, reply, tokenizer, last), vocab_size)
+        return _in_vocabulary(0, _encode(0, reply, tokenizer, turn), vocab_size)
     except (PromptError, TypeError) as error:
         problem = str(error).removeprefix("prompt 0 ").partition(". A single prompt")[0]
         raise ValueError(f"the reply {problem}") from error
@@ -86,9 +88,9 @@ def _in_vocabulary(index: int, ids: list[int], vocab_size: int) -> list[int]:
 
 
 def _encode(
-    index: int, prompt: Any, tokenizer: Tokenizer | None, after: int | None = None
+    index: int, prompt: Any, tokenizer: Tokenizer | None, after: list[int] | None = None
 ) -> list[int]:
-    """A prompt, or a reply that comes ``after`` that token."""
+    """A prompt, or a reply that comes ``after`` those tokens."""
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):

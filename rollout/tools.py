@@ -34,7 +34,8 @@ def calculator(turn: Turn) -> str | None:
         value = _value(ast.parse(call[1].strip(), mode="eval").body)
     except (SyntaxError, ZeroDivisionError):
         return " = error"
-    return f" = {value}" if value.denominator == 1 else f" = {float(value):.6g}"
+    whole, millionths = divmod(round(abs(value) * 10**6), 10**6)
+    return f" = {'-' * (value < 0)}{whole}" + f".{millionths:06}".rstrip("0").rstrip(".")
 
 
 def _value(node: ast.expr) -> Fraction:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from rollout.errors import located
 from rollout.models.tokenizers import Tokenizer
 from rollout.options import Options
 from rollout.prompts import encode_reply
@@ -116,11 +117,12 @@ class Turns:
             question.dropped.cancel()
             row.error = f"no reply within environment_timeout ({options.environment_timeout:g} s)"
         elif question.error is not None:
-            row.error = f"{type(question.error).__name__}: {question.error}"
+            row.error = located(question.error)
         elif question.reply is not None:
             try:
                 given = [question.reply] if isinstance(question.reply, Mapping) else question.reply
-                reply = encode_reply(given, row.completion[-1], self._tokenizer, self._vocab_size)
+                turn = row.completion[row.turn_start :]
+                reply = encode_reply(given, turn, self._tokenizer, self._vocab_size)
             except (ValueError, TypeError) as error:
                 row.error = str(error)
         if reply is None:

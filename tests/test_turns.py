@@ -284,3 +284,48 @@ def test_dropping_a_stream_cancels_its_coroutines(llama):
 def test_bad_arguments_are_refused_by_name(llama, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         rollout.Engine(llama).stream(PROMPTS, max_new_tokens=3, **options)
+
+
+PLAIN = (
+    "{% for m in messages if m.role != 'tool' %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}bot:"
+)
+
+
+@pytest.mark.parametrize("stop", [".", "\n", "\n\n", "\n\nuser:"])
+def test_the_part_of_the_framing_that_the_policy_wrote_is_not_repeated(stop):
+    tokenizer, model = tiny.byte_tokenizer(), tiny.llama(vocab=tiny.BYTE_VOCAB)
+    tokenizer.chat_template = PLAIN
+    written = tokenizer.encode("hi" + stop, add_special_tokens=False)
+    out = scripted(
+        model,
+        lambda turn: [{"role": ["user", "tool"][turn.index], "content": "more"}],
+        written,
+        written,
+        tokenizer=tokenizer,
+        stop_strings=[stop],
+        stop_tokens=[],
+        max_new_tokens=24,
+    )
+    assert out.texts[0].startswith(f"hi{stop * (stop == '.')}\n\nuser: more\n\nbot:")
+    assert "the chat template leaves out the role 'tool'" in out.errors[1]
+
+
+def test_another_end_of_turn_closes_it_too():
+    tokenizer, model = tiny.byte_tokenizer(), tiny.llama(vocab=tiny.BYTE_VOCAB + 1)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|eom_id|>"]})
+    options = {"tokenizer": tokenizer, "stop_tokens": [tiny.BYTE_VOCAB], "max_new_tokens": 30}
+    out = scripted(model, lambda _: {"role": "tool", "content": "7"}, [tiny.BYTE_VOCAB], **options)
+    assert tokenizer.decode(out.completions[0]).startswith("<|eom_id|>tool: 7</s>assistant: ")
+
+
+def test_an_environment_may_use_the_tokenizer_meanwhile(monkeypatch):
+    tokenizer, model = tiny.byte_tokenizer(), tiny.llama(vocab=tiny.BYTE_VOCAB)
+
+    def environment(turn):
+        # What another thread's call with truncation=True leaves in force for a moment.
+        tokenizer.backend_tokenizer.enable_truncation(3)
+        monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda *_, **__: None)
+        return "abcdefgh"
+
+    out = scripted(model, environment, [STOP], tokenizer=tokenizer, max_new_tokens=10)
+    assert out.response_mask.tolist() == [[True, *[False] * 8, True]]

@@ -48,17 +48,22 @@ class Assembly:
         for dataset in self._datasets:
             dataset.fit_to([*rewards, environment] if environment else rewards)
 
-        model = loader.load("policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer))
+        model = loader.load(
+            "policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer), to_shard=True
+        )
         self.policy = policy.with_adapters(model, cfg.lora)
         self._engine = cfg.load_engine_options(loader)
-        self.examples, self.held_out = map(self._encode, self._datasets)
+        if ranks.count() == 1:  # else the policy is not on its device yet
+            self.examples, self.held_out = map(self._encode, self._datasets)
         reference = policy.reference_of(self.policy, cfg, loader)
         algorithm = make_algorithm(cfg, self.policy, loader)
-        loader.require_scalars_read(*self._needs())
         for each in algorithm.models.values():
             if cfg.enable_activation_checkpointing:
                 policy.checkpoint_activations(each)
-            policy.shard(each)
+            policy.shard(each, loader.device)
+        if ranks.count() > 1:
+            self.examples, self.held_out = map(self._encode, self._datasets)
+        loader.require_scalars_read(*self._needs())
 
         engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine))
 
@@ -107,7 +112,7 @@ class Assembly:
 def _try_optimizer(cfg: TrainConfig, device: torch.device) -> None:
     """On one small layer, so that a bad value does not wait for the models to load."""
     layer = nn.Linear(64, 64 * ranks.count(), bias=False, device=device)
-    updater = _updater(cfg, {"policy": policy.shard(layer)})
+    updater = _updater(cfg, {"policy": policy.shard(layer, device)})
     if ranks.count() == 1:
         return
     problem = f"optimizer: {cfg.optimizer[components.COMPONENT]} does not work on sharded weights"

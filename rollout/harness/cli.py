@@ -43,9 +43,11 @@ def run(
         message, status = "Interrupted.", getattr(interrupt, "status", 130)
         if config is not None and (config.folder / SAVED_NAME).exists():
             message += f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
-        if job:
+        if job and not getattr(interrupt, "together", False):
             job.fail(message, status)
-        _stop(message, status)
+        if job:
+            job.leave()
+        _stop(message * (not job or job.rank == 0), status)
     except (Exception, SystemExit) as error:
         if not job:
             raise
@@ -68,5 +70,6 @@ def _show(message: str) -> None:
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    _show(message)
+    if message:
+        _show(message)
     sys.exit(status)

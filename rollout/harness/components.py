@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
 
-from rollout.train.judging import located
+from rollout.errors import located
 
 COMPONENT = "_component_"
 Node = dict[str, Any]

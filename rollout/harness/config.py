@@ -73,11 +73,14 @@ class RunConfig:
 
     def require_same_on_all_ranks(self) -> None:
         """Each machine has its own command line. Only its paths may differ."""
-        leaves = _leaves(self.saved_form | {"resume_from_checkpoint": self.resume_from_checkpoint})
-        own = {key: x for key, x in leaves if "/" not in str(x) and key != "output_dir"}
-        for rank, other in enumerate(ranks.everyones(own)):
-            for key in (key for key in own if other.get(key, own[key]) != own[key]):
-                raise ValueError(f"{key} is {own[key]!r} here, {other[key]!r} on rank {rank}")
+        tree = self.saved_form | {"resume_from_checkpoint": self.resume_from_checkpoint}
+        tree = _map_text(tree, lambda x: "a path" if x.startswith(("/", "./", "../", "~")) else x)
+        first, *others = ranks.everyones(dict(_leaves(tree | {"output_dir": None})))
+        for rank, other in enumerate(others, 1):
+            for key in (key for key in first | other if first.get(key) != other.get(key)):
+                raise ValueError(
+                    f"{key} is {first.get(key)!r} on rank 0, and {other.get(key)!r} on rank {rank}"
+                )
 
     def require_as_saved(self, *, free: Sequence[str]) -> None:
         """Refuse to resume a run with other values than it began with, but for ``free`` keys."""

@@ -14,6 +14,8 @@ _KEY = "environment"
 
 def check(node: Node) -> None:
     if COMPONENT in node and _takes_turn(component := components.resolve(_KEY, node)):
+        if "turn" in node:
+            raise ValueError(f"{_KEY}.turn is what the policy wrote, and no config key")
         # The dataset may hold any of its arguments, and **columns would swallow a mistyped key.
         supplied = list(inspect.signature(component).parameters)
         components.check(_KEY, node, supplied=supplied, named_only=True)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -30,7 +31,7 @@ def process_count() -> int:
 
 
 class Job:
-    """``show`` prints the cause of a failure, on each machine's first rank and where it arose."""
+    """``show`` prints the cause of a failure, on each machine's first rank."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
         self.timeout, self._show = RANK_TIMEOUT, show
@@ -80,12 +81,12 @@ class Job:
 
     def fail(self, message: str, status: int = 1, *, may_be_an_echo: bool = False) -> NoReturn:
         """End every rank. An echo is the error that a collective gives when a peer is gone."""
-        cause = own = f"rank {self.rank}: {message}"
+        cause, silent = f"rank {self.rank}: {message}", list[int]()
         with suppress(RuntimeError):  # the store is gone
             if may_be_an_echo and (silent := self._silent()):
-                cause = own = f"rank {silent[0]} was killed, or its machine is lost"
+                cause = f"rank {silent[0]} was killed, or its machine is lost"
             cause = self._store.compare_set("failure", "", cause).decode()
-        self._end(cause, status, is_own=cause == own)
+        self._end(cause, status, shows=self.rank - self._local_rank in silent)
 
     def _silent(self) -> list[int]:
         others = [rank for rank in range(self.count) if rank != self.rank]
@@ -120,10 +121,16 @@ class Job:
                 self._show(f"error: the first machine has been silent for {self.timeout:g} s")
                 os._exit(1)
 
-    def _end(self, cause: str, status: int, *, is_own: bool = False) -> NoReturn:
+    def _end(self, cause: str, status: int, *, shows: bool = False) -> NoReturn:
         """No clean-up runs, as it could wait for a peer. What is on disk is whole at all times."""
         self._ending.acquire()
-        if self._local_rank == 0 or is_own:
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun's last lines quote it
+            details = {"py_callstack": ascii(cause)[1:-1], "timestamp": str(int(time.time()))}
+            with suppress(OSError):
+                Path(path).write_text(
+                    json.dumps({"message": {"message": "", "extraInfo": details}})
+                )
+        if self._local_rank == 0 or shows:
             self._show(f"{'error: ' * (status == 1)}{cause}")
         with suppress(RuntimeError):  # stay until all have read it, as the store may go with this
             self._own.add("told", 1)

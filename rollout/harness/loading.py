@@ -1,5 +1,6 @@
 """A config's models, on its device and in its dtype."""
 
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from torchtune import training
 from torchtune.modules import peft
 
-from rollout import hub
+from rollout import hub, ranks
 from rollout.harness import components
 from rollout.harness.components import COMPONENT, Node
 from rollout.models import adapt
@@ -65,8 +66,12 @@ class Loader:
         *,
         new_head: bool = False,
         stage: Stage | None = None,
+        to_shard: bool = False,
     ) -> nn.Module:
-        """With ``new_head``, the checkpoint may be a language model's, whose head is left out."""
+        """With ``new_head``, the checkpoint may be a language model's, whose head is left out.
+
+        On several ranks, a model ``to_shard`` stays on the CPU. FSDP2 moves it a layer at a time.
+        """
         with training.set_default_dtype(self.dtype):
             model = components.build(key, node) if stage is None else _build_stage(key, node, stage)
         if not isinstance(model, nn.Module):
@@ -88,7 +93,9 @@ class Loader:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(self.dtype)
-        model = model.to(self.device)
+        _require_same_weights(key, model, stage)
+        if not (to_shard and ranks.count() > 1):
+            model = model.to(self.device)
         if stage is not None:
             stage.drop_tables(model)
         return model
@@ -96,9 +103,16 @@ class Loader:
     def load_scalar(
         self, key: str, node: Node, checkpointer: Node | None, *, new_head: bool = False
     ) -> nn.Module:
-        """A value or reward model."""
+        """A reward model, or with ``new_head`` a value model."""
         checkpointer = without_output_dir(checkpointer)
-        model = self.load(key, node, checkpointer, f"the checkpointer of {key}", new_head=new_head)
+        model = self.load(
+            key,
+            node,
+            checkpointer,
+            f"the checkpointer of {key}",
+            new_head=new_head,
+            to_shard=new_head,
+        )
         try:
             shadow = adapt(model, scalar=True)
         except (ValueError, TypeError) as error:
@@ -134,6 +148,18 @@ def _build_stage(key: str, node: Node, stage: Stage) -> Any:
         return components.build(key, node)
     with init_empty_weights(include_buffers=False):  # its checkpointer brings the weights
         return components.build(key, node)
+
+
+def _require_same_weights(key: str, model: nn.Module, stage: Stage | None) -> None:
+    """FSDP2 keeps each rank's own slice, so a stale copy on one machine would be mixed in."""
+    if ranks.count() == 1:
+        return
+    flat = (x.detach().flatten() for x in model.parameters() if type(x) is nn.Parameter)
+    digest = sha256(repr([x[:: len(x) // 16 + 1].tolist() for x in flat]).encode()).digest()
+    digests = ranks.everyones(digest)
+    for rank, own in enumerate(digests):
+        if own != digests[first := rank % (stage.count if stage else 1)]:
+            raise ValueError(f"{key} has other weights on rank {rank} than on rank {first}")
 
 
 def _load_weights(model: nn.Module, weights: dict[str, Any], new_head: bool) -> None:

@@ -43,8 +43,10 @@ def reference_of(
         return None
     source = without_output_dir(cfg.ref_policy_checkpointer)
     if source is not None and _weights_of(source) != _weights_of(cfg.checkpointer):
-        model = loader.load("policy_model", cfg.policy_model, source, "ref_policy_checkpointer")
-        return partial(score, shard(model.requires_grad_(False)))
+        model = loader.load(
+            "policy_model", cfg.policy_model, source, "ref_policy_checkpointer", to_shard=True
+        )
+        return partial(score, shard(model.requires_grad_(False), loader.device))
     if switched_off := _adapter_switch(policy):
 
         def without_adapters(out: Rollouts) -> Tensor:
@@ -52,7 +54,7 @@ def reference_of(
                 return score(policy, out)
 
         return without_adapters
-    return partial(score, shard(copy.deepcopy(policy).requires_grad_(False)))
+    return partial(score, shard(copy.deepcopy(policy).requires_grad_(False), loader.device))
 
 
 def checkpoint_activations(model: Any) -> None:
@@ -64,11 +66,11 @@ def checkpoint_activations(model: Any) -> None:
         model.train()  # transformers checkpoints only then. Dropout stays off in score
 
 
-def shard(model: nn.Module) -> nn.Module:
+def shard(model: nn.Module, device: torch.device) -> nn.Module:
     """Spread ``model`` over the ranks, a layer at a time. Gradients are summed in fp32."""
     if ranks.count() == 1:
         return model
-    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks.count(),))
+    mesh = init_device_mesh(device.type, (ranks.count(),))
     layers = next((x for x in model.modules() if isinstance(x, nn.ModuleList)), ())
     for module in (*layers, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))

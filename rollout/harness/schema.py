@@ -139,6 +139,8 @@ class GenerationConfig(EngineRunConfig):
             self.options()
         if self.environment is not None:
             environments.check(self.environment)
+        elif self.max_turns or self.environment_timeout:
+            raise ValueError("max_turns and environment_timeout have no effect with no environment")
         self.check_dataset()
         super().check()
 

@@ -38,23 +38,41 @@ class Tokenizer(ABC):
             return ids[len(line) :]
         return self.encode(text)[len(self.start) :]
 
-    def encode_more_chat(self, messages: Sequence[Any], last: int) -> list[int]:
+    def encode_more_chat(self, messages: Sequence[Any], turn: list[int]) -> list[int]:
         """All that the template puts between two of the assistant's turns, around ``messages``.
 
-        That starts by closing the first turn, unless its ``last`` token has done so.
+        That starts by closing the first, as far as the policy's ``turn`` has not done so.
         """
-        question = {"role": "user", "content": "?"}
-        a, b = (
-            self.encode_chat([question, {"role": "assistant", "content": x}, *messages])[::-1]
-            for x in "AZ"
-        )
-        ids = _common_start(a, b)[::-1]
-        for at, token in enumerate(ids):  # some templates have a space before the closing token
-            if token == last:
-                return ids[at + 1 :]
+
+        def backwards(answer: str, replies: Sequence[Any]) -> list[int]:
+            start = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
+            return self.encode_chat([*start, *replies])[::-1]
+
+        whole = backwards("A", messages)
+        for index, message in enumerate(messages):
+            if isinstance(message, Mapping) and isinstance(message.get("content"), str):
+                other = {**message, "content": message["content"] + "Z"}
+                if backwards("A", [*messages[:index], other, *messages[index + 1 :]]) == whole:
+                    raise ValueError(f"the chat template leaves out the role {message['role']!r}")
+        ids = _common_start(whole, backwards("Z", messages))[::-1]
+        return ids[self._written(ids, turn) :]
+
+    def private(self) -> "Tokenizer":
+        """One that the user's threads cannot disturb."""
+        return self
+
+    def _written(self, framing: list[int], turn: list[int]) -> int:
+        """How much of ``framing`` stands at the end of ``turn``."""
+        for count in range(min(len(framing), len(turn)), 0, -1):
+            if framing[:count] == turn[-count:]:
+                return count
+        ends = {*self.end_ids, self.special.get("<|eom_id|>")}  # Llama 3 ends a tool call with it
+        for at, token in enumerate(framing):  # some templates have a space before their end
+            if token == turn[-1] or {token, turn[-1]} <= ends:
+                return at + 1
             if not self.decode([token]).isspace():
                 break
-        return ids
+        return 0
 
 
 def adapt_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -81,6 +99,9 @@ class TransformersTokenizer(Tokenizer):
 
     def ids(self) -> set[int]:
         return set(self.inner.get_vocab().values())
+
+    def private(self) -> Tokenizer:
+        return TransformersTokenizer(copy.deepcopy(self.inner))  # truncation is shared state
 
     def encode(self, text: str) -> list[int]:
         ids = self._plain(text)

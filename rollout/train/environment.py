@@ -26,7 +26,10 @@ class Environment(RowFunction):
         def reply(turn: Turn) -> Any:
             row = {**columns[turn.prompt_index], "prompt": prompts[turn.prompt_index]}
             wanted = {name: x for name, x in row.items() if self.takes_all or name in self.named}
-            return self.function(turn, **copy.deepcopy(wanted))  # it may write to them
+            wanted = copy.deepcopy(wanted)  # it may write to them
+            if self.named["turn"].kind is inspect.Parameter.KEYWORD_ONLY:
+                return self.function(turn=turn, **wanted)
+            return self.function(turn, **wanted)
 
         return reply
 
@@ -71,4 +74,6 @@ class Transcript:
                 messages += map(dict, reply)
             else:
                 messages.append({"role": "assistant" if is_sampled else "tool", "content": text})
+        stop_string = decode(out.completions[index])[len((out.texts or ())[index]) :]
+        messages[-1]["content"] = messages[-1]["content"].removesuffix(stop_string)
         return messages

@@ -2,13 +2,13 @@
 
 import copy
 import inspect
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
+from rollout.errors import located
 from rollout.options import as_python
 from rollout.result import Rollouts
 from rollout.train.data import Example
@@ -77,6 +77,8 @@ class RowFunction:
                 raise ValueError(f"{name!r} is an argument of its own, so rename that column")
             for name in self.columns:
                 is_optional = name in self.named and self.named[name].default is not _EMPTY
+                if name == CONVERSATIONS and name not in columns and not is_optional:
+                    raise ValueError(f"{name} needs an environment, or a column of that name")
                 if name not in columns and not is_optional:
                     raise ValueError(
                         f"there is no column {name!r}, and the config sets no such argument. The "
@@ -157,10 +159,3 @@ def judge(rewards: Sequence[Reward], samples: Sequence[Sample]) -> dict[str, lis
     ]
     named = {f"reward/{reward.name}": part for reward, part in zip(rewards, parts, strict=True)}
     return {"reward": totals, **named}
-
-
-def located(error: Exception) -> str:
-    """An exception of the user's own code, with the line that raised it."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
-    return f"{type(error).__name__}: {error}{where}"

@@ -1,12 +1,16 @@
 """The generate recipe on several ranks and stages."""
 
+import copy
 import json
+import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 
+from rollout import hub
 from tests import oracle, tiny
 from tests.ranks import launch
 
@@ -114,15 +118,24 @@ def test_what_cannot_run_is_refused_at_the_start(arguments, count, more, message
 
 
 def with_own_keys(arguments, keys):
-    import os
-
     launch.recipe("generate", [*arguments, keys[int(os.environ["RANK"])]])
 
 
-def test_ranks_that_were_given_different_values_are_refused(arguments):
-    ended = launch.Ranks(2, with_own_keys, arguments, ["dtype=fp32", "dtype=bf16"]).wait()
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("dtype=bf16", "dtype is 'fp32' on rank 0, and 'bf16' on rank 1"),
+        ("metric_logger.filename=a/b", "metric_logger.filename is None on rank 0"),
+        ("model.name=./other", "model has other weights on rank 1 than on rank 0"),
+    ],
+)
+def test_ranks_that_were_given_different_things_are_refused(deep, arguments, key, message):
+    shutil.copytree(deep[0], "other")
+    tiny.randomize(copy.deepcopy(deep[1]), seed=1).save_pretrained("other")
+    ended = launch.Ranks(2, with_own_keys, arguments, ["dtype=fp32", key]).wait()
     assert ended.statuses == [1, 1]
-    assert "dtype is" in ended.outputs[0]
+    assert message in ended.outputs[0]
+    assert message not in ended.outputs[1]
 
 
 @pytest.mark.parametrize(
@@ -148,10 +161,6 @@ def test_a_rank_that_fails_ends_the_others_with_its_cause(
 
 def failing_model(name):
     """On rank 1, its fifth forward fails."""
-    import os
-
-    from rollout import hub
-
     model, calls = hub.transformers_model(name), []
 
     def hook(*_):

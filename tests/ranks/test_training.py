@@ -132,7 +132,7 @@ def test_after_one_rank_fails_the_last_checkpoint_resumes(
     more = ["save_every_n_steps=2", "optimizer.eps=1e-4"]
     both = f"{STEADY[:-1]}, {{_component_: {__name__}.on_rank_one}}]"
     ended = start(2, train, "grpo", *more, both).wait()
-    assert ended.statuses[0] == status
+    assert ended.statuses == [status, -9 if trouble == "SIGKILL" else status]
     assert message in ended.outputs[0]
     assert last_checkpoint().name == f"step_{saved:06}"
     train("grpo", *more, both, "resume_from_checkpoint=true")

@@ -10,6 +10,7 @@ from rollout.recipes import generate
 import rollout
 from rollout.harness import cli
 from rollout.rewards import exact_answer
+from rollout.train.environment import Transcript
 from rollout.train.judging import Conversation
 from tests import oracle, tiny
 from tests.ranks import launch
@@ -88,6 +89,16 @@ def test_rewards_see_the_whole_conversation(train, tokenizer):
         assert talk[1]["content"] in tokenizer.decode(ids)
 
 
+def test_the_last_message_is_cut_before_its_stop_string_as_the_text_is(tokenizer):
+    transcript = Transcript(lambda turn: None if turn.number else "?")
+    script = tiny.script(tokenizer.encode("a]]?Paris]]", add_special_tokens=False))
+    options = {"stop_strings": ["]]"], "environment": transcript, "logits_processors": [script]}
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    out = rollout.generate(model, ["x"], tokenizer=tokenizer, max_new_tokens=20, **options)
+    (talk,) = transcript.conversations(out, tokenizer.decode)
+    assert [message["content"] for message in talk] == ["a]]", "?", "Paris"]
+
+
 def test_an_answer_counts_only_if_the_policy_gave_it():
     said = [("assistant", "calc[6*7]"), ("tool", "#### 42"), ("assistant", "So, yes.")]
     talk = Conversation({"role": role, "content": text} for role, text in said)
@@ -110,6 +121,8 @@ def test_two_ranks_leave_out_the_same_rows_as_one(train):
         ([*ECHO, "environment.fail_on=x"], "Did you mean environment.fails_on?"),
         (["environment=tests.recipes.toy.wanted"], "first argument is named turn"),
         ([*ECHO, "dataset.source=rollout://openings.txt"], "environment, there is no column"),
+        (["max_turns=2"], "no effect with no environment"),
+        ([*ECHO, "environment.turn=3"], "environment.turn is what the policy wrote"),
         ([*ECHO, "max_turns=0"], "max_turns must be at least 1"),
         (
             ["environment=tests.recipes.toy.broken", "max_generated_tokens=60"],

@@ -1,0 +1,10 @@
+"""Messages for what the user's own code raises."""
+
+import traceback
+
+
+def located(error: BaseException) -> str:
+    """The exception, with the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
+    return f"{type(error).__name__}: {error}{where}"

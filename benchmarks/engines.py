@@ -26,16 +26,20 @@ class Setup:
     device: str
     peer_batch: int  # the most rows that a peer runs at once
     scratch: Path
+    dtype: torch.dtype = torch.float32
 
 
-def ours(load: Callable[[str], torch.nn.Module], layout: str, setup: Setup) -> Run:
-    model = load(setup.model).to(setup.device)
+def ours(
+    load: Callable[[str], torch.nn.Module], layout: str, setup: Setup, compile: bool = False
+) -> Run:
+    model = _loaded(load, setup)
 
     def run(work: Workload) -> int:
         return rollout.generate(
             model,
             work.prompts,
             layout=layout,
+            compile=compile,
             max_batch_size=work.max_batch_size,
             max_cache_tokens=work.max_cache_tokens,
             max_new_tokens=work.new_tokens,
@@ -52,7 +56,7 @@ def torchtune(setup: Setup) -> Run:
     from torchtune.generation import generate
     from torchtune.modules import local_kv_cache
 
-    model = hub.torchtune_model(setup.model).to(setup.device)
+    model = _loaded(hub.torchtune_model, setup)
 
     def run(work: Workload) -> int:
         total = 0
@@ -62,7 +66,7 @@ def torchtune(setup: Setup) -> Run:
                 model,
                 batch_size=b,
                 device=tokens.device,
-                dtype=torch.float32,
+                dtype=setup.dtype,
                 decoder_max_seq_len=p + work.new_tokens,
             ):
                 out, logits = generate(
@@ -82,7 +86,7 @@ def torchtune(setup: Setup) -> Run:
 
 
 def transformers(use_cache: bool, setup: Setup) -> Run:
-    model: Any = hub.transformers_model(setup.model).to(setup.device)
+    model: Any = _loaded(hub.transformers_model, setup)
 
     def run(work: Workload) -> int:
         total = 0
@@ -160,6 +164,37 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
     return run
 
 
+def vllm(setup: Setup) -> Run:
+    from vllm import LLM, SamplingParams
+
+    name = str(setup.dtype).removeprefix("torch.")
+    engine = LLM(setup.model, dtype=name, skip_tokenizer_init=True, max_model_len=2048)
+
+    def run(work: Workload) -> int:
+        engine.reset_prefix_cache()  # new weights would have emptied it
+        sampling = SamplingParams(
+            n=work.n,
+            temperature=work.temperature,
+            max_tokens=work.new_tokens,
+            stop_token_ids=work.stops,
+            ignore_eos=True,
+            logprobs=0,
+            detokenize=False,
+        )
+        prompts = [{"prompt_token_ids": prompt} for prompt in work.prompts]
+        results = engine.generate(prompts, sampling, use_tqdm=False)
+        return sum(len(row.token_ids) for result in results for row in result.outputs)
+
+    return run
+
+
+def _loaded(load: Callable[[str], torch.nn.Module], setup: Setup) -> torch.nn.Module:
+    model = load(setup.model)
+    for weight in model.parameters():  # and not the rotary tables
+        weight.data = weight.data.to(setup.dtype)
+    return model.to(setup.device)
+
+
 def _batches(work: Workload, setup: Setup) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Left-padded batches of similar lengths, their masks, and a pad id that no prompt holds."""
     rows = sorted(work.rows, key=len)
@@ -194,4 +229,8 @@ CACHE_CHECK: dict[str, Callable[[Setup], Run]] = {
     "rollout-padded": partial(ours, hub.transformers_model, "padded"),
     "no-cache": partial(transformers, False),
 }
-ENGINES = OURS | PEERS | CACHE_CHECK
+OURS_ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
+    f"rollout-{layout}-graphs": partial(ours, hub.transformers_model, layout, compile=True)
+    for layout in ("padded", "packed")
+}
+ENGINES = OURS | PEERS | CACHE_CHECK | OURS_ON_A_GPU | {"vllm": vllm}

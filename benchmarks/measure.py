@@ -41,7 +41,7 @@ def measure(name: str, work: Workload, engine: str, setup: Setup) -> Measurement
     torch.manual_seed(0)
     run = ENGINES[engine](setup)
     peak_mb = _watch_memory(setup.device)  # before the warm-up, whose lazy imports count too
-    run(work.warm_up())
+    run(work if setup.device == "cuda" else work.warm_up())  # a GPU compiles for some shapes
     start = time.perf_counter()
     tokens = run(work)  # a Python int, so the device has finished
     return Measurement(name, engine, tokens, time.perf_counter() - start, peak_mb())

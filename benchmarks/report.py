@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
-from benchmarks.engines import OURS, PEERS
 from benchmarks.measure import Measurement
 
 Grid = dict[str, dict[str, Measurement]]  # by workload, then by engine
@@ -34,6 +33,10 @@ def _machine(device: str) -> str:
     return f"{name} ({vectors}), {threads} threads, torch {torch.__version__}"
 
 
+def _is_ours(engine: str) -> bool:
+    return engine.startswith("rollout")
+
+
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
@@ -52,8 +55,8 @@ def _measurements(results: Sequence[Measurement]) -> str:
 def _ratios(grid: Grid) -> str:
     lines = []
     for name, row in grid.items():
-        peers = [row[engine] for engine in PEERS if engine in row]
-        for ours in (row[engine] for engine in OURS if engine in row and peers):
+        peers = [row[engine] for engine in row if not _is_ours(engine)]
+        for ours in (row[engine] for engine in row if _is_ours(engine) and peers):
             best = max(peers, key=lambda peer: peer.rate)
             tune, hf = row.get("torchtune"), row.get("transformers")
             speed = f"{ours.rate / tune.rate:.2f}" if tune else ""
@@ -89,12 +92,12 @@ def _checks(grid: Grid) -> list[str]:
 def _chart(grid: Grid, path: Path, machine: str) -> None:
     from matplotlib.figure import Figure
 
-    engines = [engine for engine in OURS | PEERS if any(engine in row for row in grid.values())]
+    engines = list(dict.fromkeys(engine for row in grid.values() for engine in row))
     figure = Figure(figsize=(2 + 2.1 * len(grid), 3.0), layout="constrained")
     panels = figure.subplots(1, len(grid), sharey=True, squeeze=False)[0]
     for axes, (name, row) in zip(panels, grid.items(), strict=True):
         rates = [row[engine].rate if engine in row else 0 for engine in engines]
-        colours = ["#1f6feb" if engine in OURS else "#9aa4af" for engine in engines]
+        colours = ["#1f6feb" if _is_ours(engine) else "#9aa4af" for engine in engines]
         bars = axes.barh(engines, rates, color=colours)
         axes.bar_label(bars, [f"{rate:.0f}" if rate else "not run" for rate in rates], padding=2)
         axes.set(title=name, xticks=[], xlim=(0, 1.25 * max(rates)))

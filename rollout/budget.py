@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from rollout.models.base import Adapter
@@ -41,5 +40,7 @@ def plan_budget(model: Adapter, options: EngineOptions, halves: int = 1) -> Budg
 def total_memory(device: torch.device) -> int:
     """The processes that torchrun starts on one machine share its CPU's."""
     if device.type == "cpu":
+        import psutil  # a GPU does without it
+
         return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return torch.accelerator.get_memory_info(device)[1]

@@ -5,12 +5,13 @@ This is the one place that uses the private names of torch's compiler.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 
-from rollout.cache.padded import LaneStep, PaddedCache
+from rollout.cache.padded import LaneStep
 from rollout.kernels.graphs import Graph
 from rollout.models.base import Adapter, Batch
 
@@ -29,12 +30,14 @@ class CompiledDecode:
         model.prepare_to_compile()
         self.model = model
 
-    def logits(self, batch: Batch, cache: PaddedCache) -> Tensor:
+    def logits(self, batch: Batch, cache: Any) -> Tensor:
         """Of the tokens that ``batch`` keeps. The cache has prepared it as a decode step."""
-        assert cache.step is not None
-        if (shape := tuple(cache.step.inputs.shape)) not in cache.graphs:
-            _mark_dynamic(cache.step)
-            run = partial(self._run, cache.step, _cur_sdpa_kernel_backends(with_priority=True))
+        if (shape := tuple((step := cache.step).inputs.shape)) not in cache.graphs:
+            if isinstance(step, LaneStep):
+                _mark_dynamic(step)
+                run = partial(self._run, step, _cur_sdpa_kernel_backends(with_priority=True))
+            else:  # the packed layout's is recorded as it is, around its own kernel
+                run = partial(self.model.all_logits, step.inputs[0], step.positions, step.attend)
             cache.graphs[shape] = _record(run, self.model.device, list(cache.graphs.values()))
         return cache.graphs[shape]()[batch.keep]  # a copy, so the next replay cannot change it
 

@@ -30,7 +30,8 @@ class Engine:
         max_batch_size: The most sequences held at once. It may be below ``n``.
         max_cache_tokens: The most cached tokens held at once. Both limits default to what the
             device's total memory and the model's size allow.
-        compile: Compile the decode step, in the padded layout. A GPU replays it as a CUDA graph.
+        compile: Compile the decode step, which a GPU replays as a CUDA graph. With
+            ``layout="packed"``, it needs CUDA and attends with a Triton kernel.
         draft: For speculation: a smaller model with the same vocabulary, or ``"lookup"`` to draft
             from a row's own text and its prompt's other samples. It never changes the result.
         draft_tokens: The most tokens drafted for a row in one step.

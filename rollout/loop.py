@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rollout.budget import Budget, plan_budget
+from rollout.kernels import to_device
 from rollout.models import adapt
 from rollout.models.tokenizers import Tokenizer
 from rollout.modes import Modes
@@ -144,4 +145,5 @@ class Call:
 def _gather(logits: Tensor, picks: Sequence[Pick]) -> list[Tensor]:
     """``[b, v]`` for each half. In plain decoding that is ``logits`` itself."""
     halves = map(list, zip(*(pick.sources for pick in picks), strict=True))
-    return [logits if x == list(range(len(logits))) else logits[x] for x in halves]
+    whole = list(range(len(logits)))
+    return [logits if x == whole else logits[to_device(x, logits.device)] for x in halves]

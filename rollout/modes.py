@@ -1,7 +1,9 @@
 """What ``Engine``'s arguments plug into the loop: a cache layout, a forward and a drafter."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,7 @@ class Modes:
             is_packed = shadow.device.type == "cpu" and not options.compile
             self.layout = "packed" if is_packed else "padded"
         require_masked_kernel(shadow.device, shadow.dtype)
+        require_compilable(options, shadow.device)
         self.compiled = CompiledDecode(adapt(model)) if options.compile else None
         draft = options.draft
         self.draft = _adapt_draft(draft, shadow) if isinstance(draft, nn.Module) else None
@@ -63,10 +66,15 @@ class Modes:
             cache = PaddedCache(
                 budget.cache_tokens, shadow.device, buckets=drafts, compiled=compiled is not None
             )
+        elif compiled is not None:
+            from rollout.cache.resident import ResidentCache
+
+            sequences = min(budget.rows, len(request)) * (1 + (request.negatives is not None))
+            cache = ResidentCache(capacity, shadow.device, sequences, request.most_room())
         stack.callback(cache.close)
 
         def forward(batch: Batch) -> Tensor:
-            if compiled is not None and isinstance(cache, PaddedCache) and cache.step is not None:
+            if compiled is not None and getattr(cache, "step", None) is not None:
                 return compiled.logits(batch, cache)
             return shadow.logits(batch, cache.attend)
 
@@ -79,6 +87,12 @@ class Modes:
         if drafter is not None:
             stack.callback(drafter.close)
         return cache, forward, drafter
+
+
+def require_compilable(options: EngineOptions, device: torch.device) -> None:
+    has_triton = find_spec("triton") and (device.type == "cuda" or os.getenv("TRITON_INTERPRET"))
+    if options.compile and options.layout == "packed" and not has_triton:
+        raise ValueError('compile needs CUDA and Triton for layout="packed". Use "padded" here.')
 
 
 def _adapt_draft(draft: nn.Module, policy: Adapter) -> Adapter:

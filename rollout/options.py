@@ -35,8 +35,6 @@ class EngineOptions:
             self.max_cache_tokens = integer("max_cache_tokens", self.max_cache_tokens, 1)
         if not isinstance(self.compile, bool):
             raise TypeError(f"compile must be True or False, not {self.compile!r}")
-        if self.compile and self.layout == "packed":
-            raise ValueError('compile needs the fixed shapes of layout="padded", not "packed"')
         if isinstance(self.draft, str) and self.draft != "lookup":
             raise ValueError(f'draft must be a model or "lookup", not {self.draft!r}')
         if not isinstance(self.draft, nn.Module | str | None):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.kernels import HAS_NUMBA
+from rollout.kernels import HAS_NUMBA, to_device
 from rollout.noise import gumbel
 from rollout.options import Options
 from rollout.row import Row
@@ -155,7 +155,7 @@ class Sampler:
         if self.options.temperature:
             sampled = self._filter(scores) if scores is not logits or self.filters else policy
             counters = [(row.noise_key, len(row.completion)) for row in rows]
-            tokens = sampled.sample(*torch.tensor(counters, device=logits.device).unbind(1))
+            tokens = sampled.sample(*to_device(counters, logits.device).unbind(1))
             sampling_logprobs = sampled.logprob(tokens)
         else:
             best, tokens = scores.max(-1)
@@ -183,10 +183,9 @@ class Sampler:
                 )
         if processors:  # what the last one returned may be a tensor that it keeps
             scores = scores.to(torch.float32, copy=True)
-        scores[:, self.banned] = -torch.inf
-        early_rows = torch.tensor(early, dtype=torch.long, device=scores.device)
-        scores[early_rows[:, None], self.stop_tokens] = -torch.inf
-        return scores
+        places = to_device(early, scores.device)[:, None], self.stop_tokens
+        scores.index_put_(places, scores.new_full((), -torch.inf))
+        return scores.index_fill_(1, self.banned, -torch.inf)
 
     def _filter(self, scores: Tensor) -> Distribution:
         scores = scores.float()

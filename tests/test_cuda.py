@@ -1,5 +1,7 @@
 """These need a GPU, and no library but torch and transformers."""
 
+import warnings
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -80,6 +82,41 @@ def test_a_compiled_step_runs_under_the_callers_kernel(backend):
     with sdpa_kernel(backend):
         out = rollout.generate(model, PROMPTS, compile=True, **OPTIONS)
     oracle.assert_matches(model, PROMPTS, out)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("case", range(4))
+def test_the_triton_kernel_equals_its_twin(case, dtype):
+    from tests.kernels.interpreted import KERNEL_CASES, assert_kernel_equals_its_twin
+
+    assert_kernel_equals_its_twin(*KERNEL_CASES[case][:-1], dtype, "cuda")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "mixtral"])
+def test_the_packed_layouts_graphs_match_the_oracle(model_type):
+    model = tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})).cuda()
+    expected = rollout.generate(model, PROMPTS, **OPTIONS).completions
+    for more in ({}, {"max_batch_size": 5}, {"draft": nearly(model)}):
+        out = rollout.generate(model, PROMPTS, layout="packed", compile=True, **more, **OPTIONS)
+        assert out.completions == expected
+        oracle.assert_matches(model, PROMPTS, out)
+
+
+def test_a_packed_step_waits_for_the_device_once():
+    engine = rollout.Engine(tiny.llama().cuda(), layout="packed", compile=True)
+    stream = engine.stream(
+        PROMPTS[:1], max_new_tokens=20, min_new_tokens=20, stop_tokens=[1], top_p=0.9
+    )
+    for _ in range(3):  # the graph is recorded
+        next(stream)
+    with warnings.catch_warnings(record=True) as syncs:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            steps = len(list(stream))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(x.message) for x in syncs) == steps
 
 
 def test_the_noise_is_the_cpus():

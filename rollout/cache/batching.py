@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from rollout.kernels import to_device
 from rollout.models.base import Batch
 from rollout.row import Span
 
@@ -14,5 +15,5 @@ def flatten(spans: Sequence[Span], device: torch.device) -> Batch:
     positions = [position for span in spans for position in range(span.start, span.end)]
     ends = accumulate(map(len, spans))
     keep = [i for span, end in zip(spans, ends, strict=True) for i in range(end - span.keep, end)]
-    data = torch.tensor(tokens + positions + keep, device=device)  # one transfer
+    data = to_device(tokens + positions + keep, device)  # one transfer
     return Batch(*data.split([len(tokens), len(positions), len(keep)]))

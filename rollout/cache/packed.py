@@ -23,8 +23,8 @@ class PackedCache:
 
     lockstep = False
 
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, capacity: int, device: torch.device, *, spare_slots: int = 0) -> None:
+        self.device, self._size = device, capacity + spare_slots
         self.pool = SlotPool(capacity)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self._rows: dict[Row, tuple[Reservation, Tensor]] = {}
@@ -51,17 +51,24 @@ class PackedCache:
         return sequences
 
     def prepare(self, spans: Sequence[Span]) -> Batch:
-        contexts = [self._rows[span.row][1][: span.end] for span in spans]
+        contexts = [self.slots(span.row)[: span.end] for span in spans]
         self._table = SlotTable.of(contexts, list(map(len, spans)), self.device)
         return flatten(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if spec.layer not in self.layers:
-            shape = (len(k), self.pool.capacity, k.shape[2])
-            self.layers[spec.layer] = k.new_empty(shape), v.new_empty(shape)
-        keys, values = self.layers[spec.layer]
+        keys, values = self.pools(spec, k, v)
         store(keys, values, self._table.newest, k, v)
         return ragged_attention(spec, q.transpose(0, 1), keys, values, self._table)
+
+    def slots(self, row: Row) -> Tensor:
+        """On the host, one for each position that the row can reach."""
+        return self._rows[row][1]
+
+    def pools(self, spec: AttentionSpec, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if spec.layer not in self.layers:
+            shape = (len(k), self._size, k.shape[2])
+            self.layers[spec.layer] = k.new_empty(shape), v.new_empty(shape)
+        return self.layers[spec.layer]
 
     def close(self) -> None:
         self.layers.clear()

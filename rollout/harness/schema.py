@@ -14,6 +14,7 @@ from rollout.harness.config import RunConfig
 from rollout.harness.dataset import DatasetConfig, Prompt, PromptSet, as_chat
 from rollout.kernels.attention import require_masked_kernel
 from rollout.models.tokenizers import Tokenizer
+from rollout.modes import require_compilable
 from rollout.options import EngineOptions, Options
 from rollout.prompts import PromptError
 
@@ -68,7 +69,7 @@ class EngineRunConfig(RunConfig):
             )
         device, dtype = loading.choose_device(self.device), loading.choose_dtype(self.dtype)
         with self.context(), in_config_terms():
-            self.engine_options()
+            require_compilable(self.engine_options(), device)
             require_masked_kernel(device, dtype)
         if isinstance(self.engine.draft, dict):
             checkpointer = self.engine.draft_checkpointer

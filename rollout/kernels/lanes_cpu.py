@@ -1,10 +1,11 @@
 """Attention for a block of queries that see the same keys: a prompt's, or rows' with one prefix.
 
 Each lane of a vector is one query: a token, and a head of its group. So the keys are read once for
-all of them, and the softmax runs down the keys with no work across lanes. ``ragged_cpu`` compiles
-this in, so delete ``__pycache__`` after changing it.
+all of them, and the softmax runs down the keys with no work across lanes.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
@@ -16,9 +17,9 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 
 from rollout.kernels.jit import OPTIONS, exp, widen
-from rollout.kernels.tiles import Tile, address, at, i64, tile_code
+from rollout.kernels.tiles import Tile, address, aligned, at, i64, tile_code
 
-CHUNK = 96  # keys whose scores and values stay in the L1 cache. Every tile's rows divide it
+_CHUNK = 96  # keys whose scores and values stay in the L1 cache. Every tile's rows divide it
 HIDDEN = f32(-1e30)
 
 
@@ -50,63 +51,78 @@ def _tile(  # type: ignore[no-untyped-def]
     return types.void(lanes, rows, vectors, down_keys, *[types.int64] * 5), generate
 
 
-@numba.njit(inline="always", **OPTIONS)
-def attend_together(  # type: ignore[no-untyped-def]
-    lanes,
-    rows,
-    vectors,
-    d,
-    k,
-    v,
-    slots,
-    positions,
-    softcap,
-    window,
-    queries,
-    room,
-    top,
-    sums,
-    total,
-):
-    """``queries [d, span]`` at ``positions [span]``, over ``slots`` of ``k, v [slots, d]``.
+@cache
+def kernel_for(lanes: int, rows: int, vectors: int) -> Callable[..., None]:
+    """Each of ``blocks`` has a first token, its tokens, and the slots that they read together.
 
-    It leaves each lane's ``top`` score, the ``sums`` of its weights, and its ``total [d, span]``.
+    The kernel sets those tokens' ``out [t, h, d]``, ``tops [t, h]`` and ``masses [t, h]``: the
+    attention over those slots, its highest score, and the sum of the weights below that.
     """
     span = lanes * vectors
-    scores, part, higher, fade, wide, offsets = room
-    top[:span], sums[:span], total[: d * span] = HIDDEN, 0, 0
-    first, last = positions.min(), positions.max()
-    for j0 in range(max(first - window + 1, 0), len(slots), CHUNK):
-        own = slots[j0 : j0 + CHUNK]
-        pool = _locate(k, own, d, wide, offsets)
-        for j in range(0, len(own), rows):
-            where, target = address(offsets, j), address(scores, j * span)
-            _tile(lanes, rows, vectors, 0, pool, where, address(queries, 0), d, target)
-        if softcap:
-            for j in range(len(own) * span):
-                scores[j] = np.tanh(scores[j] / softcap) * softcap
-        for j in range(len(own)):
-            if j0 + j > first or j0 + j <= last - window:
-                for i in range(span):
-                    if not 0 <= positions[i] - j0 - j < window:
-                        scores[u64(j * span + i)] = HIDDEN
-        _weigh(scores, len(own), span, top, higher, fade, sums)
-        pool, where = _locate(v, own, d, wide, offsets), address(offsets, 0)
-        for f in range(0, d, rows):
-            f = min(f, d - rows)  # the last tile overlaps the one before it
-            weights, target = address(scores, 0), address(part, f * span)
-            _tile(lanes, rows, vectors, 1, pool + 4 * f, where, weights, len(own), target)
-        for f in range(d):
-            for i in range(span):
-                place = u64(f * span + i)
-                total[place] = total[place] * fade[i] + part[place]
+
+    @numba.njit(parallel=True, cache=True, **OPTIONS)
+    def kernel(  # type: ignore[no-untyped-def]
+        q, keys, values, slots, starts, ends, blocks, out, tops, masses, scale, softcap, window,
+        workers,
+    ):  # fmt: skip
+        group, d = q.shape[1] // len(keys), q.shape[2]
+        for worker in numba.prange(workers):
+            queries, part, total = aligned(d * span), aligned(d * span), aligned(d * span)
+            scores, wide, sums = aligned(_CHUNK * span), aligned(_CHUNK * d), aligned(span)
+            top, higher, fade = aligned(span), aligned(span), aligned(span)
+            positions, offsets = np.empty(span, np.int32), np.empty(_CHUNK, np.int64)
+            # Head by head, so that keys which several blocks read stay in the processor's cache.
+            for task in range(np.int64(worker), len(keys) * len(blocks), workers):
+                head, block = divmod(task, len(blocks))
+                first, size, start, shared = blocks[block]
+                earliest, latest = len(slots), 0
+                for i in range(span):  # spare lanes repeat the last query
+                    token, g = divmod(min(i, size * group - 1), group)
+                    position = ends[first + token] - starts[first + token] - 1
+                    earliest, latest = min(earliest, position), max(latest, position)
+                    positions[i], top[i], sums[i] = position, HIDDEN, 0
+                    query = q[first + token, head * group + g]
+                    for f in range(d):
+                        queries[u64(f * span + i)] = query[u64(f)] * scale
+                        total[u64(f * span + i)] = 0
+                for j0 in range(max(earliest - window + 1, 0), shared, _CHUNK):
+                    own = slots[start + j0 : start + min(j0 + _CHUNK, shared)]
+                    pool, count = _locate(keys[head], own, d, wide, offsets), len(own)
+                    for j in range(0, count, rows):
+                        where, target = address(offsets, j), address(scores, j * span)
+                        _tile(lanes, rows, vectors, 0, pool, where, address(queries, 0), d, target)
+                    for j in range(count * span if softcap else 0):
+                        scores[j] = np.tanh(scores[j] / softcap) * softcap
+                    for j in range(count):
+                        if j0 + j > earliest or j0 + j <= latest - window:
+                            for i in range(span):
+                                if not 0 <= positions[i] - j0 - j < window:
+                                    scores[u64(j * span + i)] = HIDDEN
+                    _weigh(scores, count, span, top, higher, fade, sums)
+                    pool, where = _locate(values[head], own, d, wide, offsets), address(offsets, 0)
+                    for f in range(0, d, rows):
+                        f = min(f, d - rows)  # the last tile overlaps the one before it
+                        weights, target = address(scores, 0), address(part, f * span)
+                        _tile(lanes, rows, vectors, 1, pool + 4 * f, where, weights, count, target)
+                    for f in range(d):
+                        for i in range(span):
+                            place = u64(f * span + i)
+                            total[place] = total[place] * fade[i] + part[place]
+                for i in range(size * group):
+                    token, g = first + i // group, head * group + i % group
+                    tops[token, g], masses[token, g] = top[i], sums[i]
+                    result, share = out[token, g], f32(1) / sums[i] if sums[i] else f32(0)
+                    for f in range(d):
+                        result[u64(f)] = total[u64(f * span + i)] * share
+
+    return kernel
 
 
 @numba.njit(**OPTIONS)
 def _locate(pool, slots, d, wide, offsets):  # type: ignore[no-untyped-def]
     """The address that ``offsets`` then count from: the pool's, or that of its bf16, widened."""
     is_narrow = pool.itemsize == 2
-    for j in range(CHUNK):  # the last tile's spare rows repeat the last key
+    for j in range(_CHUNK):  # the last tile's spare rows repeat the last key
         key = min(j, len(slots) - 1)
         offsets[j] = (key if is_narrow else slots[key]) * d
     for j in range(len(slots) * is_narrow):

@@ -33,7 +33,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` and ``[1, t, d]`` to ``[1, h, t, d]``."""
+    """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
     turns, rows = _rows(cos), _rows(x)
     out = np.empty(rows.shape, f32)
     _rotate(rows, turns, _rows(sin), out, _is_large(out))
@@ -43,7 +43,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def block_sums(
     scores: Tensor, top: Tensor, temperature: float, block: int
 ) -> tuple[Tensor, Tensor]:
-    """Of the weights ``exp((scores - top) / temperature)``: each block's, and each times its log."""
+    """Of the weights ``exp((scores - top) / temperature)``: by block, and each times its log."""
     b, v = scores.shape
     sums, moment = np.empty((b, -(-v // block)), f32), np.empty(b, f32)
     share_threads()

@@ -1,0 +1,102 @@
+"""The CUDA tests, then the generation benchmark beside transformers and, if installed, vLLM.
+
+It needs torch, transformers and pytest, and no data or network.
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from benchmarks import report
+from benchmarks.engines import Setup
+from benchmarks.measure import in_new_process, measure
+from benchmarks.workloads import Workload
+from rollout import hub
+
+LLAMA_3_2_1B = {
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
+    "tie_word_embeddings": True,
+}
+
+
+def synthetic(vocab: int, new_tokens: int) -> dict[str, Workload]:
+    """Random ids in the shapes of the CPU's workloads. Random weights have no use for a stop."""
+    rng = random.Random(0)
+
+    def ids(length: int) -> list[int]:
+        return [rng.randrange(vocab) for _ in range(length)]
+
+    ragged = [ids(min(39 + int(rng.expovariate(1 / 50)), 314)) for _ in range(64)]
+    shared = ids(246)
+    return {
+        "uniform": Workload([ids(32) for _ in range(32)], new_tokens // 2),
+        "ragged": Workload(ragged, new_tokens),
+        "grouped": Workload([shared + ids(rng.randint(32, 116)) for _ in range(8)], new_tokens, 8),
+        "single": Workload(ragged[:1], new_tokens),
+        "long": Workload(ragged[:16], 8 * new_tokens),
+    }
+
+
+def save_model(name: str | None, folder: Path) -> int:
+    """Returns the size of its vocabulary."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)
+    model = hub.transformers_model(name) if name else LlamaForCausalLM(LlamaConfig(**LLAMA_3_2_1B))
+    model.save_pretrained(folder)  # type: ignore[operator]
+    return len(model.get_input_embeddings().weight)  # type: ignore[operator]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--model", help="by default, random weights in Llama 3.2 1B's shapes")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--cases", nargs="+", choices=list(synthetic(1, 2)))
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/gpu"))
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    root = Path(__file__).parents[1]
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=root)
+    engines = ["rollout-transformers", "transformers"]
+    if args.device == "cuda":
+        engines += ["rollout-padded-graphs", "rollout-packed-graphs"]
+        engines += ["vllm"] * bool(find_spec("vllm"))
+    args.output.mkdir(parents=True, exist_ok=True)
+    results, failures = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        vocab = in_new_process(save_model, args.model, Path(scratch))
+        setup = Setup(scratch, args.device, 64, Path(scratch), getattr(torch, args.dtype))
+        workloads = synthetic(vocab, args.new_tokens)
+        for name in args.cases or workloads:
+            for engine in engines:
+                try:
+                    results.append(in_new_process(measure, name, workloads[name], engine, setup))
+                    print(f"{name:8} {engine:22} {results[-1].rate:8.1f} tokens/s", flush=True)
+                except Exception as error:  # the other engines' figures are still wanted
+                    failures.append(f"{engine} failed on {name}: {error!r}")
+    report.write(results, args.output, args.device)
+    print(*failures, f"pytest ended with status {tests.returncode} on the CUDA tests", sep="\n")
+    sys.exit(bool(failures or tests.returncode))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,6 @@
 """The share of the machine's limit that the engine reaches, and where its time goes."""
 
 import argparse
-import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from transformers import logging
 
 import rollout
 from benchmarks import workloads
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="in one more run of each")
     args = parser.parse_args()
 
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    logging.disable_progress_bar()
     tokenizer, model = hub.tokenizer(args.model), getattr(hub, f"{args.library}_model")(args.model)
     for weight in model.parameters():
         weight.data = weight.data.to(DTYPES[args.dtype])

@@ -18,10 +18,12 @@ from rollout.kernels.jit import OPTIONS, Array, exp, share_threads
 _SMALL = 2**14
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
     out = np.empty(x.shape, f32)
-    _rms_norm(_rows(x), _array(weight), f32(eps), out.reshape(-1, len(weight)), _is_large(out))
+    _rms_norm(
+        _rows(x), weight_array(weight), f32(eps), out.reshape(-1, len(weight)), _is_large(out)
+    )
     return torch.from_numpy(out)
 
 
@@ -65,7 +67,7 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         dx, sums = x.new_empty(x.shape), x.new_zeros(share_threads(), len(weight))
-        scale = _array(weight)
+        scale = weight_array(weight)
         _rms_norm_backward(_rows(grad), _rows(x), scale, f32(ctx.eps), _rows(dx), _rows(sums))
         return dx, sums.sum(0), None
 
@@ -87,9 +89,9 @@ class SwiGLU(torch.autograd.Function):
         return slopes
 
 
-def _array(weight: Tensor) -> Array:
+def weight_array(weight: Tensor | Array) -> Array:
     """``Tensor.numpy`` would fix the storage's size for good, and FSDP2 frees a weight by that."""
-    return np.from_dlpack(weight.detach())
+    return np.from_dlpack(weight.detach()) if isinstance(weight, Tensor) else weight
 
 
 def _is_large(out: Array) -> bool:

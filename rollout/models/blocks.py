@@ -16,13 +16,14 @@ def tune_rms_norm(tuner: Tuner, norm: nn.Module, weight: Tensor, eps: float) -> 
     """For a ``norm`` that is ``F.rms_norm(x, weight.shape, weight, eps)`` in fp32."""
     if not (is_plain(norm) and _suits_kernels(weight) and weight.ndim == 1):
         return
-    from rollout.kernels.rowwise_cpu import RMSNorm, rms_norm
+    from rollout.kernels.rowwise_cpu import RMSNorm, rms_norm, weight_array
 
-    kernel = RMSNorm.apply if tuner.training else rms_norm
+    kernel: Callable[..., Tensor] = RMSNorm.apply if tuner.training else rms_norm
+    scale, size = weight if tuner.training else weight_array(weight), len(weight)
 
     def forward(x: Tensor) -> Tensor:
-        if _suits_kernels(x) and x.shape[-1] == len(weight):
-            return kernel(x, weight, eps)
+        if _suits_kernels(x) and x.shape[-1] == size:
+            return kernel(x, scale, eps)
         return type(norm).forward(norm, x)
 
     tuner.replace(norm, forward)

@@ -10,12 +10,12 @@ demo: .venv/.base
 ppo grpo: .venv/.base
 	$(BIN)/tune run rollout/recipes/$@ --config smollm2/$@ $(ARGS)
 
-# Two test processes share the cores, so their idle threads must sleep and not spin.
+# Two test processes take a thread each. Where a test asks for more, idle ones must not spin.
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
 benchmark: .venv/.bench
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)

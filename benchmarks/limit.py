@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,10 +25,10 @@ def measure_rates(dtype: torch.dtype) -> Rates:
         torch.randn(2048, 2048, dtype=dtype),
         [linear.Layer(torch.randn(2048, 2048, dtype=dtype), None)],
     )
-    products = [linear.unpacked_products(name, layers) for name in ("mkl", "onednn")]
+    products: list[Any] = [linear.unpacked_products(name, layers) for name in ("mkl", "onednn")]
     products += [linear.packed_products("onednn", layers), linear.in_place_products(layers)]
     large, row = torch.ones(2**16, 2**12), torch.ones(1, 2**12)  # 1 GB, far past any cache
-    reads = [large.sum, partial(torch.mv, large, row[0])]
+    reads: list[Any] = [large.sum, partial(torch.mv, large, row[0])]
     if dots := linear.dot_products([linear.Layer(large, None)]):
         reads.append(partial(dots, row))
     return Rates(

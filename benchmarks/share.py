@@ -33,7 +33,12 @@ PARTS = {
 
 def run(model: nn.Module, work: workloads.Workload) -> tuple[float, list[list[int]]]:
     """The seconds, and the lengths of each prompt's completions."""
-    options = {"n": work.n, "temperature": work.temperature, "stop_tokens": work.stops, "seed": 0}
+    options: dict[str, Any] = {
+        "n": work.n,
+        "temperature": work.temperature,
+        "stop_tokens": work.stops,
+        "seed": 0,
+    }
     start = time.perf_counter()
     out = rollout.generate(model, work.prompts, max_new_tokens=work.new_tokens, **options)
     return time.perf_counter() - start, out.lengths.view(-1, work.n).tolist()

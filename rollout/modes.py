@@ -92,7 +92,7 @@ class Modes:
 def require_compilable(options: EngineOptions, device: torch.device) -> None:
     has_triton = find_spec("triton") and (device.type == "cuda" or os.getenv("TRITON_INTERPRET"))
     if options.compile and options.layout == "packed" and not has_triton:
-        raise ValueError('compile needs CUDA and Triton for layout="packed". Use "padded" here.')
+        raise ValueError('compile needs CUDA and Triton, or else layout="padded"')
 
 
 def _adapt_draft(draft: nn.Module, policy: Adapter) -> Adapter:

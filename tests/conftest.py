@@ -14,6 +14,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["packed", "padded"])
 def layout(request):
     return request.param

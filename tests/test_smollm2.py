@@ -7,6 +7,7 @@ import rollout
 from rollout import hub
 from tests import oracle
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = [
     [{"role": "user", "content": text}]

@@ -22,8 +22,9 @@ def unknown_key(key: str, known: Sequence[str]) -> ValueError:
     def likeness(other: str) -> float:
         pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
         whole, last = (SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
-        # The right name in the wrong section, or the start of the right one.
-        return whole + last * (last > 0.8) + other.startswith(key) / 2
+        # The right name in the wrong section, or the start or some words of the right one.
+        has_words = set(key.split("_")) < set(other.split("_"))
+        return whole + last * (last > 0.8) + (other.startswith(key) or has_words) / 2
 
     best = max(known, key=likeness, default=None)
     hint = f" Did you mean {best}?" if best and likeness(best) > 0.4 else ""

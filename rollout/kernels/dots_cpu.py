@@ -7,12 +7,20 @@ from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
-import torch
 from numpy import float32 as f32
 from numpy import uint64 as u64
 from torch import Tensor
 
-from rollout.kernels.jit import OPTIONS, Array, array_at, as_array, prefetch, share_threads, widen
+from rollout.kernels.jit import (
+    OPTIONS,
+    Array,
+    array_at,
+    as_array,
+    empty,
+    prefetch,
+    share_threads,
+    widen,
+)
 
 _AHEAD = 4096  # bytes. The processor's own prefetcher stops at each page's end
 
@@ -27,9 +35,9 @@ def dot_product(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
         if x.shape[-1] != held[0].shape[1]:  # naming ``held`` keeps the addresses in ``table`` good
             raise ValueError(f"a linear layer of {k} features got an input of {list(x.shape)}")
         rows = np.ascontiguousarray(as_array(x)).reshape(-1, k)
-        out = np.empty((len(rows), n), f32)
-        _kernel(rows, table, like, out, share_threads())
-        return torch.from_numpy(out.reshape(*x.shape[:-1], n))
+        result, out = empty(*x.shape[:-1], n)
+        _kernel(rows, table, like, out.reshape(-1, n), share_threads())
+        return result
 
     return product
 

@@ -44,6 +44,12 @@ def as_array(x: Tensor) -> Array:
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
 
+def empty(*shape: int) -> tuple[Tensor, Array]:
+    """fp32 room, both ways. NumPy's is aligned by chance, and MKL's rounding depends on that."""
+    room = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return room, room.numpy()
+
+
 def widen(x: Any) -> Any:
     """In a kernel: an fp32 number as it is, or a bf16 one from its bits."""
 
@@ -69,7 +75,7 @@ def maximum(context: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def _pointer(context: Any, address: Any, like: Any) -> Any:
-    kind = types.CPointer(like.dtype)
+    kind = types.CPointer(like.dtype)  # type: ignore[attr-defined]
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return builder.inttoptr(values[0], context.get_value_type(kind))

@@ -10,7 +10,6 @@ from functools import cache
 
 import numba
 import numpy as np
-import torch
 from numpy import float32 as f32
 from numpy import uint64 as u64
 from torch import Tensor
@@ -21,6 +20,7 @@ from rollout.kernels.jit import (
     OPTIONS,
     Array,
     as_array,
+    empty,
     exp,
     maximum,
     prefetch,
@@ -46,14 +46,15 @@ def in_place_attention(
         table.plans[most] = arrays, *_plan(*arrays, most)
     arrays, blocks, rests = table.plans[most]
     inputs = np.ascontiguousarray(as_array(q.float())), as_array(keys), as_array(values), *arrays
-    outputs = np.empty((t, h, d), f32), np.empty((t, h), f32), np.empty((t, h), f32)
+    result, out = empty(t, h, d)
+    outputs = out, np.empty((t, h), f32), np.empty((t, h), f32)
     window = min(table.longest, spec.window or table.longest)
     settings = f32(spec.scale), f32(spec.softcap or 0), window, share_threads()
     if len(blocks):
         lanes_cpu.kernel_for(*tile)(*inputs, blocks, *outputs, *settings)
     if len(rests):
         _kernel_for(d)(*inputs, rests, *outputs, *settings)
-    return torch.from_numpy(outputs[0]).to(q.dtype)
+    return result.to(q.dtype)
 
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:

@@ -13,31 +13,31 @@ from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollout.kernels.jit import OPTIONS, Array, exp, share_threads
+from rollout.kernels.jit import OPTIONS, Array, empty, exp, share_threads
 
 _SMALL = 2**14
 
 
 def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
-    out = np.empty(x.shape, f32)
+    result, out = empty(*x.shape)
     _rms_norm(
         _rows(x), weight_array(weight), f32(eps), out.reshape(-1, len(weight)), _is_large(out)
     )
-    return torch.from_numpy(out)
+    return result
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """``F.silu(gate) * up``, for equal shapes."""
-    out = np.empty(gate.shape, f32)
+    result, out = empty(*gate.shape)
     _swiglu(_rows(gate), _rows(up), out.reshape(-1, out.shape[-1]), _is_large(out))
-    return torch.from_numpy(out)
+    return result
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
     turns, rows = _rows(cos), _rows(x)
-    out = np.empty(rows.shape, f32)
+    _, out = empty(*rows.shape)
     _rotate(rows, turns, _rows(sin), out, _is_large(out))
     return torch.from_numpy(out.reshape(1, len(rows), -1, turns.shape[1]).transpose(0, 2, 1, 3))
 
@@ -47,10 +47,10 @@ def block_sums(
 ) -> tuple[Tensor, Tensor]:
     """Of the weights ``exp((scores - top) / temperature)``: by block, and each times its log."""
     b, v = scores.shape
-    sums, moment = np.empty((b, -(-v // block)), f32), np.empty(b, f32)
+    (sums, own_sums), (moment, own_moment) = empty(b, -(-v // block)), empty(b)
     share_threads()
-    _block_sums(_rows(scores), _rows(top), f32(temperature), block, sums, moment)
-    return torch.from_numpy(sums), torch.from_numpy(moment)
+    _block_sums(_rows(scores), _rows(top), f32(temperature), block, own_sums, own_moment)
+    return sums, moment
 
 
 class RMSNorm(torch.autograd.Function):
@@ -169,7 +169,7 @@ def _block_sums(
     scores: Array, top: Array, temperature: f32, block: int, sums: Array, moment: Array
 ) -> None:
     for i in numba.prange(len(scores)):
-        row, highest, whole = np.ascontiguousarray(scores[i]), top[i, 0], 0.0
+        row, highest, whole = np.ascontiguousarray(scores[i]), top[i, 0], np.float64(0)
         for index in range(sums.shape[1]):
             part, total, own = row[index * block : (index + 1) * block], f32(0), f32(0)
             for j in range(len(part)):

@@ -23,6 +23,7 @@ _CONTEXT.set_forkserver_preload(
         "rollout.models.torchtune",
         "rollout.models.transformers",
         "transformers.models.llama.modeling_llama",
+        "matplotlib.backends.backend_agg",
         "peft",
         "pytest",
         "numba",

@@ -295,7 +295,7 @@ def test_the_attention_backend_is_in_force(run, monkeypatch):
         return real(*args, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
-    run("attention_backend=math")
+    run("attention_backend=math", "engine.layout=padded")
     assert seen == {False}
 
 

@@ -33,6 +33,7 @@ def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
     for name in (
         "py.typed",
         "configs/openings.txt",
+        "configs/arithmetic.jsonl",
         "configs/tasks/data.py",
         "configs/tasks/sums.yaml",
     ):
@@ -42,13 +43,16 @@ def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
     libraries = [path for path in sys.path if path.endswith("-packages")]
     command = [Path(sys.executable).with_name("tune"), "run", "rollout/recipes/generate"]
     command += ["--config", "smollm2/generate", "dataset.limit=2", "max_generated_tokens=4"]
-    subprocess.run(
-        [sys.executable, "-S", *command, "output_dir=out"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])},
-        check=True,
-    )
-    assert len((tmp_path / "out/rollouts.jsonl").read_text().splitlines()) == 2
+    for output in ("compiled", "cached"):  # the first run compiles the kernels
+        subprocess.run(
+            [sys.executable, "-S", *command, "seed=0", f"output_dir={output}"],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])},
+            check=True,
+        )
+    first, second = ((tmp_path / x / "rollouts.jsonl").read_text() for x in ("compiled", "cached"))
+    assert len(first.splitlines()) == 2
+    assert first == second
 
 
 @pytest.mark.parametrize("recipe", ["ppo", "grpo"])

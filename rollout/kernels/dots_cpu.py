@@ -1,6 +1,7 @@
 """Matrix products for so few rows that reading the weights is all their cost.
 
-Each weight row is read once, in the order of memory, in fp32 or bf16. All sums are fp32.
+Each thread reads four long streams of the weights, in fp32 or bf16. The processor fetches those
+half as fast again as one stream, and hints to prefetch only slow it. All sums are fp32.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +18,9 @@ from rollout.kernels.jit import (
     array_at,
     as_array,
     empty,
-    prefetch,
     share_threads,
     widen,
 )
-
-_AHEAD = 4096  # bytes. The processor's own prefetcher stops at each page's end
 
 
 def dot_product(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
@@ -44,19 +42,25 @@ def dot_product(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
 
 @numba.njit(parallel=True, cache=True, **OPTIONS)
 def _kernel(x: Array, table: Array, like: Array, out: Array, workers: int) -> None:
-    (m, k), line = x.shape, 64 // like.itemsize
+    m, k = x.shape
     for worker in numba.prange(workers):
         column = 0
         for part in range(len(table)):
             n = table[part, 1]
-            weight, share = array_at(table[part, 0], n * k, like), -(-n // workers)
-            start = share * np.int64(worker)
-            for j in range(start, min(start + share, n)):
-                for f in range(0, k, line):
-                    prefetch(weight, j * k + f + _AHEAD // like.itemsize)
+            weight, length = array_at(table[part, 0], n * k, like), -(-n // (4 * workers))
+            start = 4 * length * np.int64(worker)
+            for j in range(start, min(start + length, n)):
+                # Past the end, a stream repeats this one's row.
+                j1, j2, j3 = j + length, j + 2 * length, j + 3 * length
+                j1, j2, j3 = j1 if j1 < n else j, j2 if j2 < n else j, j3 if j3 < n else j
                 for i in range(m):
-                    total = f32(0)
+                    s0 = s1 = s2 = s3 = f32(0)
                     for f in range(k):
-                        total += x[u64(i), u64(f)] * widen(weight[u64(j * k + f)])
-                    out[i, column + j] = total
+                        value = x[u64(i), u64(f)]
+                        s0 += value * widen(weight[u64(j * k + f)])
+                        s1 += value * widen(weight[u64(j1 * k + f)])
+                        s2 += value * widen(weight[u64(j2 * k + f)])
+                        s3 += value * widen(weight[u64(j3 * k + f)])
+                    out[i, column + j3], out[i, column + j2] = s3, s2
+                    out[i, column + j1], out[i, column + j] = s1, s0
             column += n

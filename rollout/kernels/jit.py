@@ -2,6 +2,9 @@
 
 Numba compiles a kernel for the processor at hand, once, and caches it on disk. It notices a change
 to the kernel's own file alone, so delete ``__pycache__`` after changing this one.
+
+A function that sums floats is inlined into its kernel. Left apart, it rounds one way in the process
+that compiles it, and another in those that load it.
 """
 
 import threading

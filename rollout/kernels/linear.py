@@ -21,7 +21,7 @@ Product = Callable[[Tensor, Tensor], Tensor]  # [..., k] and [n, k], with any st
 _ROWS_HINT = 64
 # On a smaller weight, a tuned product's cost per call is more than it saves.
 _SMALLEST_WEIGHT = 2**15
-# Dot products beat a library up to so many rows, and our tiles at one. Many repay MKL's packing.
+# So few rows fill no vector, and more than so many repay MKL's packing.
 _DOT_ROWS, _IN_PLACE_ROWS = 4, 144
 _EMULATED_ROWS = 4
 
@@ -48,11 +48,11 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
         )
     else:
         middle = many = (packed_products if pack else unpacked_products)(library, layers)
-    few, dot_rows = dot_products(layers) or middle, 1 if in_place else _DOT_ROWS
+    few = dot_products(layers) or middle
 
     def products(x: Tensor) -> Sequence[Tensor]:
         rows = x.numel() // k
-        return (few if rows <= dot_rows else middle if rows <= _IN_PLACE_ROWS else many)(x)
+        return (few if rows <= _DOT_ROWS else middle if rows <= _IN_PLACE_ROWS else many)(x)
 
     return products
 

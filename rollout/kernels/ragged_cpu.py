@@ -159,7 +159,7 @@ def _kernel_for(d: int) -> Callable[..., None]:
     return kernel
 
 
-@numba.njit(cache=True, **OPTIONS)
+@numba.njit(inline="always", **OPTIONS)
 def _softmax(scores: Array, s: int, softcap: f32, earlier_top: f32, earlier_mass: f32) -> f32:
     """Over ``scores[:s]`` and the earlier keys together. Returns the share of the earlier ones."""
     for j in range(s if softcap else 0):

@@ -103,7 +103,7 @@ def _rows(x: Tensor) -> Array:
     return x.numpy(force=True).reshape(-1, x.shape[-1])
 
 
-@numba.njit(**OPTIONS)
+@numba.njit(inline="always", **OPTIONS)
 def _rms_norm_row(row: Array, scale: Array, eps: f32, out: Array) -> None:
     total = f32(0)
     for j in range(len(row)):
@@ -113,14 +113,14 @@ def _rms_norm_row(row: Array, scale: Array, eps: f32, out: Array) -> None:
         out[j] = row[j] * factor * scale[j]
 
 
-@numba.njit(**OPTIONS)
+@numba.njit(inline="always", **OPTIONS)
 def _swiglu_row(g: Array, u: Array, out: Array) -> None:
     for j in range(len(g)):
         small = exp(-abs(g[j]))
         out[j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
 
 
-@numba.njit(**OPTIONS)
+@numba.njit(inline="always", **OPTIONS)
 def _rotate_row(row: Array, cos: Array, sin: Array, out: Array) -> None:
     half = u64(len(cos) // 2)
     for head in range(0, len(row), len(cos)):

@@ -108,14 +108,3 @@ def prefetch_code(builder: ir.IRBuilder, address: ir.Value) -> None:
     kind = ir.FunctionType(ir.VoidType(), [ir.PointerType(), i32, i32, i32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [address, i32(0), i32(2), i32(1)])
-
-
-@intrinsic
-def prefetch(context: Any, array: Any, index: Any) -> Any:
-    """Start loading ``array.flat[index]``."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        data = context.make_array(array)(context, builder, values[0]).data
-        prefetch_code(builder, builder.gep(data, [values[1]]))
-
-    return types.void(array, types.int64), generate

@@ -23,7 +23,6 @@ from rollout.kernels.jit import (
     empty,
     exp,
     maximum,
-    prefetch,
     share_threads,
     widen,
 )
@@ -33,7 +32,6 @@ from rollout.kernels.tiles import Tile
 
 # Tokens form a block if they share this many keys, and this much of what each of them sees.
 _FEWEST_SHARED, _LEAST_SHARE = 16, 0.25
-_AHEAD = 12  # keys
 
 
 def in_place_attention(
@@ -113,21 +111,19 @@ def _kernel_for(d: int) -> Callable[..., None]:
         q, keys, values, slots, starts, ends, rests, out, tops, masses, scale, softcap, window,
         workers,
     ):  # fmt: skip
-        group, line = q.shape[1] // len(keys), 64 // keys.itemsize
+        group = q.shape[1] // len(keys)
         for worker in numba.prange(workers):
-            weights, own = np.empty((group, window + 3), f32), np.empty(window + _AHEAD + 4, u64)
+            weights, own = np.empty((group, window + 3), f32), np.empty(window + 3, u64)
             for task in range(np.int64(worker), len(keys) * len(rests), workers):
                 head, index = divmod(task, len(rests))
                 token, shared, k, v = rests[index, 0], rests[index, 1], keys[head], values[head]
                 s, first = min(window, ends[token] - starts[token] - shared), head * group
-                for j in range(s + _AHEAD + 4):  # four keys go at once; spare ones get no weight
-                    own[j] = slots[ends[token] - s + min(j, s - 1)]
+                # Four keys go at once, from four long streams, which memory serves the fastest.
+                for j in range(s + 3):  # the spare ones get no weight
+                    place = (j & 3) * (s >> 2) + (j >> 2) if j < s & ~3 else min(j, s - 1)
+                    own[j] = slots[ends[token] - s + place]
                 for j in range(0, s, 4):
                     j0, j1, j2, j3 = own[j], own[j + 1], own[j + 2], own[j + 3]
-                    for each in range(j, j + 4):  # later keys and these values arrive meanwhile
-                        for i in range(0, d, line):
-                            prefetch(k, np.int64(own[each + _AHEAD]) * d + i)
-                            prefetch(v, np.int64(own[each]) * d + i)
                     for g in range(group):
                         s0 = s1 = s2 = s3 = f32(0)
                         for i in range(d):

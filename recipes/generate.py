@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from omegaconf import MISSING
 
 from rollout import ranks
@@ -113,6 +114,7 @@ def make_call(cfg: Config, dataset: PromptSet) -> Call:
         dataset.fit_to([environment])
         replies = environment.for_rows(dataset.prompts, dataset.columns)
     stage = stage_of_rank(cfg.pipeline_stages) if cfg.pipeline_stages > 1 else None
+    torch.manual_seed(int(cfg.seed or 0) % 2**63)  # so new adapters are alike on all ranks
     loader = Loader(cfg.device, cfg.dtype, cfg.folder)
     model = loader.load("model", cfg.model, cfg.checkpointer, stage=stage)
     engine = cfg.load_engine_options(loader)

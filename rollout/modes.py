@@ -90,8 +90,8 @@ class Modes:
 
 
 def require_compilable(options: EngineOptions, device: torch.device) -> None:
-    has_triton = find_spec("triton") and (device.type == "cuda" or os.getenv("TRITON_INTERPRET"))
-    if options.compile and options.layout == "packed" and not has_triton:
+    runs_triton = device.type == "cuda" or os.getenv("TRITON_INTERPRET") == "1"
+    if options.compile and options.layout == "packed" and not (runs_triton and find_spec("triton")):
         raise ValueError('compile needs CUDA and Triton, or else layout="padded"')
 
 

@@ -61,6 +61,10 @@ class Rollouts:
     def __post_init__(self) -> None:
         self.errors = self.errors or [None] * len(self.finish_reasons)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"errors": []} | state)  # a pickle may be older than that field
+        self.__post_init__()
+
     @property
     def responses(self) -> Tensor:
         """``[b, r]``, the last ``r`` columns of ``tokens``."""

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -84,3 +86,9 @@ def test_to_moves_every_tensor(llama):
     moved = vars(out.to("meta")).values()
     assert {x.device.type for x in moved if isinstance(x, torch.Tensor)} == {"meta"}
     assert out.tokens.device.type == "cpu"
+
+
+def test_a_pickle_without_errors_still_opens(llama):
+    out = rollout.generate(llama, tiny.prompts(3, 2), max_new_tokens=2)
+    del out.errors
+    assert pickle.loads(pickle.dumps(out))[[1]].errors == [None]

@@ -329,3 +329,14 @@ def test_an_environment_may_use_the_tokenizer_meanwhile(monkeypatch):
 
     out = scripted(model, environment, [STOP], tokenizer=tokenizer, max_new_tokens=10)
     assert out.response_mask.tolist() == [[True, *[False] * 8, True]]
+
+
+def test_a_draft_that_ran_past_a_stop_string_goes_on_after_an_empty_reply(tokenizer):
+    model, ids = (
+        tiny.llama(vocab=tiny.BYTE_VOCAB),
+        tokenizer.encode("a]b]cd", add_special_tokens=False),
+    )
+    options = {"tokenizer": tokenizer, "stop_strings": ["]"], "draft": model, "max_new_tokens": 9}
+    out = scripted(model, lambda turn: [], ids, **options)
+    assert out.completions[0][:6] == ids
+    oracle.assert_matches(model, PROMPTS[:1], out)

@@ -122,7 +122,7 @@ class ModelDrafter:
             mirror, tries = self._mirrors[row], min(len(pairs), hits + 1)
             self._hits, self._tries = self._hits + hits, self._tries + tries
             del mirror.completion[start + hits :]
-            mirror.cached = min(mirror.cached, mirror.length)
+            mirror.cached = min(mirror.cached, mirror.length - 1)  # it may gain no other token
         self._drafts = {}
         for row in [row for row in self._mirrors if row.finish_reason]:
             self.cache.release(self._mirrors.pop(row))

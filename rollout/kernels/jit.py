@@ -3,11 +3,12 @@
 Numba compiles a kernel for the processor at hand, once, and caches it on disk. It notices a change
 to the kernel's own file alone, so delete ``__pycache__`` after changing this one.
 
-A function that sums floats is inlined into its kernel. Left apart, it rounds one way in the process
-that compiles it, and another in those that load it.
+Numba optimises a kernel once more for its cache. So a sum of constant length, which LLVM unrolls
+and may reorder each time, is written out as LLVM code. Else a first run would round unlike others.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -40,6 +41,19 @@ def share_threads() -> int:
 
 
 share_threads()  # loading a parallel kernel is a first use too
+
+
+def specialised(*constants: int) -> Callable[[Any], Any]:
+    """Compiles a threaded kernel that closes over ``constants``, under a name that has them in it.
+
+    Numba's symbols and cache files go by name, so one variant could be loaded for another.
+    """
+
+    def build(kernel: Any) -> Any:
+        kernel.__qualname__ = "_".join(map(str, (kernel.__name__, *constants)))
+        return numba.njit(parallel=True, cache=True, **OPTIONS)(kernel)
+
+    return build
 
 
 def as_array(x: Tensor) -> Array:

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from numpy import float32 as f32
 from numpy import uint64 as u64
 
-from rollout.kernels.jit import OPTIONS, exp, widen
+from rollout.kernels.jit import OPTIONS, exp, specialised, widen
 from rollout.kernels.tiles import Tile, address, aligned, at, i64, tile_code
 
 _CHUNK = 96  # keys whose scores and values stay in the L1 cache. Every tile's rows divide it
@@ -60,7 +60,7 @@ def kernel_for(lanes: int, rows: int, vectors: int) -> Callable[..., None]:
     """
     span = lanes * vectors
 
-    @numba.njit(parallel=True, cache=True, **OPTIONS)
+    @specialised(lanes, rows, vectors)
     def kernel(  # type: ignore[no-untyped-def]
         q, keys, values, slots, starts, ends, blocks, out, tops, masses, scale, softcap, window,
         workers,

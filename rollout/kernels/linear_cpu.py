@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from numpy import uint64 as u64
 from torch import Tensor
 
-from rollout.kernels.jit import OPTIONS, Array, prefetch_code, share_threads
+from rollout.kernels.jit import OPTIONS, Array, prefetch_code, share_threads, specialised
 from rollout.kernels.tiles import (
     TILES,
     UNROLL,
@@ -96,7 +96,7 @@ def _tile(  # type: ignore[no-untyped-def]
 def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
     span = most * lanes  # rows of x in a full tile
 
-    @numba.njit(parallel=True, cache=True, **OPTIONS)
+    @specialised(lanes, rows, most)
     def kernel(x: Array, table: Array, out: Array, workers: int) -> None:
         m, k = x.shape
         height = min(round_up(m, lanes), _PANEL_ROWS)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rollout.kernels import lanes_cpu
 from rollout.kernels.attention import AttentionSpec
+from rollout.kernels.fours import add_four, dot_four
 from rollout.kernels.jit import (
     OPTIONS,
     Array,
@@ -24,11 +25,11 @@ from rollout.kernels.jit import (
     exp,
     maximum,
     share_threads,
-    widen,
+    specialised,
 )
 from rollout.kernels.lanes_cpu import HIDDEN
 from rollout.kernels.ragged import SlotTable
-from rollout.kernels.tiles import Tile
+from rollout.kernels.tiles import Tile, address
 
 # Tokens form a block if they share this many keys, and this much of what each of them sees.
 _FEWEST_SHARED, _LEAST_SHARE = 16, 0.25
@@ -106,7 +107,7 @@ def _plan(slots: Array, starts: Array, ends: Array, most: int) -> tuple[Array, A
 def _kernel_for(d: int) -> Callable[..., None]:
     """What tokens read alone, for one head size. As a constant, it lets the inner loops unroll."""
 
-    @numba.njit(parallel=True, cache=True, **OPTIONS)
+    @specialised(d)
     def kernel(  # type: ignore[no-untyped-def]
         q, keys, values, slots, starts, ends, rests, out, tops, masses, scale, softcap, window,
         workers,
@@ -118,46 +119,37 @@ def _kernel_for(d: int) -> Callable[..., None]:
                 head, index = divmod(task, len(rests))
                 token, shared, k, v = rests[index, 0], rests[index, 1], keys[head], values[head]
                 s, first = min(window, ends[token] - starts[token] - shared), head * group
+                line = token * q.shape[1] + first
                 # Four keys go at once, from four long streams, which memory serves the fastest.
                 for j in range(s + 3):  # the spare ones get no weight
                     place = (j & 3) * (s >> 2) + (j >> 2) if j < s & ~3 else min(j, s - 1)
                     own[j] = slots[ends[token] - s + place]
                 for j in range(0, s, 4):
-                    j0, j1, j2, j3 = own[j], own[j + 1], own[j + 2], own[j + 3]
+                    four = own[j], own[j + 1], own[j + 2], own[j + 3]
                     for g in range(group):
-                        s0 = s1 = s2 = s3 = f32(0)
-                        for i in range(d):
-                            x = q[token, first + g, i]
-                            s0 += x * widen(k[j0, i])
-                            s1 += x * widen(k[j1, i])
-                            s2 += x * widen(k[j2, i])
-                            s3 += x * widen(k[j3, i])
-                        weights[g, j], weights[g, j + 1] = s0 * scale, s1 * scale
-                        weights[g, j + 2], weights[g, j + 3] = s2 * scale, s3 * scale
+                        place = address(weights, g * (window + 3) + j)
+                        dot_four(d, k, four, address(q, (line + g) * d), place)
                 for g in range(first, first + group):
                     top, mass = (tops[token, g], masses[token, g]) if shared else (HIDDEN, f32(0))
-                    earlier = _softmax(weights[g - first], s, softcap, top, mass)
+                    earlier = _softmax(weights[g - first], s, scale, softcap, top, mass)
                     for i in range(d):
                         out[token, g, i] = out[token, g, i] * earlier if shared else f32(0)
                 for j in range(0, s, 4):
-                    j0, j1, j2, j3 = own[j], own[j + 1], own[j + 2], own[j + 3]
+                    four = own[j], own[j + 1], own[j + 2], own[j + 3]
                     for g in range(group):
-                        w0, w1 = weights[g, j], weights[g, j + 1]
-                        w2, w3 = weights[g, j + 2], weights[g, j + 3]
-                        for i in range(d):
-                            out[token, first + g, i] += (
-                                w0 * widen(v[j0, i])
-                                + w1 * widen(v[j1, i])
-                                + w2 * widen(v[j2, i])
-                                + w3 * widen(v[j3, i])
-                            )
+                        place = address(weights, g * (window + 3) + j)
+                        add_four(d, v, four, address(out, (line + g) * d), place)
 
     return kernel
 
 
 @numba.njit(inline="always", **OPTIONS)
-def _softmax(scores: Array, s: int, softcap: f32, earlier_top: f32, earlier_mass: f32) -> f32:
+def _softmax(
+    scores: Array, s: int, scale: f32, softcap: f32, earlier_top: f32, earlier_mass: f32
+) -> f32:
     """Over ``scores[:s]`` and the earlier keys together. Returns the share of the earlier ones."""
+    for j in range(s):
+        scores[j] *= scale
     for j in range(s if softcap else 0):
         scores[j] = np.tanh(scores[j] / softcap) * softcap
     top, total = earlier_top, f32(0)

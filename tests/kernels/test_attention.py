@@ -33,7 +33,7 @@ def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
     torch.testing.assert_close(out, torch.stack(expected[-queries:]), atol=2e-5, rtol=0)
 
 
-def rows_in_a_pool(h, kv, dtype):
+def rows_in_a_pool(h, kv, dtype, d=8):
     """Decoding rows, rows that share prefixes at two depths, a drafted row and two prompts."""
     free = iter(torch.randperm(1200).tolist())
 
@@ -44,12 +44,12 @@ def rows_in_a_pool(h, kv, dtype):
     rows = [(new(length), 1) for length in (1, 2, 3, 5, 37)]
     rows += [(common + deeper * (i < 4) + new(i + 1), 1) for i in range(19)]
     rows += [(common + new(9), 4), (new(9), 7), (common[:23] + new(310), 310), (common, 1)]
-    keys, values = torch.full((2, kv, 1200, 8), torch.nan, dtype=dtype)
+    keys, values = torch.full((2, kv, 1200, d), torch.nan, dtype=dtype)
     used = sorted({slot for slots, _ in rows for slot in slots})
-    keys[:, used], values[:, used] = torch.randn(2, kv, len(used), 8, dtype=dtype)
+    keys[:, used], values[:, used] = torch.randn(2, kv, len(used), d, dtype=dtype)
     contexts, counts = [torch.tensor(slots) for slots, _ in rows], [count for _, count in rows]
     seen = [x[: len(x) - i] for x, n in zip(contexts, counts, strict=True) for i in range(n)[::-1]]
-    q = torch.randn(h, sum(counts), 8, dtype=dtype).transpose(0, 1)
+    q = torch.randn(h, sum(counts), d, dtype=dtype).transpose(0, 1)
     return q, keys, values, ragged.SlotTable.of(contexts, counts, torch.device("cpu")), seen
 
 
@@ -80,6 +80,12 @@ def test_bf16_is_rounded_once(spec):
     out = ragged.ragged_attention(spec, q, keys, values, table)
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=2e-5, rtol=2**-8)
+
+
+def test_a_head_size_that_fills_no_vector():
+    q, keys, values, table, _ = rows_in_a_pool(6, 2, torch.float32, d=10)
+    out, twin = (f(SPECS[0], q, keys, values, table) for f in (ragged.ragged_attention, KERNELS[0]))
+    torch.testing.assert_close(out, twin, atol=2e-5, rtol=0)
 
 
 def test_a_nan_in_a_key_comes_through():

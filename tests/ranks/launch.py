@@ -3,6 +3,7 @@
 They are forked from a server that has imported the libraries, which saves ten seconds each.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -38,7 +39,7 @@ class Ended:
     outputs: list[str]
 
     def require_success(self):
-        assert not any(self.statuses), "\n".join(self.outputs)
+        assert not any(self.statuses), "\n".join([*self.outputs, f"statuses: {self.statuses}"])
         return self
 
 
@@ -101,7 +102,9 @@ def _enter(environment, log, target, arguments):
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()
     torch.set_num_threads(1)
+    torch.seed()  # or all would share the server's
     target(*arguments)
 
 

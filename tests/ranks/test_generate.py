@@ -117,6 +117,15 @@ def test_what_cannot_run_is_refused_at_the_start(arguments, count, more, message
     assert not Path("out/rollouts.jsonl").exists()
 
 
+def random_model(name):
+    torch.nn.init.normal_((model := hub.transformers_model(name)).lm_head.weight)
+    return model
+
+
+def test_weights_that_a_component_draws_are_the_same_on_all_ranks(arguments):
+    run(2, arguments, f"model={__name__}.random_model").require_success()
+
+
 def with_own_keys(arguments, keys):
     launch.recipe("generate", [*arguments, keys[int(os.environ["RANK"])]])
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from rollout.kernels.jit import (
     OPTIONS,
     Array,
+    accumulate,
     array_at,
     as_array,
     empty,
@@ -57,10 +58,10 @@ def _kernel(x: Array, table: Array, like: Array, out: Array, workers: int) -> No
                     s0 = s1 = s2 = s3 = f32(0)
                     for f in range(k):
                         value = x[u64(i), u64(f)]
-                        s0 += value * widen(weight[u64(j * k + f)])
-                        s1 += value * widen(weight[u64(j1 * k + f)])
-                        s2 += value * widen(weight[u64(j2 * k + f)])
-                        s3 += value * widen(weight[u64(j3 * k + f)])
+                        s0 = accumulate(s0, value * widen(weight[u64(j * k + f)]))
+                        s1 = accumulate(s1, value * widen(weight[u64(j1 * k + f)]))
+                        s2 = accumulate(s2, value * widen(weight[u64(j2 * k + f)]))
+                        s3 = accumulate(s3, value * widen(weight[u64(j3 * k + f)]))
                     out[i, column + j3], out[i, column + j2] = s3, s2
                     out[i, column + j1], out[i, column + j] = s1, s0
             column += n

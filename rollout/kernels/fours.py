@@ -12,8 +12,6 @@ from numba.extending import intrinsic
 
 from rollout.kernels.tiles import at, i32, i64
 
-_IN_ORDER = ("nsz",)  # Numba lets any operation that has no flag be reordered
-
 
 class _Code:
     """What both operations share. ``starts`` are those of the vectors that make up a head."""
@@ -49,14 +47,14 @@ class _Code:
             f"llvm.fmuladd.v{self.lanes}f32",
         )
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, [a, b, c], fastmath=_IN_ORDER)
+        return self.builder.call(function, [a, b, c])
 
     def pick(self, a: ir.Value, b: ir.Value, lanes: Any) -> ir.Value:
         return self.builder.shuffle_vector(a, b, ir.VectorType(i32, len(lanes))(list(lanes)))
 
     def add_neighbours(self, x: ir.Value) -> ir.Value:
         even, odd = (self.pick(x, x, range(first, x.type.count, 2)) for first in (0, 1))
-        return self.builder.fadd(even, odd, flags=_IN_ORDER)
+        return self.builder.fadd(even, odd)
 
 
 @intrinsic(prefer_literal=True)

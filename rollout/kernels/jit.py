@@ -3,8 +3,8 @@
 Numba compiles a kernel for the processor at hand, once, and caches it on disk. It notices a change
 to the kernel's own file alone, so delete ``__pycache__`` after changing this one.
 
-Numba optimises a kernel once more for its cache. So a sum of constant length, which LLVM unrolls
-and may reorder each time, is written out as LLVM code. Else a first run would round unlike others.
+Numba optimises a kernel once more for its cache, and a first run must round as later ones do. So
+only ``accumulate`` may be reordered, and a sum of constant length is written out as LLVM code.
 """
 
 import threading
@@ -22,8 +22,8 @@ from torch import Tensor
 
 Array = np.ndarray
 
-# Sums may be reordered, so that they vectorise. NaN must still come through, to be reported.
-OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+# NaN must still come through, to be reported.
+OPTIONS: dict[str, Any] = {"fastmath": {"contract", "nsz"}, "error_model": "numpy"}
 
 
 _shared = threading.local()  # as Numba's count is
@@ -76,6 +76,16 @@ def _widen(x):  # type: ignore[no-untyped-def]
     if x == types.uint16:
         return lambda x: np.uint32(np.uint32(x) << np.uint32(16)).view(f32)
     return lambda x: x
+
+
+@intrinsic
+def accumulate(context: Any, total: Any, x: Any) -> Any:
+    """``total + x`` in fp32, as a reduction that vectorises."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.fadd(*values, flags=("reassoc", "contract", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
 
 
 @intrinsic

@@ -20,6 +20,7 @@ from rollout.kernels.fours import add_four, dot_four
 from rollout.kernels.jit import (
     OPTIONS,
     Array,
+    accumulate,
     as_array,
     empty,
     exp,
@@ -157,7 +158,7 @@ def _softmax(
         top = maximum(top, scores[j])
     for j in range(s):
         scores[j] = exp(scores[j] - top)
-        total += scores[j]
+        total = accumulate(total, scores[j])
     earlier = earlier_mass * exp(earlier_top - top)
     share = f32(1) / (total + earlier)
     for j in range(s):

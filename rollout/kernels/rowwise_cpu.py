@@ -13,7 +13,7 @@ from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollout.kernels.jit import OPTIONS, Array, empty, exp, share_threads
+from rollout.kernels.jit import OPTIONS, Array, accumulate, empty, exp, share_threads
 
 _SMALL = 2**14
 
@@ -107,7 +107,7 @@ def _rows(x: Tensor) -> Array:
 def _rms_norm_row(row: Array, scale: Array, eps: f32, out: Array) -> None:
     total = f32(0)
     for j in range(len(row)):
-        total += row[j] * row[j]
+        total = accumulate(total, row[j] * row[j])
     factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
     for j in range(len(row)):
         out[j] = row[j] * factor * scale[j]
@@ -175,8 +175,8 @@ def _block_sums(
             for j in range(len(part)):
                 x = (part[j] - highest) / temperature
                 weight = f32(0) if x < f32(-87) else exp(x)  # a ruled-out token has none at all
-                total += weight
-                own += weight * (f32(0) if x < f32(-87) else x)
+                total = accumulate(total, weight)
+                own = accumulate(own, weight * (f32(0) if x < f32(-87) else x))
             sums[i, index] = total
             whole += own
         moment[i] = whole
@@ -194,8 +194,8 @@ def _rms_norm_backward(
             row, g, out = np.ascontiguousarray(x[i]), np.ascontiguousarray(grad[i]), dx[i]
             squares, along = f32(0), f32(0)
             for j in range(len(row)):
-                squares += row[j] * row[j]
-                along += row[j] * g[j] * scale[j]
+                squares = accumulate(squares, row[j] * row[j])
+                along = accumulate(along, row[j] * g[j] * scale[j])
             factor = f32(1) / np.sqrt(squares / f32(len(row)) + eps)
             along *= factor * factor / f32(len(row))
             for j in range(len(row)):

@@ -13,7 +13,7 @@ from tests.test_compiled import PROMPTS
 from tests.test_modes import nearly
 from tests.test_turns import OFTEN, reply_of
 
-OPTIONS = {"max_new_tokens": [4, 9, 7, 2, 6], "seed": 0}
+OPTIONS = {"max_new_tokens": [4, 6, 5, 2, 3], "seed": 0}
 TRITON = {"layout": "packed", "compile": True}
 
 

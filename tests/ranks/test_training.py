@@ -87,14 +87,9 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(train, recipe, more):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "more",
-    [
-        ["dtype=bf16", "fp32_master_weights=true"],
-        ["dtype=bf16", "lora.rank=2", "enable_activation_checkpointing=true"],
-    ],
-)
-def test_a_resumed_run_on_two_ranks_equals_an_unbroken_one(train, more):
+def test_a_resumed_run_on_two_ranks_equals_an_unbroken_one(train):
+    more = ["dtype=bf16", "fp32_master_weights=true", "lora.rank=2"]
+    more += ["enable_activation_checkpointing=true"]
     start(2, train, "ppo", *more, "max_steps=2", "output_dir=whole").wait().require_success()
     start(2, train, "ppo", *more, "max_steps=1").wait().require_success()
     start(

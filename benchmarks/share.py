@@ -19,12 +19,11 @@ from benchmarks.limit import limit_seconds, measure_rates
 from rollout import hub
 from rollout.cache.packed import PackedCache
 from rollout.harness.loading import DTYPES
+from rollout.models import layers, tuning
 from rollout.models.base import Adapter
-from rollout.models.tuning import SharedProduct
 from rollout.sampling import Sampler
 
 PARTS = {
-    "products": (SharedProduct, "__call__"),
     "attention": (PackedCache, "attend"),
     "forward": (Adapter, "logits"),
     "sampling": (Sampler, "__call__"),
@@ -56,7 +55,12 @@ def profile(model: nn.Module, work: workloads.Workload) -> str:
 
         return call
 
+    def timing_result(make: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *a, **k: (product := make(*a, **k)) and timed("products", product)
+
     with ExitStack() as stack:
+        for module, maker in ((tuning, "tuned_products"), (layers, "array_product")):
+            stack.enter_context(patch.object(module, maker, timing_result(getattr(module, maker))))
         for name, (owner, method) in PARTS.items():
             stack.enter_context(patch.object(owner, method, timed(name, getattr(owner, method))))
         whole = run(model, work)[0] * 1e9

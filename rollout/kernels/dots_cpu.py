@@ -16,29 +16,18 @@ from rollout.kernels.jit import (
     OPTIONS,
     Array,
     accumulate,
+    address_table,
     array_at,
     as_array,
-    empty,
     share_threads,
     widen,
 )
 
 
-def dot_product(weights: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
-    """``F.linear(x, torch.cat(weights))`` for fp32 ``x``, on contiguous weights in place."""
-    held = [weight.detach() for weight in weights]
-    k, n, like = held[0].shape[1], sum(map(len, held)), as_array(held[0].new_empty(1))
-    table = np.array([(w.data_ptr(), len(w)) for w in held], np.int64)
-
-    def product(x: Tensor) -> Tensor:
-        if x.shape[-1] != held[0].shape[1]:  # naming ``held`` keeps the addresses in ``table`` good
-            raise ValueError(f"a linear layer of {k} features got an input of {list(x.shape)}")
-        rows = np.ascontiguousarray(as_array(x)).reshape(-1, k)
-        result, out = empty(*x.shape[:-1], n)
-        _kernel(rows, table, like, out.reshape(-1, n), share_threads())
-        return result
-
-    return product
+def dot_product(weights: Sequence[Tensor]) -> Callable[[Array, Array], None]:
+    """``out = x @ torch.cat(weights).T`` for fp32 ``x``, on contiguous weights in place."""
+    table, like = address_table(weights), as_array(weights[0].new_empty(1))
+    return lambda x, out: _kernel(x, table, like, out, share_threads())
 
 
 @numba.njit(parallel=True, cache=True, **OPTIONS)

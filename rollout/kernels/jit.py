@@ -8,7 +8,7 @@ only ``accumulate`` may be reordered, and a sum of constant length is written ou
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -65,6 +65,11 @@ def empty(*shape: int) -> tuple[Tensor, Array]:
     """fp32 room, both ways. NumPy's is aligned by chance, and MKL's rounding depends on that."""
     room = torch.empty(shape, dtype=torch.float32, device="cpu")
     return room, room.numpy()
+
+
+def address_table(weights: Sequence[Tensor]) -> Array:
+    """Where each one starts, and its rows. It is good only as long as the weights are held."""
+    return np.array([(weight.data_ptr(), len(weight)) for weight in weights], np.int64)
 
 
 def widen(x: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,13 +17,14 @@ from rollout.kernels import HAS_NUMBA
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # one input to the outputs of several layers
 Product = Callable[[Tensor, Tensor], Tensor]  # [..., k] and [n, k], with any strides, to [..., n]
+Into = Callable[[np.ndarray, np.ndarray], object]  # reads [t, k], and writes [t, n]
 
 # Both libraries choose a packed layout from a row count, and then accept any other.
 _ROWS_HINT = 64
 # On a smaller weight, a tuned product's cost per call is more than it saves.
 _SMALLEST_WEIGHT = 2**15
 # So few rows fill no vector, and more than so many repay MKL's packing.
-_DOT_ROWS, _IN_PLACE_ROWS = 4, 144
+_DOT_ROWS, IN_PLACE_ROWS = 4, 144
 _EMULATED_ROWS = 4
 
 
@@ -42,17 +44,15 @@ def tuned_products(layers: Sequence[Layer], *, pack: bool) -> Products | None:
     library, k = choose_library(weight.dtype), weight.shape[1]
     if in_place := in_place_products(layers):
         # oneDNN is no faster unpacked, and keeps code for each row count.
-        middle, many = (
-            in_place,
-            unpacked_products(library, layers) if library == "mkl" else in_place,
-        )
+        middle = in_place
+        many = unpacked_products(library, layers) if library == "mkl" else in_place
     else:
         middle = many = (packed_products if pack else unpacked_products)(library, layers)
     few = dot_products(layers) or middle
 
     def products(x: Tensor) -> Sequence[Tensor]:
         rows = x.numel() // k
-        return (few if rows <= _DOT_ROWS else middle if rows <= _IN_PLACE_ROWS else many)(x)
+        return (few if rows <= _DOT_ROWS else middle if rows <= IN_PLACE_ROWS else many)(x)
 
     return products
 
@@ -88,28 +88,22 @@ def choose_library(dtype: torch.dtype) -> Library:
     return "mkl" if can_use_mkl and "intel" in _capabilities()["cpu_name"].lower() else "onednn"
 
 
+def array_product(layers: Sequence[Layer]) -> Into | None:
+    """Our kernels alone, for fp32 arrays of up to ``IN_PLACE_ROWS`` rows."""
+    few, more = _dot_kernel(layers), _tile_kernel(layers)
+    if not (few and more) or len({layer.bias is None for layer in layers}) > 1:
+        return None
+    return lambda x, out: (few if len(x) <= _DOT_ROWS else more)(x, out)
+
+
 def in_place_products(layers: Sequence[Layer]) -> Products | None:
     """Our own kernel, which needs no copy, if it can read these weights on this processor."""
-    weights = [layer.weight for layer in layers]
-    if not HAS_NUMBA or weights[0].dtype != torch.float32:
-        return None
-    from rollout.kernels import linear_cpu, tiles
-
-    tile = tiles.native_tile()
-    if tile is None or not all(map(linear_cpu.can_read, weights)):
-        return None
-    return _with_bias(linear_cpu.in_place_product(weights, tile), layers)
+    return _on_tensors(_tile_kernel(layers), layers)
 
 
 def dot_products(layers: Sequence[Layer]) -> Products | None:
     """Our kernel for a few rows, which needs no copy either."""
-    weights = [layer.weight for layer in layers]
-    is_readable = weights[0].dtype != torch.float16 and all(x.is_contiguous() for x in weights)
-    if not (HAS_NUMBA and is_readable):
-        return None
-    from rollout.kernels.dots_cpu import dot_product
-
-    return _with_bias(dot_product(weights), layers)
+    return _on_tensors(_dot_kernel(layers), layers)
 
 
 def packed_products(library: Library, layers: Sequence[Layer]) -> Products:
@@ -158,11 +152,56 @@ def _joined_bias(layers: Sequence[Layer]) -> Tensor | None:
     return torch.cat(biases) if biases else None
 
 
-def _with_bias(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Products:
+def _tile_kernel(layers: Sequence[Layer]) -> Into | None:
+    weights = [layer.weight for layer in layers]
+    if not HAS_NUMBA or weights[0].dtype != torch.float32:
+        return None
+    from rollout.kernels import linear_cpu, tiles
+
+    tile = tiles.native_tile()
+    if tile is None or not all(map(linear_cpu.can_read, weights)):
+        return None
+    return _with_bias(linear_cpu.in_place_product(weights, tile), layers)
+
+
+def _dot_kernel(layers: Sequence[Layer]) -> Into | None:
+    weights = [layer.weight for layer in layers]
+    is_readable = weights[0].dtype != torch.float16 and all(x.is_contiguous() for x in weights)
+    if not (HAS_NUMBA and is_readable):
+        return None
+    from rollout.kernels.dots_cpu import dot_product
+
+    return _with_bias(dot_product(weights), layers)
+
+
+def _with_bias(kernel: Into, layers: Sequence[Layer]) -> Into:
+    held, joined = [layer.weight.detach() for layer in layers], _joined_bias(layers)
+    k, bias = held[0].shape[1], None if joined is None else joined.float().numpy()
+
+    def product(x: np.ndarray, out: np.ndarray) -> None:
+        if x.shape[1] != k:  # naming ``held`` keeps the kernel's addresses good
+            raise ValueError(f"a linear layer of {held[0].shape[1]} features got {x.shape[1]}")
+        kernel(x, out)
+        if bias is not None:
+            out += bias
+
+    return product
+
+
+def _on_tensors(kernel: Into | None, layers: Sequence[Layer]) -> Products | None:
     """Our kernels take and give fp32, so that half precision is rounded once."""
-    dtype, bias = layers[0].weight.dtype, _joined_bias(layers)
-    whole = product if bias is None else lambda x: product(x).add_(bias)
-    return _split(whole if dtype == torch.float32 else lambda x: whole(x.float()).to(dtype), layers)
+    if kernel is None:
+        return None
+    dtype, n = layers[0].weight.dtype, sum(len(layer.weight) for layer in layers)
+
+    def product(x: Tensor) -> Tensor:
+        out = x.new_empty(*x.shape[:-1], n)
+        rows = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, x.shape[-1])
+        kernel(rows, out.numpy().reshape(-1, n))
+        return out
+
+    exact = product if dtype == torch.float32 else lambda x: product(x.float()).to(dtype)
+    return _split(exact, layers)
 
 
 def _split(product: Callable[[Tensor], Tensor], layers: Sequence[Layer]) -> Products:

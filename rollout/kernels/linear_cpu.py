@@ -18,7 +18,14 @@ from numba.extending import intrinsic
 from numpy import uint64 as u64
 from torch import Tensor
 
-from rollout.kernels.jit import OPTIONS, Array, prefetch_code, share_threads, specialised
+from rollout.kernels.jit import (
+    OPTIONS,
+    Array,
+    address_table,
+    prefetch_code,
+    share_threads,
+    specialised,
+)
 from rollout.kernels.tiles import (
     TILES,
     UNROLL,
@@ -47,21 +54,10 @@ def can_read(weight: Tensor) -> bool:
     )
 
 
-def in_place_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Tensor], Tensor]:
-    """``F.linear(x, torch.cat(weights))``, with no copy, for weights that it ``can_read``."""
-    held = [weight.detach() for weight in weights]
-    k, n = held[0].shape[1], sum(map(len, held))
-    table, kernel = np.array([(w.data_ptr(), len(w)) for w in held], np.int64), _kernel(*tile)
-
-    def product(x: Tensor) -> Tensor:
-        if x.shape[-1] != held[0].shape[1]:  # naming ``held`` keeps the addresses in ``table`` good
-            raise ValueError(f"a linear layer of {k} features got an input of {list(x.shape)}")
-        out = x.new_empty(*x.shape[:-1], n)
-        rows = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, k)
-        kernel(rows, table, out.numpy().reshape(-1, n), share_threads())
-        return out
-
-    return product
+def in_place_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Array, Array], None]:
+    """``out = x @ torch.cat(weights).T``, with no copy, for weights that it ``can_read``."""
+    table, kernel = address_table(weights), _kernel(*tile)
+    return lambda x, out: kernel(x, table, out, share_threads())
 
 
 @intrinsic(prefer_literal=True)

@@ -21,16 +21,14 @@ _SMALL = 2**14
 def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
     result, out = empty(*x.shape)
-    _rms_norm(
-        _rows(x), weight_array(weight), f32(eps), out.reshape(-1, len(weight)), _is_large(out)
-    )
+    rms_norm_into(_rows(x), weight_array(weight), f32(eps), out.reshape(-1, len(weight)))
     return result
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """``F.silu(gate) * up``, for equal shapes."""
     result, out = empty(*gate.shape)
-    _swiglu(_rows(gate), _rows(up), out.reshape(-1, out.shape[-1]), _is_large(out))
+    swiglu_into(_rows(gate), _rows(up), out.reshape(-1, out.shape[-1]))
     return result
 
 
@@ -38,8 +36,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
     turns, rows = _rows(cos), _rows(x)
     _, out = empty(*rows.shape)
-    _rotate(rows, turns, _rows(sin), out, _is_large(out))
+    rotate_into(rows, turns, _rows(sin), out)
     return torch.from_numpy(out.reshape(1, len(rows), -1, turns.shape[1]).transpose(0, 2, 1, 3))
+
+
+def rms_norm_into(x: Array, weight: Array, eps: f32, out: Array) -> None:
+    _rms_norm(x, weight, eps, out, _is_large(out))
+
+
+def swiglu_into(gate: Array, up: Array, out: Array) -> None:
+    _swiglu(gate, up, out, _is_large(out))
+
+
+def rotate_into(x: Array, cos: Array, sin: Array, out: Array) -> None:
+    _rotate(x, cos, sin, out, _is_large(out))
 
 
 def block_sums(

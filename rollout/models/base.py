@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels.attention import Attend, AttentionSpec
+from rollout.kernels.attention import Attend
 from rollout.models import stages
+from rollout.models.blocks import suits_kernels
+from rollout.models.router import Router
 from rollout.models.shadow import copy_tree
 from rollout.models.sharding import Sharding
 from rollout.models.suspects import Suspects, attend_to_nothing, require_equal
@@ -23,25 +25,6 @@ class Batch:
     tokens: Tensor  # [t]
     positions: Tensor  # [t]
     keep: Tensor  # [k], the tokens whose logits are wanted
-
-
-class Router:
-    """Stands in for the attention of every layer, and hands it to the current ``attend``."""
-
-    attend: Attend
-
-    def __init__(self) -> None:
-        self.layers_run: list[int] = []
-        self.specs: dict[int, AttentionSpec] = {}  # of the layers that have run
-
-    def __call__(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """``q [1, h, t, d]`` and ``k, v [1, kv, t, d]`` give ``[1, t, h, d]``."""
-        self.layers_run.append(spec.layer)
-        self.specs[spec.layer] = spec
-        if not q.dtype == k.dtype == v.dtype:  # under autocast, rotary embeddings promote q and k
-            q, k = q.to(v.dtype), k.to(v.dtype)
-        # Indexing's backward pass would copy, and that of squeeze does not.
-        return self.attend(spec, q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
 
 
 class Adapter(ABC):
@@ -79,8 +62,19 @@ class Adapter(ABC):
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The shadow's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
 
+    @abstractmethod
+    def _tune_layers(self) -> None:
+        """Hand the whole layers that it knows to a ``LayerTuner``."""
+
+    @abstractmethod
+    def _tune_blocks(self, pack: bool) -> None:
+        """Tune the library's own kinds of module."""
+
     def tune(self, *, pack: bool) -> None:
-        """Swap in tuned layers. ``pack`` lets them copy weights."""
+        """Swap in tuned forwards, from the outside in. ``pack`` lets them copy weights."""
+        if not self.tuner.training and suits_kernels(next(self.layers.parameters())):
+            self._tune_layers()
+        self._tune_blocks(pack)
         self.tuner.tune_tree(self.root if self._has_head else self.layers, pack=pack)
 
     def logits(self, batch: Batch, attend: Attend) -> Tensor:

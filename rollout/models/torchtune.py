@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchtune.models.gemma2._attention import Gemma2Attention
 from torchtune.models.llama3_1 import Llama3ScaledRoPE
+from torchtune.models.qwen2 import Qwen2RotaryPositionalEmbeddings
 from torchtune.modules import (
     FeedForward,
     MultiHeadAttention,
@@ -21,10 +22,14 @@ from torchtune.modules import (
 from torchtune.modules.peft import DoRALinear, LoRALinear
 
 from rollout.kernels.attention import AttentionSpec
-from rollout.models.base import Adapter, Router
+from rollout.models.base import Adapter
 from rollout.models.blocks import tune_rms_norm, tune_swiglu
+from rollout.models.router import Router
 from rollout.models.shadow import is_plain
 from rollout.models.tuning import Tuner, has_plain_weight
+
+_PAIRED_ROTARIES = (RotaryPositionalEmbeddings, Llama3ScaledRoPE)
+_ROTARIES = (*_PAIRED_ROTARIES, Qwen2RotaryPositionalEmbeddings)
 
 
 class TorchtuneAdapter(Adapter):
@@ -48,20 +53,40 @@ class TorchtuneAdapter(Adapter):
             layer = self.layers[index]
             self._route(index, getattr(layer, "_checkpoint_wrapped_module", layer))
 
-    def tune(self, *, pack: bool) -> None:
+    def _tune_layers(self) -> None:
+        from rollout.kernels.layer_cpu import turn_halves, turn_pairs
+        from rollout.models.layers import LayerTuner, Parts, Turner
+
+        @cache  # the layers share one rotary module
+        def turner(rotary: Any) -> Turner:
+            if type(rotary) is Qwen2RotaryPositionalEmbeddings:
+                return lambda positions: turn_halves(*rotary.cache[positions[0]].chunk(2, -1))
+            return lambda positions: turn_pairs(rotary.cache[positions[0]])
+
+        tuner = LayerTuner(self.tuner, self.router, "input_pos")
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            if _is_like_llama(layer):
+                attn, mlp = layer.attn, layer.mlp
+                norms = [(norm.scale, norm.eps) for norm in (layer.sa_norm, layer.mlp_norm)]
+                linears = [attn.q_proj, attn.k_proj, attn.v_proj, attn.output_proj]
+                linears += [mlp.w1, mlp.w3, mlp.w2]
+                parts = Parts(norms, linears, attn.head_dim, turner(attn.pos_embeddings))
+                tuner.tune(layer, index, parts)
+
+    def _tune_blocks(self, pack: bool) -> None:
         module: Any
         if self.tuner.training and isinstance(self.head, nn.Linear) and _is_tied(self._output):
             self.head.weight = self._output.tied_module.weight  # FSDP2 has now gathered it
         for module in self.root.modules():
             if type(module) in (LoRALinear, DoRALinear) and has_plain_weight(module):
                 self.tuner.replace(module, _tuned_lora(module, self.tuner, pack))
-            elif _is_plain_rotary(module):
+            elif _is_plain_rotary(module, _PAIRED_ROTARIES):
                 self.tuner.replace(module, partial(_rotate, module))
             elif type(module) is RMSNorm:
                 tune_rms_norm(self.tuner, module, module.scale, module.eps)
-            elif type(module) is FeedForward and type(module.activation) is nn.SiLU and module.w3:
+            elif _is_swiglu(module):
                 tune_swiglu(self.tuner, module, module.activation, module.w1, module.w3, module.w2)
-        super().tune(pack=pack)
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.root(tokens, input_pos=positions)
@@ -111,10 +136,26 @@ def _is_tied(output: Any) -> bool:
     return type(output) is TiedLinear and is_plain(output.linear)
 
 
-def _is_plain_rotary(module: nn.Module) -> bool:
-    known = type(module) in (RotaryPositionalEmbeddings, Llama3ScaledRoPE) and is_plain(module)
-    table = module._buffers.get("cache")
-    return known and table is not None and table.is_cpu and table.dtype == torch.float32
+def _is_like_llama(layer: Any) -> bool:
+    return (
+        type(layer) is TransformerSelfAttentionLayer
+        and type(layer.sa_norm) is type(layer.mlp_norm) is RMSNorm
+        and type(layer.sa_scale) is type(layer.mlp_scale) is nn.Identity
+        and _is_swiglu(layer.mlp)
+        and type(attn := layer.attn) is MultiHeadAttention
+        and attn.q_norm is attn.k_norm is None
+        and _is_plain_rotary(attn.pos_embeddings, _ROTARIES)
+        and attn.pos_embeddings.dim == attn.head_dim
+    )
+
+
+def _is_swiglu(mlp: Any) -> bool:
+    return type(mlp) is FeedForward and type(mlp.activation) is nn.SiLU and mlp.w3 is not None
+
+
+def _is_plain_rotary(module: nn.Module, kinds: tuple[type, ...]) -> bool:
+    table = module._buffers.get("cache") if type(module) in kinds and is_plain(module) else None
+    return table is not None and table.is_cpu and table.dtype == torch.float32
 
 
 def _rotate(rotary: Any, x: Tensor, *, input_pos: Tensor) -> Tensor:

@@ -11,7 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 from rollout.kernels.attention import AttentionSpec
 from rollout.models.base import Adapter
-from rollout.models.blocks import tune_attention, tune_rms_norm, tune_swiglu
+from rollout.models.blocks import (
+    head_norms,
+    suits_kernels,
+    tune_attention,
+    tune_rms_norm,
+    tune_swiglu,
+)
 from rollout.models.shadow import unwrap
 from rollout.models.stages import layers_of
 from rollout.models.tuning import has_plain_weight
@@ -33,6 +39,7 @@ _WITH_EXPERTS = ("mixtral", "qwen3_moe")
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 _GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
 _ATTENTIONS = {f"{family}Attention" for family in _LIKE_LLAMA if family != "Olmo2"}
+_LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3", "Qwen3Moe")}
 
 
@@ -59,7 +66,28 @@ class TransformersAdapter(Adapter):
             if theirs.training and getattr(theirs, "gradient_checkpointing", False):
                 ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
 
-    def tune(self, *, pack: bool) -> None:
+    def _tune_layers(self) -> None:
+        from rollout.kernels.layer_cpu import turn_halves
+        from rollout.models.layers import LayerTuner, Parts
+
+        def turner(tables: tuple[Tensor, Tensor]) -> Any:
+            cos, sin = tables
+            fits = suits_kernels(cos) and cos.shape[-1] == _head_size(self.config)
+            return turn_halves(cos[0], sin[0]) if fits else None
+
+        tuner = LayerTuner(self.tuner, self.router, "position_embeddings")
+        layer: Any
+        for index, layer in enumerate(self.layers):
+            if _is_a(layer, _LAYERS) and _is_a(layer.self_attn, _ATTENTIONS):
+                attn, mlp = layer.self_attn, layer.mlp
+                norms = [layer.input_layernorm, layer.post_attention_layernorm, *head_norms(attn)]
+                if _is_swiglu(mlp) and all(_is_a(norm, _RMS_NORMS) for norm in norms):
+                    linears = [attn.q_proj, attn.k_proj, attn.v_proj, attn.o_proj]
+                    linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+                    scales = [(norm.weight, norm.variance_epsilon) for norm in norms]
+                    tuner.tune(layer, index, Parts(scales, linears, attn.head_dim, turner))
+
+    def _tune_blocks(self, pack: bool) -> None:
         module: Any
         for module in self.root.modules():
             if (pack or self.tuner.training) and type(module) is Conv1D:
@@ -70,17 +98,14 @@ class TransformersAdapter(Adapter):
                 tune_rms_norm(self.tuner, module, module.weight, module.variance_epsilon)
             elif _is_a(module, _ATTENTIONS):
                 tune_attention(self.tuner, module, self.router)
-            elif _is_a(module, _GATED_MLPS) and _is_a(module.act_fn, {"SiLUActivation"}):
+            elif _is_swiglu(module):
                 layers = module.gate_proj, module.up_proj, module.down_proj
                 tune_swiglu(self.tuner, module, module.act_fn, *layers)
-        super().tune(pack=pack)
 
     def prepare_to_compile(self) -> None:
         super().prepare_to_compile()
-        for kind in {rope.get("rope_type") for rope in _ropes(self.config)} & {
-            "dynamic",
-            "longrope",
-        }:
+        kinds = {rope.get("rope_type") for rope in _ropes(self.config)}
+        for kind in kinds & {"dynamic", "longrope"}:
             raise ValueError(
                 f"compile=True: {self.name} has {kind} rotary embeddings, which read the positions "
                 "on the host"
@@ -94,6 +119,10 @@ class TransformersAdapter(Adapter):
 
 def _is_a(module: nn.Module, names: set[str]) -> bool:
     return type(module).__name__ in names and type(module).__module__.startswith("transformers.")
+
+
+def _is_swiglu(mlp: Any) -> bool:
+    return _is_a(mlp, _GATED_MLPS) and _is_a(mlp.act_fn, {"SiLUActivation"})
 
 
 def _attention(
@@ -190,6 +219,9 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 
 
 def _kv_width(config: Any) -> int:
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return heads * _head_size(config)
+
+
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

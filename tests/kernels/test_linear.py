@@ -61,23 +61,23 @@ def test_the_kernel_for_a_few_rows_is_linear_at_every_edge(dtype, sizes, k):
         assert_is_linear(linear.dot_products(layers), layers, rows)
 
 
-def test_the_in_place_kernel_keeps_nan_in_its_row_and_gives_the_same_bits_on_any_threads():
+def test_the_in_place_kernel_keeps_nan_in_its_row_and_rounds_alike_on_any_threads(
+    monkeypatch,
+):
     pytest.importorskip("numba")
-    from rollout.kernels.linear_cpu import in_place_product
-    from rollout.kernels.tiles import TILES
-
-    product, x = in_place_product([torch.randn(100, 64)], TILES["AVX2"]), torch.randn(5, 64)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    products, x = linear.in_place_products(make_layers([100], 64, bias=False)), torch.randn(5, 64)
     x[2, 7] = torch.nan
-    threads, before = torch.get_num_threads(), product(x)
+    threads, before = torch.get_num_threads(), products(x)[0]
     assert before.isnan().all(1).tolist() == before.isnan().any(1).tolist() == [0, 0, 1, 0, 0]
     torch.set_num_threads(1)
     try:
-        assert torch.equal(product(x).nan_to_num(), before.nan_to_num())
+        assert torch.equal(products(x)[0].nan_to_num(), before.nan_to_num())
         assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(threads)
     with pytest.raises(ValueError, match="64 features"):
-        product(torch.randn(4, 32))
+        products(torch.randn(4, 32))
 
 
 @pytest.mark.parametrize(

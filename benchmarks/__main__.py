@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from benchmarks import report, workloads
 from benchmarks.engines import CACHE_CHECK, ENGINES, OURS, PEERS, Setup, convert_for_ctranslate2
-from benchmarks.measure import in_new_process, measure
+from benchmarks.limit import measure_rates
+from benchmarks.measure import in_new_process, measure, medians
 from rollout import hub
 
 SCALED = ("ragged", "grouped")
@@ -37,22 +40,29 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--runs", type=int, default=1, help="engines take turns; medians count")
     parser.add_argument("--peer-batch", type=int, default=64, help="most rows a peer runs at once")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     tokenizer = hub.tokenizer(args.model)
-    runs = [run for case in args.cases for run in plan(case) if run[-1] in args.engines]
+    runs = [run for case in args.cases for run in [*plan(case)] * args.runs]
+    runs = [run for run in runs if run[-1] in args.engines]
     args.output.mkdir(parents=True, exist_ok=True)
     results = []
     with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(args.model, args.device, args.peer_batch, Path(scratch))
+        setup = Setup(
+            args.model, args.device, args.peer_batch, Path(scratch), getattr(torch, args.dtype)
+        )
         if any(engine.startswith("ctranslate2") for *_, engine in runs):
             in_new_process(convert_for_ctranslate2, args.model, setup.scratch)
         for label, name, times, engine in runs:
             work = workloads.build(name, args.data, tokenizer, times)
-            results.append(result := in_new_process(measure, label, work, engine, setup))
+            has_limit = args.device == "cpu" and engine in OURS and label == name
+            rates = measure_rates(setup.dtype) if has_limit else None
+            results.append(result := in_new_process(measure, label, work, engine, setup, rates))
             print(
                 f"{label:12} {engine:21} {result.rate:6.1f} tokens/s {result.peak_mb:6.0f} MB",
                 flush=True,
@@ -60,7 +70,7 @@ def main() -> None:
             (args.output / "results.json").write_text(
                 json.dumps(list(map(asdict, results)), indent=1)
             )
-    report.write(results, args.output, args.device)
+    report.write(medians(results), args.output, args.device)
 
 
 if __name__ == "__main__":

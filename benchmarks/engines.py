@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import rollout
 from benchmarks.workloads import Workload
@@ -29,17 +29,19 @@ class Setup:
     dtype: torch.dtype = torch.float32
 
 
-def ours(
-    load: Callable[[str], torch.nn.Module], layout: str, setup: Setup, compile: bool = False
-) -> Run:
-    model = _loaded(load, setup)
+class Ours:
+    def __init__(
+        self, load: Callable[[str], nn.Module], layout: str, setup: Setup, compile: bool = False
+    ) -> None:
+        self.model, self.layout, self.compile = _loaded(load, setup), layout, compile
+        self.lengths: list[list[int]] = []  # of each prompt's completions, in the last run
 
-    def run(work: Workload) -> int:
-        return rollout.generate(
-            model,
+    def __call__(self, work: Workload) -> int:
+        out = rollout.generate(
+            self.model,
             work.prompts,
-            layout=layout,
-            compile=compile,
+            layout=self.layout,
+            compile=self.compile,
             max_batch_size=work.max_batch_size,
             max_cache_tokens=work.max_cache_tokens,
             max_new_tokens=work.new_tokens,
@@ -47,9 +49,9 @@ def ours(
             temperature=work.temperature,
             stop_tokens=work.stops,
             seed=0,
-        ).stats.generated
-
-    return run
+        )
+        self.lengths = out.lengths.view(-1, work.n).tolist()
+        return out.stats.generated
 
 
 def torchtune(setup: Setup) -> Run:
@@ -140,7 +142,7 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
     generator = Generator(
         str(setup.scratch / "ctranslate2"),
         device=setup.device,
-        compute_type="float32",
+        compute_type=str(setup.dtype).removeprefix("torch."),
         intra_threads=torch.get_num_threads(),
     )
 
@@ -188,7 +190,7 @@ def vllm(setup: Setup) -> Run:
     return run
 
 
-def _loaded(load: Callable[[str], torch.nn.Module], setup: Setup) -> torch.nn.Module:
+def _loaded(load: Callable[[str], nn.Module], setup: Setup) -> nn.Module:
     model = load(setup.model)
     for weight in model.parameters():  # and not the rotary tables
         weight.data = weight.data.to(setup.dtype)
@@ -216,8 +218,8 @@ def _real_tokens(responses: Tensor, work: Workload) -> int:
 
 
 OURS: dict[str, Callable[[Setup], Run]] = {
-    "rollout-torchtune": partial(ours, hub.torchtune_model, "auto"),
-    "rollout-transformers": partial(ours, hub.transformers_model, "auto"),
+    "rollout-torchtune": partial(Ours, hub.torchtune_model, "auto"),
+    "rollout-transformers": partial(Ours, hub.transformers_model, "auto"),
 }
 PEERS: dict[str, Callable[[Setup], Run]] = {
     "torchtune": torchtune,
@@ -226,11 +228,11 @@ PEERS: dict[str, Callable[[Setup], Run]] = {
     "ctranslate2-prefix": partial(ctranslate2, True),
 }
 CACHE_CHECK: dict[str, Callable[[Setup], Run]] = {
-    "rollout-padded": partial(ours, hub.transformers_model, "padded"),
+    "rollout-padded": partial(Ours, hub.transformers_model, "padded"),
     "no-cache": partial(transformers, False),
 }
 OURS_ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
-    f"rollout-{layout}-graphs": partial(ours, hub.transformers_model, layout, compile=True)
+    f"rollout-{layout}-graphs": partial(Ours, hub.transformers_model, layout, compile=True)
     for layout in ("padded", "packed")
 }
 ENGINES = OURS | PEERS | CACHE_CHECK | OURS_ON_A_GPU | {"vllm": vllm}

@@ -1,6 +1,6 @@
 """The CUDA tests, then the generation benchmark beside transformers and, if installed, vLLM.
 
-It needs torch, transformers and pytest, and no data or network.
+It needs torch and transformers, and no data or network.
 """
 
 import argparse

@@ -19,6 +19,7 @@ class Rates:
     bandwidth: float  # bytes a second
 
 
+@torch.no_grad()
 def measure_rates(dtype: torch.dtype) -> Rates:
     """The best of several tries, with whichever library is the fastest."""
     x, layers = (

@@ -61,12 +61,13 @@ def _ratios(grid: Grid) -> str:
             tune, hf = row.get("torchtune"), row.get("transformers")
             speed = f"{ours.rate / tune.rate:.2f}" if tune else ""
             memory = f"{ours.peak_mb / hf.peak_mb:.2f}" if hf else ""
-            lines.append(
-                [name, ours.engine, speed, f"{ours.rate / best.rate:.2f} ({best.engine})", memory]
-            )
+            lead = f"{ours.rate / best.rate:.2f} ({best.engine})"
+            share = f"{ours.share:.0%}" if ours.share else ""
+            lines.append([name, ours.engine, share, speed, lead, memory])
     header = [
         "workload",
         "engine",
+        "share of the limit",
         "speed / torchtune",
         "speed / fastest peer",
         "memory / transformers",

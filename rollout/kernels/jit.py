@@ -58,7 +58,8 @@ def specialised(*constants: int) -> Callable[[Any], Any]:
 
 def as_array(x: Tensor) -> Array:
     """The same memory. NumPy has no bf16, so that comes as its bits, for ``widen``."""
-    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    x = x.view(torch.uint16) if x.dtype == torch.bfloat16 else x
+    return (x.detach() if x.requires_grad else x).numpy()  # force=True costs four more operations
 
 
 def empty(*shape: int) -> tuple[Tensor, Array]:

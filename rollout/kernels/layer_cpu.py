@@ -13,7 +13,7 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
-from rollout.kernels.jit import Array, empty
+from rollout.kernels.jit import Array, as_array, empty
 from rollout.kernels.linear import Into
 from rollout.kernels.rowwise_cpu import rms_norm_into, rotate_into, swiglu_into
 
@@ -57,7 +57,7 @@ class DecoderLayer:
 
     def __call__(self, x: Tensor, room: Room, turn: Into, attend: Callable[..., Tensor]) -> Tensor:
         """``x [1, t, e]``. ``turn`` rotates q and k, and ``attend`` keeps none of its inputs."""
-        rows, (result, out) = x.numpy(force=True)[0], empty(*x.shape)
+        rows, (result, out) = as_array(x)[0], empty(*x.shape)
         out = out[0]
         rms_norm_into(rows, *self.attention_norm, room.x)
         self.qkv(room.x, room.qkv)

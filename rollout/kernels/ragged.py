@@ -1,6 +1,6 @@
 """Attention over keys that lie anywhere in a pool of slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -71,12 +71,20 @@ def ragged_attention(
     spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
     """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
-    if _suits_kernels(q):
-        from rollout.kernels import ragged_cpu, tiles
-
-        if q.shape[2] >= (tile := tiles.native_tile() or tiles.PLAIN_TILE).rows:
-            return ragged_cpu.in_place_attention(spec, q, keys, values, table, tile)
+    if (key := (q.shape, len(keys), q.dtype)) not in table.plans:
+        table.plans[key] = _in_place(table, q, len(keys))
+    if in_place := table.plans[key]:
+        return in_place(spec, q, keys, values)
     return gathered_attention(spec, q, keys, values, table)
+
+
+def _in_place(table: SlotTable, q: Tensor, kv: int) -> Callable[..., Tensor] | None:
+    if not _suits_kernels(q):
+        return None
+    from rollout.kernels import ragged_cpu, tiles
+
+    (_, h, d), tile = q.shape, tiles.native_tile() or tiles.PLAIN_TILE
+    return ragged_cpu.InPlaceAttention(table, h, kv, d, tile) if d >= tile.rows else None
 
 
 def gathered_attention(

@@ -10,6 +10,7 @@ from functools import cache
 
 import numba
 import numpy as np
+import torch
 from numpy import float32 as f32
 from numpy import uint64 as u64
 from torch import Tensor
@@ -36,25 +37,27 @@ from rollout.kernels.tiles import Tile, address
 _FEWEST_SHARED, _LEAST_SHARE = 16, 0.25
 
 
-def in_place_attention(
-    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: SlotTable, tile: Tile
-) -> Tensor:
-    """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
-    (t, h, d), span = q.shape, tile.lanes * tile.vectors
-    if (most := span // (h // len(keys))) not in table.plans:
+class InPlaceAttention:
+    """For one step's ``table``. What the layers have in common is worked out once."""
+
+    def __init__(self, table: SlotTable, h: int, kv: int, d: int, tile: Tile) -> None:
         arrays = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
-        table.plans[most] = arrays, *_plan(*arrays, most)
-    arrays, blocks, rests = table.plans[most]
-    inputs = np.ascontiguousarray(as_array(q.float())), as_array(keys), as_array(values), *arrays
-    result, out = empty(t, h, d)
-    outputs = out, np.empty((t, h), f32), np.empty((t, h), f32)
-    window = min(table.longest, spec.window or table.longest)
-    settings = f32(spec.scale), f32(spec.softcap or 0), window, share_threads()
-    if len(blocks):
-        lanes_cpu.kernel_for(*tile)(*inputs, blocks, *outputs, *settings)
-    if len(rests):
-        _kernel_for(d)(*inputs, rests, *outputs, *settings)
-    return result.to(q.dtype)
+        blocks, rests = _plan(*arrays, tile.lanes * tile.vectors // (h // kv))
+        self._passes = [(lanes_cpu.kernel_for(*tile), blocks)] if len(blocks) else []
+        self._passes += [(_kernel_for(d), rests)] if len(rests) else []
+        self._arrays, self._longest = arrays, table.longest
+        self._softmax = tuple(np.empty((2, len(table.starts), h), f32))
+
+    def __call__(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
+        is_wide, (result, out) = q.dtype == torch.float32, empty(*q.shape)
+        queries = np.ascontiguousarray(as_array(q if is_wide else q.float()))
+        inputs = queries, as_array(keys), as_array(values), *self._arrays
+        window = min(self._longest, spec.window or self._longest)
+        settings = f32(spec.scale), f32(spec.softcap or 0), window, share_threads()
+        for kernel, tasks in self._passes:
+            kernel(*inputs, tasks, out, *self._softmax, *settings)
+        return result if is_wide else result.to(q.dtype)
 
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:

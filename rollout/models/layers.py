@@ -39,10 +39,12 @@ class LayerTuner:
     def tune(self, layer: nn.Module, index: int, parts: Parts) -> None:
         """Its own forward still runs long steps, and the first, which gives the router its spec."""
         _, *children = layer.modules()
+        weights = [weight for weight, _ in parts.norms]
+        weights += [x for linear in parts.linears for x in linear._parameters.values()]
         if (
             "forward" in vars(layer)
             or not all(map(is_plain, children))
-            or not all(map(suits_kernels, layer.parameters()))
+            or not all(x is None or suits_kernels(x) for x in weights)
             or any(type(linear) is not nn.Linear for linear in parts.linears)
         ):
             return

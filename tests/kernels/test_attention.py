@@ -53,12 +53,14 @@ def rows_in_a_pool(h, kv, dtype, d=8):
     return q, keys, values, ragged.SlotTable.of(contexts, counts, torch.device("cpu")), seen
 
 
+def in_place(tile, spec, q, keys, values, table):
+    attention = ragged_cpu.InPlaceAttention(table, q.shape[1], len(keys), q.shape[2], tile)
+    return attention(spec, q, keys, values)
+
+
 KERNELS = [
     ragged.gathered_attention,
-    *(
-        partial(ragged_cpu.in_place_attention, tile=x)
-        for x in (*tiles.TILES.values(), tiles.PLAIN_TILE)
-    ),
+    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PLAIN_TILE)),
 ]
 
 

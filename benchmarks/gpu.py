@@ -75,13 +75,13 @@ def main() -> None:
 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     root = Path(__file__).parents[1]
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=root)
-    engines = ["rollout-transformers", "transformers"]
+    engines, results, failures = ["rollout-transformers", "transformers"], [], []
     if args.device == "cuda":
+        if subprocess.run([sys.executable, "-m", "tests.cuda"], cwd=root).returncode:
+            failures.append("Some CUDA checks failed. They are listed before the figures.")
         engines += ["rollout-padded-graphs", "rollout-packed-graphs"]
         engines += ["vllm"] * bool(find_spec("vllm"))
     args.output.mkdir(parents=True, exist_ok=True)
-    results, failures = [], []
     with tempfile.TemporaryDirectory() as scratch:
         vocab = in_new_process(save_model, args.model, Path(scratch))
         setup = Setup(scratch, args.device, 64, Path(scratch), getattr(torch, args.dtype))
@@ -94,8 +94,7 @@ def main() -> None:
                 except Exception as error:  # the other engines' figures are still wanted
                     failures.append(f"{engine} failed on {name}: {error!r}")
     report.write(results, args.output, args.device)
-    print(*failures, f"pytest ended with status {tests.returncode} on the CUDA tests", sep="\n")
-    sys.exit(bool(failures or tests.returncode))
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,13 @@ from rollout.harness.job import process_count
 from rollout.harness.loading import Loader, check_model
 from rollout.harness.logger import Logger
 from rollout.harness.schema import EngineRunConfig, in_config_terms
+from rollout.harness.terminal import say
 from rollout.models.tokenizers import adapt_tokenizer
 from rollout.options import EngineOptions, Options, integer
 from rollout.train import atomic
 
 VERSION = 1
+_LOWEST = {"limit": 1, "num_fewshot": 0, "batch_size": 1, "max_seq_length": 2}
 
 
 @dataclass(kw_only=True)
@@ -51,12 +53,7 @@ class Config(EngineRunConfig):
             raise ValueError("this recipe needs lm-evaluation-harness: pip install 'rollout[eval]'")
         if process_count() > 1:
             raise ValueError("this recipe runs in one process, so leave out --nproc_per_node")
-        for key, lowest in {
-            "limit": 1,
-            "num_fewshot": 0,
-            "batch_size": 1,
-            "max_seq_length": 2,
-        }.items():
+        for key, lowest in _LOWEST.items():
             if getattr(self, key) is not None:
                 integer(key, getattr(self, key), lowest)
         super().check()
@@ -129,7 +126,7 @@ def eleuther_eval(cfg: Config) -> None:
         logger.log(scores := numbers(found["results"]), step=0)
     width = max(map(len, scores), default=0)
     lines = [f"{name:{width}}  {value:.4g}" for name, value in scores.items()]
-    print(cli.printable("\n".join(["", *lines, "", f"The results and every sample are in {path}"])))
+    say("\n".join(["", *lines, "", f"The results and every sample are in {path}"]))
 
 
 def find_tasks(cfg: Config) -> Any:

@@ -23,6 +23,7 @@ from rollout.harness.merging import shared_steps
 from rollout.harness.report import Report
 from rollout.harness.schema import GenerationConfig, in_config_terms
 from rollout.harness.store import RolloutFile
+from rollout.harness.terminal import say
 from rollout.loop import Call
 from rollout.models.tokenizers import adapt_tokenizer
 from rollout.options import integer
@@ -86,7 +87,7 @@ def generate(cfg: Config) -> None:
             cfg.save()
         processes = f", {ranks.count()} processes" * (ranks.count() > 1)
         processes += f" in pipelines of {cfg.pipeline_stages}" * (cfg.pipeline_stages > 1)
-        cli.say(
+        say(
             f"{len(dataset.prompts)} prompts x {cfg.n} samples on {call.model.device}, "
             f"{cfg.dtype}, {call.modes.layout} layout{processes}. Writing to {file.path}"
         )

@@ -1,19 +1,24 @@
-"""``compile=True``: the padded layout's decode step as one graph, and on a GPU as a CUDA graph.
+"""``compile=True``: the decode step as one graph, which a GPU replays.
 
 This is the one place that uses the private names of torch's compiler.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 
-from rollout.cache.padded import LaneStep
+from rollout.cache.padded import LaneStep, PaddedCache
 from rollout.kernels.graphs import Graph
 from rollout.models.base import Adapter, Batch
+
+if TYPE_CHECKING:  # it imports Triton
+    from rollout.cache.resident import ResidentCache
+
+StaticCache: TypeAlias = "PaddedCache | ResidentCache"
 
 _SETTINGS = {
     # All models in a process share one function's entries, and torch allows 8 by default.
@@ -30,9 +35,11 @@ class CompiledDecode:
         model.prepare_to_compile()
         self.model = model
 
-    def logits(self, batch: Batch, cache: Any) -> Tensor:
+    def logits(self, batch: Batch, cache: StaticCache) -> Tensor:
         """Of the tokens that ``batch`` keeps. The cache has prepared it as a decode step."""
-        if (shape := tuple((step := cache.step).inputs.shape)) not in cache.graphs:
+        step = cache.step
+        assert step is not None
+        if (shape := tuple(step.inputs.shape)) not in cache.graphs:
             if isinstance(step, LaneStep):
                 _mark_dynamic(step)
                 run = partial(self._run, step, _cur_sdpa_kernel_backends(with_priority=True))

@@ -131,6 +131,10 @@ class Engine:
             return_logits=return_logits,
         )
         call = self._call(prompts, attention_mask, options)
+        advice = "Lower n or max_new_tokens, pass fewer prompts, or use stream."
+        call.memory.require_result(len(call.request), advice)
+        if return_logits:
+            call.memory.require_logits()
         with closing(call.watched(call.steps(), progress=progress)) as steps:
             return call.collect([row for rows in steps for row in rows if row.finish_reason])
 

@@ -1,4 +1,4 @@
-"""Messages for what the user's own code raises."""
+"""Messages that several parts give."""
 
 import traceback
 
@@ -8,3 +8,8 @@ def located(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
     return f"{type(error).__name__}: {error}{where}"
+
+
+def require_version(where: str, found: object, known: int) -> None:
+    if found != known:
+        raise ValueError(f"{where} has format version {found}, and this release has {known}")

@@ -101,11 +101,8 @@ def _torchtune_model(name: str, stage: Stage | None = None) -> nn.Module:
             f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
             "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
         )
-    heads, kv_heads, rope = (
-        config.num_attention_heads,
-        config.num_key_value_heads,
-        config.rope_parameters,
-    )
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    rope = config.rope_parameters
     with torch.device("meta"):
         model = llama3_2(
             vocab_size=config.vocab_size,

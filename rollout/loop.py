@@ -10,11 +10,12 @@ from tqdm import tqdm
 
 from rollout.budget import Budget, plan_budget
 from rollout.kernels import to_device
+from rollout.memory import Memory
 from rollout.models import adapt
 from rollout.models.tokenizers import Tokenizer
 from rollout.modes import Modes
 from rollout.options import EngineOptions, Options
-from rollout.prompts import PromptError, Prompts, encode_negatives, encode_prompts
+from rollout.prompts import Encoder, PromptError, Prompts
 from rollout.request import Request
 from rollout.result import Rollouts, Stats, collect
 from rollout.row import Row
@@ -52,11 +53,13 @@ class Call:
         self.sampler = Sampler(options, self.stopper.tokens, banned, device)
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
         self.pad_id = default_pad_id if options.pad_id is None else options.pad_id
-        ids = encode_prompts(prompts, attention_mask, tokenizer, options.pad_id, vocab_size)
-        negatives = encode_negatives(
-            options.negative_prompts, tokenizer, options.pad_id, vocab_size
-        )
+        encoder = Encoder(tokenizer, vocab_size, self.model.context, options.pad_id)
+        ids = encoder.prompts(prompts, attention_mask)
+        negatives = encoder.negatives(options.negative_prompts)
         self.request = Request(ids, negatives, options, self.model.context, self.budget)
+        can_stop = bool(self.stopper.tokens or self.stopper.strings)
+        self.memory = Memory(self.model, self.request, options.min_new_tokens, can_stop=can_stop)
+        self.memory.require_step(self.budget)
 
     def steps(self, prompts: Sequence[int] | None = None) -> Steps:
         """Run the loop on these prompts, or all. Each step yields the rows that it changed."""
@@ -120,8 +123,10 @@ class Call:
 
     def _sample(self, picks: list[Pick], logits: Tensor) -> list[Sample]:
         rows, halves = [pick.row for pick in picks], _gather(logits, picks)
-        for row, own in zip(rows, halves[0], strict=True) if self.options.return_logits else ():
-            row.logits.append(own)
+        if self.options.return_logits:
+            self.memory.require_logits(max(len(x.completion) for x in rows), self.stats.generated)
+            for row, own in zip(rows, halves[0], strict=True):
+                row.logits.append(own)
         return self.sampler(rows, *halves)
 
     def _record(self, picks: list[Pick], samples: list[Sample]) -> list[Pick]:

@@ -12,7 +12,7 @@ from rollout.budget import Budget
 from rollout.cache import Cache
 from rollout.cache.packed import PackedCache
 from rollout.cache.padded import PaddedCache
-from rollout.compiled import CompiledDecode
+from rollout.compiled import CompiledDecode, StaticCache
 from rollout.drafts import Drafter, step_overhead
 from rollout.drafts.lookup import LookupDrafter
 from rollout.drafts.model import ModelDrafter
@@ -59,23 +59,13 @@ class Modes:
         """The parts of one run of the loop. ``stack`` frees their memory."""
         shadow, compiled = self.shadow, self.compiled
         capacity = min(request.most_cached(budget.rows), budget.cache_tokens)
-
-        cache: Cache = PackedCache(capacity, shadow.device)
-        if self.layout == "padded":
-            drafts = self.options.draft is not None  # they pay only once the batch has shrunk
-            cache = PaddedCache(
-                budget.cache_tokens, shadow.device, buckets=drafts, compiled=compiled is not None
-            )
-        elif compiled is not None:
-            from rollout.cache.resident import ResidentCache
-
-            sequences = min(budget.rows, len(request)) * (1 + (request.negatives is not None))
-            cache = ResidentCache(capacity, shadow.device, sequences, request.most_room())
+        static = self._static(request, budget, capacity)
+        cache: Cache = static or PackedCache(capacity, shadow.device)
         stack.callback(cache.close)
 
         def forward(batch: Batch) -> Tensor:
-            if compiled is not None and getattr(cache, "step", None) is not None:
-                return compiled.logits(batch, cache)
+            if compiled and static and static.step:
+                return compiled.logits(batch, static)
             return shadow.logits(batch, cache.attend)
 
         most = self.options.draft_tokens
@@ -87,6 +77,19 @@ class Modes:
         if drafter is not None:
             stack.callback(drafter.close)
         return cache, forward, drafter
+
+    def _static(self, request: Request, budget: Budget, capacity: int) -> "StaticCache | None":
+        """One whose decode steps have fixed shapes, if the layout or ``compile`` asks for that."""
+        device, compiled = self.shadow.device, self.compiled is not None
+        if self.layout == "padded":
+            drafts = self.options.draft is not None  # they pay only once the batch has shrunk
+            return PaddedCache(budget.cache_tokens, device, buckets=drafts, compiled=compiled)
+        if not compiled:
+            return None
+        from rollout.cache.resident import ResidentCache
+
+        sequences = min(budget.rows, len(request)) * (1 + (request.negatives is not None))
+        return ResidentCache(capacity, device, sequences, request.most_room())
 
 
 def require_compilable(options: EngineOptions, device: torch.device) -> None:

@@ -1,8 +1,12 @@
 """Every form of prompt becomes a checked list of token ids here."""
 
+import math
+from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +15,9 @@ from torch import Tensor
 from rollout.models.tokenizers import Tokenizer
 
 Prompts = Tensor | Sequence[Any]
+Ids: TypeAlias = "array[int]"  # a ninth of a list's memory, for prompts that wait their turn
+
+_PIECE = 2**16  # characters
 
 
 class PromptError(ValueError):
@@ -24,47 +31,39 @@ class PromptError(ValueError):
         return f"prompt {self.index} {self.problem}"
 
 
-def encode_prompts(
-    prompts: Prompts,
-    attention_mask: Tensor | None,
-    tokenizer: Tokenizer | None,
-    pad_id: int | None,
-    vocab_size: int,
-) -> list[list[int]]:
-    """The real tokens of each prompt. ``pad_id`` only serves to spot a forgotten mask."""
-    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
-        prompts = torch.tensor(prompts)
-    if isinstance(attention_mask, np.ndarray):
-        attention_mask = torch.tensor(attention_mask)
-    if isinstance(prompts, Tensor):
-        prompts = _unpad(prompts, attention_mask, pad_id)
-    elif attention_mask is not None:
-        raise ValueError(
-            "attention_mask goes with a [b, s] tensor; a list of prompts has no padding"
-        )
-    elif isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
-        raise TypeError(
-            f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
-        )
-    encoded = []
-    for index, prompt in enumerate(prompts):
-        if not (ids := _encode(index, prompt, tokenizer)):
-            raise PromptError(index, "is empty")
-        encoded.append(_in_vocabulary(index, ids, vocab_size))
-    return encoded
+@dataclass(frozen=True)
+class Encoder:
+    """For one model. ``pad_id`` only serves to spot a forgotten mask."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    context: int
+    pad_id: int | None
+
+    def prompts(self, prompts: Prompts, attention_mask: Tensor | None) -> list[Ids]:
+        """The real tokens of each."""
+        encoded = []
+        for index, prompt in enumerate(_listed(prompts, attention_mask, self.pad_id)):
+            if _is_longer(prompt, self.tokenizer, most := 2 * self.context):
+                raise too_long(index, f"over {most} tokens", self.context)
+            if not (ids := _encode(index, prompt, self.tokenizer)):
+                raise PromptError(index, "is empty")
+            encoded.append(array("i", _in_vocabulary(index, ids, self.vocab_size)))
+        return encoded
+
+    def negatives(self, prompts: Prompts | None) -> list[Ids] | None:
+        try:
+            return None if prompts is None else self.prompts(prompts, None)
+        except (ValueError, TypeError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            problem = str(error).replace("Pass attention_mask to say which", "Pass them as a list")
+            raise kind(f"negative_prompts: {problem}") from error
 
 
-def encode_negatives(
-    prompts: Prompts | None, tokenizer: Tokenizer | None, pad_id: int | None, vocab_size: int
-) -> list[list[int]] | None:
-    if prompts is None:
-        return None
-    try:
-        return encode_prompts(prompts, None, tokenizer, pad_id, vocab_size)
-    except (ValueError, TypeError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        problem = str(error).replace("Pass attention_mask to say which", "Pass them as a list")
-        raise kind(f"negative_prompts: {problem}") from error
+def too_long(index: int, size: str, context: int) -> PromptError:
+    return PromptError(
+        index, f"has {size}, which leaves no room in the model's context of {context}. Shorten it."
+    )
 
 
 def encode_reply(
@@ -76,6 +75,42 @@ def encode_reply(
     except (PromptError, TypeError) as error:
         problem = str(error).removeprefix("prompt 0 ").partition(". A single prompt")[0]
         raise ValueError(f"the reply {problem}") from error
+
+
+def _listed(prompts: Prompts, attention_mask: Tensor | None, pad_id: int | None) -> Sequence[Any]:
+    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
+        prompts = torch.tensor(prompts)
+    if isinstance(attention_mask, np.ndarray):
+        attention_mask = torch.tensor(attention_mask)
+    if isinstance(prompts, Tensor):
+        return _unpad(prompts, attention_mask, pad_id)
+    if attention_mask is not None:
+        raise ValueError(
+            "attention_mask goes with a [b, s] tensor; a list of prompts has no padding"
+        )
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
+        raise TypeError(
+            f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
+        )
+    return prompts
+
+
+def _is_longer(prompt: Any, tokenizer: Tokenizer | None, most: int) -> bool:
+    """Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece."""
+    if isinstance(prompt, Tensor | np.ndarray):
+        return math.prod(prompt.shape) > most
+    if not isinstance(prompt, str | list | tuple) or not prompt:
+        return False
+    if not isinstance(prompt, str):
+        if len(prompt) > most or not all(map(_is_message, prompt)):
+            return len(prompt) > most
+        texts = (m.get("content") if isinstance(m, Mapping) else m.text_content for m in prompt)
+        prompt = "".join(map(str, texts))
+    if tokenizer is None or len(prompt) <= _PIECE:
+        return False
+    pieces = (prompt[start : start + _PIECE] for start in range(0, len(prompt), _PIECE))
+    readable = (piece.encode(errors="replace").decode() for piece in pieces)  # _encode names those
+    return any(total > most for total in accumulate(len(tokenizer.encode(x)) for x in readable))
 
 
 def _in_vocabulary(index: int, ids: list[int], vocab_size: int) -> list[int]:
@@ -127,7 +162,7 @@ def _encode(
 def _is_message(item: Any) -> bool:
     if isinstance(item, Mapping):
         return "role" in item and (item.get("content") is not None or "tool_calls" in item)
-    return hasattr(item, "role")
+    return hasattr(item, "role") and hasattr(item, "text_content")  # torchtune's
 
 
 def _is_scalar_tensor(item: Any) -> bool:

@@ -1,25 +1,28 @@
 """One call's prompts and options, checked against the model and the budget."""
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from rollout import ranks
 from rollout.budget import Budget
 from rollout.noise import noise_key, prompt_seeds
 from rollout.options import Options
-from rollout.prompts import PromptError
+from rollout.prompts import Ids, PromptError, too_long
 from rollout.row import Row
 
 
 class Request:
     def __init__(
         self,
-        prompts: list[list[int]],
-        negatives: list[list[int]] | None,
+        prompts: list[Ids],
+        negatives: list[Ids] | None,
         options: Options,
         context: int,
         budget: Budget,
     ) -> None:
         self.prompts, self.n = prompts, options.n
+        if len(prompts) * self.n > sys.maxsize:
+            raise ValueError(f"n is too large: a call has at most {sys.maxsize:,} rows")
         if negatives is not None:
             self._require_one_each("negative_prompts", negatives)
         self.negatives = (negatives or [x[-1:] for x in prompts]) if options.is_guided else None
@@ -39,11 +42,12 @@ class Request:
     def rows(self, prompts: Sequence[int]) -> Iterator[Row]:
         """The rows of these prompts in order, each made only when it is about to run."""
         for i in prompts:
+            prompt, *negative = (ids.tolist() for ids in self._halves(i))
             for j in range(self.n):
                 new, key = self.max_new_tokens[i], noise_key(self.seeds[i], j)
-                row = Row(i * self.n + j, i, self.prompts[i], new, key)
-                if self.negatives is not None:
-                    row.negative = Row(row.index, i, self.negatives[i], new, key, row.completion)
+                row = Row(i * self.n + j, i, prompt, new, key)
+                if negative:
+                    row.negative = Row(row.index, i, negative[0], new, key, row.completion)
                 yield row
 
     def share_out(self, prompts: Sequence[int], parts: int) -> list[list[int]]:
@@ -68,9 +72,12 @@ class Request:
             rows -= min(self.n, rows)
         return total
 
+    def _halves(self, index: int) -> list[Ids]:
+        """The prompt, and with guidance its negative."""
+        return [each[index] for each in (self.prompts, self.negatives) if each is not None]
+
     def _lengths(self, index: int) -> list[int]:
-        """Of the prompt, and with guidance of its negative."""
-        return [len(each[index]) for each in (self.prompts, self.negatives) if each is not None]
+        return list(map(len, self._halves(index)))
 
     def _require_one_each(self, name: str, values: Sequence[object]) -> None:
         if len(values) != len(self.prompts):
@@ -86,10 +93,7 @@ def _fit(index: int, lengths: list[int], wanted: int, context: int, cache_tokens
     length = max(lengths)
     if length >= context:
         where = " in negative_prompts" * (length > lengths[0])
-        raise PromptError(
-            index,
-            f"has {length} tokens{where}, which leaves no room in the model's context of {context}",
-        )
+        raise too_long(index, f"{length} tokens{where}", context)
     new = min(wanted, context - length)
     if (needed := _room(lengths, new)) > cache_tokens:
         twice = ", twice over for guidance" * (len(lengths) > 1)

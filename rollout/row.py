@@ -85,5 +85,10 @@ class Span:
         return self.end - self.start
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether it holds no prompt or reply, so that each of its tokens gives logits."""
+        return bool(self.row.completion) and self.keep == len(self)
+
+    @property
     def tokens(self) -> list[int]:
         return [*self.row.tokens(self.start, self.end), *self.draft]

@@ -65,10 +65,8 @@ class Distribution:
         That is exact, needs a few hundred random numbers a row in place of ``v``, and, unlike an
         inverse CDF, lets rounding change the token only on a near tie.
         """
-        noise, v = (
-            gumbel(keys, positions, BLOCK + self.block_weights.shape[1]),
-            self.scores.shape[1],
-        )
+        v = self.scores.shape[1]
+        noise = gumbel(keys, positions, BLOCK + self.block_weights.shape[1])
         first = (self.block_weights.log() + noise[:, BLOCK:]).argmax(-1) * BLOCK
         tokens = first[:, None] + torch.arange(BLOCK, device=keys.device)
         block = self._shift(self.scores.gather(1, tokens.clamp(max=v - 1)))

@@ -16,8 +16,8 @@ from rollout.cache.padded import LaneStep
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny
 from tests.models.test_shadow import checkpointed, layers
-from tests.models.test_transformers import SETTINGS
-from tests.test_modes import assert_guided, nearly
+from tests.test_modes import assert_guided
+from tests.tiny import SETTINGS, nearly
 
 PROMPTS = tiny.prompts(9, 2, 5, 3, 12)
 SHRINKING = {"max_new_tokens": [4, 14, 7, 2, 10], "seed": 0}

@@ -11,7 +11,7 @@ import rollout
 from rollout import modes
 from rollout.budget import plan_budget
 from tests import oracle, tiny
-from tests.models.test_transformers import SETTINGS
+from tests.tiny import SETTINGS, nearly
 
 PROMPTS = tiny.prompts(9, 2, 5)
 
@@ -21,15 +21,6 @@ def family(name):
     if name == "torchtune":
         return tiny.tune("gemma2", vocab_size=tiny.BYTE_VOCAB, sliding_window_size=5)
     return tiny.hf(name, attention="eager", vocab_size=tiny.BYTE_VOCAB, **SETTINGS.get(name, {}))
-
-
-@torch.no_grad()
-def nearly(model, noise=0.02):
-    """A draft that is often right, and not always."""
-    draft = copy.deepcopy(model)
-    for weight in draft.parameters():
-        weight.add_(noise * torch.randn_like(weight))
-    return draft
 
 
 def few_letters(rows, logits):

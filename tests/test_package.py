@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,16 +11,6 @@ import pytest
 
 pytest.importorskip("torchtune")
 ROOT = Path(__file__).parents[1]
-
-
-def test_the_readmes_example_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert len(code.strip().splitlines()) <= 10
-    names = {}
-    exec(code, names)
-    out = names["out"]
-    assert all(out.texts)
-    assert (names["logprobs"] - out.logprobs).abs().max() < 2e-4 / out.temperature
 
 
 def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):

@@ -1,9 +1,9 @@
 """Tiny random models, with weights large enough that a wrong mask changes the result."""
 
+import copy
 import importlib
 import random
 
-import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
@@ -16,6 +16,26 @@ from transformers import (
 
 VOCAB, CONTEXT = 101, 128
 BOS, EOS, BYTE_VOCAB = 256, 257, 258  # of byte_tokenizer
+ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SETTINGS = {
+    "gemma2": {**ALTERNATING, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": ALTERNATING,
+    "gptj": {"rotary_dim": 4},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "mistral": {"sliding_window": 5},
+    "mixtral": {"sliding_window": 5, "num_local_experts": 4},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16},
+    "phi3": {"sliding_window": 5},
+    "qwen2": {**ALTERNATING, "use_sliding_window": True},
+    "qwen3": {**ALTERNATING, "use_sliding_window": True},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+    },
+}
 
 
 def llama(library="transformers", *, vocab=VOCAB, width=32, context=CONTEXT, dropout=0.0):
@@ -60,7 +80,7 @@ def hf(model_type, *, attention=None, auto=AutoModelForCausalLM, **overrides):
 
 
 def tune(family, *, lora=False, **overrides):
-    pytest.importorskip("torchtune")
+    importlib.import_module("pytest").importorskip("torchtune")  # the CUDA checks have neither
     builders = importlib.import_module(f"torchtune.models.{family}._component_builders")
     sizes = {
         "vocab_size": VOCAB,
@@ -104,6 +124,15 @@ def randomize(model, seed=0):
         else:
             weight.copy_(noise * 0.1 + (not name.endswith("bias")))
     return model.eval()
+
+
+@torch.no_grad()
+def nearly(model, noise=0.02):
+    """A draft that is often right, and not always."""
+    draft = copy.deepcopy(model)
+    for weight in draft.parameters():
+        weight.add_(noise * torch.randn_like(weight))
+    return draft
 
 
 def fixed_logits(logits):

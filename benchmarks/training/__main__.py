@@ -26,11 +26,11 @@ def main() -> None:
 
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     args.output.mkdir(parents=True, exist_ok=True)
-    lines = ["| workload | trainer | seconds a step | each | times rollout's | peak GB |"]
+    lines = ["| workload | trainer | seconds a step | each | speed / peer | peak GB |"]
     lines.append("| --- " * 6 + "|")
     for case in args.cases:
-        seconds = {}
-        for trainer in ("rollout", "torchtune" if case == "ppo" else "trl"):
+        seconds, peer = {}, "torchtune" if case == "ppo" else "trl"
+        for trainer in (peer, f"{peer}+rollout", "rollout"):
             if trainer not in args.trainers:
                 continue
             with tempfile.TemporaryDirectory() as scratch:
@@ -38,7 +38,7 @@ def main() -> None:
                 config |= {"device": args.device, "output_dir": f"{scratch}/run"}
                 each, peak = in_new_process(measure, trainer, config, args.steps)
             seconds[trainer] = mean(each)
-            ratio = f"{mean(each) / seconds['rollout']:.2f}" if "rollout" in seconds else ""
+            ratio = f"{seconds[peer] / mean(each):.2f}" if peer in seconds else ""
             cells = [case, trainer, f"{mean(each):.1f}", ", ".join(f"{x:.1f}" for x in each)]
             lines.append(f"| {' | '.join(cells)} | {ratio} | {peak:.1f} |")
             (args.output / "training.md").write_text("\n".join(lines) + "\n")

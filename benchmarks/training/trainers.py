@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import runpy
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,8 @@ from omegaconf import OmegaConf
 
 from benchmarks.measure import resident_peak
 from benchmarks.training.workloads import Config
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Finished(BaseException):
@@ -69,7 +72,17 @@ def torchtune(config: Config) -> None:
     recipe.train()
 
 
-def trl(config: Config) -> None:
+def torchtune_on_our_engine(config: Config) -> None:
+    OmegaConf.save(config, path := f"{config['output_dir']}.yaml")
+    sys.argv = ["recipe", "--config", path]
+    runpy.run_path(str(EXAMPLES / "torchtune_ppo.py"), run_name="__main__")
+
+
+def trl_on_our_engine(config: Config) -> None:
+    trl(config, rollout_func=runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["generate"])
+
+
+def trl(config: Config, **options: Any) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -109,11 +122,14 @@ def trl(config: Config) -> None:
         args=settings,
         train_dataset=Dataset.from_list(json.loads(Path(config["dataset"]["source"]).read_text())),
         callbacks=[Timer()],
+        **options,
     ).train()
 
 
 TRAINERS: dict[str, Callable[[Config], None]] = {
     "rollout": ours,
     "torchtune": torchtune,
+    "torchtune+rollout": torchtune_on_our_engine,
     "trl": trl,
+    "trl+rollout": trl_on_our_engine,
 }

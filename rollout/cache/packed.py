@@ -8,7 +8,8 @@ from torch import Tensor
 from rollout.cache.batching import flatten
 from rollout.cache.slots import Reservation, SlotPool
 from rollout.kernels.attention import AttentionSpec
-from rollout.kernels.ragged import SlotTable, ragged_attention, store
+from rollout.kernels.ragged import ragged_attention, store
+from rollout.kernels.slot_table import SlotTable
 from rollout.models.base import Batch
 from rollout.row import Row, Span
 
@@ -39,7 +40,6 @@ class PackedCache:
             return False
         for row, wish in zip(rows, wishes, strict=True):
             reservation = self.pool.reserve(*wish)
-            assert reservation is not None
             self._rows[row] = reservation, torch.tensor(reservation.slots)
             row.cached = reservation.reused
         return True

@@ -106,7 +106,7 @@ class PaddedCache:
             self.mask = self._first_mask()
         started = [row for row in self._copies if row.completion]
         self._copy_lanes({self.lanes[row]: self._copies.pop(row) for row in started}, self.mask)
-        if all(span.row.completion and span.keep == len(span) for span in spans):
+        if all(span.is_decoding for span in spans):
             return self._prepare_decode(spans, self.mask)
         self.step = None
         self._prefill = [(self.lanes[s.row], self._column(s.row, 0), s) for s in spans]

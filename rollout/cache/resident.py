@@ -66,7 +66,7 @@ class ResidentCache(PackedCache):
 
     def prepare(self, spans: Sequence[Span]) -> Batch:
         starts = [self._lines[span.row] * self.table.shape[1] for span in spans]
-        if not all(span.row.completion and span.keep == len(span) for span in spans):
+        if not all(span.is_decoding for span in spans):
             self.step, self._spans, self._blocks = None, list(zip(spans, starts, strict=True)), {}
             places = [start + i for span, start in self._spans for i in range(span.start, span.end)]
             self._written = self.table.flatten()[to_device(places, self.device)]

@@ -33,18 +33,16 @@ class SlotPool:
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     def has_room(self, wishes: Iterable[tuple[Sequence[int], int, int]]) -> bool:
-        """Whether ``reserve`` would grant all of these, one after the other."""
-        costs = (
-            self._cost(self._find(prompt[:reusable]), total) for prompt, total, reusable in wishes
-        )
-        return sum(costs) <= self._room()
+        """Whether ``reserve`` can grant all of these, one after the other."""
+        room = self.capacity - self._fresh + len(self._free) + len(self._idle)
+        for prompt, total, reusable in wishes:
+            room -= total - sum(slot not in self._idle for slot in self._find(prompt[:reusable]))
+        return room >= 0
 
-    def reserve(self, prompt: Sequence[int], total: int, reusable: int) -> Reservation | None:
-        """``total`` slots for a row, reusing up to ``reusable`` of its prompt, if there is room."""
+    def reserve(self, prompt: Sequence[int], total: int, reusable: int) -> Reservation:
+        """``total`` slots for a row, reusing up to ``reusable`` of its prompt. There is room."""
         slots = self._find(prompt[:reusable])
         reused = len(slots)
-        if self._cost(slots, total) > self._room():
-            return None
         for slot in slots:
             self._users[slot] += 1
             self._idle.pop(slot, None)
@@ -65,12 +63,6 @@ class SlotPool:
             self._users[slot] -= 1
             if not self._users[slot]:
                 self._idle[slot] = None
-
-    def _room(self) -> int:
-        return self.capacity - self._fresh + len(self._free) + len(self._idle)
-
-    def _cost(self, found: list[int], total: int) -> int:
-        return total - sum(slot not in self._idle for slot in found)
 
     def _find(self, tokens: Sequence[int]) -> list[int]:
         slots, slot = [], _ROOT

@@ -14,6 +14,7 @@ from rollout.harness.loading import Loader, without_output_dir
 from rollout.harness.schema import in_config_terms
 from rollout.harness.train_schema import TrainConfig
 from rollout.loop import Call
+from rollout.models import adapt
 from rollout.models.sharding import is_shard
 from rollout.models.tokenizers import adapt_tokenizer
 from rollout.options import Options
@@ -53,7 +54,7 @@ class Assembly:
         )
         self.policy = policy.with_adapters(model, cfg.lora)
         self._engine = cfg.load_engine_options(loader)
-        if ranks.count() == 1:  # else the policy is not on its device yet
+        if ranks.count() == 1:  # before the other models load. A sharded one has no device yet
             self.examples, self.held_out = map(self._encode, self._datasets)
         reference = policy.reference_of(self.policy, cfg, loader)
         algorithm = make_algorithm(cfg, self.policy, loader)
@@ -98,15 +99,19 @@ class Assembly:
             call = Call(
                 self.policy, tokenizer, self._engine, prompts, None, self._options(len(prompts))
             )
-        self._vocab_size, self._context = call.model.vocab_size, call.model.context
-        rows = zip(dataset.prompts, call.request.prompts, dataset.columns, strict=True)
-        return [Example(*row, dataset.where(index)) for index, row in enumerate(rows)]
+            advice = "Lower batch_size, n or max_new_tokens."
+            call.memory.require_result(cfg.batch_size * cfg.n, advice)
+        return [
+            Example(dataset.prompts[i], ids.tolist(), dataset.columns[i], dataset.where(i))
+            for i, ids in enumerate(call.request.prompts)
+        ]
 
     def _needs(self) -> tuple[int, int]:
         """The vocabulary and the context that hold any sample."""
-        ids = min(max(self._codec.ids()) + 1, self._vocab_size)
+        shadow = adapt(self.policy)
+        ids = min(max(self._codec.ids()) + 1, shadow.vocab_size)
         longest = max(len(example.tokens) for example in self.examples + self.held_out)
-        return ids, min(longest + self.cfg.max_generated_tokens, self._context)
+        return ids, min(longest + self.cfg.max_generated_tokens, shadow.context)
 
 
 def _try_optimizer(cfg: TrainConfig, device: torch.device) -> None:

@@ -6,10 +6,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
-from rollout import ranks
 from rollout.harness.config import SAVED_NAME, RunConfig, load_config
 from rollout.harness.job import Job, process_count
 from rollout.harness.loading import choose_device
+from rollout.harness.terminal import printable
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -52,17 +52,6 @@ def run(
         if not job:
             raise
         job.fail("".join(traceback.format_exception(error)).strip(), may_be_an_echo=True)
-
-
-def say(text: str) -> None:
-    """Print ``text`` once, however many processes there are."""
-    if ranks.rank() == 0:
-        print(printable(text), flush=True)
-
-
-def printable(text: str) -> str:
-    """``text`` with its control codes spelled out, so that a terminal never obeys them."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def _show(message: str) -> None:

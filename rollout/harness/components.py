@@ -44,8 +44,6 @@ def check(
     ``supplied`` are the arguments that the recipe gives where the config does not. ``also`` are
     keys that the recipe takes from the same node, to suggest.
     """
-    if not isinstance(node, dict) or COMPONENT not in node:
-        raise ValueError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
     component = resolve(key, node)
     parameters = _parameters(component)
     known = [*parameters, *also]
@@ -98,6 +96,8 @@ def blamed(key: str, node: Node) -> Iterator[None]:
 
 
 def resolve(key: str, node: Node) -> Callable[..., Any]:
+    if not isinstance(node, dict) or COMPONENT not in node:
+        raise ValueError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
     try:
         component = resolve_name(str(node[COMPONENT]))
     except (ImportError, AttributeError, ValueError) as error:

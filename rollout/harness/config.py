@@ -21,8 +21,9 @@ from rollout.harness.tables import read_text
 from rollout.train import atomic
 
 SAVED_NAME = "config.yaml"
-# Saved as written: the environment holds secrets, and a repeat has another output_dir.
-_LATE_BOUND = re.compile(r"\$\{\s*(oc\.env|output_dir)")
+# Saved as written: the environment holds secrets, and a repeat has another output_dir. A resolver
+# whose name is itself looked up may be oc.env too.
+_LATE_BOUND = re.compile(r"\$\{\s*(oc\.env|output_dir)|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
 _HELD = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
 # Untyped keys whose overrides stay as typed, so that 007 is no number and No is no boolean.
 _TEXT_KEYS = ("max_filename", "negative_prompts")
@@ -198,18 +199,8 @@ def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
     known = dict(_schema_keys(schema))
     for name, value in tree.items():
         if (key := f"{prefix}{name}") not in known or "." in str(name):
-            written = dict(_leaves(tree))
-            raise unknown_key(
-                key,
-                [
-                    *known,
-                    *(
-                        x
-                        for x in written
-                        if _is_in_component(x, written) and x.partition(".")[0] in known
-                    ),
-                ],
-            )
+            written = dict(_leaves({top: x for top, x in tree.items() if top in known}))
+            raise unknown_key(key, [*known, *(x for x in written if _is_in_component(x, written))])
         if is_dataclass(known[key]):
             if not isinstance(value, dict):
                 example = next(other for other in known if other.startswith(f"{key}."))

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rollout.errors import require_version
+
 VERSION = 1
 
 
@@ -42,8 +44,5 @@ class History:
             version, row["step"] = row["version"], int(row["step"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{where} is damaged") from error
-        if version != VERSION:
-            raise ValueError(
-                f"{where} has format version {version}, and this release has {VERSION}"
-            )
+        require_version(where, version, VERSION)
         return row

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from rollout.harness.cli import printable
 from rollout.harness.dataset import Prompt
-from rollout.harness.report import block, prompt_text
+from rollout.harness.terminal import block, printable, prompt_text
 from rollout.loop import Call
 from rollout.row import Row
 from rollout.streaming import Event, Narrator

@@ -7,6 +7,7 @@ from torchtune.training.metric_logging import DiskLogger, StdoutLogger, WandBLog
 
 from rollout.harness import components
 from rollout.harness.config import RunConfig, as_literal
+from rollout.harness.terminal import printable
 
 
 class Logger:
@@ -19,7 +20,7 @@ class Logger:
             self._inner.log_config(as_literal(config.saved_form))
 
     def log(self, metrics: Mapping[str, float | None], step: int) -> None:
-        self._inner.log_dict({k: v for k, v in metrics.items() if v is not None}, step)
+        self._inner.log_dict({printable(k): v for k, v in metrics.items() if v is not None}, step)
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
         """TensorBoard's, Comet's and MLflow's loggers take numbers alone."""

@@ -7,11 +7,10 @@ import torch
 from torchtune import training
 from tqdm import tqdm
 
-from rollout.harness.cli import printable
 from rollout.harness.history import History
 from rollout.harness.logger import Logger
 from rollout.harness.plot import save_curves
-from rollout.harness.report import block, prompt_text
+from rollout.harness.terminal import block, printable, prompt_text, say
 from rollout.harness.train_schema import TrainConfig
 from rollout.train.step import Experience, Metrics
 
@@ -22,9 +21,8 @@ class Monitor:
     def __init__(self, cfg: TrainConfig, step: int, device: torch.device) -> None:
         self.cfg, self.device = cfg, device
         self.metrics = History(cfg.folder / "metrics.jsonl", step)
-        self.evaluations = History(
-            cfg.folder / "eval.jsonl", step or -1
-        )  # with no checkpoint, start anew
+        # With no checkpoint, even the evaluation at step 0 is made again.
+        self.evaluations = History(cfg.folder / "eval.jsonl", step or -1)
         self.logger = Logger(cfg.metric_logger, cfg)
         self.bar = tqdm(total=max(cfg.steps, step), initial=step, unit="step")
         self.latest: list[dict[str, Any]] = []
@@ -76,7 +74,7 @@ class Monitor:
                 f"\nThe mean reward was {rewards[0]:.3f} in the first step, and "
                 f"{fmean(rewards[-5:]):.3f} over the last {len(rewards[-5:])}."
             )
-        print(printable(f"The curves are in {self.cfg.folder / 'curves.png'}"))
+        say(f"The curves are in {self.cfg.folder / 'curves.png'}")
 
     def close(self) -> None:
         self.bar.close()

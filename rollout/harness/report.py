@@ -1,19 +1,17 @@
 """What a generation run tells its metric logger and the terminal."""
 
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from rollout.harness import components
-from rollout.harness.cli import printable
 from rollout.harness.config import RunConfig
-from rollout.harness.dataset import Prompt
 from rollout.harness.logger import Logger
 from rollout.harness.store import Record
+from rollout.harness.terminal import block, prompt_text, say
 from rollout.result import Stats
 
 ROWS_PER_LOG = 64
-LOGGED_SAMPLES, SHOWN_SAMPLES, SHOWN_CHARACTERS = 16, 3, 400
+LOGGED_SAMPLES, SHOWN_SAMPLES = 16, 3
 _COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "finish_reason"]
 
 
@@ -48,7 +46,7 @@ class Report:
                 f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
                 f"{sample['finish_reason']}]"
             )
-        print(printable(f"\nWrote {self.rows} rollouts to {path}"))
+        say(f"\nWrote {self.rows} rollouts to {path}")
         if self.rows:
             rate = self._metrics()["tokens_per_second"]
             print(
@@ -56,7 +54,7 @@ class Report:
                 "per second"
             )
         if self.errors:
-            print(printable(f"The environment failed in {self.errors}: {self.first_error:.300}"))
+            say(f"The environment failed in {self.errors}: {self.first_error:.300}")
         if drafted := self.stats.drafted:
             print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
 
@@ -86,16 +84,3 @@ def _sample(record: Record) -> dict[str, Any]:
 
 def _sampled(record: Record) -> int:
     return len(record["tokens"]) - record.get("response_mask", []).count(False)
-
-
-def prompt_text(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
-
-
-def block(label: str, text: str) -> str:
-    text = text.strip()
-    text = printable(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
-    lines = [part for line in text.split("\n") for part in textwrap.wrap(line, 88)]
-    return f"{label + ':':8}" + f"\n{'':8}".join(lines)

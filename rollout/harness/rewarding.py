@@ -20,15 +20,13 @@ def check(nodes: Mapping[str, Any]) -> None:
         raise ValueError("rewards is empty. Give one, as in rewards=[{_component_: my.function}]")
     names: set[str] = set()
     for key, node in nodes.items():
-        if not isinstance(node, dict) or COMPONENT not in node:
-            raise ValueError(f"config key {key} needs a {COMPONENT}: the reward's dotted name")
+        component, supplied = components.resolve(key, node), ["device"]
         weight = node.get("weight", 1)
         if type(weight) not in (int, float) or not math.isfinite(weight):
             raise ValueError(f"{key}.weight must be a number, not {weight!r}")
         if (name := _name(node)) in names:
             raise ValueError(f"two rewards are named {name}, so set {key}.name")
         names.add(name)
-        component, supplied = components.resolve(key, node), ["device"]
         parameters = inspect.signature(component).parameters
         if is_reward := _is_reward(component):  # the dataset may hold any of its arguments
             supplied = list(parameters)

@@ -1,16 +1,19 @@
 """``rollouts.jsonl``: one line a sample, in prompt order, written as the samples end."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollout.errors import require_version
 from rollout.harness import folder
 from rollout.harness.dataset import Prompt
 from rollout.row import Row
 
 VERSION = 1
+_SHORTEST_LINE = 140  # bytes
 Record = dict[str, Any]
 
 
@@ -20,6 +23,7 @@ class RolloutFile:
     def __init__(self, output: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
         self.path, self.prompts, self.n, self.resume = output / "rollouts.jsonl", prompts, n, resume
         self._inspect()
+        self._require_disk()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,6 +67,15 @@ class RolloutFile:
         if self.resume:
             self._count_rows()
 
+    def _require_disk(self) -> None:
+        rows = len(self.prompts) * self.n
+        nearest = next(path for path in self.path.absolute().parents if path.exists())
+        if (least := rows * _SHORTEST_LINE) > (size := shutil.disk_usage(nearest).total) > 0:
+            raise ValueError(
+                f"{rows:,} rows need over {least // 10**9:,} GB in output_dir, whose disk has "
+                f"{size / 1e9:,.1f} GB. Lower n or dataset.limit."
+            )
+
     def _count_rows(self) -> None:
         with self.path.open("rb") as file:
             for line in file:
@@ -79,10 +92,7 @@ class RolloutFile:
             version, found = record["version"], (record["prompt_index"], record["prompt"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{where} is damaged") from error
-        if version != VERSION:
-            raise ValueError(
-                f"{where} has format version {version}, and this release has {VERSION}"
-            )
+        require_version(where, version, VERSION)
         if index >= len(self.prompts) or found != (index, self.prompts[index]):
             raise ValueError(
                 f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "

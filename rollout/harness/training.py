@@ -13,10 +13,10 @@ from transformers import set_seed
 from rollout import ranks
 from rollout.harness import components, export, folder
 from rollout.harness.assembly import Assembly, Config, MakeAlgorithm
-from rollout.harness.cli import say
 from rollout.harness.history import count_rows
 from rollout.harness.monitor import Monitor
 from rollout.harness.signals import Signals, Stopped
+from rollout.harness.terminal import say
 from rollout.harness.train_schema import FREE_KEYS, TrainConfig
 from rollout.models.sharding import Sharding
 from rollout.train import checkpoint

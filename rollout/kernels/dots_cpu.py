@@ -13,13 +13,13 @@ from numpy import uint64 as u64
 from torch import Tensor
 
 from rollout.kernels.jit import (
-    OPTIONS,
     Array,
     accumulate,
     address_table,
     array_at,
     as_array,
     share_threads,
+    threaded,
     widen,
 )
 
@@ -30,7 +30,7 @@ def dot_product(weights: Sequence[Tensor]) -> Callable[[Array, Array], None]:
     return lambda x, out: _kernel(x, table, like, out, share_threads())
 
 
-@numba.njit(parallel=True, cache=True, **OPTIONS)
+@threaded
 def _kernel(x: Array, table: Array, like: Array, out: Array, workers: int) -> None:
     m, k = x.shape
     for worker in numba.prange(workers):

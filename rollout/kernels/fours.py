@@ -18,15 +18,10 @@ class _Code:
 
     def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         d, kind = signature.args[0].literal_value, signature.args[1]
-        self.builder, self.lanes, self.is_narrow = (
-            builder,
-            math.gcd(d, 8),
-            kind.dtype.bitwidth == 16,
-        )
-        self.vector, self.starts = (
-            ir.VectorType(ir.FloatType(), self.lanes),
-            range(0, d, self.lanes),
-        )
+        self.builder, self.lanes = builder, math.gcd(d, 8)
+        self.is_narrow = kind.dtype.bitwidth == 16
+        self.vector = ir.VectorType(ir.FloatType(), self.lanes)
+        self.starts = range(0, d, self.lanes)
         pool = context.make_array(kind)(context, builder, values[1]).data
         slots = cgutils.unpack_tuple(builder, values[2])
         self.lines = [builder.gep(pool, [builder.mul(slot, i64(d))]) for slot in slots]
@@ -42,10 +37,8 @@ class _Code:
         return builder.bitcast(builder.shl(builder.zext(bits, wide), wide(16)), self.vector)
 
     def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-        kind, name = (
-            ir.FunctionType(self.vector, [self.vector] * 3),
-            f"llvm.fmuladd.v{self.lanes}f32",
-        )
+        kind = ir.FunctionType(self.vector, [self.vector] * 3)
+        name = f"llvm.fmuladd.v{self.lanes}f32"
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, [a, b, c])
 

@@ -27,6 +27,7 @@ OPTIONS: dict[str, Any] = {"fastmath": {"contract", "nsz"}, "error_model": "nump
 
 
 _shared = threading.local()  # as Numba's count is
+_TURN = threading.Lock()
 
 
 def share_threads() -> int:
@@ -43,15 +44,27 @@ def share_threads() -> int:
 share_threads()  # loading a parallel kernel is a first use too
 
 
+def threaded(kernel: Any, *signature: str) -> Any:
+    """Compiles a kernel with a ``prange`` in it."""
+    compiled = numba.njit(*signature, parallel=True, cache=True, **OPTIONS)(kernel)
+
+    def in_turn(*arguments: Any) -> None:
+        with _TURN:
+            compiled(*arguments)
+
+    # Without OpenMP, Numba uses a pool that aborts the process if two threads enter it at once.
+    return in_turn if numba.threading_layer() == "workqueue" else compiled
+
+
 def specialised(*constants: int) -> Callable[[Any], Any]:
-    """Compiles a threaded kernel that closes over ``constants``, under a name that has them in it.
+    """``threaded``, for a kernel that closes over ``constants``, under a name that has them in it.
 
     Numba's symbols and cache files go by name, so one variant could be loaded for another.
     """
 
     def build(kernel: Any) -> Any:
         kernel.__qualname__ = "_".join(map(str, (kernel.__name__, *constants)))
-        return numba.njit(parallel=True, cache=True, **OPTIONS)(kernel)
+        return threaded(kernel)
 
     return build
 

@@ -30,7 +30,7 @@ from rollout.kernels.jit import (
     specialised,
 )
 from rollout.kernels.lanes_cpu import HIDDEN
-from rollout.kernels.ragged import SlotTable
+from rollout.kernels.slot_table import SlotTable
 from rollout.kernels.tiles import Tile, address
 
 # Tokens form a block if they share this many keys, and this much of what each of them sees.

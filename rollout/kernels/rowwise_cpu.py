@@ -13,7 +13,7 @@ from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollout.kernels.jit import OPTIONS, Array, accumulate, empty, exp, share_threads
+from rollout.kernels.jit import OPTIONS, Array, accumulate, empty, exp, share_threads, threaded
 
 _SMALL = 2**14
 
@@ -142,7 +142,7 @@ def _rotate_row(row: Array, cos: Array, sin: Array, out: Array) -> None:
 
 def _kernel(arguments: str) -> Any:
     """A signature makes one compilation serve any strides, such as a fused product's parts'."""
-    return numba.njit(f"void({arguments})", parallel=True, cache=True, **OPTIONS)
+    return lambda kernel: threaded(kernel, f"void({arguments})")
 
 
 @_kernel("f4[:, :], f4[:], f4, f4[:, ::1], b1")
@@ -192,7 +192,7 @@ def _block_sums(
         moment[i] = whole
 
 
-@numba.njit(parallel=True, cache=True, **OPTIONS)
+@threaded
 def _rms_norm_backward(
     grad: Array, x: Array, weight: Array, eps: f32, dx: Array, sums: Array
 ) -> None:
@@ -213,7 +213,7 @@ def _rms_norm_backward(
                 own[j] += g[j] * row[j] * factor
 
 
-@numba.njit(parallel=True, cache=True, **OPTIONS)
+@threaded
 def _swiglu_backward(grad: Array, gate: Array, up: Array, dgate: Array, dup: Array) -> None:
     for i in numba.prange(len(gate)):
         d, g = np.ascontiguousarray(grad[i]), np.ascontiguousarray(gate[i])

@@ -1,7 +1,7 @@
 """Copies of a module tree that share its ``Parameter``s, and can be changed without changing it."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -97,6 +97,12 @@ def _rebind(forward: Any, module: nn.Module, twin: nn.Module) -> Callable[..., A
     if isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks":
         # It only moves tensors between devices, and a supported model is on one.
         return _rebind(module._old_forward, module, twin)
+    if _is_trls(forward):  # unless TRL itself asks for more, it only calls the one that it replaced
+        return _rebind(_captured(forward)["original_forward"], module, twin)
+    inner = vars(module).get("_original_forward")
+    if _home(forward).startswith("accelerate.utils") and _is_trls(inner):  # in mixed precision
+        autocast = _captured(forward.__wrapped__.model_forward)["autocast_instance"]
+        return autocast(_rebind(inner, module, twin) or MethodType(type(twin).forward, twin))
     if (
         isinstance(forward, MethodType)
         and forward.__self__ is module
@@ -105,16 +111,29 @@ def _rebind(forward: Any, module: nn.Module, twin: nn.Module) -> Callable[..., A
         if forward.__func__ is type(module).forward:
             return None
         return MethodType(forward.__func__, twin)
+    name = getattr(forward, "__qualname__", type(forward).__name__)
     raise ValueError(
-        f"model: the forward of {type(module).__name__} has been replaced by {forward!r}, which is "
+        f"model: the forward of {type(module).__name__} has been replaced by {name}, which is "
         "tied to that very module. Use a forward hook, a subclass, or a bound method that reaches "
         "the module through self alone."
     )
 
 
 def _is_compiled(function: Any) -> bool:
-    """By where its code lives: a decorator copies the attributes of what it wraps."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch._dynamo")
+    return _home(function).startswith("torch._dynamo")
+
+
+def _is_trls(function: Any) -> bool:
+    return _home(function).startswith("trl.") and function.__code__.co_name == "_fused_forward"
+
+
+def _home(function: Any) -> str:
+    """Where its code lives. A decorator copies ``__module__`` from what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _captured(function: Any) -> Mapping[str, Any]:
+    return inspect.getclosurevars(function).nonlocals
 
 
 def _holds(method: MethodType, module: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rollout import ranks
+from rollout.errors import require_version
 from rollout.models.sharding import gather, is_shard, shard_like
 from rollout.train import atomic
 from rollout.train.updater import Updater
@@ -157,11 +158,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _state(path: Path) -> dict[str, Any]:
     state = json.loads((path / "state.json").read_bytes())
-    if state["version"] != VERSION:
-        raise ValueError(
-            f"cannot resume: {path} has format version {state['version']}, and this release has "
-            f"{VERSION}"
-        )
+    require_version(f"cannot resume: {path}", state["version"], VERSION)
     return state
 
 

@@ -45,11 +45,12 @@ def test_a_slot_never_serves_two_different_prefixes():
     for step in range(3000):
         prompt = [rng.randrange(2) for _ in range(rng.randint(1, 6))]
         total = len(prompt) + rng.randrange(4)
-        held = pool.reserve(prompt, total, len(prompt) - rng.randrange(2))
-        if held is None:
+        wish = prompt, total, len(prompt) - rng.randrange(2)
+        if not pool.has_room([wish]):
             assert live
             pool.release(live.pop(rng.randrange(len(live)))[0])
             continue
+        held = pool.reserve(*wish)
         wanted = [prompt[: i + 1] if i < len(prompt) else step for i in range(total)]
         content |= dict(zip(held.slots[held.reused :], wanted[held.reused :], strict=True))
         live.append((held, wanted))

@@ -1,48 +1,18 @@
 """The Triton kernel and its cache on a CPU. ``test_triton`` runs these in Triton's interpreter."""
 
 import pytest
-import torch
 
 import rollout
 from rollout import compiled
-from rollout.kernels import ragged, ragged_triton
-from rollout.kernels.attention import AttentionSpec
+from rollout.kernels import ragged_triton
 from tests import oracle, tiny
-from tests.models.test_transformers import SETTINGS
+from tests.kernels.triton_twin import KERNEL_CASES, assert_kernel_equals_its_twin
 from tests.test_compiled import PROMPTS
-from tests.test_modes import nearly
 from tests.test_turns import OFTEN, reply_of
+from tests.tiny import SETTINGS, nearly
 
 OPTIONS = {"max_new_tokens": [4, 6, 5, 2, 3], "seed": 0}
 TRITON = {"layout": "packed", "compile": True}
-
-
-def assert_kernel_equals_its_twin(spec, h, kv, d, dtype, device):
-    lengths, counts = [1, 2, 70, 37, 150], [1, 1, 1, 37, 21]
-    contexts = torch.randperm(400)[: sum(lengths)].split(lengths)
-    table = ragged.SlotTable.of(contexts, counts, torch.device(device))
-    keys, values = torch.full((2, kv, 400, d), torch.nan, dtype=dtype, device=device)
-    keys[:, table.slots], values[:, table.slots] = torch.randn(2, kv, sum(lengths), d).to(keys)
-    q = torch.randn(h, sum(counts), d).to(keys).transpose(0, 1)
-    expected = ragged.gathered_attention(spec, q.float(), keys.float(), values.float(), table)
-    for most in (1, ragged_triton.block_tokens(h, kv)):
-        blocks, first = [], 0
-        for count, start, end in table.rows:
-            for i in range(0, count, most):
-                blocks.append((first + i, min(most, count - i), start, end - start - count + i))
-            first += count
-        blocks = torch.tensor(blocks, device=device).T.contiguous()
-        out = ragged_triton.attention(spec, q, keys, values, table.slots, blocks, most)
-        tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
-        torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
-
-
-KERNEL_CASES = [
-    (AttentionSpec(0, 0.3), 6, 2, 8, torch.float32),
-    (AttentionSpec(0, 0.3, window=6, softcap=1.5), 2, 2, 40, torch.float32),
-    (AttentionSpec(0, 0.1, window=80, softcap=50), 71, 1, 16, torch.float32),
-    (AttentionSpec(0, 0.1), 4, 1, 64, torch.float16),
-]
 
 
 @pytest.mark.parametrize("case", KERNEL_CASES)

@@ -5,6 +5,7 @@ import torch
 
 from rollout.kernels import ragged, ragged_cpu, tiles
 from rollout.kernels.attention import AttentionSpec, causal_attention
+from rollout.kernels.slot_table import SlotTable
 
 SPECS = [
     AttentionSpec(0, 0.3),
@@ -50,7 +51,7 @@ def rows_in_a_pool(h, kv, dtype, d=8):
     contexts, counts = [torch.tensor(slots) for slots, _ in rows], [count for _, count in rows]
     seen = [x[: len(x) - i] for x, n in zip(contexts, counts, strict=True) for i in range(n)[::-1]]
     q = torch.randn(h, sum(counts), d, dtype=dtype).transpose(0, 1)
-    return q, keys, values, ragged.SlotTable.of(contexts, counts, torch.device("cpu")), seen
+    return q, keys, values, SlotTable.of(contexts, counts, torch.device("cpu")), seen
 
 
 def in_place(tile, spec, q, keys, values, table):

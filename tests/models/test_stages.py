@@ -12,7 +12,7 @@ from rollout.models.base import Batch
 from rollout.models.stages import Stage, held_layers, layers_of
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny
-from tests.models.test_transformers import SETTINGS
+from tests.tiny import SETTINGS
 
 (IDS,) = tiny.prompts(17)
 

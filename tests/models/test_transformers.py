@@ -5,27 +5,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import rollout
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny
+from tests.tiny import SETTINGS
 
-ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-SETTINGS = {
-    "gemma2": {**ALTERNATING, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
-    "gemma3_text": ALTERNATING,
-    "gptj": {"rotary_dim": 4},
-    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
-    "mistral": {"sliding_window": 5},
-    "mixtral": {"sliding_window": 5, "num_local_experts": 4},
-    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16},
-    "phi3": {"sliding_window": 5},
-    "qwen2": {**ALTERNATING, "use_sliding_window": True},
-    "qwen3": {**ALTERNATING, "use_sliding_window": True},
-    "qwen3_moe": {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-        "use_sliding_window": True,
-        "sliding_window": 5,
-    },
-}
 PROMPTS = tiny.prompts(13, 2, 7)
 
 

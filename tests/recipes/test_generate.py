@@ -15,6 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import rollout
 from rollout.harness import cli
 from rollout.harness.store import RolloutFile
+from rollout.harness.terminal import printable
 from tests import oracle, tiny
 
 TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]
@@ -282,7 +283,7 @@ def test_streaming_prints_each_row_whole_in_order_and_as_text(run, capsys):
     shown = capsys.readouterr().out
     at = 0
     for row in rows():
-        at = shown.index(f"Reply:  {cli.printable(row['completion'])}\n", at) + 1
+        at = shown.index(f"Reply:  {printable(row['completion'])}\n", at) + 1
     assert shown.count("Prompt:") == 10
     assert "\x1b" not in shown
 

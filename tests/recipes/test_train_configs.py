@@ -4,11 +4,9 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
-import sentencepiece
 import torch
 from rollout.recipes import grpo, ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,7 +15,7 @@ from rollout.harness import components
 from rollout.harness.config import load_config
 from rollout.models.torchtune import TorchtuneAdapter
 from tests import oracle, tiny
-from tests.recipes import toy
+from tests.recipes import mistral, toy
 from tests.recipes.conftest import history, rewards, weights
 from tests.recipes.test_generate import wandb_records
 
@@ -26,44 +24,9 @@ EXACT = "rewards=[{_component_: rollout.rewards.exact_answer}]"
 
 def test_torchtunes_mistral_config_runs_as_it_is(train):
     """Only sizes, paths, the device and the optimizer are overridden."""
-    texts = [f"The film number {i} was {word}." for i in range(30) for word in ("fine", "odd")]
-    Path("texts").mkdir()
-    Path("texts/train.jsonl").write_text("\n".join(json.dumps({"prompt": x}) for x in texts))
-    policy = tiny.hf("mistral", vocab_size=300, rms_norm_eps=1e-5)
-    policy.save_pretrained("mistral")
-    auto = tiny.AutoModelForSequenceClassification
-    tiny.hf("mistral", auto=auto, vocab_size=301, num_labels=1).save_pretrained("reward")
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts),
-        model_prefix="mistral/tokenizer",
-        model_type="bpe",
-        byte_fallback=True,
-        vocab_size=300,
-    )
-    Path("mistral/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-
-    sizes = (
-        "num_layers=2 num_heads=4 num_kv_heads=2 embed_dim=32 intermediate_dim=64 max_seq_len=128"
-    )
-    keys = [
-        f"{model}.{size}"
-        for model, vocab in (("policy_model", 300), ("reward_and_value_model", 301))
-        for size in [*sizes.split(), f"vocab_size={vocab}"]
-    ]
-    for role, folder in (
-        ("", "mistral"),
-        ("ref_policy_", "mistral"),
-        ("value_", "reward"),
-        ("reward_", "reward"),
-    ):
-        keys += [f"{role}checkpointer.checkpoint_dir={folder}"]
-        keys += [f"{role}checkpointer.checkpoint_files=[model.safetensors]"]
-    keys += ["policy_model=torchtune.models.mistral.mistral", "stop_token_ids=[2,270]"]
-    keys += ["tokenizer.path=mistral/tokenizer.model", "dataset.source=texts", "output_dir=out"]
-    keys += ["device=cpu", "optimizer=torch.optim.AdamW", "optimizer.lr=1e-2"]
-    keys += ["batch_size=8", "forward_batch_size=4", "ppo_batch_size=4", "num_steps=24"]
+    policy, keys = mistral.tiny_keys()
     command = [Path(sys.executable).with_name("tune"), "run", "rollout/recipes/ppo"]
-    command += ["--config", "mistral/7B_full_ppo_low_memory", *keys]
+    command += ["--config", mistral.NAME, *keys]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
@@ -79,9 +42,8 @@ def test_torchtunes_mistral_config_runs_as_it_is(train):
 
 
 def test_every_key_of_that_config_is_known_without_overrides():
-    path = distribution("torchtune").locate_file("recipes/configs/mistral")
     overrides = ["device=cpu", "optimizer=torch.optim.AdamW"]
-    cfg = load_config(ppo.Config, f"{path}/7B_full_ppo_low_memory.yaml", overrides)
+    cfg = load_config(ppo.Config, str(mistral.CONFIG), overrides)
     assert (cfg.steps, cfg.settings().min_length, cfg.options().min_new_tokens) == (78, 18, 0)
 
 

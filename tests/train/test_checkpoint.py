@@ -8,42 +8,7 @@ import torch
 from rollout.train import checkpoint
 from rollout.train.checkpoint import Checkpoints, Progress
 from rollout.train.updater import Updater
-from tests import tiny
-
-
-def eight_bit(groups):
-    return pytest.importorskip("torchao.optim").AdamW8bit(groups, lr=0.01)
-
-
-OPTIMIZERS = {
-    "fused": lambda groups: torch.optim.AdamW(groups, lr=0.01, fused=True),
-    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.01, momentum=0.9),
-    "adafactor": lambda groups: torch.optim.Adafactor(groups),
-    "nadam": lambda groups: torch.optim.NAdam(groups),
-    "8-bit": eight_bit,
-}
-
-
-def make(optimizer="fused", dtype=torch.float32, device="cpu", **options):
-    model = tiny.randomize(torch.nn.Linear(64, 64)).to(device, dtype)
-    return model, Updater({"policy": model}, OPTIMIZERS[optimizer], **options)
-
-
-def step(model, updater, count=1):
-    for _ in range(count):
-        updater.backward(model(torch.eye(64).to(model.weight)).square().sum())
-        result = updater.update()
-    return result
-
-
-def assert_resumes(folder, *arguments, **options):
-    options["make_schedule"] = lambda x: torch.optim.lr_scheduler.MultiStepLR(x, [1, 3], 0.5)
-    (model, updater), (resumed, again) = make(*arguments, **options), make(*arguments, **options)
-    step(model, updater, 2)
-    Checkpoints(folder).save(Progress(2, 0, ""), updater, keep=1)
-    checkpoint.load(folder / "step_000002", again)
-    assert step(model, updater, 2) == step(resumed, again, 2)
-    assert torch.equal(model.weight, resumed.weight)
+from tests.train.updating import OPTIMIZERS, assert_resumes, make, step
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -51,6 +16,8 @@ def assert_resumes(folder, *arguments, **options):
     ("dtype", "copies"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
 def test_a_loaded_optimizer_goes_on_as_the_saved_one(optimizer, dtype, copies, tmp_path):
+    if optimizer == "8-bit":
+        pytest.importorskip("torchao")
     with torch.compiler.set_stance("force_eager"):  # torchao would need a C++ compiler
         assert_resumes(tmp_path, optimizer, dtype, fp32_copies=copies)
 

@@ -6,7 +6,7 @@ from rollout.kernels import linear
 from rollout.train.critics import ValueHead
 from tests import oracle, tiny
 from tests.models.test_shadow import checkpointed, layers
-from tests.models.test_transformers import SETTINGS
+from tests.tiny import SETTINGS
 
 PROMPTS = tiny.prompts(9, 2, 5)
 

@@ -1,0 +1,86 @@
+"""The manual's examples run, its commands' configs are valid, and its links lead somewhere."""
+
+import re
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import rollout
+from tests import tiny
+from tests.test_surface import RECIPES, config_keys
+
+pytest.importorskip("torchtune")
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", TEXT[page], re.DOTALL)
+
+
+def test_the_readmes_example_runs():
+    (code,), names = blocks("README.md", "python"), {}
+    assert len(code.strip().splitlines()) <= 10
+    exec(code, names)
+    out = names["out"]
+    assert all(out.texts)
+    assert (names["logprobs"] - out.logprobs).abs().max() < 2e-4 / out.temperature
+
+
+@pytest.mark.parametrize("page", [x for x in list(PAGES)[1:] if blocks(x, "python")])
+def test_a_pages_python_runs(page, tokenizer):
+    names = {
+        "rollout": rollout,
+        "torch": torch,
+        "model": tiny.llama(vocab=tiny.BYTE_VOCAB),
+        "value_model": tiny.scalar("sequence", tiny.BYTE_VOCAB),
+        "tokenizer": tokenizer,
+        "prompts": tiny.prompts(7, 2),
+        "negatives": tiny.prompts(1, 3),
+    }
+    for code in blocks(page, "python"):
+        exec(code, names)
+
+
+def commands():
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+            if re.search(r"rollout/recipes/\w+ --config (?!NAME|mistral)", line):
+                yield page, shlex.split(line, comments=True)
+
+
+@pytest.mark.parametrize(("page", "words"), list(commands()))
+def test_a_commands_config_is_valid(page, words, tmp_path, monkeypatch):
+    from rollout.harness.config import load_config
+
+    for code in blocks(page, "python"):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / file[1]).write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", "2" if "--nproc_per_node" in words else "1")
+    recipe, _, name, *overrides = words[words.index("--config") - 1 :]
+    config = load_config(import_module(recipe.replace("/", ".")).Config, name, overrides)
+    assert recipe.endswith(config.recipe)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [(page, x) for page in PAGES for x in re.findall(r"\]\(([^)]+)\)", TEXT[page])]
+    assert all(("README.md", f"docs/{page}") in links for page in list(PAGES)[1:])
+    for page, link in links:
+        target, _, anchor = link.partition("#")
+        path = PAGES[page].parent / (target or page)
+        assert path.exists(), (page, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", TEXT[path.name], re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+            assert anchor in anchors, (page, link)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_config_key_is_in_the_manual(recipe):
+    manual = "".join(TEXT.values())
+    assert [key for key in config_keys(recipe) if not re.search(f"`{key}[`:]", manual)] == []

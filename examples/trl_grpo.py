@@ -26,7 +26,7 @@ def generate(prompts, trainer):
     out = rollout.generate(
         trainer.model,
         ids,
-        max_new_tokens=args.max_completion_length,
+        max_new_tokens=args.max_completion_length or sys.maxsize,  # it is cut to the context
         temperature=args.temperature,
         top_k=args.top_k or None,
         top_p=args.top_p,

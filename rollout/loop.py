@@ -59,7 +59,7 @@ class Call:
         self.request = Request(ids, negatives, options, self.model.context, self.budget)
         can_stop = bool(self.stopper.tokens or self.stopper.strings)
         self.memory = Memory(self.model, self.request, options.min_new_tokens, can_stop=can_stop)
-        self.memory.require_step(self.budget)
+        self.memory.require_step(self.budget, self.modes.layout)
 
     def steps(self, prompts: Sequence[int] | None = None) -> Steps:
         """Run the loop on these prompts, or all. Each step yields the rows that it changed."""

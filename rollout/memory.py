@@ -7,7 +7,7 @@ from rollout.models.base import Adapter
 from rollout.request import Request
 
 # A limit on new tokens may be far above any row's length, if rows can stop. Those count as so many.
-LIKELY_LENGTH = 1024
+LIKELY_LENGTH = 256
 # What a row holds until the result is built, and then the result: ids, masks, positions and floats.
 _ROW_BYTES, _PROMPT_TOKEN_BYTES, _NEW_TOKEN_BYTES = 700, 25, 60
 
@@ -16,17 +16,20 @@ class Memory:
     def __init__(self, model: Adapter, request: Request, min_new: int, *, can_stop: bool) -> None:
         self._model, self._request, self._can_stop = model, request, can_stop
         most = max(LIKELY_LENGTH, min_new) if can_stop else model.context
-        self._shortest = min([most, *request.max_new_tokens])
         self._longest = min(most, max(request.max_new_tokens, default=0))
         self._spare = spare_memory(model) or math.inf  # weights that fill it must be paged
 
-    def require_step(self, budget: Budget) -> None:
-        """The default budget always passes. Prompts may be shared, so they count as nothing."""
-        r = self._shortest
-        rows = min(budget.rows, len(self._request), max(budget.cache_tokens // r, 1))
+    def require_step(self, budget: Budget, layout: str) -> None:
+        """The default budget always passes. Packed prompts may be shared, and count as nothing."""
+        request, model = self._request, self._model
+        tokens = request.most_cached(budget.rows)
+        if layout == "packed":
+            new = (min(each, self._longest) for each in request.max_new_tokens)
+            tokens = request.largest_sum(new, budget.rows)
+        rows, tokens = min(budget.rows, len(request)), min(tokens, budget.cache_tokens)
         self._require(
-            rows * (r * token_bytes(self._model) + 4 * self._model.vocab_size),
-            f"running {rows:,} rows of {r:,} new tokens at once",
+            tokens * token_bytes(model) + min(rows, tokens) * 4 * model.vocab_size,
+            f"running {rows:,} rows at once, with {tokens:,} cached tokens,",
             "Lower max_batch_size or max_cache_tokens.",
         )
 
@@ -44,7 +47,7 @@ class Memory:
         self._require(
             (b * r + (generated if self._can_stop else b * r)) * v * 4,
             f"return_logits for {b:,} rows of {r:,} tokens and a vocabulary of {v:,}",
-            "Leave it out, lower n or max_new_tokens, or pass fewer prompts.",
+            "Ask for fewer prompts or tokens (n, max_new_tokens), or leave return_logits out.",
         )
 
     def _require(self, needed: int, what: str, advice: str) -> None:

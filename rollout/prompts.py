@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Integral
@@ -44,10 +45,12 @@ class Encoder:
         """The real tokens of each."""
         encoded = []
         for index, prompt in enumerate(_listed(prompts, attention_mask, self.pad_id)):
-            if _is_longer(prompt, self.tokenizer, most := 2 * self.context):
-                raise too_long(index, f"over {most} tokens", self.context)
+            if is_surely_longer(prompt, self.tokenizer, self.context):
+                raise _too_long(index, f"over {self.context} tokens", self.context)
             if not (ids := _encode(index, prompt, self.tokenizer)):
                 raise PromptError(index, "is empty")
+            if len(ids) >= self.context:
+                raise _too_long(index, f"{len(ids)} tokens", self.context)
             encoded.append(array("i", _in_vocabulary(index, ids, self.vocab_size)))
         return encoded
 
@@ -60,7 +63,27 @@ class Encoder:
             raise kind(f"negative_prompts: {problem}") from error
 
 
-def too_long(index: int, size: str, context: int) -> PromptError:
+def is_surely_longer(prompt: Any, tokenizer: Tokenizer | None, tokens: int) -> bool:
+    """Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece.
+
+    Pieces may have a few more tokens than the whole, so it asks for twice as many.
+    """
+    if isinstance(prompt, Tensor | np.ndarray):
+        return math.prod(prompt.shape) > 2 * tokens
+    if isinstance(prompt, list | tuple) and not all(map(_is_message, prompt)):
+        return len(prompt) > 2 * tokens
+    if tokenizer is None or not isinstance(prompt, str | list | tuple):
+        return False
+    with suppress(Exception):  # encoding it whole names the fault
+        if len(text := str(prompt)) > _PIECE:
+            text = text if isinstance(prompt, str) else tokenizer.chat_text(prompt)
+            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+            totals = accumulate(len(tokenizer.encode(piece)) for piece in pieces)
+            return any(total > 2 * tokens for total in totals)
+    return False
+
+
+def _too_long(index: int, size: str, context: int) -> PromptError:
     return PromptError(
         index, f"has {size}, which leaves no room in the model's context of {context}. Shorten it."
     )
@@ -93,24 +116,6 @@ def _listed(prompts: Prompts, attention_mask: Tensor | None, pad_id: int | None)
             f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
         )
     return prompts
-
-
-def _is_longer(prompt: Any, tokenizer: Tokenizer | None, most: int) -> bool:
-    """Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece."""
-    if isinstance(prompt, Tensor | np.ndarray):
-        return math.prod(prompt.shape) > most
-    if not isinstance(prompt, str | list | tuple) or not prompt:
-        return False
-    if not isinstance(prompt, str):
-        if len(prompt) > most or not all(map(_is_message, prompt)):
-            return len(prompt) > most
-        texts = (m.get("content") if isinstance(m, Mapping) else m.text_content for m in prompt)
-        prompt = "".join(map(str, texts))
-    if tokenizer is None or len(prompt) <= _PIECE:
-        return False
-    pieces = (prompt[start : start + _PIECE] for start in range(0, len(prompt), _PIECE))
-    readable = (piece.encode(errors="replace").decode() for piece in pieces)  # _encode names those
-    return any(total > most for total in accumulate(len(tokenizer.encode(x)) for x in readable))
 
 
 def _in_vocabulary(index: int, ids: list[int], vocab_size: int) -> list[int]:

@@ -1,13 +1,13 @@
 """One call's prompts and options, checked against the model and the budget."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rollout import ranks
 from rollout.budget import Budget
 from rollout.noise import noise_key, prompt_seeds
 from rollout.options import Options
-from rollout.prompts import Ids, PromptError, too_long
+from rollout.prompts import Ids, PromptError
 from rollout.row import Row
 
 
@@ -66,6 +66,10 @@ class Request:
             sum(length + new - 1 for length in self._lengths(index))
             for index, new in enumerate(self.max_new_tokens)
         )
+        return self.largest_sum(needs, rows)
+
+    def largest_sum(self, needs: Iterable[int], rows: int) -> int:
+        """Over any ``rows`` rows, given what a row of each prompt needs."""
         total = 0
         for need in sorted(needs, reverse=True)[:rows]:
             total += need * min(self.n, rows)
@@ -91,9 +95,6 @@ def _room(lengths: list[int], new: int) -> int:
 def _fit(index: int, lengths: list[int], wanted: int, context: int, cache_tokens: int) -> int:
     """The context cuts a completion. The budget never does: it must not change the result."""
     length = max(lengths)
-    if length >= context:
-        where = " in negative_prompts" * (length > lengths[0])
-        raise too_long(index, f"{length} tokens{where}", context)
     new = min(wanted, context - length)
     if (needed := _room(lengths, new)) > cache_tokens:
         twice = ", twice over for guidance" * (len(lengths) > 1)

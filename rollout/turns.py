@@ -17,7 +17,7 @@ import torch
 from rollout.errors import located
 from rollout.models.tokenizers import Tokenizer
 from rollout.options import Options
-from rollout.prompts import encode_reply
+from rollout.prompts import encode_reply, is_surely_longer
 from rollout.row import Row
 from rollout.stopping import whole_text
 
@@ -119,8 +119,11 @@ class Turns:
         elif question.error is not None:
             row.error = located(question.error)
         elif question.reply is not None:
+            given = [question.reply] if isinstance(question.reply, Mapping) else question.reply
+            if is_surely_longer(given, self._tokenizer, row.length + row.room):
+                row.finish_reason = "length"
+                return
             try:
-                given = [question.reply] if isinstance(question.reply, Mapping) else question.reply
                 turn = row.completion[row.turn_start :]
                 reply = encode_reply(given, turn, self._tokenizer, self._vocab_size)
             except (ValueError, TypeError) as error:

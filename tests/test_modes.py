@@ -245,7 +245,7 @@ def test_guidance_never_samples_what_the_policy_rules_out():
         ({"negative_prompts": []}, "negative_prompts has 0 entries for 3"),
         ({"guidance_scale": 2, "negative_prompts": [[1], [], [1]]}, "negative_prompts: prompt 1"),
         ({"guidance_scale": 2, "negative_prompts": "bad"}, "negative_prompts: .* a list"),
-        ({"guidance_scale": 2, "negative_prompts": [[1] * 128] * 3}, "tokens in negative_prompts"),
+        ({"guidance_scale": 2, "negative_prompts": [[1] * 128] * 3}, "negative_prompts: .* 128"),
         ({"guidance_scale": 2, "max_cache_tokens": 20}, "twice over for guidance"),
     ],
 )

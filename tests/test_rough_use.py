@@ -148,7 +148,7 @@ def test_a_prompt_of_many_megabytes_is_refused_unread(make, monkeypatch):
     tokenizer, read = tiny.byte_tokenizer(), []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda x, **k: read.append(len(x)) or encode(x, **k))
-    with pytest.raises(ValueError, match=r"prompt 1 has over 256 tokens.* context of 128. Shorten"):
+    with pytest.raises(ValueError, match=r"prompt 1 has over 128 tokens.* context of 128. Shorten"):
         rollout.generate(
             tiny.llama(vocab=tiny.BYTE_VOCAB), ["a", make()], tokenizer=tokenizer, max_new_tokens=1
         )
@@ -160,3 +160,32 @@ def test_a_long_text_that_fits_is_encoded_whole(tokenizer, monkeypatch):
     model, text = tiny.llama(vocab=tiny.BYTE_VOCAB), "héllo " * 17
     out = rollout.generate(model, [text], tokenizer=tokenizer, max_new_tokens=2)
     oracle.assert_matches(model, [tokenizer.encode(text)[:-1]], out)
+
+
+def test_a_chat_counts_as_its_template_renders_it():
+    model, tokenizer = tiny.llama(vocab=tiny.BYTE_VOCAB), tiny.byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    chat = [{"role": "user", "content": "x" * 300}] * 300 + [{"role": "user", "content": "hi"}]
+    assert rollout.generate(model, [chat], tokenizer=tokenizer, max_new_tokens=1).prompt_length == 2
+
+
+def test_a_reply_of_many_megabytes_ends_its_row_unread(tokenizer, monkeypatch):
+    monkeypatch.setattr("rollout.turns.encode_reply", lambda *_: pytest.fail("it was encoded"))
+    out = rollout.generate(
+        tiny.llama(vocab=tiny.BYTE_VOCAB),
+        ["a"],
+        tokenizer=tokenizer,
+        max_new_tokens=9,
+        stop_tokens=range(tiny.BYTE_VOCAB),
+        environment=lambda turn: "word " * 10**7,
+    )
+    assert (out.finish_reasons, out.lengths.tolist()) == (["length"], [1])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "new", "layout"), [([[1], [1]], [100, 1], "packed"), ([[1] * 100], 2, "padded")]
+)
+def test_a_step_is_judged_by_its_largest_rows(llama, prompts, new, layout, small_machine):
+    engine = rollout.Engine(llama, layout=layout, max_batch_size=10**5, max_cache_tokens=10**12)
+    with pytest.raises(ValueError, match="Lower max_batch_size or max_cache_tokens"):
+        engine.stream(prompts, max_new_tokens=new, n=10**5)

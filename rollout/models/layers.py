@@ -50,9 +50,10 @@ class LayerTuner:
             return
         q, k, v, o, gate, up, down = (Layer(x.weight, x.bias) for x in parts.linears)
         products = list(filter(None, map(array_product, ([q, k, v], [o], [gate, up], [down]))))
-        if len(products) < 4:
-            return
         (n, e), d = q.weight.shape, parts.head_size
+        shapes = zip(parts.norms, (e, e, d, d), strict=False)
+        if len(products) < 4 or any(weight.shape != (size,) for (weight, _), size in shapes):
+            return
         sizes = Sizes(e, n // d, len(k.weight) // d, d, len(up.weight))
         first, second, *heads = (Norm(weight_array(w), np.float32(eps)) for w, eps in parts.norms)
         run = DecoderLayer(first, products[0], tuple(heads), products[1], second, *products[2:])

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 
@@ -35,6 +36,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 def is_plain(module: nn.Module) -> bool:
     """Whether calling ``module`` runs its class's ``forward`` and nothing else."""
     return not (_is_hooked(module) or "forward" in vars(module))
+
+
+def has_global_hooks() -> bool:
+    """Those of ``register_module_forward_hook``, which every module runs."""
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def is_fsdp(module: nn.Module) -> bool:
@@ -111,11 +117,11 @@ def _rebind(forward: Any, module: nn.Module, twin: nn.Module) -> Callable[..., A
         if forward.__func__ is type(module).forward:
             return None
         return MethodType(forward.__func__, twin)
-    name = getattr(forward, "__qualname__", type(forward).__name__)
+    name = f"a function of {_home(forward)}" if _home(forward) else f"a {type(forward).__name__}"
     raise ValueError(
         f"model: the forward of {type(module).__name__} has been replaced by {name}, which is "
-        "tied to that very module. Use a forward hook, a subclass, or a bound method that reaches "
-        "the module through self alone."
+        "tied to one module, and would not follow a copy. Use a forward hook, a subclass, or a "
+        "bound method that reaches the module through self alone."
     )
 
 

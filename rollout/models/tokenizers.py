@@ -28,6 +28,10 @@ class Tokenizer(ABC):
         """Messages in the chat template, up to where the assistant starts writing."""
 
     @abstractmethod
+    def chat_text(self, messages: Sequence[Any]) -> str:
+        """About what ``encode_chat`` encodes."""
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Text without special tokens."""
 
@@ -108,13 +112,14 @@ class TransformersTokenizer(Tokenizer):
         return ids if ids[:1] == self.start else self.start + ids  # a rendered chat has its own
 
     def encode_chat(self, messages: Sequence[Any]) -> list[int]:
+        return self._plain(self.chat_text(messages))
+
+    def chat_text(self, messages: Sequence[Any]) -> str:
         chat = [
             m if isinstance(m, Mapping) else {"role": m.role, "content": m.text_content}
             for m in messages
         ]
-        return self._plain(
-            self.inner.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        )
+        return self.inner.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -158,6 +163,10 @@ class TorchtuneTokenizer(Tokenizer):
         # Each tokenizer closes an empty turn in its own way. What two answers share is the prompt.
         a, b = (self.inner.tokenize_messages([*chat, Message("assistant", x)])[0] for x in "AZ")
         return _common_start(a, b)
+
+    def chat_text(self, messages: Sequence[Any]) -> str:
+        texts = (m["content"] if isinstance(m, Mapping) else m.text_content for m in messages)
+        return "".join(map(str, texts))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([index for index in ids if index not in self.hidden])

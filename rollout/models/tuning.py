@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollout.kernels.backward import Linear
 from rollout.kernels.linear import Layer, Products, large_product, tuned_products
-from rollout.models.shadow import is_plain
+from rollout.models.shadow import has_global_hooks, is_plain
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -62,7 +62,9 @@ class Tuner:
         return partial(F.linear, weight=weight, bias=bias)
 
     def replace(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
-        """Give ``module`` another forward until ``close``."""
+        """Give ``module`` another forward until ``close``, unless that would skip a hook."""
+        if has_global_hooks():
+            return
         module.forward = forward
         self._tuned.append(module)
 

@@ -55,3 +55,19 @@ def test_a_hook_on_a_tuned_layer_runs_and_may_keep_what_it_sees(model, tuned_cal
     oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
     assert len(tuned_calls) >= 2 * 19
     assert all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("kinds", [("RMSNorm",), ("MLP", "FeedForward"), ("SiLU", "Activation")])
+def test_a_hook_on_all_modules_runs(model, kinds):
+    def hook(module, _, out):
+        return 1.5 * out if type(module).__name__.endswith(kinds) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        oracle.assert_matches(model, PROMPTS, out := rollout.generate(model, PROMPTS, **OPTIONS))
+        torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4, rtol=0)
+    assert oracle.worst_error(model, PROMPTS, out) > 0.05
+
+
+def test_a_norm_whose_weight_broadcasts_keeps_its_own_forward(llama):
+    llama.model.layers[0].input_layernorm.weight = torch.nn.Parameter(torch.tensor([1.3]))
+    oracle.assert_matches(llama, PROMPTS, rollout.generate(llama, PROMPTS, **OPTIONS))

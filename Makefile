@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# The install compiles no bytecode, so each process would otherwise compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo ppo grpo test benchmark benchmark-training
 

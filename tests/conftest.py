@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from tests import tiny
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the libraries' million objects
 
 
 @pytest.fixture(autouse=True)

@@ -22,10 +22,11 @@ class Memory:
     def require_step(self, budget: Budget, layout: str) -> None:
         """The default budget always passes. Packed prompts may be shared, and count as nothing."""
         request, model = self._request, self._model
-        tokens = request.most_cached(budget.rows)
         if layout == "packed":
             new = (min(each, self._longest) for each in request.max_new_tokens)
             tokens = request.largest_sum(new, budget.rows)
+        else:
+            tokens = request.most_cached(budget.rows)
         rows, tokens = min(budget.rows, len(request)), min(tokens, budget.cache_tokens)
         self._require(
             tokens * token_bytes(model) + min(rows, tokens) * 4 * model.vocab_size,

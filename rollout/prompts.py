@@ -167,7 +167,7 @@ def _encode(
 def _is_message(item: Any) -> bool:
     if isinstance(item, Mapping):
         return "role" in item and (item.get("content") is not None or "tool_calls" in item)
-    return hasattr(item, "role") and hasattr(item, "text_content")  # torchtune's
+    return hasattr(item, "role")
 
 
 def _is_scalar_tensor(item: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rollout.kernels import linear
+from rollout.kernels.cpu import linear
 from rollout.models import adapt
 
 

@@ -15,12 +15,13 @@ import torch.distributed as dist
 
 from benchmarks import workloads
 from benchmarks.measure import resident_peak
-from rollout import hub, ranks
-from rollout.harness.loading import Loader
-from rollout.harness.merging import shared_steps
-from rollout.loop import Call
-from rollout.options import EngineOptions, Options
-from rollout.pipeline import StageCall, stage_of_rank
+from rollout import hub
+from rollout.app.data_parallel import shared_steps
+from rollout.app.loading import Loader
+from rollout.distributed import groups as ranks
+from rollout.engine.loop import Call
+from rollout.engine.options import EngineOptions, Options
+from rollout.engine.pipelining import StageCall, stage_of_rank
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ import rollout
 from benchmarks import workloads
 from benchmarks.limit import limit_seconds, measure_rates
 from rollout import hub
-from rollout.cache.packed import PackedCache
-from rollout.harness.loading import DTYPES
-from rollout.models import layers, tuning
+from rollout.app.loading import DTYPES
+from rollout.cache.paged import PackedCache
+from rollout.engine.sampling import Sampler
+from rollout.kernels.cpu import layers, tuning
 from rollout.models.base import Adapter
-from rollout.sampling import Sampler
 
 PARTS = {
     "attention": (PackedCache, "attend"),

@@ -13,15 +13,17 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from rollout.harness import cli, components, folder
-from rollout.harness.dataset import local_path
-from rollout.harness.job import process_count
-from rollout.harness.loading import Loader, check_model
-from rollout.harness.logger import Logger
-from rollout.harness.schema import EngineRunConfig, in_config_terms
-from rollout.harness.terminal import say
+from rollout import components
+from rollout.app import cli
+from rollout.app.config.generation import EngineRunConfig, in_config_terms
+from rollout.app.data.prompts import local_path
+from rollout.app.loading import Loader, check_model
+from rollout.app.output import folder
+from rollout.app.output.logger import Logger
+from rollout.app.output.terminal import say
+from rollout.distributed.watchdog import process_count
+from rollout.engine.options import EngineOptions, Options, integer
 from rollout.models.tokenizers import adapt_tokenizer
-from rollout.options import EngineOptions, Options, integer
 from rollout.train import atomic
 
 VERSION = 1
@@ -83,7 +85,7 @@ def eleuther_eval(cfg: Config) -> None:
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
-    from rollout.harness.eleuther import RolloutLM
+    from rollout.app.eleuther import RolloutLM
 
     path = cfg.folder / "results.json"
     folder.require_usable(path, resume=False, can_resume=False)
@@ -133,7 +135,7 @@ def find_tasks(cfg: Config) -> Any:
     """Their manager. Each is tried with its data, so a bad one does not wait for the model."""
     from lm_eval.tasks import TaskManager
 
-    from rollout.harness.eleuther import engine_arguments
+    from rollout.app.eleuther import engine_arguments
 
     paths = [str(local_path(each)) for each in ("rollout://tasks", cfg.include_path) if each]
     manager = TaskManager(include_path=paths, include_defaults=False)

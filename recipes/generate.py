@@ -13,21 +13,23 @@ from typing import Any
 import torch
 from omegaconf import MISSING
 
-from rollout import ranks
-from rollout.harness import cli, components, environments
-from rollout.harness.dataset import PromptSet, as_chat, read_prompts
-from rollout.harness.job import process_count
-from rollout.harness.live import printing
-from rollout.harness.loading import Loader, check_model
-from rollout.harness.merging import shared_steps
-from rollout.harness.report import Report
-from rollout.harness.schema import GenerationConfig, in_config_terms
-from rollout.harness.store import RolloutFile
-from rollout.harness.terminal import say
-from rollout.loop import Call
+from rollout import components
+from rollout.app import cli
+from rollout.app.config.generation import GenerationConfig, in_config_terms
+from rollout.app.data.prompts import PromptSet, as_chat, read_prompts
+from rollout.app.data_parallel import shared_steps
+from rollout.app.loading import Loader, check_model
+from rollout.app.output.live import printing
+from rollout.app.output.report import Report
+from rollout.app.output.rollout_file import RolloutFile
+from rollout.app.output.terminal import say
+from rollout.distributed import groups as ranks
+from rollout.distributed.watchdog import process_count
+from rollout.engine.loop import Call
+from rollout.engine.options import integer
+from rollout.engine.pipelining import StageCall, stage_of_rank
+from rollout.environments import building as environments
 from rollout.models.tokenizers import adapt_tokenizer
-from rollout.options import integer
-from rollout.pipeline import StageCall, stage_of_rank
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (

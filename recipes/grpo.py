@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from rollout import Rollouts, score
-from rollout.harness import cli
-from rollout.harness.loading import Loader
-from rollout.harness.train_schema import TrainConfig
-from rollout.harness.training import train
-from rollout.train.advantages import group_advantages
-from rollout.train.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
+from rollout.advantages import group_advantages
+from rollout.app import cli
+from rollout.app.config.training import TrainConfig
+from rollout.app.loading import Loader
+from rollout.app.training.loop import train
+from rollout.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
 from rollout.train.step import Loss, Targets
 
 MEANS = {"token": token_mean, "sequence": sequence_mean}

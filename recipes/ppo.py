@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout import Rollouts
-from rollout.harness import cli, components
-from rollout.harness.components import COMPONENT, Node
-from rollout.harness.loading import Loader, check_model
-from rollout.harness.train_schema import TrainConfig
-from rollout.harness.training import train
-from rollout.train.advantages import gae, token_rewards, whiten
+from rollout import Rollouts, components
+from rollout.advantages import gae, token_rewards, whiten
+from rollout.app import cli
+from rollout.app.config.training import TrainConfig
+from rollout.app.loading import Loader, check_model
+from rollout.app.training.loop import train
+from rollout.components import COMPONENT, Node
 from rollout.train.critics import Critic, ValueHead, ValueModel
 from rollout.train.step import Loss, Targets, in_batches
 

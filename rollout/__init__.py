@@ -1,9 +1,9 @@
 """Rollouts for RLHF, generated inside the trainer's process on its live weights."""
 
 from rollout import compat
-from rollout.engine import Engine, generate
+from rollout.engine.api import Engine, generate
+from rollout.engine.turns import Turn
 from rollout.result import Rollouts
 from rollout.train.scoring import score, values
-from rollout.turns import Turn
 
 __all__ = ["Engine", "Rollouts", "Turn", "compat", "generate", "score", "values"]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout import engine
-from rollout.noise import draw_seed
-from rollout.options import integer
+from rollout.engine import api as engine
+from rollout.engine.noise import draw_seed
+from rollout.engine.options import integer
 
 __all__ = ["generate"]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout import masks
-from rollout.row import Row
+from rollout.engine.row import Row
 
 _FLOAT_FIELDS = ("logprobs", "sampling_logprobs", "entropy")
 

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from rollout.turns import Turn
+from rollout.engine.turns import Turn
 
 __all__ = ["calculator"]
 

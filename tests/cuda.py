@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rollout
-from rollout.noise import gumbel
+from rollout.engine.noise import gumbel
 from tests import oracle, tiny
 from tests.tiny import SETTINGS, nearly
 from tests.train.updating import assert_resumes

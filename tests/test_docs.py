@@ -55,7 +55,7 @@ def commands():
 
 @pytest.mark.parametrize(("page", "words"), list(commands()))
 def test_a_commands_config_is_valid(page, words, tmp_path, monkeypatch):
-    from rollout.harness.config import load_config
+    from rollout.app.config.loading import load_config
 
     for code in blocks(page, "python"):
         if file := re.match(r"# (\w+\.py)\n", code):

@@ -9,7 +9,7 @@ import torch
 
 import rollout
 from examples import plain_ppo
-from rollout.train.advantages import gae
+from rollout.advantages import gae
 from tests import oracle, tiny
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

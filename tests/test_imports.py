@@ -60,7 +60,7 @@ def test_no_module_imports_from_a_level_above_its_own():
     depth = {name: index for index, names in enumerate(LEVELS) for name in names.split()}
     assert depth.keys() == set(map(part, FILES))
     pairs = [(a, b) for a, imported in GRAPH.items() for b in imported if b in FILES]
-    assert ("rollout.engine", "rollout.loop") in pairs
+    assert ("rollout.engine.api", "rollout.engine.loop") in pairs
     assert [(a, b) for a, b in pairs if depth[part(b)] < depth[part(a)]] == []
 
 

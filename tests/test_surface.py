@@ -71,7 +71,7 @@ def test_the_public_names_signatures_and_keys_are_the_pinned_ones():
 
 def test_stream_takes_the_options_of_generate():
     own = set(inspect.signature(rollout.Engine.generate).parameters)
-    options = {field.name for field in dataclasses.fields(rollout.options.Options)}
+    options = {field.name for field in dataclasses.fields(rollout.engine.options.Options)}
     assert own - options == set(inspect.signature(rollout.Engine.stream).parameters) - {"options"}
     assert options < own
 

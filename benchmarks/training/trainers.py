@@ -55,7 +55,7 @@ def measure(trainer: str, config: Config, steps: int) -> tuple[list[float], floa
 
 
 def ours(config: Config) -> None:
-    from rollout.harness import cli
+    from rollout.app import cli
 
     name = "ppo" if "loss" in config else "grpo"
     recipe = importlib.import_module(f"rollout.recipes.{name}")
@@ -87,7 +87,7 @@ def trl(config: Config, **options: Any) -> None:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from rollout.harness import components
+    from rollout import components
 
     class Timer(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:

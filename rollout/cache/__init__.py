@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollout.kernels.attention import AttentionSpec
+from rollout.engine.row import Row, Span
+from rollout.kernels.reference.attention import AttentionSpec
 from rollout.models.base import Batch
-from rollout.row import Row, Span
 
 
 class Cache(Protocol):

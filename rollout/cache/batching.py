@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import torch
 
+from rollout.engine.row import Span
 from rollout.kernels import to_device
 from rollout.models.base import Batch
-from rollout.row import Span
 
 
 def flatten(spans: Sequence[Span], device: torch.device) -> Batch:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from rollout.cache.batching import flatten
-from rollout.cache.packed import PackedCache
-from rollout.kernels import ragged_triton, to_device
-from rollout.kernels.attention import AttentionSpec
+from rollout.cache.paged import PackedCache
+from rollout.engine.row import Row, Span
+from rollout.kernels import to_device
+from rollout.kernels.cuda import paged_attention as ragged_triton
+from rollout.kernels.reference.attention import AttentionSpec
 from rollout.models.base import Batch
-from rollout.row import Row, Span
 
 
 @dataclass

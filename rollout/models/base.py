@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels.attention import Attend
+from rollout.distributed.fsdp import Sharding
+from rollout.kernels.cpu.modules import suits_kernels
+from rollout.kernels.cpu.tuning import TrainingTuner, Tuner
+from rollout.kernels.reference.attention import Attend
 from rollout.models import stages
-from rollout.models.blocks import suits_kernels
-from rollout.models.router import Router
+from rollout.models.attention import Router
 from rollout.models.shadow import copy_tree
-from rollout.models.sharding import Sharding
-from rollout.models.suspects import Suspects, attend_to_nothing, require_equal
-from rollout.models.tuning import TrainingTuner, Tuner
+from rollout.models.token_mixing import Suspects, attend_to_nothing, require_equal
 
 
 @dataclass(frozen=True)

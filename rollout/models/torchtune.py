@@ -21,12 +21,12 @@ from torchtune.modules import (
 )
 from torchtune.modules.peft import DoRALinear, LoRALinear
 
-from rollout.kernels.attention import AttentionSpec
+from rollout.kernels.cpu.modules import tune_rms_norm, tune_swiglu
+from rollout.kernels.cpu.tuning import Tuner, has_plain_weight
+from rollout.kernels.reference.attention import AttentionSpec
+from rollout.models.attention import Router
 from rollout.models.base import Adapter
-from rollout.models.blocks import tune_rms_norm, tune_swiglu
-from rollout.models.router import Router
 from rollout.models.shadow import is_plain
-from rollout.models.tuning import Tuner, has_plain_weight
 
 _PAIRED_ROTARIES = (RotaryPositionalEmbeddings, Llama3ScaledRoPE)
 _ROTARIES = (*_PAIRED_ROTARIES, Qwen2RotaryPositionalEmbeddings)
@@ -54,8 +54,8 @@ class TorchtuneAdapter(Adapter):
             self._route(index, getattr(layer, "_checkpoint_wrapped_module", layer))
 
     def _tune_layers(self) -> None:
-        from rollout.kernels.layer_cpu import turn_halves, turn_pairs
-        from rollout.models.layers import LayerTuner, Parts, Turner
+        from rollout.kernels.cpu.decoder_layer import turn_halves, turn_pairs
+        from rollout.kernels.cpu.layers import LayerTuner, Parts, Turner
 
         @cache  # the layers share one rotary module
         def turner(rotary: Any) -> Turner:

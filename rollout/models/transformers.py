@@ -9,18 +9,18 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollout.kernels.attention import AttentionSpec
-from rollout.models.base import Adapter
-from rollout.models.blocks import (
+from rollout.kernels.cpu.modules import (
     head_norms,
     suits_kernels,
     tune_attention,
     tune_rms_norm,
     tune_swiglu,
 )
+from rollout.kernels.cpu.tuning import has_plain_weight
+from rollout.kernels.reference.attention import AttentionSpec
+from rollout.models.base import Adapter
 from rollout.models.shadow import unwrap
 from rollout.models.stages import layers_of
-from rollout.models.tuning import has_plain_weight
 
 # Each of these is tested against its own forward. Nothing on a model tells whether another would
 # work: some keep their window in the mask alone, and some mix tokens outside attention.
@@ -67,8 +67,8 @@ class TransformersAdapter(Adapter):
                 ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
 
     def _tune_layers(self) -> None:
-        from rollout.kernels.layer_cpu import turn_halves
-        from rollout.models.layers import LayerTuner, Parts
+        from rollout.kernels.cpu.decoder_layer import turn_halves
+        from rollout.kernels.cpu.layers import LayerTuner, Parts
 
         def turner(tables: tuple[Tensor, Tensor]) -> Any:
             cos, sin = tables

@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rollout import ranks
+from rollout.distributed import groups as ranks
+from rollout.distributed.fsdp import gather, is_shard, shard_like
 from rollout.errors import require_version
-from rollout.models.sharding import gather, is_shard, shard_like
 from rollout.train import atomic
 from rollout.train.updater import Updater
 

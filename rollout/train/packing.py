@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.attention import AttentionSpec, causal_attention, grouped_attention
+from rollout.kernels.reference.attention import AttentionSpec, causal_attention, grouped_attention
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.
 QUERIES_PER_BLOCK = 96

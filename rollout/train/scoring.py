@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from rollout.kernels.logprobs import chosen_logprobs
+from rollout.kernels.softmax import chosen_logprobs
 from rollout.models import adapt
 from rollout.models.base import Adapter, Batch
 from rollout.models.shadow import wrappers

@@ -15,12 +15,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from rollout import ranks
+from rollout.advantages import group_sizes
+from rollout.distributed import groups as ranks
+from rollout.losses import token_mean
 from rollout.result import Rollouts
-from rollout.train.advantages import group_sizes
+from rollout.rewards.calling import Conversation, Reward, Sample, judge, samples_of
 from rollout.train.data import Example, derive_seed, permutation
-from rollout.train.judging import Conversation, Reward, Sample, judge, samples_of
-from rollout.train.losses import token_mean
 from rollout.train.updater import Updater
 
 Metrics = dict[str, float | None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rollout.models.sharding import gather
+from rollout.distributed.fsdp import gather
 
 
 class Updater:

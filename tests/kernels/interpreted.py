@@ -3,12 +3,12 @@
 import pytest
 
 import rollout
-from rollout import compiled
-from rollout.kernels import ragged_triton
+from rollout.engine import compiled
+from rollout.kernels.cuda import paged_attention as ragged_triton
 from tests import oracle, tiny
+from tests.engine.test_compiled import PROMPTS
+from tests.engine.test_turns import OFTEN, reply_of
 from tests.kernels.triton_twin import KERNEL_CASES, assert_kernel_equals_its_twin
-from tests.test_compiled import PROMPTS
-from tests.test_turns import OFTEN, reply_of
 from tests.tiny import SETTINGS, nearly
 
 OPTIONS = {"max_new_tokens": [4, 6, 5, 2, 3], "seed": 0}

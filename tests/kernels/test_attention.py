@@ -3,9 +3,11 @@ from functools import partial
 import pytest
 import torch
 
-from rollout.kernels import ragged, ragged_cpu, tiles
-from rollout.kernels.attention import AttentionSpec, causal_attention
-from rollout.kernels.slot_table import SlotTable
+from rollout.kernels import paged_attention as ragged
+from rollout.kernels.block_table import SlotTable
+from rollout.kernels.cpu.jit import paged_attention as ragged_cpu
+from rollout.kernels.cpu.jit import tiles
+from rollout.kernels.reference.attention import AttentionSpec, causal_attention
 
 SPECS = [
     AttentionSpec(0, 0.3),
@@ -27,7 +29,7 @@ def by_definition(spec, q, k, v):
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("queries", [1, 4, 11])
 def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
-    monkeypatch.setattr("rollout.kernels.attention.QUERY_BLOCK", 3)
+    monkeypatch.setattr("rollout.kernels.reference.attention.QUERY_BLOCK", 3)
     q, k, v = torch.randn(6, 11, 8), torch.randn(2, 11, 8), torch.randn(2, 11, 8)
     expected = [by_definition(spec, q[:, i], k[:, : i + 1], v[:, : i + 1]) for i in range(11)]
     out = causal_attention(spec, q[:, -queries:], k, v)

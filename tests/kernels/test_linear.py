@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import rollout
-from rollout.kernels import linear
-from rollout.kernels.linear import Layer
+from rollout.kernels.cpu import linear
+from rollout.kernels.cpu.linear import Layer
 from tests import oracle, tiny
 
 needs_mkl = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
@@ -91,10 +91,10 @@ def test_the_in_place_kernel_declines_what_it_cannot_read(weight):
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_without_numba_the_engine_runs_on_packed_weights(library, name, monkeypatch):
     packed, pack = [], linear.packed_products
-    monkeypatch.setattr("rollout.kernels.linear.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.models.blocks.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.kernels.ragged.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.sampling.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.kernels.cpu.linear.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.kernels.cpu.modules.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.kernels.paged_attention.HAS_NUMBA", False)
+    monkeypatch.setattr("rollout.engine.sampling.HAS_NUMBA", False)
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
     monkeypatch.setattr(linear, "packed_products", lambda *a: packed.append(len(a[1])) or pack(*a))
     model, prompts = tiny.wide_llama(library), tiny.prompts(9, 30)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("numba")
-from rollout.kernels.rowwise_cpu import RMSNorm, SwiGLU, rms_norm, rotate, swiglu
-from rollout.sampling import Distribution
+from rollout.engine.sampling import Distribution
+from rollout.kernels.cpu.jit.rowwise import RMSNorm, SwiGLU, rms_norm, rotate, swiglu
 
 
 def inputs(shape):
@@ -68,5 +68,5 @@ def test_extremes_and_nan_come_through():
 
 
 def test_loading_the_kernels_leaves_torchs_thread_count_alone():
-    code = "import torch; torch.set_num_threads(1); import rollout.kernels.rowwise_cpu; "
+    code = "import torch; torch.set_num_threads(1); import rollout.kernels.cpu.jit.rowwise; "
     subprocess.run([sys.executable, "-c", code + "assert torch.get_num_threads() == 1"], check=True)

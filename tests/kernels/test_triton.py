@@ -22,7 +22,7 @@ def test_it_compiles_ahead_of_time(capability, shared_kb, dtype, size, tokens):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from rollout.kernels.ragged_triton import attend, constants
+    from rollout.kernels.cuda.paged_attention import attend, constants
 
     fixed = constants(32, 8, 128, tokens, size)
     kinds = [f"*{dtype}"] * 4 + ["*i64"] * 5 + ["i64", "fp32", "fp32", "i32"]

@@ -2,9 +2,10 @@
 
 import torch
 
-from rollout.kernels import ragged, ragged_triton
-from rollout.kernels.attention import AttentionSpec
-from rollout.kernels.slot_table import SlotTable
+from rollout.kernels import paged_attention as ragged
+from rollout.kernels.block_table import SlotTable
+from rollout.kernels.cuda import paged_attention as ragged_triton
+from rollout.kernels.reference.attention import AttentionSpec
 
 
 def assert_kernel_equals_its_twin(spec, h, kv, d, dtype, device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rollout.kernels.attention import causal_attention
+from rollout.kernels.reference.attention import causal_attention
 from rollout.models import adapt
 from rollout.models.base import Batch
 from rollout.models.stages import Stage, held_layers, layers_of
@@ -78,7 +78,7 @@ def test_a_hook_that_mixes_tokens_is_refused_on_an_earlier_stage():
 )
 def test_a_stage_loads_no_layer_of_another(source, tmp_path, monkeypatch):
     pytest.importorskip("torchtune")
-    from rollout.harness.loading import Loader
+    from rollout.app.loading import Loader
 
     model, checkpointer = tiny.llama(), None
     model.save_pretrained(tmp_path)

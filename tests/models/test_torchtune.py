@@ -61,7 +61,7 @@ def test_chunked_output_and_hidden_states_stay_set():
 
 
 def test_keys_reach_the_cache_unexpanded(monkeypatch):
-    from rollout.cache.packed import PackedCache
+    from rollout.cache.paged import PackedCache
 
     heads, attend = set(), PackedCache.attend
 

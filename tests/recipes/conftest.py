@@ -5,7 +5,7 @@ import pytest
 from rollout.recipes import grpo, ppo
 from safetensors.torch import load_file
 
-from rollout.harness import cli
+from rollout.app import cli
 from tests import tiny
 from tests.recipes import toy
 

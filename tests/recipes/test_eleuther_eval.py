@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 from rollout.recipes import eleuther_eval as recipe
 
-from rollout.harness import cli
-from rollout.options import EngineOptions
+from rollout.app import cli
+from rollout.engine.options import EngineOptions
 from tests import tiny
-from tests.test_modes import count_tokens
+from tests.engine.test_modes import count_tokens
 
 pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from rollout.harness.eleuther import RolloutLM
+from rollout.app.eleuther import RolloutLM
 
 LONG = "A text that is longer than the context, é included. " * 3
 

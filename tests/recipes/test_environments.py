@@ -8,13 +8,13 @@ import torch
 from rollout.recipes import generate
 
 import rollout
-from rollout.harness import cli
+from rollout.app import cli
+from rollout.environments.transcript import Transcript
 from rollout.rewards import exact_answer
-from rollout.train.environment import Transcript
-from rollout.train.judging import Conversation
+from rollout.rewards.calling import Conversation
 from tests import oracle, tiny
-from tests.ranks import launch
-from tests.ranks.test_training import assert_same_run
+from tests.distributed import launch
+from tests.distributed.test_training import assert_same_run
 from tests.recipes import toy
 from tests.recipes.conftest import history, rewards
 from tests.recipes.test_training import SGD, assert_one_sgd_step

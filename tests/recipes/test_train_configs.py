@@ -11,8 +11,8 @@ import torch
 from rollout.recipes import grpo, ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout.harness import components
-from rollout.harness.config import load_config
+from rollout import components
+from rollout.app.config.loading import load_config
 from rollout.models.torchtune import TorchtuneAdapter
 from tests import oracle, tiny
 from tests.recipes import mistral, toy

@@ -12,7 +12,7 @@ from rollout.recipes import grpo, ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
-from rollout.harness import export
+from rollout.app.output import export
 from rollout.train import step
 from tests import oracle, tiny
 from tests.recipes import toy
@@ -201,7 +201,7 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
     forwards, real = [], rollout.train.scoring.hidden_states
-    monkeypatch.setattr("rollout.harness.policy.copy", None)
+    monkeypatch.setattr("rollout.app.training.policy.copy", None)
     monkeypatch.setattr(
         "rollout.train.scoring.hidden_states", lambda *x: forwards.append(len(x[1])) or real(*x)
     )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.kernels import linear
+from rollout.kernels.cpu import linear
 from rollout.train.critics import ValueHead
 from tests import oracle, tiny
 from tests.models.test_shadow import checkpointed, layers

@@ -1,0 +1,86 @@
+"""What a generation run tells its metric logger and the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from rollout import components
+from rollout.app.config.loading import RunConfig
+from rollout.app.output.logger import Logger
+from rollout.app.output.rollout_file import Record
+from rollout.app.output.terminal import block, prompt_text, say
+from rollout.result import Stats
+
+ROWS_PER_LOG = 64
+LOGGED_SAMPLES, SHOWN_SAMPLES = 16, 3
+_COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "finish_reason"]
+
+
+class Report:
+    def __init__(self, logger: components.Node | None, config: RunConfig, stats: Stats) -> None:
+        self.logger, self.stats = Logger(logger, config), stats
+        self.rows = self.stopped = self.tokens = self.errors = 0
+        self.first_error = ""
+        self.samples: list[dict[str, Any]] = []
+
+    def add(self, record: Record, step: int) -> None:
+        self.rows += 1
+        self.stopped += record["finish_reason"] == "stop"
+        self.tokens += _sampled(record)
+        if "error" in record:
+            self.errors, self.first_error = self.errors + 1, self.first_error or record["error"]
+        is_new = not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
+        if is_new and len(self.samples) < LOGGED_SAMPLES:
+            self.samples.append(_sample(record))
+        if self.rows % ROWS_PER_LOG == 0:
+            self.logger.log(self._metrics(), step)
+
+    def finish(self, path: Path, step: int, *, show_samples: bool) -> None:
+        """Log the totals and the samples, and show a few."""
+        if self.rows % ROWS_PER_LOG:
+            self.logger.log(self._metrics(), step)
+        self.logger.log_table("samples", self.samples, step)
+        self.close()  # before the summary, which wandb's farewell would push off the screen
+        for sample in self.samples[: SHOWN_SAMPLES * show_samples]:
+            print(f"\n{block('Prompt', sample['prompt'])}\n{block('Reply', sample['completion'])}")
+            print(
+                f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
+                f"{sample['finish_reason']}]"
+            )
+        say(f"\nWrote {self.rows} rollouts to {path}")
+        if self.rows:
+            rate = self._metrics()["tokens_per_second"]
+            print(
+                f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
+                "per second"
+            )
+        if self.errors:
+            say(f"The environment failed in {self.errors}: {self.first_error:.300}")
+        if drafted := self.stats.drafted:
+            print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
+
+    def close(self) -> None:
+        self.logger.close()
+
+    def _metrics(self) -> dict[str, float]:
+        return {
+            "tokens_per_second": self.stats.generated / self.stats.seconds,
+            "generated_tokens": self.stats.generated,
+            "prefilled_tokens": self.stats.prefilled,
+            "reused_tokens": self.stats.reused,
+            "response_length": self.tokens / self.rows,
+            "stop_rate": self.stopped / self.rows,
+            "seconds": self.stats.seconds,
+            **({"acceptance_rate": self.stats.acceptance_rate} if self.stats.drafted else {}),
+        }
+
+
+def _sample(record: Record) -> dict[str, Any]:
+    return {column: record.get(column) for column in _COLUMNS} | {
+        "prompt": prompt_text(record["prompt"]),
+        "tokens": _sampled(record),
+        "mean_logprob": sum(record["logprobs"]) / _sampled(record),
+    }
+
+
+def _sampled(record: Record) -> int:
+    return len(record["tokens"]) - record.get("response_mask", []).count(False)

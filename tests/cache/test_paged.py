@@ -1,0 +1,59 @@
+import random
+
+import rollout
+from rollout.cache.prefix_tree import SlotPool
+from tests import oracle, tiny
+
+
+def test_samples_and_common_prefixes_are_prefilled_and_stored_once(model):
+    prompts = [[1] * 40 + ending for ending in ([2, 3], [4, 5, 6], [4, 7])]
+    batches = []
+
+    def look(rows, logits):
+        batches.append(len(rows))
+        return logits
+
+    distinct = 40 + 2 + 3 + 1
+    out = rollout.generate(
+        model,
+        prompts,
+        max_new_tokens=3,
+        n=4,
+        layout="packed",
+        max_cache_tokens=distinct + 12 * 2,
+        logits_processors=[look],
+    )
+    assert out.stats.prefilled == distinct
+    assert batches == [12, 12, 12]
+    oracle.assert_matches(model, prompts, out)
+
+
+def test_a_waiting_prompt_joins_as_soon_as_a_row_leaves(llama):
+    batches = []
+
+    def look(rows, logits):
+        batches.append([row.index for row in rows])
+        return logits
+
+    options = {"max_new_tokens": [4, 1, 2], "max_batch_size": 2, "logits_processors": [look]}
+    rollout.generate(llama, tiny.prompts(3, 3, 3), layout="packed", **options)
+    assert batches == [[0, 1], [0, 2], [0, 2], [0]]
+
+
+def test_a_slot_never_serves_two_different_prefixes():
+    rng, pool, live, content = random.Random(0), SlotPool(30), [], {}
+    for step in range(3000):
+        prompt = [rng.randrange(2) for _ in range(rng.randint(1, 6))]
+        total = len(prompt) + rng.randrange(4)
+        wish = prompt, total, len(prompt) - rng.randrange(2)
+        if not pool.has_room([wish]):
+            assert live
+            pool.release(live.pop(rng.randrange(len(live)))[0])
+            continue
+        held = pool.reserve(*wish)
+        wanted = [prompt[: i + 1] if i < len(prompt) else step for i in range(total)]
+        content |= dict(zip(held.slots[held.reused :], wanted[held.reused :], strict=True))
+        live.append((held, wanted))
+        for other, expected in live:
+            assert [content[slot] for slot in other.slots] == expected
+    assert set(content) == set(range(30))

@@ -1,0 +1,42 @@
+"""The loop across three stages."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+import rollout
+from rollout.cache.paged import PackedCache
+from rollout.engine.options import EngineOptions, Options
+from rollout.engine.pipelining import StageCall, stage_of_rank
+from tests import oracle, tiny
+from tests.distributed import launch
+
+PROMPTS = tiny.prompts(9, 2, 5, 30, 1, 7)
+OPTIONS = {"max_new_tokens": 12, "n": 2, "stop_tokens": list(range(9)), "seed": 0}
+
+
+def on_stage(rank):
+    model, stage = tiny.hf("llama", num_hidden_layers=3), stage_of_rank(3)
+    stage.cut_layers(part := copy.deepcopy(model))
+    caches, order, attend, recv = {}, [], PackedCache.attend, dist.recv
+
+    def watched_attend(cache, spec, *qkv):
+        caches.setdefault(cache, set()).add(spec.layer)
+        order.append("forward")
+        return attend(cache, spec, *qkv)
+
+    PackedCache.attend = watched_attend
+    dist.recv = lambda *arguments: order.append("wait") or recv(*arguments)
+    for _ in range(2):  # a message that the first call left behind would spoil the second
+        call = StageCall(stage, part, None, EngineOptions(), PROMPTS, None, Options(**OPTIONS))
+        out = call.collect([row for rows in call.steps() for row in rows if row.finish_reason])
+        oracle.assert_matches(model, PROMPTS, out)
+    assert list(caches.values()) == [{rank}] * 6
+    assert not any(cache.layers for cache in caches)
+    assert rank or order[:4] == ["forward"] * 3 + ["wait"], "the micro-batches must overlap"
+    assert torch.equal(out.tokens, rollout.generate(model, PROMPTS, **OPTIONS).tokens)
+
+
+def test_every_stage_gets_the_result_and_holds_only_its_own_cache_until_the_end():
+    launch.in_group(3, on_stage)

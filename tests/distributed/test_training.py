@@ -1,0 +1,153 @@
+"""PPO and GRPO on FSDP2."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.distributed import launch
+from tests.recipes.conftest import history, last_checkpoint, rewards, weights
+
+STEADY = rewards("spy")  # it draws no random number, which would differ by rank
+# After one update from zero, this optimizer's momentum is the gradient.
+GRADIENTS = [
+    "optimizer={_component_: torch.optim.SGD, momentum: 0.9, lr: 1e-3}",
+    "clip_grad_norm=null",
+    "max_steps=1",
+    "ppo_epochs=1",
+    "ppo_batch_size=null",
+]
+TORCHTUNE = "policy_model=rollout.hub.torchtune_model"
+
+
+def start(count, train, recipe, *overrides):
+    return launch.Ranks(count, launch.recipe, recipe, train.arguments(recipe, STEADY, *overrides))
+
+
+def assert_same_run(output, expected):
+    for ours, theirs in zip(history(output), history(expected), strict=True):
+        assert ours.pop("logprob_gap") < 2e-4
+        del theirs["logprob_gap"]
+        assert ours == pytest.approx(theirs, rel=2e-3, abs=2e-5)
+    torch.testing.assert_close(weights(output), weights(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "count", "more"),
+    [
+        ("ppo", 2, ["batch_size=5", "n=1", "whiten_rewards=true", "gradient_accumulation_steps=3"]),
+        ("grpo", 2, ["batch_size=3", "n=3", "forward_batch_size=2", TORCHTUNE]),
+        (
+            "grpo",
+            3,
+            ["batch_size=1", "n=2", "seed=3", "loss_normalisation=sequence", "lora.rank=2"],
+        ),
+    ],
+)
+def test_ranks_give_one_ranks_gradients_and_metrics(train, recipe, count, more):
+    more = [*GRADIENTS, "max_generated_tokens=12", *more]
+    start(count, train, recipe, *more).wait().require_success()
+    train(recipe, STEADY, *more, "output_dir=alone")
+    ours, theirs = (
+        load_file(last_checkpoint(x) / "optimizer.safetensors") for x in ("out", "alone")
+    )
+    assert ours.keys() == theirs.keys()
+    assert history()[0]["response_length"] % 1, "the lengths must differ"
+    assert history()[0]["grad_norm"] > 0.01
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= 1e-5 * gradient.norm(), name
+    assert_same_run("out", "alone")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        (
+            "ppo",
+            ["value_model={_component_: rollout.hub.value_model, name: '${policy_model.name}'}"],
+        ),
+        ("grpo", [TORCHTUNE, "lora.rank=2", "enable_activation_checkpointing=true"]),
+    ],
+)
+def test_a_checkpoint_resumes_on_any_number_of_ranks(train, recipe, more):
+    more = [*more, "eval.holdout=1", "optimizer.eps=1e-4"]
+    train(recipe, STEADY, *more, "output_dir=alone")
+    start(2, train, recipe, *more, "max_steps=1").wait().require_success()
+    train(recipe, STEADY, *more, "max_steps=2", "resume_from_checkpoint=true")
+    start(2, train, recipe, *more, "resume_from_checkpoint=true").wait().require_success()
+    assert_same_run("out", "alone")
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(f"{x}/policy") for x in ("out", "alone"))
+    assert ours.config.architectures == theirs.config.architectures
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_resumed_run_on_two_ranks_equals_an_unbroken_one(train):
+    more = ["dtype=bf16", "fp32_master_weights=true", "lora.rank=2"]
+    more += ["enable_activation_checkpointing=true"]
+    start(2, train, "ppo", *more, "max_steps=2", "output_dir=whole").wait().require_success()
+    start(2, train, "ppo", *more, "max_steps=1").wait().require_success()
+    start(
+        2, train, "ppo", *more, "max_steps=2", "resume_from_checkpoint=true"
+    ).wait().require_success()
+    assert history() == history("whole")
+    torch.testing.assert_close(weights(), weights("whole"), atol=0, rtol=0)
+
+
+def test_an_optimizer_that_cannot_step_shards_is_refused_before_a_model_loads(train):
+    ended = start(2, train, "grpo", "optimizer=torch.optim.Adafactor", "policy_model.name=./none")
+    assert "torch.optim.Adafactor does not work on sharded weights" in ended.wait().outputs[0]
+
+
+def on_rank_one(*, completions):
+    """0, and trouble in the third step."""
+    on_rank_one.calls = getattr(on_rank_one, "calls", 0) + 1
+    if on_rank_one.calls == 3 and os.environ.get("RANK") == "1":
+        signal.raise_signal(getattr(signal, os.environ["TROUBLE"]))
+    return [0] * len(completions)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status", "message", "saved"),
+    [
+        ("NO_SIGNAL", 1, "rank 1: the reward on_rank_one raised AttributeError", 2),
+        ("SIGKILL", 1, "rank 1 was killed", 2),
+        ("SIGTERM", 143, "Interrupted. To go on", 3),
+    ],
+)
+def test_after_one_rank_fails_the_last_checkpoint_resumes(
+    train, trouble, status, message, saved, monkeypatch
+):
+    monkeypatch.setenv("TROUBLE", trouble)
+    more = ["save_every_n_steps=2", "optimizer.eps=1e-4"]
+    both = f"{STEADY[:-1]}, {{_component_: {__name__}.on_rank_one}}]"
+    ended = start(2, train, "grpo", *more, both).wait()
+    assert ended.statuses == [status, -9 if trouble == "SIGKILL" else status]
+    assert message in ended.outputs[0]
+    assert last_checkpoint().name == f"step_{saved:06}"
+    train("grpo", *more, both, "resume_from_checkpoint=true")
+    train("grpo", *more, both, "output_dir=alone")
+    assert_same_run("out", "alone")
+
+
+def test_two_launchers_joined_as_two_nodes_complete_a_run(train):
+    command = [Path(sys.executable).with_name("tune"), "run", "--nnodes=2", "--nproc_per_node=1"]
+    command += ["--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{launch.free_port()}"]
+    command += ["--local_addr=127.0.0.1", "rollout/recipes/grpo"]
+    more = ["max_steps=2", "optimizer.eps=1e-4"]
+    command += train.arguments("grpo", STEADY, *more)
+    paths = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path[1:]])}
+    environment = os.environ | paths | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    launchers = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    try:
+        assert [each.wait(launch.PATIENCE) for each in launchers] == [0, 0]
+    finally:
+        for each in launchers:
+            each.terminate()
+    train("grpo", STEADY, *more, "output_dir=alone")
+    assert_same_run("out", "alone")

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import rollout
+from tests import oracle, tiny
+
+layer_cpu = pytest.importorskip("rollout.kernels.cpu.decoder_layer")
+pytestmark = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors"
+)
+PROMPTS = tiny.prompts(13, 2, 40)
+OPTIONS = {"max_new_tokens": [20, 12, 4], "n": 3}  # 9, 6 and 3 live rows
+MODELS = {
+    "llama": lambda: tiny.hf("llama", attention_bias=True, mlp_bias=True),
+    "mistral": lambda: tiny.hf("mistral", sliding_window=7),
+    "qwen2": lambda: tiny.hf("qwen2"),
+    "qwen3": lambda: tiny.hf("qwen3", head_dim=16),
+    "torchtune llama2": lambda: tiny.tune("llama2"),
+    "torchtune llama3_2": lambda: tiny.tune("llama3_2"),
+    "torchtune qwen2": lambda: tiny.tune("qwen2"),
+}
+
+
+@pytest.fixture
+def tuned_calls(monkeypatch):
+    calls, real = [], layer_cpu.DecoderLayer.__call__
+    monkeypatch.setattr(layer_cpu.DecoderLayer, "__call__", lambda *a: calls.append(1) or real(*a))
+    return calls
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_decode_step_runs_tuned_layers_on_live_weights(name, layout, tuned_calls):
+    engine = rollout.Engine(model := MODELS[name](), layout=layout)
+    for seed in (1, 2):
+        oracle.assert_matches(model, PROMPTS, engine.generate(PROMPTS, **OPTIONS))
+        tiny.randomize(model, seed)
+    assert len(tuned_calls) == 2 * 2 * 19  # calls, layers and steps
+
+
+def test_a_hook_inside_a_layer_keeps_that_layer_its_own(model, tuned_calls):
+    layers = getattr(model, "model", model).layers
+    layers[0].mlp.register_forward_hook(lambda _, __, out: out * 2)
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    assert len(tuned_calls) == 19 + 2  # the other layer's, in the steps and in probing the hook
+
+
+def test_a_hook_on_a_tuned_layer_runs_and_may_keep_what_it_sees(model, tuned_calls):
+    kept = []
+
+    def steer(_, __, out):
+        kept.append((out, out.clone()))
+        return out + 0.5
+
+    getattr(model, "model", model).layers[0].register_forward_hook(steer)
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    assert len(tuned_calls) >= 2 * 19
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("kinds", [("RMSNorm",), ("MLP", "FeedForward"), ("SiLU", "Activation")])
+def test_a_hook_on_all_modules_runs(model, kinds):
+    def hook(module, _, out):
+        return 1.5 * out if type(module).__name__.endswith(kinds) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        oracle.assert_matches(model, PROMPTS, out := rollout.generate(model, PROMPTS, **OPTIONS))
+        torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4, rtol=0)
+    assert oracle.worst_error(model, PROMPTS, out) > 0.05
+
+
+def test_a_norm_whose_weight_broadcasts_keeps_its_own_forward(llama):
+    llama.model.layers[0].input_layernorm.weight = torch.nn.Parameter(torch.tensor([1.3]))
+    oracle.assert_matches(llama, PROMPTS, rollout.generate(llama, PROMPTS, **OPTIONS))

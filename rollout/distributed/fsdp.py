@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from rollout.models.shadow import copy_tree, is_fsdp, is_fsdp_hook
+from rollout.models.copying import copy_tree, is_fsdp, is_fsdp_hook
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from rollout.distributed.fsdp import Sharding, is_shard
 from rollout.models.base import Adapter
-from rollout.models.shadow import unwrap
+from rollout.models.copying import unwrap
 
 # Modules that a shadow cannot stand in for, by where their classes live.
 _REFUSED = {

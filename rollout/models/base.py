@@ -14,7 +14,7 @@ from rollout.kernels.cpu.tuning import TrainingTuner, Tuner
 from rollout.kernels.reference.attention import Attend
 from rollout.models import stages
 from rollout.models.attention import Router
-from rollout.models.shadow import copy_tree
+from rollout.models.copying import copy_tree
 from rollout.models.token_mixing import Suspects, attend_to_nothing, require_equal
 
 

@@ -26,7 +26,7 @@ from rollout.kernels.cpu.tuning import Tuner, has_plain_weight
 from rollout.kernels.reference.attention import AttentionSpec
 from rollout.models.attention import Router
 from rollout.models.base import Adapter
-from rollout.models.shadow import is_plain
+from rollout.models.copying import is_plain
 
 _PAIRED_ROTARIES = (RotaryPositionalEmbeddings, Llama3ScaledRoPE)
 _ROTARIES = (*_PAIRED_ROTARIES, Qwen2RotaryPositionalEmbeddings)

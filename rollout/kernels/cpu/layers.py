@@ -14,7 +14,7 @@ from rollout.kernels.cpu.linear import IN_PLACE_ROWS, Into, Layer, array_product
 from rollout.kernels.cpu.modules import suits_kernels
 from rollout.kernels.cpu.tuning import Tuner
 from rollout.models.attention import Router
-from rollout.models.shadow import is_plain
+from rollout.models.copying import is_plain
 
 Turner = Callable[[Any], Into | None]  # from a step's positions to its rotation of q and k
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rollout.kernels import HAS_NUMBA
 from rollout.kernels.cpu.tuning import Tuner
 from rollout.models.attention import Router
-from rollout.models.shadow import is_plain
+from rollout.models.copying import is_plain
 
 
 def tune_rms_norm(tuner: Tuner, norm: nn.Module, weight: Tensor, eps: float) -> None:

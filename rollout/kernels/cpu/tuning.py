@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollout.kernels.cpu.backward import Linear
 from rollout.kernels.cpu.linear import Layer, Products, large_product, tuned_products
-from rollout.models.shadow import has_global_hooks, is_plain
+from rollout.models.copying import has_global_hooks, is_plain
 
 Forward = Callable[[Tensor], Tensor]
 

@@ -21,7 +21,7 @@ from rollout.app.loading import DTYPES
 from rollout.cache.paged import PackedCache
 from rollout.engine.sampling import Sampler
 from rollout.kernels.cpu import layers, tuning
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 
 PARTS = {
     "attention": (PackedCache, "attend"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rollout.engine.row import Row, Span
 from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 
 
 class Cache(Protocol):

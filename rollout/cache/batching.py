@@ -7,7 +7,7 @@ import torch
 
 from rollout.engine.row import Span
 from rollout.kernels import to_device
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 
 
 def flatten(spans: Sequence[Span], device: torch.device) -> Batch:

@@ -10,7 +10,7 @@ from rollout.cache.batching import flatten
 from rollout.engine.row import Row, Span
 from rollout.kernels.reference.attention import AttentionSpec, causal_attention, masked_attention
 from rollout.masks import length_mask
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 
 Layers = dict[int, tuple[Tensor, Tensor]]  # keys and values, [b, kv, s, d]
 # A compiled step would need other code for one lane, and for a mask that is not aligned.

@@ -11,7 +11,7 @@ from rollout.engine.row import Row, Span
 from rollout.kernels.block_table import SlotTable
 from rollout.kernels.paged_attention import ragged_attention, store
 from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 
 
 class PackedCache:

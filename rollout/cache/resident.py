@@ -13,7 +13,7 @@ from rollout.engine.row import Row, Span
 from rollout.kernels import to_device
 from rollout.kernels.cuda import paged_attention as ragged_triton
 from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from rollout.engine.options import EngineOptions
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 
 
 @dataclass(frozen=True)

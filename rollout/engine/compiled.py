@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kerne
 
 from rollout.cache.padded import LaneStep, PaddedCache
 from rollout.kernels.cuda.graphs import Graph
-from rollout.models.base import Adapter, Batch
+from rollout.models.shadow import Adapter, Batch
 
 if TYPE_CHECKING:  # it imports Triton
     from rollout.cache.resident import ResidentCache

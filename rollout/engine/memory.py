@@ -4,7 +4,7 @@ import math
 
 from rollout.engine.budget import Budget, spare_memory, token_bytes
 from rollout.engine.request import Request
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 
 # A limit on new tokens may be far above any row's length, if rows can stop. Those count as so many.
 LIKELY_LENGTH = 256

@@ -21,7 +21,7 @@ from rollout.engine.speculation.lookup import LookupDrafter
 from rollout.engine.speculation.model import ModelDrafter
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.models import adapt
-from rollout.models.base import Adapter, Batch
+from rollout.models.shadow import Adapter, Batch
 
 # Packing the weights costs about as much as this many decode steps save.
 STEPS_TO_REPAY_PACKING = 16

@@ -3,7 +3,7 @@
 from torch import nn
 
 from rollout.distributed.fsdp import Sharding, is_shard
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 from rollout.models.copying import unwrap
 
 # Modules that a shadow cannot stand in for, by where their classes live.

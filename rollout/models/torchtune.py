@@ -25,7 +25,7 @@ from rollout.kernels.cpu.modules import tune_rms_norm, tune_swiglu
 from rollout.kernels.cpu.tuning import Tuner, has_plain_weight
 from rollout.kernels.reference.attention import AttentionSpec
 from rollout.models.attention import Router
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 from rollout.models.copying import is_plain
 
 _PAIRED_ROTARIES = (RotaryPositionalEmbeddings, Llama3ScaledRoPE)

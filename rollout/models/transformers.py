@@ -18,7 +18,7 @@ from rollout.kernels.cpu.modules import (
 )
 from rollout.kernels.cpu.tuning import has_plain_weight
 from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 from rollout.models.copying import unwrap
 from rollout.models.stages import layers_of
 

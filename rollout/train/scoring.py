@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout.kernels.softmax import chosen_logprobs
 from rollout.models import adapt
-from rollout.models.base import Adapter, Batch
+from rollout.models.shadow import Adapter, Batch
 from rollout.models.copying import wrappers
 from rollout.result import Rollouts
 from rollout.train.packing import Packing

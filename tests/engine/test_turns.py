@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 from tests import oracle, tiny
 from tests.engine.test_modes import random_case
 

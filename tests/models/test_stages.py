@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from rollout.kernels.reference.attention import causal_attention
 from rollout.models import adapt
-from rollout.models.base import Batch
+from rollout.models.shadow import Batch
 from rollout.models.stages import Stage, held_layers, layers_of
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny

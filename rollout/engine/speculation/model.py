@@ -11,7 +11,7 @@ from rollout.engine.budget import Budget
 from rollout.engine.row import Row, Span
 from rollout.engine.sampling import Sampler
 from rollout.engine.speculation import step_overhead
-from rollout.models.base import Adapter
+from rollout.models.shadow import Adapter
 
 # Counts fade at each step, so a draft that has been given up is tried again later.
 _MEMORY = 0.95

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from rollout.kernels.cpu import linear
-from rollout.models import adapt
+from rollout.models import make_shadow
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ def measure_rates(dtype: torch.dtype) -> Rates:
     """The best of several tries, with whichever library is the fastest."""
     x, layers = (
         torch.randn(2048, 2048, dtype=dtype),
-        [linear.Layer(torch.randn(2048, 2048, dtype=dtype), None)],
+        [linear.Weights(torch.randn(2048, 2048, dtype=dtype), None)],
     )
-    products: list[Any] = [linear.unpacked_products(name, layers) for name in ("mkl", "onednn")]
-    products += [linear.packed_products("onednn", layers), linear.in_place_products(layers)]
+    products: list[Any] = [linear.library_products(name, layers) for name in ("mkl", "onednn")]
+    products += [linear.prepacked_products("onednn", layers), linear.matmul_products(layers)]
     large, row = torch.ones(2**16, 2**12), torch.ones(1, 2**12)  # 1 GB, far past any cache
     reads: list[Any] = [large.sum, partial(torch.mv, large, row[0])]
-    if dots := linear.dot_products([linear.Layer(large, None)]):
+    if dots := linear.matvec_products([linear.Weights(large, None)]):
         reads.append(partial(dots, row))
     return Rates(
         flops=2 * 2048**3 / min(_least_time(partial(f, x)) for f in products if f),
@@ -42,7 +42,7 @@ def limit_seconds(
     model: nn.Module, rates: Rates, prompts: Sequence[list[int]], lengths: Sequence[Sequence[int]]
 ) -> float:
     """``lengths`` are those of each prompt's completions. All rows start together."""
-    shadow = adapt(model)
+    shadow = make_shadow(model)
     in_layers = sum(weight.numel() for weight in shadow.layers.parameters() if weight.ndim > 1)
     weights, size = in_layers + shadow.vocab_size * shadow.hidden_size, shadow.dtype.itemsize
     token_bytes = 2 * len(shadow.layers) * shadow.kv_width * size

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from benchmarks import workloads
 from benchmarks.measure import resident_peak
 from rollout import hub
-from rollout.app.data_parallel import shared_steps
+from rollout.app.data_parallel import Generation
 from rollout.app.loading import Loader
-from rollout.distributed import groups as ranks
-from rollout.engine.loop import Call
+from rollout.components.models import ModelSource
+from rollout.distributed.groups import Group, all_gather
 from rollout.engine.options import EngineOptions, Options
-from rollout.engine.pipelining import StageCall, stage_of_rank
+from rollout.models.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,22 @@ def on_rank(rank: int, count: int, stages: int, store: str, args: argparse.Names
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=count, rank=rank)
     work = workloads.build("ragged", args.data, hub.tokenizer(args.model))
-    stage, before = stage_of_rank(stages) if stages > 1 else None, resident_peak()
+    group, stage = Group.of(dist.group.WORLD), Stage(rank % stages, stages) if stages > 1 else None
     node = {"_component_": f"rollout.hub.{args.library}_model", "name": args.model}
-    model = Loader("cpu", "fp32", Path(store).parent).load("model", node, None, stage=stage)
+    loader, before = Loader("cpu", "fp32", Path(store).parent, group), resident_peak()
+    model = loader.load(ModelSource("model", node), stage=stage)
     loading = resident_peak() - before
     for each in (work.warm_up(), work):
-        options = Options(each.new_tokens, temperature=0.7, stop_tokens=each.stops, seed=0)
+        options = Options(
+            max_new_tokens=each.new_tokens, temperature=0.7, stop_tokens=each.stops, seed=0
+        )
         dist.barrier()
-        start, arguments = time.perf_counter(), (model, None, EngineOptions(), each.prompts, None)
-        call = StageCall(stage, *arguments, options) if stage else Call(*arguments, options)
-        done = {x.index: x.completion for rows in shared_steps(call, 0, stages, 600) for x in rows}
-        seconds = max(ranks.everyones(time.perf_counter() - start))
+        start = time.perf_counter()
+        generation = Generation(model, None, EngineOptions(), each.prompts, options, group, stages)
+        done = {row.index: row.completion for rows in generation.steps(0, 600) for row in rows}
+        seconds = max(all_gather(time.perf_counter() - start, group))
     dist.destroy_process_group()
-    return Result(seconds, done, call.model.weight_bytes, loading)
+    return Result(seconds, done, generation.model.policy.weight_bytes, loading)
 
 
 def run(count: int, stages: int, args: argparse.Namespace) -> list[Result]:

@@ -17,16 +17,16 @@ import rollout
 from benchmarks import workloads
 from benchmarks.limit import limit_seconds, measure_rates
 from rollout import hub
-from rollout.app.loading import DTYPES
-from rollout.cache.paged import PackedCache
+from rollout.app.config.devices import DTYPES
+from rollout.cache.paged import PagedCache
 from rollout.engine.sampling import Sampler
-from rollout.kernels.cpu import layers, tuning
-from rollout.models.shadow import Adapter
+from rollout.kernels.cpu import linear
+from rollout.models.shadow import Shadow
 
 PARTS = {
-    "attention": (PackedCache, "attend"),
-    "forward": (Adapter, "logits"),
-    "sampling": (Sampler, "__call__"),
+    "attention": (PagedCache, "attend"),
+    "forward": (Shadow, "logits"),
+    "sampling": (Sampler, "sample"),
 }
 
 
@@ -59,8 +59,8 @@ def profile(model: nn.Module, work: workloads.Workload) -> str:
         return lambda *a, **k: (product := make(*a, **k)) and timed("products", product)
 
     with ExitStack() as stack:
-        for module, maker in ((tuning, "tuned_products"), (layers, "array_product")):
-            stack.enter_context(patch.object(module, maker, timing_result(getattr(module, maker))))
+        for maker in ("decoding_products", "array_product"):
+            stack.enter_context(patch.object(linear, maker, timing_result(getattr(linear, maker))))
         for name, (owner, method) in PARTS.items():
             stack.enter_context(patch.object(owner, method, timed(name, getattr(owner, method))))
         whole = run(model, work)[0] * 1e9

@@ -4,10 +4,9 @@ tune run rollout/recipes/generate --config smollm2/generate n=4 dataset.source=p
 tune run --nproc_per_node 4 rollout/recipes/generate --config smollm2/generate pipeline_stages=2
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,21 +14,26 @@ from omegaconf import MISSING
 
 from rollout import components
 from rollout.app import cli
-from rollout.app.config.generation import GenerationConfig, in_config_terms
-from rollout.app.data.prompts import PromptSet, as_chat, read_prompts
-from rollout.app.data_parallel import shared_steps
-from rollout.app.loading import Loader, check_model
-from rollout.app.output.live import printing
+from rollout.app.config import saved
+from rollout.app.config.generation import GenerationConfig
+from rollout.app.data.prompts import PromptSet, as_chat, negative_prompts, read_prompts
+from rollout.app.data_parallel import Generation, Steps
+from rollout.app.loading import Loader
+from rollout.app.output.live import LivePrinter
+from rollout.app.output.logger import Logger
 from rollout.app.output.report import Report
 from rollout.app.output.rollout_file import RolloutFile
 from rollout.app.output.terminal import say
-from rollout.distributed import groups as ranks
+from rollout.components.models import ModelSource
+from rollout.distributed.groups import Group
 from rollout.distributed.watchdog import process_count
-from rollout.engine.loop import Call
-from rollout.engine.options import integer
-from rollout.engine.pipelining import StageCall, stage_of_rank
-from rollout.environments import building as environments
-from rollout.models.tokenizers import adapt_tokenizer
+from rollout.engine.progress import ProgressBar
+from rollout.engine.row import Row
+from rollout.environments.building import build_environment
+from rollout.errors import InputError
+from rollout.models.stages import Stage
+from rollout.models.tokenizers import wrap_tokenizer
+from rollout.schema import option
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (
@@ -49,82 +53,97 @@ FREE_KEYS = (
 class Config(GenerationConfig):
     recipe = "generate"
 
-    model: dict[str, Any] = MISSING
-    checkpointer: dict[str, Any] | None = None
-    stream: bool = False
-    pipeline_stages: int = 1
+    model: dict[str, Any] = option(MISSING, help="The component that builds the model.")
+    checkpointer: dict[str, Any] | None = option(None, help="It loads the model's weights.")
+    stream: bool = option(False, help="Print the samples as they are written, in place of the bar.")
+    pipeline_stages: int = option(1, at_least=1, help="Split the model over so many processes.")
 
     def check(self) -> None:
         super().check()
-        check_model("model", self.model, self.checkpointer)
-        stages = integer("pipeline_stages", self.pipeline_stages, 1)
-        if process_count() % stages:
-            raise ValueError(
-                f"pipeline_stages ({stages}) must divide the number of processes "
+        self.model_source().check()
+        if process_count() % self.pipeline_stages:
+            raise InputError(
+                f"pipeline_stages ({self.pipeline_stages}) must divide the number of processes "
                 f"({process_count()}), which tune run --nproc_per_node sets"
             )
-        for key in ("draft", "compile"):
-            if stages > 1 and getattr(self.engine, key):
-                raise ValueError(f"engine.{key} does not work with pipeline_stages")
-        if stages > 1 and self.environment is not None:
-            raise ValueError("environment does not work with pipeline_stages")
+        modes = {
+            "engine.draft": self.engine.draft,
+            "engine.compile": self.engine.options().compile,
+            "environment": self.environment,
+        }
+        for key, value in modes.items():
+            if value and self.pipeline_stages > 1:
+                raise InputError(f"{key} does not work with pipeline_stages")
+
+    def model_source(self) -> ModelSource:
+        return ModelSource("model", self.model, self.checkpointer)
 
 
-def generate(cfg: Config) -> None:
+def generate(cfg: Config, group: Group) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    dataset = read_prompts(cfg.dataset, with_columns=cfg.environment is not None)
-    if ranks.rank() > 0:  # the first rank alone reads and writes output_dir
-        call = make_call(cfg, dataset)
-        with in_config_terms(dataset):
-            for _ in shared_steps(call, 0, cfg.pipeline_stages, cfg.collective_timeout):
+    dataset, n = (
+        read_prompts(cfg.dataset, with_columns=cfg.environment is not None),
+        cfg.options().n,
+    )
+    if not group.is_first:  # the first rank alone reads and writes output_dir
+        with dataset.locating_errors():
+            for _ in _load(cfg, dataset, group).steps(0, cfg.collective_timeout):
                 pass
         return
-    file = RolloutFile(cfg.folder, dataset.prompts, cfg.n, resume=cfg.resume_from_checkpoint)
+    file = RolloutFile(cfg.folder, dataset.prompts, n, resume=cfg.resume_from_checkpoint)
     if file.count:
-        cfg.require_as_saved(free=FREE_KEYS)
-    call = make_call(cfg, dataset)
+        saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS)
+    with dataset.locating_errors():
+        generation = _load(cfg, dataset, group)
 
-    with file.locked(), closing(Report(cfg.metric_logger, cfg, call.stats)) as report:
+    with file.locked(), closing(Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)) as logger:
         if not file.count:
-            cfg.save()
-        processes = f", {ranks.count()} processes" * (ranks.count() > 1)
-        processes += f" in pipelines of {cfg.pipeline_stages}" * (cfg.pipeline_stages > 1)
+            saved.save(cfg.saved_form, cfg.folder)
         say(
-            f"{len(dataset.prompts)} prompts x {cfg.n} samples on {call.model.device}, "
-            f"{cfg.dtype}, {call.modes.layout} layout{processes}. Writing to {file.path}"
+            f"{len(dataset.prompts)} prompts x {n} samples on {generation.model.policy.device}, "
+            f"{cfg.dtype}, {generation.model.layout} layout"
+            f"{_describe_processes(group.size, cfg.pipeline_stages)}. Writing to {file.path}"
         )
-        first = file.count // cfg.n
-        steps = shared_steps(call, first, cfg.pipeline_stages, cfg.collective_timeout)
-        steps = call.watched(steps, progress=not cfg.stream, done=first * cfg.n)
-        shown = printing(steps, call, dataset.prompts, file.count) if cfg.stream else steps
-        with closing(steps), in_config_terms(dataset):
-            for record in file.append(row for rows in shown for row in rows if row.finish_reason):
+        report, bar = Report(logger, generation.stats), ProgressBar(generation.stats)
+        first_prompt = file.count // n
+        if not cfg.stream:
+            bar.expect(len(generation.request), done=first_prompt * n)
+        display = LivePrinter(dataset.prompts, n, file.count) if cfg.stream else bar
+        steps = generation.steps(first_prompt, cfg.collective_timeout)
+        with closing(bar), closing(steps), dataset.locating_errors():
+            for record in file.append(_finished_rows(steps, display)):
                 report.add(record, step=file.count)
         report.finish(file.path, step=file.count, show_samples=not cfg.stream)
 
 
-def make_call(cfg: Config, dataset: PromptSet) -> Call:
+def _load(cfg: Config, dataset: PromptSet, group: Group) -> Generation:
     """Load this rank's model, or its stage of it, and check every prompt against it."""
-    tokenizer = adapt_tokenizer(components.build("tokenizer", cfg.tokenizer))
-    prompts = as_chat(dataset.prompts, tokenizer, cfg.dataset.chat)
-    negatives = cfg.negatives(len(prompts), tokenizer, cfg.dataset.chat)
-    if negatives is not None and len(negatives) != len(prompts):
-        raise ValueError(
-            f"negative_prompts has {len(negatives)} entries for {len(prompts)} prompts"
-        )
-    replies = None
-    if environment := environments.build(cfg.environment):
-        dataset.fit_to([environment])
-        replies = environment.for_rows(dataset.prompts, dataset.columns)
-    stage = stage_of_rank(cfg.pipeline_stages) if cfg.pipeline_stages > 1 else None
-    torch.manual_seed(int(cfg.seed or 0) % 2**63)  # so new adapters are alike on all ranks
-    loader = Loader(cfg.device, cfg.dtype, cfg.folder)
-    model = loader.load("model", cfg.model, cfg.checkpointer, stage=stage)
-    engine = cfg.load_engine_options(loader)
-    options = cfg.options(negative_prompts=negatives, environment=replies)
-    kind: Callable[..., Call] = Call if stage is None else partial(StageCall, stage)
-    with in_config_terms(dataset):
-        return kind(model, tokenizer, engine, prompts, None, options)
+    tokenizer, chat = wrap_tokenizer(components.build("tokenizer", cfg.tokenizer)), cfg.dataset.chat
+    prompts = as_chat(dataset.prompts, tokenizer, chat)
+    negatives = negative_prompts(cfg.negative_prompts, len(prompts), tokenizer, chat)
+    options = replace(cfg.options(), negative_prompts=negatives)
+    if environment := build_environment(cfg.environment):
+        dataset.match_columns([environment])
+        options.environment = environment.for_rows(dataset.prompts, dataset.columns)
+    stages = cfg.pipeline_stages
+    stage = Stage(group.rank % stages, stages) if stages > 1 else None
+    torch.manual_seed(int(cfg.seed or 0) % 2**63)  # new weights must be alike on all ranks
+    loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
+    model = loader.load(cfg.model_source(), stage=stage)
+    engine_options = loader.with_draft(cfg.engine.options(), cfg.engine.draft_source())
+    return Generation(model, tokenizer, engine_options, prompts, options, group, stages)
+
+
+def _finished_rows(steps: Steps, display: LivePrinter | ProgressBar) -> Iterator[Row]:
+    for rows in steps:
+        display.update(rows)
+        yield from (row for row in rows if row.finish_reason)
+
+
+def _describe_processes(count: int, stages: int) -> str:
+    if stages > 1:
+        return f", {count} processes in pipelines of {stages}"
+    return f", {count} processes" if count > 1 else ""
 
 
 if __name__ == "__main__":

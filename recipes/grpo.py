@@ -12,64 +12,72 @@ from rollout.advantages import group_advantages
 from rollout.app import cli
 from rollout.app.config.training import TrainConfig
 from rollout.app.loading import Loader
-from rollout.app.training.loop import train
+from rollout.app.training.setup import train
+from rollout.distributed.groups import Group
 from rollout.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
-from rollout.train.step import Loss, Targets
-
-MEANS = {"token": token_mean, "sequence": sequence_mean}
+from rollout.schema import option
+from rollout.train.algorithm import Loss, Targets
 
 
 @dataclass(kw_only=True)
 class Config(TrainConfig):
     recipe = "grpo"
 
-    n: int = 8
-    epsilon: float = 0.2
-    scale_advantages: bool = True
-    loss_normalisation: str = "token"
-
-    def check(self) -> None:
-        super().check()
-        self.require("epsilon", 0, above=True)
-        if self.n < 2:
-            raise ValueError("n must be at least 2, as GRPO compares a prompt's samples")
-        if self.loss_normalisation not in MEANS:
-            raise ValueError(
-                f"loss_normalisation must be token or sequence, not {self.loss_normalisation!r}"
-            )
+    n: int = option(8, at_least=2, help="Samples per prompt, which are compared with each other.")
+    epsilon: float = option(0.2, above=0, help="The ratio is clipped to 1 plus or minus this.")
+    scale_advantages: bool = option(True, help="Divide by the group's standard deviation.")
+    loss_normalisation: str = option(
+        "token",
+        choices=("token", "sequence"),
+        help="Whether every token of an update counts the same, or every sample.",
+    )
 
 
+@dataclass(kw_only=True)
 class GRPO:
-    def __init__(self, cfg: Config, policy: nn.Module, loader: Loader) -> None:
-        self.cfg, self.policy, self.models = cfg, policy, {"policy": policy}
-        self.mean = MEANS[cfg.loss_normalisation]
+    policy: nn.Module
+    epsilon: float
+    kl_coeff: float
+    scale_advantages: bool
+    by_token: bool  # whether every token counts the same, or else every sample
+
+    def __post_init__(self) -> None:
+        self.models = {"policy": self.policy}
 
     def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
-        advantages = group_advantages(rewards, out.prompt_index, scale=self.cfg.scale_advantages)
+        advantages = group_advantages(rewards, out.prompt_index, scale=self.scale_advantages)
         targets = {"advantages": advantages[:, None]}  # [b, 1], the same for all of a row's tokens
         return targets if reference is None else targets | {"reference": reference}
 
     def loss(self, out: Rollouts, targets: Targets) -> Loss:
-        cfg, mask = self.cfg, out.response_mask
+        mean, mask = token_mean if self.by_token else sequence_mean, out.response_mask
         logprobs = score(self.policy, out)  # [b, r]
-        losses, clipped = clipped_policy_loss(
-            logprobs, out.logprobs, targets["advantages"], cfg.epsilon
+        losses, is_clipped = clipped_policy_loss(
+            logprobs, out.logprobs, targets["advantages"], self.epsilon
         )
-        loss = policy_loss = self.mean(losses, mask)
+        loss = policy_loss = mean(losses, mask)
         if "reference" in targets:
-            loss = loss + cfg.kl_coeff * self.mean(
-                kl_estimate(logprobs, targets["reference"]), mask
-            )
-        metrics = {"policy_loss": policy_loss, "clip_fraction": self.mean(clipped.float(), mask)}
+            loss = loss + self.kl_coeff * mean(kl_estimate(logprobs, targets["reference"]), mask)
+        metrics = {"policy_loss": policy_loss, "clip_fraction": mean(is_clipped.float(), mask)}
         return Loss(loss, logprobs, metrics)
 
     def count(self, out: Rollouts) -> int:
-        return int(out.response_mask.sum()) if self.mean is token_mean else len(out)
+        return int(out.response_mask.sum()) if self.by_token else len(out)
 
 
-def grpo(cfg: Config) -> None:
+def grpo(cfg: Config, group: Group) -> None:
     """Train a policy with GRPO."""
-    train(cfg, GRPO)
+
+    def make_algorithm(policy: nn.Module, _: Loader) -> GRPO:
+        return GRPO(
+            policy=policy,
+            epsilon=cfg.epsilon,
+            kl_coeff=cfg.kl_coeff,
+            scale_advantages=cfg.scale_advantages,
+            by_token=cfg.loss_normalisation == "token",
+        )
+
+    train(cfg, make_algorithm, group)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 tune run rollout/recipes/ppo --config smollm2/ppo
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,17 @@ from torch import Tensor, nn
 from rollout import Rollouts, components
 from rollout.advantages import gae, token_rewards, whiten
 from rollout.app import cli
-from rollout.app.config.training import TrainConfig
-from rollout.app.loading import Loader, check_model
-from rollout.app.training.loop import train
+from rollout.app.config.training import KL_HELP, TrainConfig
+from rollout.app.loading import Loader
+from rollout.app.training.setup import train
 from rollout.components import COMPONENT, Node
+from rollout.components.models import ModelSource
+from rollout.distributed.groups import Group
+from rollout.errors import InputError, user_code
+from rollout.schema import option
+from rollout.train.algorithm import Loss, Targets
 from rollout.train.critics import Critic, ValueHead, ValueModel
-from rollout.train.step import Loss, Targets, in_batches
+from rollout.train.data_parallel import forward_in_batches
 
 DEFAULT_LOSS = {COMPONENT: "torchtune.rlhf.loss.PPOLoss", "epsilon": 0.2}
 
@@ -26,74 +32,83 @@ DEFAULT_LOSS = {COMPONENT: "torchtune.rlhf.loss.PPOLoss", "epsilon": 0.2}
 class Config(TrainConfig):
     recipe = "ppo"
 
-    value_model: dict[str, Any] | None = None  # without one, a head on the policy
-    reward_and_value_model: dict[str, Any] | None = None
-    value_checkpointer: dict[str, Any] | None = None
-    reward_checkpointer: dict[str, Any] | None = None
-    value_lr: float | None = None
+    value_model: dict[str, Any] | None = option(
+        None, help="The component of a model with one output. By default, a head on the policy."
+    )
+    reward_and_value_model: dict[str, Any] | None = option(
+        None, help="As in torchtune: one component that builds both of these models."
+    )
+    value_checkpointer: dict[str, Any] | None = option(None, help="It loads the value model.")
+    reward_checkpointer: dict[str, Any] | None = option(None, help="It loads that reward model.")
+    value_lr: float | None = option(None, at_least=0, help="By default, the optimizer's rate.")
 
-    kl_coeff: float = 0.05
-    gamma: float = 1.0
-    lmbda: float = 0.95
-    whiten_rewards: bool = False
-    loss: dict[str, Any] | None = None
+    kl_coeff: float = option(0.05, at_least=0, help=KL_HELP)
+    gamma: float = option(1.0, at_least=0, at_most=1, help="GAE's discount.")
+    lmbda: float = option(0.95, at_least=0, at_most=1, help="GAE's lambda.")
+    whiten_rewards: bool = option(False, help="Scale the per-token rewards to variance 1.")
+    loss: dict[str, Any] | None = option(
+        None, help="A component that is called as torchtune's PPOLoss, the default, is."
+    )
 
     def check(self) -> None:
-        both = self.reward_and_value_model
-        if self.reward_checkpointer and not both:
-            raise ValueError("reward_checkpointer needs a reward_and_value_model")
-        if self.value_checkpointer and not (both or self.value_model):
-            raise ValueError("value_checkpointer needs a value_model or a reward_and_value_model")
-        if both:
-            check_model(
-                "reward_and_value_model", both, self.reward_checkpointer, "reward_checkpointer"
-            )
-        if node := getattr(self, self.value_key):
-            check_model(self.value_key, node, self.value_checkpointer, "value_checkpointer")
+        if self.reward_checkpointer and not self.reward_and_value_model:
+            raise InputError("reward_checkpointer needs a reward_and_value_model")
+        if self.reward_and_value_model:
+            node, checkpointer = self.reward_and_value_model, self.reward_checkpointer
+            ModelSource("reward_and_value_model", node, checkpointer, "reward_checkpointer").check()
+        if source := self.value_source():
+            source.check()
+        elif self.value_checkpointer:
+            raise InputError("value_checkpointer needs a value_model or a reward_and_value_model")
         super().check()
-        self.require("gamma", 0, 1)
-        self.require("lmbda", 0, 1)
-        self.require("value_lr", 0)
         components.check("loss", self.loss or DEFAULT_LOSS)
         components.require_numbers("loss", self.loss or DEFAULT_LOSS)
 
-    @property
-    def value_key(self) -> str:
-        return "value_model" if self.value_model else "reward_and_value_model"
+    def value_source(self) -> ModelSource | None:
+        """The value model, or ``None`` for a head on the policy."""
+        for key in ("value_model", "reward_and_value_model"):
+            if node := getattr(self, key):
+                return ModelSource(key, node, self.value_checkpointer, "value_checkpointer")
+        return None
 
     def reward_nodes(self) -> dict[str, Any]:
         if not self.reward_and_value_model:
             return super().reward_nodes()
-        node: Node = {
+        node = {
             COMPONENT: "rollout.rewards.reward_model",
             "model": self.reward_and_value_model,
+            "checkpointer": self.reward_checkpointer,
+            "batch_size": self.forward_batch_size,
         }
-        node |= {"checkpointer": self.reward_checkpointer, "batch_size": self.forward_batch_size}
         return {"reward_and_value_model": node, **super().reward_nodes()}
 
     def group_options(self) -> dict[str, Node]:
         return {} if self.value_lr is None else {"value": {"lr": self.value_lr}}
 
 
+@dataclass(kw_only=True)
 class PPO:
-    def __init__(self, cfg: Config, policy: nn.Module, loader: Loader) -> None:
-        self.critic: Critic
-        if node := getattr(cfg, cfg.value_key):
-            model = loader.load_scalar(cfg.value_key, node, cfg.value_checkpointer, new_head=True)
-            self.critic = ValueModel(policy, model)
-        else:
-            self.critic = ValueHead(policy)
-        self.cfg, self.models = cfg, {"policy": policy, "value": self.critic.module}
-        self.loss_function = components.build("loss", cfg.loss or DEFAULT_LOSS)
+    policy: nn.Module
+    critic: Critic
+    loss_function: Callable[..., Any]
+    kl_coeff: float
+    gamma: float
+    lmbda: float
+    whiten_rewards: bool
+    forward_rows: int | None
+    group: Group
+
+    def __post_init__(self) -> None:
+        self.models = {"policy": self.policy, "value": self.critic.module}
 
     def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
-        cfg, mask = self.cfg, out.response_mask
+        mask = out.response_mask
         kl = torch.zeros_like(out.logprobs) if reference is None else out.logprobs - reference
-        rewards = token_rewards(rewards, cfg.kl_coeff * kl, mask)  # [b, r]
-        if cfg.whiten_rewards:
+        rewards = token_rewards(rewards, self.kl_coeff * kl, mask)  # [b, r]
+        if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        values = in_batches(self.critic.values, out, cfg.forward_batch_size)  # [b, r]
-        advantages = gae(rewards, values, mask, cfg.gamma, cfg.lmbda)
+        values = forward_in_batches(self.critic.values, out, self.forward_rows, self.group)
+        advantages = gae(rewards, values, mask, self.gamma, self.lmbda)
         return {
             "advantages": whiten(advantages, mask),
             "values": values,
@@ -102,16 +117,18 @@ class PPO:
 
     def loss(self, out: Rollouts, targets: Targets) -> Loss:
         logprobs, values = self.critic.logprobs_and_values(out)
-        loss, policy_loss, value_loss, _, clipped = self.loss_function(
-            out.logprobs,
-            logprobs,
-            targets["advantages"],
-            targets["values"],
-            values,
-            targets["returns"],
-            padding_masks=out.response_mask,  # despite their names, true on the tokens that count
-            value_padding_masks=out.response_mask,
-        )
+        with user_code("the loss"):
+            loss, policy_loss, value_loss, _, clipped = self.loss_function(
+                out.logprobs,
+                logprobs,
+                targets["advantages"],
+                targets["values"],
+                values,
+                targets["returns"],
+                # Despite their names, these are true on the tokens that count.
+                padding_masks=out.response_mask,
+                value_padding_masks=out.response_mask,
+            )
         metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": clipped}
         return Loss(loss, logprobs, metrics)
 
@@ -119,9 +136,27 @@ class PPO:
         return int(out.response_mask.sum())
 
 
-def ppo(cfg: Config) -> None:
+def ppo(cfg: Config, group: Group) -> None:
     """Train a policy with PPO."""
-    train(cfg, PPO)
+
+    def make_algorithm(policy: nn.Module, loader: Loader) -> PPO:
+        source = cfg.value_source()
+        critic = (
+            ValueModel(policy, loader.load_value_model(source)) if source else ValueHead(policy)
+        )
+        return PPO(
+            policy=policy,
+            critic=critic,
+            loss_function=components.build("loss", cfg.loss or DEFAULT_LOSS),
+            kl_coeff=cfg.kl_coeff,
+            gamma=cfg.gamma,
+            lmbda=cfg.lmbda,
+            whiten_rewards=cfg.whiten_rewards,
+            forward_rows=cfg.forward_batch_size,
+            group=group,
+        )
+
+    train(cfg, make_algorithm, group)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from rollout import compat
 from rollout.engine.api import Engine, generate
-from rollout.engine.turns import Turn
+from rollout.engine.session import Session
+from rollout.environments.calling import Turn
 from rollout.result import Rollouts
 from rollout.train.scoring import score, values
 
-__all__ = ["Engine", "Rollouts", "Turn", "compat", "generate", "score", "values"]
+__all__ = ["Engine", "Rollouts", "Session", "Turn", "compat", "generate", "score", "values"]

@@ -29,19 +29,20 @@ def whiten(x: Tensor, mask: Tensor, *, keep_mean: bool = False) -> Tensor:
     """``x`` with variance 1 over the sampled tokens, and with mean 0 unless ``keep_mean``."""
     sampled = x[mask]
     variance, mean = torch.var_mean(sampled, correction=int(len(sampled) > 1))
-    return ((x - mean) * (variance + 1e-8).rsqrt() + mean * keep_mean).where(mask, 0)
+    whitened = (x - mean) * (variance + 1e-8).rsqrt()
+    return (whitened + mean if keep_mean else whitened).where(mask, 0)
 
 
 def group_sizes(prompt_index: Tensor) -> list[int]:
-    """The rows of each prompt, which are fewer than ``n`` where an environment failed."""
+    """The number of rows of each prompt. It is below ``n`` where an environment failed."""
     return prompt_index.unique_consecutive(return_counts=True)[1].tolist()
 
 
 def group_advantages(rewards: Tensor, prompt_index: Tensor, *, scale: bool = True) -> Tensor:
-    """``[b]``: each reward against those of its prompt. Equal rewards give exactly 0."""
+    """``[b]``: each reward less the mean of its prompt's. Equal rewards give exactly 0."""
     parts = []
     for group in rewards.split(group_sizes(prompt_index)):
-        group = group - group[0]  # the mean of equal numbers may round, and that of zeros not
+        group = group - group[0]  # a mean of equal numbers may round, but one of zeros cannot
         spread = group.std() + GROUP_SPREAD_FLOOR if scale and len(group) > 1 else 1
         parts.append((group - group.mean()) / spread)
     return torch.cat(parts)

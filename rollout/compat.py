@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.engine import api as engine
+from rollout.engine import api
 from rollout.engine.noise import draw_seed
-from rollout.engine.options import integer
+from rollout.errors import InputError, OptionTypeError
+from rollout.schema import checked
 
 __all__ = ["generate"]
 
@@ -33,20 +34,20 @@ def generate(
     function, compiled or not, and has no effect.
     """
     if not isinstance(prompt, Tensor):
-        raise TypeError(f"prompt must be a tensor, not {type(prompt).__name__}")
+        raise OptionTypeError("prompt", f"must be a tensor, not {type(prompt).__name__}")
     if custom_generate_next_token is not None:
         step = inspect.unwrap(custom_generate_next_token)
         if not getattr(step, "__module__", "").startswith("torchtune.generation"):
-            raise ValueError(
+            raise InputError(
                 "custom_generate_next_token cannot replace the engine's step. To change the "
                 "scores, use rollout.generate with logits_processors."
             )
     prompt = torch.atleast_2d(prompt)
-    out = engine.generate(
+    out = api.generate(
         model,
         prompt,
-        attention_mask=(prompt != integer("pad_id", pad_id)).cumsum(-1) > 0,
-        max_new_tokens=integer("max_generated_tokens", max_generated_tokens, 1),
+        attention_mask=(prompt != checked("pad_id", pad_id, int)).cumsum(-1) > 0,
+        max_new_tokens=checked("max_generated_tokens", max_generated_tokens, int, at_least=1),
         temperature=temperature,
         top_k=top_k,
         stop_tokens=stop_tokens,

@@ -1,15 +1,128 @@
-"""Messages that several parts give."""
+"""The errors that we raise on purpose, and the wording of errors from the user's code.
+
+A recipe shows a ``BadInput`` as one message. Any other exception keeps its traceback.
+"""
 
 import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
-def located(error: BaseException) -> str:
-    """The exception, with the line that raised it."""
+class OptionName(str):
+    """The name of an argument, as one part of an error's message.
+
+    A recipe replaces it with the config key that stands for that argument.
+    """
+
+
+class BadInput(Exception):
+    """The base of our input errors. The message is ``parts``, joined."""
+
+    def __init__(self, *parts: str) -> None:
+        super().__init__(*parts)
+        self.parts = list(parts)
+
+    def __str__(self) -> str:
+        return "".join(self.parts)
+
+    def prefix(self, *parts: str) -> None:
+        """Start the message with ``parts``, such as the file that the input came from."""
+        self.parts[:0] = parts
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Replace the ``OptionName``s in the message that ``names`` has another name for."""
+        self.parts = [
+            OptionName(names.get(part, part)) if isinstance(part, OptionName) else part
+            for part in self.parts
+        ]
+
+
+class InputError(BadInput, ValueError):
+    """A value, a file or a model that cannot be used."""
+
+
+class InputTypeError(BadInput, TypeError):
+    """A value of the wrong type."""
+
+
+class BadOption(BadInput):
+    """A fault in the argument or config key ``option``, with whose name the message starts."""
+
+    def __init__(self, option: str, *problem: str) -> None:
+        super().__init__(OptionName(option), " ", *problem)
+        self.args = (option, *problem)  # pickle calls the class with these
+        self.option = option
+
+
+class OptionError(BadOption, InputError):
+    pass
+
+
+class OptionTypeError(BadOption, InputTypeError):
+    pass
+
+
+class PromptError(InputError):
+    """A fault in the prompt that has the place ``index`` in its list."""
+
+    def __init__(self, index: int, *problem: str) -> None:
+        super().__init__(f"prompt {index} ", *problem)
+        self.args = (index, *problem)  # pickle calls the class with these
+        self.index = index
+
+    def locate(self, where: str) -> None:
+        """Name the prompt by its source, such as "prompts.csv, line 7", and not by its index."""
+        self.parts[0] = f"{where}: the prompt "
+
+
+class UserCodeError(InputError):
+    """The user's own code raised ``__cause__``, whose traceback a recipe shows first."""
+
+
+def about_model(problem: str) -> tuple[str, ...]:
+    """The parts of an error about the ``model`` argument."""
+    return OptionName("model"), ": ", problem
+
+
+@contextmanager
+def model_named(name: str) -> Iterator[None]:
+    """Errors about ``model`` call it ``name``, because it is a draft, value or reward model."""
+    try:
+        yield
+    except BadInput as error:
+        error.rename({"model": name})
+        raise
+
+
+@contextmanager
+def user_code(label: str) -> Iterator[None]:
+    """Blame any exception on the user's code that ``label`` names, such as "the loss"."""
+    try:
+        yield
+    except Exception as error:
+        raise UserCodeError(f"{label} raised {summarise(error)}") from error
+
+
+def summarise(error: BaseException) -> str:
+    """The exception's type and message, and the line that raised it."""
+    summary = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):  # its message has the line already
+        return summary
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
-    return f"{type(error).__name__}: {error}{where}"
+    return f"{summary} at {frame.filename}:{frame.lineno}"
 
 
-def require_version(where: str, found: object, known: int) -> None:
-    if found != known:
-        raise ValueError(f"{where} has format version {found}, and this release has {known}")
+def format_traceback(error: BaseException) -> str:
+    """The exception as Python would print it, made safe for a terminal."""
+    return printable("".join(traceback.format_exception(error)).rstrip())
+
+
+def printable(text: str) -> str:
+    """``text`` with its control codes spelled out, so a terminal shows them and obeys none."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def require_version(where: str, found: object, newest: int) -> None:
+    """Refuse a stored format that this release does not know."""
+    if found not in range(1, newest + 1):
+        raise InputError(f"{where} has format version {found}, and this release has {newest}")

@@ -18,6 +18,8 @@ from transformers import (
     logging,
 )
 
+from rollout.errors import InputError
+from rollout.internals.transformers import ignore_unexpected_weights
 from rollout.models.stages import Stage
 
 __all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
@@ -42,35 +44,40 @@ def transformers_model(name: str) -> nn.Module:
 
 def _transformers_model(name: str, stage: Stage | None = None) -> nn.Module:
     if stage is None:
-        return whole_model(AutoModelForCausalLM, name, "causal language model")
-    if (whole := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(_load(AutoConfig, name)), None)) is None:
-        raise ValueError(f"{name} is not a causal language model")
+        return load_complete(AutoModelForCausalLM, name, "causal language model")
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(_load(AutoConfig, name)), None)
+    if model_class is None:
+        raise InputError(f"{name} is not a causal language model")
 
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        whole.__init__(self, *arguments, **options)  # on the meta device
+        model_class.__init__(self, *arguments, **options)  # on the meta device
         stage.cut_layers(self)
 
-    # transformers reads the weights of the layers that a model has, and is not to warn of others.
-    members = {"__init__": __init__, "_keys_to_ignore_on_load_unexpected": [r"\.\d+\."]}
-    cut = type(whole.__name__, (whole,), members | {"__module__": whole.__module__})
-    return whole_model(cut, name, "causal language model")
+    # transformers reads only the weights of the layers that a model has.
+    members = {"__init__": __init__, "__module__": model_class.__module__}
+    stage_class = type(model_class.__name__, (model_class,), members)
+    ignore_unexpected_weights(stage_class, r"\.\d+\.")  # those of the other stages' layers
+    return load_complete(stage_class, name, "causal language model")
 
 
 def value_model(name: str) -> nn.Module:
     """``name`` as a transformers model with one output. A language model gets a head of zeros."""
     config = _load(AutoConfig, name)
     if config.num_labels > 1 and "Classification" in str(config.architectures):
-        raise ValueError(f"{name} has {config.num_labels} outputs, and needs to have one")
+        raise InputError(f"{name} has {config.num_labels} outputs, and needs to have one")
     config.num_labels = 1
-    return whole_model(
+    return load_complete(
         AutoModelForSequenceClassification, name, "value model", ("score.weight",), config=config
     )
 
 
-def whole_model(
+def load_complete(
     auto_class: Any, name: str, kind: str, may_lack: Collection[str] = (), **options: Any
 ) -> Any:
-    """transformers fills missing weights at random. Here they are zeros, or an error."""
+    """Load a model whose checkpoint must have every weight, as transformers fills gaps at random.
+
+    The weights that it ``may_lack`` become zeros.
+    """
     options |= {"dtype": torch.get_default_dtype(), "output_loading_info": True}
     verbosity = logging.get_verbosity()
     try:
@@ -81,7 +88,7 @@ def whole_model(
         logging.set_verbosity(verbosity)
     for key in sorted(report["missing_keys"]):
         if key not in may_lack:
-            raise ValueError(f"{name} is not a whole {kind}: it has no {key}")
+            raise InputError(f"{name} is not a whole {kind}: it has no {key}")
         nn.init.zeros_(model.get_parameter(key))
     return model
 
@@ -97,7 +104,7 @@ def _torchtune_model(name: str, stage: Stage | None = None) -> nn.Module:
 
     config = _load(AutoConfig, name)
     if not _fits_llama_builder(config):
-        raise ValueError(
+        raise InputError(
             f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
             "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
         )
@@ -130,8 +137,8 @@ def _torchtune_model(name: str, stage: Stage | None = None) -> nn.Module:
     return model.eval()
 
 
-# The same models, as one stage of a pipeline.
-STAGED: dict[Any, Any] = {
+# For each component, the function that loads only one pipeline stage of its model.
+STAGE_LOADERS: dict[Any, Any] = {
     transformers_model: _transformers_model,
     torchtune_model: _torchtune_model,
 }
@@ -154,10 +161,10 @@ def _fits_llama_builder(config: Any) -> bool:
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:
     if str(name).startswith((".", "/", "~")) and not Path(name).expanduser().exists():
-        raise ValueError(f"cannot load {name!r}: there is no such folder")
+        raise InputError(f"cannot load {name!r}: there is no such folder")
     try:
         return auto_class.from_pretrained(str(Path(name).expanduser()), **options)
     except OSError as error:
-        raise ValueError(
+        raise InputError(
             f"cannot load {name!r} from a folder or huggingface.co: {error}"
         ) from error

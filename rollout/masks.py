@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def length_mask(lengths: Sequence[int], width: int, *, left: bool = False) -> Tensor:
-    """``[b, width]``, true on each row's first ``length`` columns, or with ``left`` on its last."""
+    """``[b, width]``, true on the first ``length`` columns of each row, or the last if ``left``."""
     columns = torch.arange(width - 1, -1, -1) if left else torch.arange(width)
     return columns < torch.tensor(lengths, dtype=torch.long)[:, None]
 

@@ -9,14 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout import masks
-from rollout.engine.row import Row
+from rollout.errors import InputError, require_version
 
-_FLOAT_FIELDS = ("logprobs", "sampling_logprobs", "entropy")
+# Of a pickle. Version 1 has no number, no ``policy_version``, and perhaps no ``errors``.
+VERSION = 2
+_PER_TOKEN_FIELDS = ("response_mask", "logprobs", "sampling_logprobs", "entropy", "policy_version")
 
 
 @dataclass
 class Stats:
-    """Real tokens, never padding. ``prefilled + reused`` is all rows' prompts and replies."""
+    """Counts of real tokens, never padding.
+
+    ``prefilled + reused`` is the rows' prompts and replies, and whatever a pause made them compute
+    again.
+    """
 
     prefilled: int = 0
     reused: int = 0
@@ -31,12 +37,20 @@ class Stats:
         return self.accepted / max(self.drafted, 1)
 
 
+def stats_sum(parts: Iterable[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+
+def stats_since(earlier: Stats, now: Stats) -> Stats:
+    return Stats(*(a - b for a, b in zip(astuple(now), astuple(earlier), strict=True)))
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Rollouts:
     """``b`` rows of left-padded prompts (``p`` columns) and right-padded completions (``r``).
 
-    Row ``i * n + j`` is sample ``j`` of prompt ``i``. Float fields are 0 where ``response_mask``
-    is false.
+    Row ``i * n + j`` is sample ``j`` of prompt ``i``. Per-token fields are 0 where
+    ``response_mask`` is false.
     """
 
     tokens: Tensor  # [b, p + r]
@@ -47,22 +61,31 @@ class Rollouts:
     logprobs: Tensor  # [b, r], of log_softmax(logits / temperature): what the trainer recomputes
     sampling_logprobs: Tensor  # [b, r], after processors and filters; 0 when greedy
     entropy: Tensor  # [b, r], of the distribution behind logprobs
+    # [b, r], the number of the session's pauses before each token was sampled. By default, zeros
+    policy_version: Tensor = None  # type: ignore[assignment]
     lengths: Tensor  # [b], of the completions, with any replies
     prompt_index: Tensor  # [b]
-    finish_reasons: list[str]  # "stop", "length" or "error"
+    finish_reasons: list[str]  # "stop", "length", "error" or "abort"
     errors: list[str | None] = field(default_factory=list)  # the message of each "error"
     completions: list[list[int]]
     texts: list[str] | None  # given a tokenizer
     logits: Tensor | None  # [b, r, v], with return_logits
     temperature: float  # the one behind logprobs, so 1 when greedy
     pad_id: int
-    stats: Stats  # of the whole call, also after rows are selected
+    stats: Stats  # of the whole call, even after rows are selected
 
     def __post_init__(self) -> None:
         self.errors = self.errors or [None] * len(self.finish_reasons)
+        if self.policy_version is None:
+            self.policy_version = torch.zeros_like(self.response_mask, dtype=torch.long)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"errors": []} | state)  # a pickle may be older than that field
+        state = {"version": 1, "errors": [], "policy_version": None} | state
+        require_version("the saved Rollouts", state.pop("version"), VERSION)
+        vars(self).update(state)
         self.__post_init__()
 
     @property
@@ -98,27 +121,27 @@ class Rollouts:
         """Join results of any widths. ``prompt_index`` is offset, so groups never merge."""
         parts = list(parts)
         if not parts:
-            raise ValueError("Rollouts.cat needs at least one result")
+            raise InputError("Rollouts.cat needs at least one result")
         if len(temperatures := {part.temperature for part in parts}) > 1:
-            raise ValueError(f"Rollouts.cat cannot mix the temperatures {sorted(temperatures)}")
+            raise InputError(f"Rollouts.cat cannot mix the temperatures {sorted(temperatures)}")
         parts = [part for part in parts if len(part)] or parts[:1]
         p = max(part.prompt_length for part in parts)
         r = max(part.response_mask.shape[1] for part in parts)
         wide, offset = [], 0
         for part in parts:
             wide.append(part._widen(p, r, parts[0].pad_id, offset))
-            offset += int(part.prompt_index.max()) + 1 if len(part) else 0
+            if len(part):
+                offset += int(part.prompt_index.max()) + 1
         joined: dict[str, Any] = {}
         for each in fields(cls):
             values = [getattr(part, each.name) for part in wide]
             if len({value is None for value in values}) > 1:
-                raise ValueError(f"Rollouts.cat: only some of the results have {each.name}")
+                raise InputError(f"Rollouts.cat: only some of the results have {each.name}")
             if isinstance(values[0], Tensor):
                 joined[each.name] = torch.cat(values)
             elif isinstance(values[0], list):
                 joined[each.name] = [item for value in values for item in value]
-        totals = map(sum, zip(*(astuple(part.stats) for part in parts), strict=True))
-        return replace(wide[0], **joined, stats=Stats(*totals))
+        return replace(wide[0], **joined, stats=stats_sum(part.stats for part in parts))
 
     def _map(
         self, on_tensor: Callable[[Tensor], Tensor], on_list: Callable[[list[Any]], list[Any]]
@@ -132,11 +155,11 @@ class Rollouts:
         return replace(self, **changed)
 
     def _widen(self, p: int, r: int, pad_id: int, offset: int) -> "Rollouts":
+        """The same rows with more padding, and with ``offset`` added to ``prompt_index``."""
         left, right = p - self.prompt_length, r - self.response_mask.shape[1]
         attention_mask = F.pad(self.attention_mask, (left, right))
         per_token: dict[str, Any] = {
-            name: F.pad(getattr(self, name), (0, right))
-            for name in ("response_mask", *_FLOAT_FIELDS)
+            name: F.pad(getattr(self, name), (0, right)) for name in _PER_TOKEN_FIELDS
         }
         return replace(
             self,
@@ -149,54 +172,6 @@ class Rollouts:
             logits=None if self.logits is None else F.pad(self.logits, (0, 0, 0, right)),
             pad_id=pad_id,
         )
-
-
-def collect(
-    rows: Sequence[Row],
-    *,
-    pad_id: int,
-    temperature: float,
-    stats: Stats,
-    has_texts: bool,
-    logits_width: int | None,
-    device: torch.device,
-) -> Rollouts:
-    """Finished rows, in order, as one padded result."""
-    prompts, completions = [row.prompt for row in rows], [row.completion for row in rows]
-    prompt_lengths, lengths = list(map(len, prompts)), list(map(len, completions))
-    p, r = max(prompt_lengths, default=0), max(lengths, default=0)
-    response_mask = masks.length_mask(lengths, r)
-    attention_mask = torch.cat([masks.length_mask(prompt_lengths, p, left=True), response_mask], 1)
-    for index, row in enumerate(rows):
-        for reply in row.replies:
-            response_mask[index, reply.start : reply.stop] = False
-    padded = [masks.pad(prompts, p, pad_id, left=True), masks.pad(completions, r, pad_id)]
-    floats: dict[str, Any] = {
-        name: masks.pad([getattr(row, name) for row in rows], r, 0.0) for name in _FLOAT_FIELDS
-    }
-    logits = None
-    if logits_width is not None:
-        logits = torch.zeros(len(rows), r, logits_width, dtype=torch.float32, device=device)
-        for line, row in zip(logits, rows, strict=True):
-            line[: len(row.logits)] = torch.stack(row.logits)
-    return Rollouts(
-        **floats,
-        tokens=torch.cat(padded, dim=1),
-        attention_mask=attention_mask,
-        position_ids=masks.position_ids(attention_mask),
-        prompt_length=p,
-        response_mask=response_mask,
-        lengths=torch.tensor(lengths, dtype=torch.long),
-        prompt_index=torch.tensor([row.prompt_index for row in rows], dtype=torch.long),
-        finish_reasons=[str(row.finish_reason) for row in rows],
-        errors=[row.error for row in rows],
-        completions=completions,
-        texts=[row.text or "" for row in rows] if has_texts else None,
-        logits=logits,
-        temperature=temperature,
-        pad_id=pad_id,
-        stats=stats,
-    ).to(device)
 
 
 def _index_tensor(rows: int | Sequence[int] | Tensor) -> Tensor:

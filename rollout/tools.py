@@ -1,4 +1,4 @@
-"""Environments for configs."""
+"""Ready-made environments, as components for configs."""
 
 import ast
 import operator
@@ -6,12 +6,12 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from rollout.engine.turns import Turn
+from rollout.environments.calling import Turn
 
 __all__ = ["calculator"]
 
 _CALL = re.compile(r"calc\[([^\[\]]*)\Z")
-_LONGEST = 200  # characters. With no powers, that also bounds the result
+_MAX_CHARACTERS = 200  # with no powers allowed, this also bounds the size of the result
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -29,13 +29,15 @@ def calculator(turn: Turn) -> str | None:
     if not (call := _CALL.search(turn.text or "")):
         return None
     try:
-        if not re.fullmatch(rf"[0-9+\-*/(). ]{{1,{_LONGEST}}}", call[1]):
+        if not re.fullmatch(rf"[0-9+\-*/(). ]{{1,{_MAX_CHARACTERS}}}", call[1]):
             raise SyntaxError
         value = _value(ast.parse(call[1].strip(), mode="eval").body)
     except (SyntaxError, ZeroDivisionError):
         return " = error"
     whole, millionths = divmod(round(abs(value) * 10**6), 10**6)
-    return f" = {'-' * (value < 0)}{whole}" + f".{millionths:06}".rstrip("0").rstrip(".")
+    sign = "-" if value < 0 else ""
+    decimals = f".{millionths:06}".rstrip("0").rstrip(".")
+    return f" = {sign}{whole}{decimals}"
 
 
 def _value(node: ast.expr) -> Fraction:

@@ -1,9 +1,11 @@
 import gc
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
+from rollout.engine.budget import plan_budget
 from tests import tiny
 
 os.environ["WANDB_MODE"] = "offline"
@@ -25,6 +27,15 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def small_prefill(monkeypatch):
+    """Sets the most prompt tokens in one forward."""
+    return lambda tokens: monkeypatch.setattr(
+        "rollout.engine.session.plan_budget",
+        lambda *arguments: replace(plan_budget(*arguments), prefill_tokens=tokens),
+    )
 
 
 @pytest.fixture(params=["packed", "padded"])

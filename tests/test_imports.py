@@ -5,31 +5,29 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# From the top down. A module may import from its own level, and from those below.
+# From the top down. A part may import from its own level, and from those below.
 LEVELS = [
     "recipes",
-    "harness",
-    "__init__ rewards tools hub",
-    "train compat",
+    "app",
+    "__init__ compat rewards tools hub",
+    "train",
     "engine",
-    "streaming pipeline",
-    "loop",
-    "modes memory scheduler turns",
-    "compiled drafts request stopping",
-    "cache budget sampling prompts result",
-    "models options",
-    "kernels row masks noise ranks errors",
+    "cache environments",
+    "kernels result components",
+    "models",
+    "distributed",
+    "advantages losses masks token_lists schema errors internals",
 ]
 # Who alone may know each library.
 OWNERS = {
-    "torchtune": "harness models hub",
-    "transformers": "harness models hub rewards",
-    "peft": "harness",
-    "omegaconf": "recipes harness",
-    "datasets": "harness",
-    "wandb": "harness",
+    "torchtune": "app models hub internals",
+    "transformers": "app models hub rewards",
+    "peft": "app",
+    "omegaconf": "recipes app",
+    "datasets": "app",
+    "wandb": "app",
     "numba": "kernels",
-    "triton": "kernels",
+    "triton": "kernels cache",
 }
 FILES = {
     ".".join(["rollout", *path.relative_to(top).with_suffix("").parts]): path
@@ -60,7 +58,7 @@ def test_no_module_imports_from_a_level_above_its_own():
     depth = {name: index for index, names in enumerate(LEVELS) for name in names.split()}
     assert depth.keys() == set(map(part, FILES))
     pairs = [(a, b) for a, imported in GRAPH.items() for b in imported if b in FILES]
-    assert ("rollout.engine.api", "rollout.engine.loop") in pairs
+    assert ("rollout.engine.session", "rollout.engine.loop") in pairs
     assert [(a, b) for a, b in pairs if depth[part(b)] < depth[part(a)]] == []
 
 
@@ -71,3 +69,9 @@ def test_there_is_no_cycle():
 def test_each_library_is_known_to_few():
     for library, owners in OWNERS.items():
         assert {part(x) for x in GRAPH if library in GRAPH[x]} == set(owners.split()), library
+
+
+def test_the_wheel_lists_every_package():
+    packages = {module.removesuffix(".__init__") for module in FILES if "__init__" in module}
+    listed = (ROOT / "pyproject.toml").read_text()
+    assert [name for name in packages if f'    "{name}",' not in listed] == []

@@ -9,8 +9,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 import rollout
+from rollout.result import Stats
 from tests import oracle, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -28,10 +30,11 @@ def describe(name, value):
         yield name + signature(value)
     elif inspect.isclass(value):
         is_data = dataclasses.is_dataclass(value)
-        yield name + ("" if is_data else signature(value))
+        is_made_by_us = is_data or value is rollout.Session
+        yield name + ("" if is_made_by_us else signature(value))
         yield from (f"{name}.{x.name}" for x in (dataclasses.fields(value) if is_data else ()))
         for key, member in vars(value).items():
-            if key[0] != "_" or key in ("__call__", "__getitem__", "__len__"):
+            if key[0] != "_" or key in ("__call__", "__getitem__", "__len__", "__enter__"):
                 if isinstance(member, property):
                     yield f"{name}.{key}"
                 yield from describe(f"{name}.{key}", getattr(value, key))
@@ -66,14 +69,37 @@ def surface():
 
 def test_the_public_names_signatures_and_keys_are_the_pinned_ones():
     pytest.importorskip("torchtune")
-    assert list(surface()) == (FIXTURES / "surface.txt").read_text().splitlines()
+    assert sorted(surface()) == sorted((FIXTURES / "surface.txt").read_text().splitlines())
 
 
-def test_stream_takes_the_options_of_generate():
-    own = set(inspect.signature(rollout.Engine.generate).parameters)
-    options = {field.name for field in dataclasses.fields(rollout.engine.options.Options)}
-    assert own - options == set(inspect.signature(rollout.Engine.stream).parameters) - {"options"}
-    assert options < own
+def load_with_torch(path):
+    with torch.serialization.safe_globals([rollout.Rollouts, Stats]):
+        return torch.load(path)
+
+
+def test_rollouts_of_version_1_that_torch_saved_open_whole():
+    """The file holds the call below, with ``seed=0``."""
+    out = load_with_torch(FIXTURES / "rollouts-v1/rollouts.pt")
+    now = rollout.generate(tiny.llama(), tiny.prompts(4, 2), max_new_tokens=[2, 3], n=2, seed=0)
+    assert out.completions == now.completions == [[1, 59], [78, 53], [70, 58, 64], [9, 59, 7]]
+    assert torch.equal(out.policy_version, now.policy_version)
+    oracle.assert_matches(tiny.llama(), tiny.prompts(4, 2) * 2, rollout.Rollouts.cat([out, now]))
+
+
+def test_rollouts_of_version_2_open_whole():
+    """The file holds two rows of three tokens, from a session that paused after its first step."""
+    out = load_with_torch(FIXTURES / "rollouts-v2/rollouts.pt")
+    assert vars(out).keys() == {field.name for field in dataclasses.fields(out)}
+    assert out.policy_version.tolist() == [[0, 1, 1]] * 2
+    oracle.assert_matches(tiny.llama(), tiny.prompts(4, 2), out)
+
+
+def test_rollouts_of_a_later_version_are_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rollout.result.VERSION", 99)
+        saved = pickle.dumps(rollout.generate(tiny.llama(), [[1]], max_new_tokens=1))
+    with pytest.raises(ValueError, match="format version 99"):
+        pickle.loads(saved)
 
 
 def test_pickled_rollouts_open_whole():

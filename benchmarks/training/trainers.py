@@ -17,7 +17,7 @@ import torch
 from omegaconf import OmegaConf
 
 from benchmarks.measure import resident_peak
-from benchmarks.training.workloads import Config
+from benchmarks.training.workloads import ConfigTree
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -45,7 +45,7 @@ class Clock:
     def close(self) -> None: ...
 
 
-def measure(trainer: str, config: Config, steps: int) -> tuple[list[float], float]:
+def measure(trainer: str, config: ConfigTree, steps: int) -> tuple[list[float], float]:
     """The seconds of each step after the first, and the process's peak memory in GB."""
     os.environ["TQDM_DISABLE"] = "1"
     Clock.steps = steps
@@ -54,7 +54,7 @@ def measure(trainer: str, config: Config, steps: int) -> tuple[list[float], floa
     return [end - start for start, end in pairwise(Clock.ends)], Clock.peak / 1e9
 
 
-def ours(config: Config) -> None:
+def ours(config: ConfigTree) -> None:
     from rollout.app import cli
 
     name = "ppo" if "loss" in config else "grpo"
@@ -63,7 +63,7 @@ def ours(config: Config) -> None:
     cli.run(getattr(recipe, name), recipe.Config, ["--config", path])
 
 
-def torchtune(config: Config) -> None:
+def torchtune(config: ConfigTree) -> None:
     # Its recipes are files beside the package, and cannot be imported.
     path = distribution("torchtune").locate_file("recipes/ppo_full_finetune_single_device.py")
     cfg = OmegaConf.create(config)
@@ -72,17 +72,17 @@ def torchtune(config: Config) -> None:
     recipe.train()
 
 
-def torchtune_on_our_engine(config: Config) -> None:
+def torchtune_on_our_engine(config: ConfigTree) -> None:
     OmegaConf.save(config, path := f"{config['output_dir']}.yaml")
     sys.argv = ["recipe", "--config", path]
     runpy.run_path(str(EXAMPLES / "torchtune_ppo.py"), run_name="__main__")
 
 
-def trl_on_our_engine(config: Config) -> None:
+def trl_on_our_engine(config: ConfigTree) -> None:
     trl(config, rollout_func=runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["generate"])
 
 
-def trl(config: Config, **options: Any) -> None:
+def trl(config: ConfigTree, **options: Any) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -126,7 +126,7 @@ def trl(config: Config, **options: Any) -> None:
     ).train()
 
 
-TRAINERS: dict[str, Callable[[Config], None]] = {
+TRAINERS: dict[str, Callable[[ConfigTree], None]] = {
     "rollout": ours,
     "torchtune": torchtune,
     "torchtune+rollout": torchtune_on_our_engine,

@@ -15,7 +15,7 @@ from rollout import hub
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OPENINGS = ["The movie was", "I thought the food was", "This book is", "Our trip to the coast"]
-Config = dict[str, Any]
+ConfigTree = dict[str, Any]
 
 _SIZES = {
     "vocab_size": 49152,
@@ -43,7 +43,7 @@ def token_dataset(tokenizer: Tokenizer, path: str) -> list[dict[str, list[int]]]
     return [{"tokens": ids, "labels": ids} for ids in json.loads(Path(path).read_text())]
 
 
-def ppo(data: Path, scratch: Path, steps: int) -> Config:
+def ppo(data: Path, scratch: Path, steps: int) -> ConfigTree:
     """In the keys of torchtune's recipe, which both sides run as they are."""
     policy = Path(snapshot_download(INSTRUCT, allow_patterns=["*.json", "model.safetensors"]))
     (reward := scratch / "reward").mkdir(exist_ok=True)
@@ -54,7 +54,7 @@ def ppo(data: Path, scratch: Path, steps: int) -> Config:
     prompts = workloads.build("ragged", data, hub.tokenizer(INSTRUCT)).prompts[:16]
     (scratch / "prompts.json").write_text(json.dumps([ids[-96:] for ids in prompts] * steps))
 
-    def checkpointer(folder: Path, model_type: str) -> Config:
+    def checkpointer(folder: Path, model_type: str) -> ConfigTree:
         return {
             "_component_": "torchtune.training.FullModelHFCheckpointer",
             "checkpoint_dir": str(folder),
@@ -105,13 +105,13 @@ def ppo(data: Path, scratch: Path, steps: int) -> Config:
     }
 
 
-def grpo_short(data: Path, scratch: Path, steps: int) -> Config:
+def grpo_short(data: Path, scratch: Path, steps: int) -> ConfigTree:
     reward = {"_component_": "rollout.rewards.classifier", "model": SENTIMENT, "label": "positive"}
     rows = [{"prompt": opening} for opening in OPENINGS]
     return _grpo(BASE, rows, reward, scratch, steps) | {"max_generated_tokens": 24}
 
 
-def grpo_long(data: Path, scratch: Path, steps: int) -> Config:
+def grpo_long(data: Path, scratch: Path, steps: int) -> ConfigTree:
     shots = [
         {"role": role, "content": row[key]}
         for row in workloads.read(data / "gsm8k_train.jsonl")[:2]
@@ -125,7 +125,7 @@ def grpo_long(data: Path, scratch: Path, steps: int) -> Config:
     return _grpo(INSTRUCT, rows, reward, scratch, steps) | {"max_generated_tokens": 64}
 
 
-def _grpo(name: str, rows: list[Any], reward: Config, scratch: Path, steps: int) -> Config:
+def _grpo(name: str, rows: list[Any], reward: ConfigTree, scratch: Path, steps: int) -> ConfigTree:
     (scratch / "prompts.json").write_text(json.dumps(rows))
     return {
         "policy_model": {"_component_": "rollout.hub.transformers_model", "name": name},
@@ -142,7 +142,7 @@ def _grpo(name: str, rows: list[Any], reward: Config, scratch: Path, steps: int)
     }
 
 
-def _shared(lr: float) -> Config:
+def _shared(lr: float) -> ConfigTree:
     return {
         "optimizer": {"_component_": "torch.optim.AdamW", "lr": lr, "fused": True},
         "enable_activation_checkpointing": False,

@@ -1,1 +1,1 @@
-"""What the recipes share: configs, prompt files, stored results and reports. Not a public API."""
+"""What the recipes need beside the library: the command line, configs, data and output."""

@@ -1,64 +1,116 @@
-"""A recipe as a command: its arguments in, and one message out when something is wrong."""
+"""A recipe as a command: its arguments in, and one message out when its input is wrong."""
 
 import argparse
+import logging
 import sys
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
-from rollout.app.config.loading import SAVED_NAME, RunConfig, load_config
-from rollout.app.loading import choose_device
-from rollout.app.output.terminal import printable
+from rollout.app.config import saved
+from rollout.app.config.base import RunConfig
+from rollout.app.config.devices import choose_device
+from rollout.app.config.keys import describe_keys, naming_config_keys
+from rollout.app.config.loading import load_config
+from rollout.distributed.groups import ALONE, Group
 from rollout.distributed.watchdog import Job, process_count
+from rollout.errors import BadInput, UserCodeError, format_traceback, printable
 
-Config = TypeVar("Config", bound=RunConfig)
+ConfigT = TypeVar("ConfigT", bound=RunConfig)
+Recipe = Callable[[ConfigT, Group], None]
 
 
-def run(
-    recipe: Callable[[Config], None], schema: type[Config], argv: Sequence[str] | None = None
-) -> None:
+def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | None = None) -> None:
     """Check the config that ``argv`` names against ``schema``, and give it to ``recipe``."""
-    parser = argparse.ArgumentParser(
-        prog=f"tune run rollout/recipes/{schema.recipe}", description=recipe.__doc__
-    )
-    parser.add_argument("--config", required=True, help="a bundled config's name, or a YAML file")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
-    args = parser.parse_intermixed_args(argv)
-    job, config = Job(_show) if process_count() > 1 else None, None
+    args = _parser(recipe, schema).parse_intermixed_args(argv)
+    job = Job(_show) if process_count() > 1 else None
+    config = None
     try:
-        config = load_config(schema, args.config, args.overrides, *([job.settle] if job else []))
-        if job:
-            device = choose_device(getattr(config, "device", "cpu"))
-            job.connect(device, config.rank_timeout, config.collective_timeout)
-            config.require_same_on_all_ranks()
-        with config.context():
-            recipe(config)
+        agree = job.first_ranks_value if job else None
+        config = load_config(schema, args.config, args.overrides, agree)
+        group = _join(job, config) if job else ALONE
+        with naming_config_keys(), _showing_warnings(), config.context():
+            recipe(config, group)
         if job:
             job.leave()
-    except (ValueError, TypeError, OSError) as error:
+    except (BadInput, OSError) as error:
+        if isinstance(error, UserCodeError) and error.__cause__ is not None:
+            _show(format_traceback(error.__cause__))
         if job:
             job.fail(str(error))
-        _stop(f"error: {error}", 1)
+        _exit(f"error: {error}", 1)
     except KeyboardInterrupt as interrupt:
-        message, status = "Interrupted.", getattr(interrupt, "status", 130)
-        if config is not None and (config.folder / SAVED_NAME).exists():
-            message += f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
-        if job and not getattr(interrupt, "together", False):
-            job.fail(message, status)
-        if job:
-            job.leave()
-        _stop(message * (not job or job.rank == 0), status)
+        _exit_interrupted(interrupt, config, job)
     except (Exception, SystemExit) as error:
         if not job:
             raise
-        job.fail("".join(traceback.format_exception(error)).strip(), may_be_an_echo=True)
+        job.fail(format_traceback(error), peer_may_be_gone=True)
+
+
+def _parser(recipe: Callable[..., None], schema: type[RunConfig]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"tune run rollout/recipes/{schema.recipe}",
+        description=recipe.__doc__,
+        epilog=f"config keys, with their defaults:\n{describe_keys(schema)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--config", required=True, help="a bundled config's name, or a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    return parser
+
+
+def _join(job: Job, config: RunConfig) -> Group:
+    device = choose_device(getattr(config, "device", "cpu"))
+    group = job.join(device, config.rank_timeout, config.collective_timeout)
+    saved.require_same_on_all_ranks(config.saved_form, config.resume_from_checkpoint, group)
+    return group
+
+
+def _exit_interrupted(
+    interrupt: KeyboardInterrupt, config: RunConfig | None, job: Job | None
+) -> NoReturn:
+    message, status = "Interrupted.", getattr(interrupt, "status", 130)
+    if config is not None and (config.folder / saved.FILE_NAME).exists():
+        message += f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
+    if job is None:
+        _exit(message, status)
+    if not getattr(interrupt, "on_all_ranks", False):
+        job.fail(message, status)
+    job.leave()
+    _exit(message if job.rank == 0 else "", status)
+
+
+class _WarningHandler(logging.Handler):
+    """Shows the library's warnings. It shows a fault that recurs at every step only once."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[object] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        identity = getattr(record, "fault", record.getMessage())
+        if identity not in self._shown:
+            self._shown.add(identity)
+            _show(record.getMessage())
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("rollout"), _WarningHandler()
+    logger.addHandler(handler)
+    propagated, logger.propagate = logger.propagate, False  # a library may have set up the root
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagated
 
 
 def _show(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def _stop(message: str, status: int) -> NoReturn:
+def _exit(message: str, status: int) -> NoReturn:
     if message:
         _show(message)
     sys.exit(status)

@@ -1,92 +1,164 @@
-"""Data-parallel generation: ranks share the prompts, and their rows travel to the first."""
+"""Generation on several ranks: pipelines split the prompts, and rows travel to the first rank.
+
+Without pipeline stages, each rank is a pipeline of one stage.
+"""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import astuple, fields, replace
-from datetime import timedelta
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
+from torch import nn
 
-from rollout.distributed import groups as ranks
-from rollout.engine.loop import Call, Steps
+from rollout.distributed import groups
+from rollout.distributed.groups import Group
+from rollout.distributed.pipeline import StageLink
+from rollout.engine.budget import plan_budget
+from rollout.engine.checker import RequestChecker
+from rollout.engine.live_model import LiveModel
+from rollout.engine.loop import DecodeLoop
+from rollout.engine.options import EngineOptions, Options
+from rollout.engine.pipelining import Pipeline, common_budget
+from rollout.engine.prompts import Prompts
+from rollout.engine.request import Request
 from rollout.engine.row import Row
-from rollout.result import Stats
+from rollout.engine.sampling import Sampler
+from rollout.models.tokenizers import Tokenizer
+from rollout.result import Stats, stats_since, stats_sum
+
+Steps = Generator[list[Row], None, None]  # for each step, the rows that it changed
 
 
-def shared_steps(call: Call, first: int, stages: int, timeout: float) -> Steps:
-    """Run this pipeline's share of the prompts from the first rank's ``first`` on.
+class _Delivery(NamedTuple):
+    """What a pipeline sends to the first rank. ``None`` in its place says that it is done."""
 
-    The first rank yields its own steps and the others' finished rows, and adds up their stats.
-    Threads carry the rows, on a group of their own, so that no loop waits for another.
+    rows: list[Row]  # finished, and without their settings
+    work: Stats  # since its last delivery
+
+
+class Generation:
+    """This rank's part in generating for all of ``prompts``. Making it checks every prompt.
+
+    Args:
+        model: The whole model, or this rank's stage of it.
     """
-    prompts = call.request.prompts
-    if ranks.count() > 1:
-        ranks.require_equal("the dataset's tokens", hash(tuple(map(hash, map(tuple, prompts)))))
-    remaining = range(ranks.on_first(lambda: first), len(prompts))
-    shares = call.request.share_out(remaining, ranks.count() // stages)
-    senders = range(stages, ranks.count(), stages)
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if senders else None
-    with closing(call.steps(shares[ranks.rank() // stages])) as steps:
-        if not senders or ranks.rank() % stages:
-            yield from steps
-        elif ranks.rank() == 0:
-            yield from _receive(steps, call.stats, senders, group)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer | None,
+        engine_options: EngineOptions,
+        prompts: Prompts,
+        options: Options,
+        group: Group,
+        stages: int = 1,
+    ) -> None:
+        self._group, self._stages, self.stats = group, stages, Stats()
+        self.model = LiveModel(model, engine_options)
+        policy = self.model.policy
+        self._budget = plan_budget(policy, engine_options)
+        if stages > 1:
+            self._budget = common_budget(self._budget, group)
+            groups.require_equal("engine.layout", self.model.layout, group)
+        checker = RequestChecker(policy, tokenizer, self._budget, self.model.layout)
+        self.request = checker.check(prompts, options)
+        self._sampler = Sampler(policy.vocab_size, tokenizer, policy.device)
+
+    def steps(self, first_prompt: int, timeout: float) -> Steps:
+        """Generate for the prompts from the first rank's ``first_prompt`` on.
+
+        The first rank yields its own steps and the other pipelines' finished rows, and its
+        ``stats`` count them all. Threads carry the rows, so that no loop waits for another.
+        """
+        group, stages = self._group, self._stages
+        senders = range(stages, group.size, stages)  # the first rank of each other pipeline
+        own_request = self._own_request(first_prompt)
+        with closing(self._own_steps(own_request)) as steps:
+            if not senders:
+                yield from steps
+                return
+            background = groups.background_group(group, timeout)
+            if group.is_first:
+                yield from self._with_deliveries(steps, senders, background)
+            elif group.rank in senders:
+                self._deliver(steps, background)
+            else:
+                yield from steps
+
+    def _own_request(self, first_prompt: int) -> Request:
+        group, prompts = self._group, self.request.prompts
+        if group.size > 1:
+            digest = hash(tuple(hash(tuple(prompt)) for prompt in prompts))
+            groups.require_equal("the dataset's tokens", digest, group)
+        remaining = range(groups.broadcast(first_prompt, group), len(prompts))
+        parts = replace(self.request, selected=remaining).split(group.size // self._stages)
+        return parts[group.rank // self._stages]
+
+    def _own_steps(self, request: Request) -> Steps:
+        loop: DecodeLoop | Pipeline
+        if self._stages > 1:
+            link = StageLink(self._group, self._stages)
+            loop = Pipeline(link, self.model, request, self._budget, self._sampler, self.stats)
         else:
-            _send(steps, call.stats, group)
+            loop = DecodeLoop(self.model, self._budget, self._sampler, self.stats)
+            loop.add(request, request.rows())
+        with closing(loop):
+            while loop.unfinished:
+                yield loop.step()
+
+    def _deliver(self, steps: Iterable[list[Row]], group: Group) -> None:
+        thread, delivered = ThreadPoolExecutor(1), Stats()
+        sending: Future[None] = Future()
+        no_settings: Any = None  # they hold the user's functions, which may not be picklable
+        for rows in steps:
+            finished = [replace(row, settings=no_settings) for row in rows if row.finish_reason]
+            if not finished:
+                continue
+            if sending.done():
+                sending.result()  # raises if the last delivery failed
+            delivery = _Delivery(finished, stats_since(delivered, self.stats))
+            sending, delivered = thread.submit(groups.send, delivery, 0, group), replace(self.stats)
+        thread.submit(groups.send, None, 0, group).result()
+        thread.shutdown()
+
+    def _with_deliveries(
+        self, steps: Iterable[list[Row]], senders: range, group: Group
+    ) -> Iterator[list[Row]]:
+        arrivals: SimpleQueue[_Delivery | Exception | None] = SimpleQueue()
+        started, senders_left = time.perf_counter(), len(senders)
+
+        def next_arrival() -> list[Row]:
+            nonlocal senders_left
+            arrival = arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            if arrival is None:
+                senders_left -= 1
+                arrival = _Delivery([], Stats())
+            # The pipelines work at the same time, so their seconds do not add up.
+            total = stats_sum([self.stats, arrival.work])
+            vars(self.stats).update(vars(total), seconds=time.perf_counter() - started)
+            return [replace(row, settings=self.request.settings) for row in arrival.rows]
+
+        for sender in senders:
+            Thread(target=_listen, args=(sender, group, arrivals), daemon=True).start()
+        for rows in steps:
+            yield rows
+            while not arrivals.empty():
+                yield next_arrival()
+        while senders_left:
+            yield next_arrival()
 
 
-def _send(steps: Iterable[list[Row]], stats: Stats, group: Any) -> None:
-    thread, told = ThreadPoolExecutor(1), Stats()
-    last: Future[None] = Future()
-    for rows in steps:
-        if finished := [replace(row, negative=None) for row in rows if row.finish_reason]:
-            gain = Stats(*(a - b for a, b in zip(astuple(stats), astuple(told), strict=True)))
-            if last.done():
-                last.result()
-            last = thread.submit(dist.send_object_list, [(finished, gain)], 0, group)
-            told = replace(stats)
-    thread.submit(dist.send_object_list, [None], 0, group).result()
-    thread.shutdown()
-
-
-def _receive(
-    steps: Iterable[list[Row]], stats: Stats, senders: range, group: Any
-) -> Iterator[list[Row]]:
-    arrivals: SimpleQueue[Any] = SimpleQueue()
-    started, still_open = time.perf_counter(), len(senders)
-
-    def take() -> list[Row]:
-        nonlocal still_open
-        if isinstance(message := arrivals.get(), Exception):
-            raise message
-        still_open -= message is None
-        rows, gain = message or ([], Stats())
-        for name in (field.name for field in fields(Stats) if field.name != "seconds"):
-            setattr(stats, name, getattr(stats, name) + getattr(gain, name))
-        stats.seconds = max(stats.seconds, time.perf_counter() - started)
-        return rows
-
-    for sender in senders:
-        Thread(target=_listen, args=(sender, group, arrivals), daemon=True).start()
-    for rows in steps:
-        yield rows
-        while not arrivals.empty():
-            yield take()
-    while still_open:
-        yield take()
-
-
-def _listen(sender: int, group: Any, arrivals: "SimpleQueue[Any]") -> None:
-    """Pass on each message, up to the ``None`` that ends them, or an error."""
-    box: list[Any] = [()]
+def _listen(sender: int, group: Group, arrivals: "SimpleQueue[Any]") -> None:
+    """Pass on each delivery and the ``None`` that ends them, or an error for the main thread."""
     try:
-        while box[0] is not None:
-            dist.recv_object_list(box, sender, group)
-            arrivals.put(box[0])
-    except Exception as error:  # the main thread raises it
+        while (delivery := groups.receive(sender, group)) is not None:
+            arrivals.put(delivery)
+        arrivals.put(None)
+    except Exception as error:
         arrivals.put(error)

@@ -1,26 +1,69 @@
 """Our engine as a model of lm-evaluation-harness."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import nn
 from tqdm import tqdm
 
+from rollout.app.data.prompts import local_path
 from rollout.engine.api import Engine
+from rollout.engine.filters import FILTERS
 from rollout.engine.options import EngineOptions, Options
-from rollout.models import adapt
-from rollout.models.tokenizers import adapt_tokenizer
+from rollout.errors import InputError
+from rollout.models import make_shadow
+from rollout.models.tokenizers import wrap_tokenizer
 from rollout.train.likelihood import Pair, likelihoods
 
-_SAME_NAMES = ("top_k", "top_p", "min_p", "min_new_tokens")
+_SAME_NAMES = (*FILTERS, "min_new_tokens")  # in the harness and in our engine
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0}
 
 
+def find_tasks(
+    names: list[str],
+    include_path: str | None,
+    gen_kwargs: dict[str, Any],
+    *,
+    allow_unsafe_code: bool,
+    is_guided: bool,
+) -> Any:
+    """The harness's manager of these tasks.
+
+    Each task is tried with its data, so that a bad one does not wait for the model to load.
+    """
+    paths = [str(local_path(each)) for each in ("rollout://tasks", include_path) if each]
+    manager = TaskManager(include_path=paths, include_defaults=False)
+    if not set(names) <= set(manager.all_tasks):  # the harness's own take seconds to index
+        manager = TaskManager(include_path=paths)
+    any_generates = False
+    for name in names:
+        if name not in manager.all_tasks:
+            nearest = get_close_matches(name, manager.all_tasks, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise InputError(f"tasks: there is no task {name}.{hint}")
+        try:
+            for task in manager.load([name])["tasks"].values():
+                if task.get_config("unsafe_code") and not allow_unsafe_code:
+                    raise InputError(
+                        "it runs the model's code, so set confirm_run_unsafe_code=true"
+                    )
+                if task.get_config("output_type") == "generate_until":
+                    any_generates = True
+                    engine_arguments(task.get_config("generation_kwargs") | gen_kwargs)
+        except Exception as error:  # from the task's own code, its data or the network
+            raise InputError(f"tasks: {name}: {error}") from error
+    if is_guided and not any_generates:
+        raise InputError("guidance_scale applies to generation, and none of the tasks generates")
+    return manager
+
+
 def engine_arguments(gen_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A task's ``generation_kwargs``, as the harness's ``hf`` model understands them."""
+    """Our arguments for a task's ``generation_kwargs``, read as the harness's ``hf`` model does."""
     given = dict(normalize_gen_kwargs(gen_kwargs))
     temperature, samples = given.pop("temperature", 1.0), given.pop("do_sample")
     arguments = {
@@ -32,39 +75,42 @@ def engine_arguments(gen_kwargs: dict[str, Any]) -> dict[str, Any]:
         if value is None or value == _NEUTRAL.get(key):
             continue
         if key not in _SAME_NAMES:
-            raise ValueError(f"the generation argument {key}={value!r} is not supported")
+            raise InputError(f"the generation argument {key}={value!r} is not supported")
         arguments[key] = value
     Options(**arguments)
     return arguments
 
 
 class RolloutLM(TemplateLM):
-    """``shared(count)`` gives the arguments for so many prompts that no task sets."""
+    """Answers the harness's requests. The last three arguments apply to all generation."""
 
     def __init__(
         self,
         model: nn.Module,
         tokenizer: Any,
         options: EngineOptions,
-        shared: Callable[[int], dict[str, Any]],
         *,
         max_length: int | None,
         seed: int,
+        stop_tokens: Sequence[int] | None = None,
+        guidance_scale: float = 1.0,
+        negative_prompt: Any = None,
     ) -> None:
         super().__init__()
-        self.model, self.tokenizer, self._codec = model, tokenizer, adapt_tokenizer(tokenizer)
+        self.model, self.tokenizer, self._wrapped = model, tokenizer, wrap_tokenizer(tokenizer)
         self._engine = Engine(model, tokenizer=tokenizer, **vars(options))
-        self._shared, self._seed = shared, seed
-        context = adapt(model).context
+        self._seed, self._stop_tokens = seed, stop_tokens
+        self._guidance_scale, self._negative_prompt = guidance_scale, negative_prompt
+        context = make_shadow(model).context
         self.max_length = min(max_length or context, context)
 
     @property
     def eot_token_id(self) -> int:
-        return self._codec.end_ids[0]
+        return self._wrapped.end_ids[0]
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._codec.bos_id is None else self._codec.bos_id
+        return self.eot_token_id if self._wrapped.bos_id is None else self._wrapped.bos_id
 
     @property
     def tokenizer_name(self) -> str:
@@ -81,8 +127,8 @@ class RolloutLM(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        ids = self._codec.encode(string)
-        return ids[len(self._codec.start) :] if add_special_tokens is False else ids
+        ids = self._wrapped.encode(string)
+        return ids[len(self._wrapped.start_ids) :] if add_special_tokens is False else ids
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         """Requests with the same arguments go to the engine in one call."""
@@ -92,18 +138,22 @@ class RolloutLM(TemplateLM):
         texts: dict[int, str] = {}
         for indices in groups.values():
             arguments = engine_arguments(requests[indices[0]].args[1])
-            if (room := self.max_length - arguments["max_new_tokens"]) < 1:
-                raise ValueError(
+            longest_prompt = self.max_length - arguments["max_new_tokens"]
+            if longest_prompt < 1:
+                raise InputError(
                     f"max_gen_toks ({arguments['max_new_tokens']}) leaves a prompt no room in "
                     f"{self.max_length} tokens, the model's context or max_seq_length"
                 )
             contexts = (self.tok_encode(requests[index].args[0]) for index in indices)
+            if self._negative_prompt is not None:
+                arguments["negative_prompts"] = [self._negative_prompt] * len(indices)
             out = self._engine.generate(
-                [ids[-room:] or [self.prefix_token_id] for ids in contexts],
+                [ids[-longest_prompt:] or [self.prefix_token_id] for ids in contexts],
                 seed=[self._seed * 2**32 + index for index in indices],
                 progress=not disable_tqdm,
+                stop_tokens=self._stop_tokens,
+                guidance_scale=self._guidance_scale,
                 **arguments,
-                **self._shared(len(indices)),
             )
             texts |= zip(indices, out.texts or (), strict=True)
         return [texts[index] for index in range(len(requests))]
@@ -134,10 +184,11 @@ class RolloutLM(TemplateLM):
         return results
 
     def _cut(self, context: list[int], continuation: list[int]) -> Pair:
-        """The context loses its start. The last token is never fed, so it takes no room."""
-        if (room := self.max_length + 1 - max(len(continuation), 1)) < 1:
-            raise ValueError(
+        """Cut the context's start so that the pair fits. The model never reads the last token."""
+        longest_context = self.max_length + 1 - max(len(continuation), 1)
+        if longest_context < 1:
+            raise InputError(
                 f"a continuation of {len(continuation)} tokens does not fit in {self.max_length}, "
                 "the model's context or max_seq_length"
             )
-        return context[-room:] or [self.prefix_token_id], continuation
+        return context[-longest_context:] or [self.prefix_token_id], continuation

@@ -5,32 +5,36 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollout.engine.row import Row, Span
-from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.shadow import Batch
+from rollout.cache.branch import Branch, Span
+from rollout.models.attention import AttentionSpec
+from rollout.models.shadow import ModelInput
 
 
 class Cache(Protocol):
-    lockstep: bool  # whether all rows finish their prompts before any of them decodes
+    lockstep: bool  # whether all rows finish their prefill before any of them decodes
 
-    def admit(self, rows: Sequence[Row], leaders: Sequence[Row | None]) -> bool:
-        """Reserve all the room that ``rows`` can need and set their ``cached``, or return false.
+    def expect(self, tokens: int) -> None:
+        """A hint that it may soon hold so many tokens, so that it need not grow in small steps."""
 
-        They are the halves of one sample. A leader has the same prompt and has not sampled yet.
-        Given one, the whole prompt may count as cached, because its first logits will serve both.
+    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+        """Reserve all that one row's branches can need, or return false if that does not fit.
+
+        It sets each branch's ``cached`` to the tokens that it can reuse. ``leaders`` are the
+        branches of a row that has the same prompts and is still in its prefill. That row's logits
+        will serve both, so the whole prompt may then count as cached.
         """
 
-    def release(self, row: Row) -> None:
-        """Give a finished row's room back."""
+    def release(self, branch: Branch) -> None:
+        """Free a branch. Any that reuses tokens that it has not computed must be freed first."""
 
-    def width(self, sequences: int) -> int:
-        """The tokens that a decode step computes for so many live sequences."""
+    def decode_width(self, branches: int) -> int:
+        """The tokens that a decode step computes for so many branches, padding included."""
 
-    def prepare(self, spans: Sequence[Span]) -> Batch:
-        """The next forward's input. It keeps the logits that the spans ask for, in order."""
+    def prepare(self, spans: Sequence[Span]) -> ModelInput:
+        """The next forward's input. Its logits are those that the spans ask for, in order."""
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Store the prepared batch's keys and values, and attend. See ``Attend`` for shapes."""
+        """Store the prepared forward's keys and values, and attend. ``Attend`` has the shapes."""
 
-    def close(self) -> None:
-        """Free the keys and values."""
+    def clear(self) -> None:
+        """Free every branch and all memory. The cache can be used again afterwards."""

@@ -1,4 +1,7 @@
-"""The padded layout: one left-padded batch at a time, in a preallocated cache."""
+"""The padded cache: one left-padded batch at a time, with shapes that stay fixed while it decodes.
+
+Shapes: ``b`` lines in the batch, ``s`` columns, ``c`` tokens per line in a decode step.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,194 +9,224 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout.cache.batching import flatten
-from rollout.engine.row import Row, Span
-from rollout.kernels.reference.attention import AttentionSpec, causal_attention, masked_attention
+from rollout.cache.batching import concatenate
+from rollout.cache.branch import Branch, Span
+from rollout.kernels.reference.attention import causal_attention, masked_attention
 from rollout.masks import length_mask
-from rollout.models.shadow import Batch
+from rollout.models.attention import AttentionSpec
+from rollout.models.shadow import ModelInput
 
 Layers = dict[int, tuple[Tensor, Tensor]]  # keys and values, [b, kv, s, d]
-# A compiled step would need other code for one lane, and for a mask that is not aligned.
-_FEWEST_LANES, _COLUMN_MULTIPLE = 2, 16
+# A compiled step would need other code for a single line, and for a mask that is not aligned.
+_MIN_COMPILED_LINES, _COMPILED_COLUMN_MULTIPLE = 2, 16
 
 
 @dataclass
-class LaneStep:
-    """All that a decode step of ``b`` lanes and ``c`` tokens a lane reads, in fixed buffers.
+class PaddedStep:
+    """All that a decode step reads, in fixed buffers.
 
-    A lane with fewer tokens repeats its last one.
+    A line with fewer than ``c`` tokens repeats its last one.
     """
 
-    inputs: Tensor  # [4, b, c]: each token's id, position and column, and the token that it repeats
+    inputs: Tensor  # [4, b, c]: each token's id, position and column, and which token it repeats
     mask: Tensor  # [b, s]
     layers: Layers
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        _, _, columns, sources = self.inputs
+        _, _, columns, originals = self.inputs
         b, c = columns.shape
         keys, values = self.layers[spec.layer]
         mask = self.mask[:, None]
-        if c > 1 or spec.window is not None:  # a row has no gaps, so columns count as positions do
-            behind = columns[:, :, None] - torch.arange(mask.shape[2], device=mask.device)
-            mask = mask & (behind >= 0) & (spec.window is None or behind < spec.window)
-        lanes = torch.arange(b, device=mask.device)[:, None]
+        if c > 1 or spec.window is not None:  # a line has no gaps, so columns count as positions do
+            distance = columns[:, :, None] - torch.arange(mask.shape[2], device=mask.device)
+            mask = mask & (distance >= 0)
+            if spec.window is not None:
+                mask = mask & (distance < spec.window)
+        lines = torch.arange(b, device=mask.device)[:, None]
         for stored, new in ((keys, k), (values, v)):
             new = new.transpose(0, 1).reshape(b, c, len(new), -1)
             # A repeat writes its original's very bits, so the order of the writes cannot matter.
-            stored[lanes, :, columns] = new[lanes, sources] if c > 1 else new
+            stored[lines, :, columns] = new[lines, originals] if c > 1 else new
         query = q.reshape(len(q), b, c, -1).transpose(0, 1)
         return masked_attention(spec, query, keys, values, mask).transpose(1, 2).flatten(0, 1)
 
 
 class PaddedCache:
-    """Each sequence has a lane of ``[b, kv, s, d]``, and every prompt ends at column ``p``.
+    """Each branch has one line of ``[b, kv, s, d]``, and every prompt ends at the same column.
 
-    The mask is allocated once a batch. A decode step sets one column of it in each live lane::
+    The mask is allocated once per batch. A decode step sets one column of it in each live line::
 
         after prefill    step 1       step 2, the second row has stopped
         1 1 1 0 0        1 1 1 1 0    1 1 1 1 1
         0 0 1 0 0        0 0 1 1 0    0 0 1 1 0
 
-    Every decode step runs all ``b`` lanes over all ``s`` columns, so its shapes are static and
-    nothing in it waits for the host. With ``buckets``, live rows move down to the first lanes
-    whenever a power of two holds them. The next batch starts when this one's last row ends.
+    Every decode step runs all lines over all columns, so nothing in it waits for the host. The next
+    batch starts when this one's last branch is released.
+
+    Args:
+        shrinks: When the live branches fit in a smaller power of two, shrink the batch to that.
+        compiled: Whether decode steps are compiled, which implies ``shrinks``.
     """
 
     lockstep = True
-    lanes: dict[Row, int]
-    mask: Tensor | None  # [b, s], once the batch is under way
-    step: LaneStep | None  # the prepared one, unless that is a prefill
-    p: int
-    r: int
 
     def __init__(
-        self, capacity: int, device: torch.device, *, buckets: bool, compiled: bool
+        self, max_tokens: int, device: torch.device, *, shrinks: bool, compiled: bool
     ) -> None:
-        self.capacity, self.device = capacity, device
-        self.buckets, self.compiled = buckets or compiled, compiled
+        self.max_tokens, self.device = max_tokens, device
+        self._shrinks, self._compiled = shrinks or compiled, compiled
         self.layers: Layers = {}
-        self._steps: dict[tuple[int, ...], LaneStep] = {}
-        # By the shape of a step's inputs. They point into this batch's buffers, so go with them.
+        self.mask: Tensor | None = None  # [b, s], once the batch is under way
+        self.step: PaddedStep | None = None  # the prepared one, unless that is a prefill
+        # Both by the shape of a step's inputs. They point into this batch's buffers.
         self.graphs: dict[tuple[int, ...], Callable[[], Tensor]] = {}
-        self._start_batch()
+        self._steps: dict[tuple[int, ...], PaddedStep] = {}
+        self._lines: dict[Branch, int] = {}
+        self._prompt_sources: dict[Branch, int] = {}  # the line from which to copy its prompt
+        self._prompt_width = self._response_width = 0
+        self._prefill_spans: Sequence[Span] = ()
 
-    def admit(self, rows: Sequence[Row], leaders: Sequence[Row | None]) -> bool:
-        p = max(self.p, *(len(row.prompt) for row in rows))
-        r = max(self.r, rows[0].max_new_tokens - 1)
-        if self.mask is not None or (len(self.lanes) + len(rows)) * (p + r) > self.capacity:
+    def expect(self, tokens: int) -> None:
+        """Each batch is allocated for its own rows, so the hint is of no use."""
+
+    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+        p = max(self._prompt_width, *(len(branch.prompt) for branch in branches))
+        r = max(self._response_width, branches[0].max_new_tokens - 1)
+        is_under_way = self.mask is not None
+        if is_under_way or (len(self._lines) + len(branches)) * (p + r) > self.max_tokens:
             return False
-        self.p, self.r = p, r
-        for row, leader in zip(rows, leaders, strict=False):
-            self.lanes[row] = len(self.lanes)
-            if leader is not None:
-                self._copies[row] = self._copies.get(leader, self.lanes[leader])
-                row.cached = len(row.prompt)
+        self._prompt_width, self._response_width = p, r
+        for branch in branches:
+            self._lines[branch] = len(self._lines)
+        if leaders is not None:
+            for branch, leader in zip(branches, leaders, strict=True):
+                self._prompt_sources[branch] = self._lines[leader]
+                branch.cached = len(branch.prompt)
         return True
 
-    def release(self, row: Row) -> None:
-        del self.lanes[row]
-        self._copies.pop(row, None)
-        if not self.lanes:
-            self._start_batch()
+    def release(self, branch: Branch) -> None:
+        del self._lines[branch]
+        self._prompt_sources.pop(branch, None)
+        if not self._lines:
+            self.clear()
 
-    def width(self, sequences: int) -> int:
-        assert self.mask is not None  # rows that wait for an environment keep their lanes too
-        bucket = max(_FEWEST_LANES * self.compiled, 1 << (len(self.lanes) - 1).bit_length())
-        return min(bucket, len(self.mask)) if self.buckets else len(self.mask)
+    def decode_width(self, branches: int) -> int:
+        """Rows that wait for an environment keep their lines, so it is the lines that count."""
+        assert self.mask is not None
+        if not self._shrinks:
+            return len(self.mask)
+        bucket = 1 << (len(self._lines) - 1).bit_length()
+        if self._compiled:
+            bucket = max(bucket, _MIN_COMPILED_LINES)
+        return min(bucket, len(self.mask))
 
-    def prepare(self, spans: Sequence[Span]) -> Batch:
+    def prepare(self, spans: Sequence[Span]) -> ModelInput:
         if self.mask is None:
-            self.mask = self._first_mask()
-        started = [row for row in self._copies if row.completion]
-        self._copy_lanes({self.lanes[row]: self._copies.pop(row) for row in started}, self.mask)
-        if all(span.is_decoding for span in spans):
+            self.mask = self._prompt_mask()
+        # A branch that has sampled its first token has a leader whose prefill is done.
+        ready = [branch for branch in self._prompt_sources if branch.completion]
+        self._copy_lines({self._lines[x]: self._prompt_sources.pop(x) for x in ready}, self.mask)
+        if all(span.is_decode for span in spans):
             return self._prepare_decode(spans, self.mask)
-        self.step = None
-        self._prefill = [(self.lanes[s.row], self._column(s.row, 0), s) for s in spans]
-        for lane, first, span in self._prefill:
-            if span.row.completion:  # a reply
-                self.mask[lane, first + span.start : first + span.end] = True
-        return flatten(spans, self.device)
+        self.step, self._prefill_spans = None, spans
+        for span in spans:
+            if span.branch.completion:  # the mask has only the prompt so far
+                first, line = self._column(span.branch, 0), self._lines[span.branch]
+                self.mask[line, first + span.start : first + span.end] = True
+        return concatenate(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         assert self.mask is not None
         if spec.layer not in self.layers:  # zeros, since a masked NaN would still spread
             shape = (len(self.mask), len(k), self.mask.shape[1], k.shape[2])
             self.layers[spec.layer] = k.new_zeros(shape), v.new_zeros(shape)
-        return (self._attend_prompts if self.step is None else self.step.attend)(spec, q, k, v)
+        if self.step is None:
+            return self._attend_in_prefill(spec, q, k, v)
+        return self.step.attend(spec, q, k, v)
 
-    def close(self) -> None:
-        self.step = None
-        for held in (self.graphs, self._steps, self.layers):
-            held.clear()
+    def clear(self) -> None:
+        self.mask, self.step, self._prefill_spans = None, None, ()
+        self._prompt_width = self._response_width = 0
+        for table in (self.graphs, self._steps, self.layers, self._lines, self._prompt_sources):
+            table.clear()
 
-    def _start_batch(self) -> None:
-        self.close()
-        self.lanes, self.mask, self.p, self.r = {}, None, 0, 0
-        self._copies: dict[Row, int] = {}  # the lane that computes the row's prompt
-
-    def _first_mask(self) -> Tensor:
-        lengths, s = [len(row.prompt) for row in self.lanes], self.p + self.r
-        if self.compiled:
-            lengths, s = lengths + [1] * (_FEWEST_LANES - len(lengths)), s + -s % _COLUMN_MULTIPLE
+    def _prompt_mask(self) -> Tensor:
+        lengths = [len(branch.prompt) for branch in self._lines]
+        p, s = self._prompt_width, self._prompt_width + self._response_width
+        if self._compiled:
+            lengths += [1] * (_MIN_COMPILED_LINES - len(lengths))
+            s += -s % _COMPILED_COLUMN_MULTIPLE
         mask = torch.zeros(len(lengths), s, dtype=torch.bool, device=self.device)
-        mask[:, : self.p] = length_mask(lengths, self.p, left=True)
+        mask[:, :p] = length_mask(lengths, p, left=True)
         return mask
 
-    def _column(self, row: Row, position: int) -> int:
-        return self.p - len(row.prompt) + position
+    def _column(self, branch: Branch, position: int) -> int:
+        return self._prompt_width - len(branch.prompt) + position
 
-    def _prepare_decode(self, spans: Sequence[Span], mask: Tensor) -> Batch:
-        b, c = self.width(len(spans)), max(map(len, spans))
-        self._move_below(b, mask)
-        # A finished row's lane idles on the last prompt column, which is in every lane's mask.
-        inputs = [[(0, 0, self.p - 1, 0)] * c] * b
-        for row, lane in self.lanes.items():  # a waiting row's, on the column that it writes next
-            if row.room:
-                inputs[lane] = [(0, 0, self._column(row, row.length - 1), 0)] * c
-        keep: list[int] = []
+    def _prepare_decode(self, spans: Sequence[Span], mask: Tensor) -> ModelInput:
+        b, c = self.decode_width(len(spans)), max(map(len, spans))
+        self._move_into_first_lines(b, mask)
+        inputs = [[(0, 0, column, 0)] * c for column in self._idle_columns(b)]
+        logit_indices: list[int] = []
         for span in spans:
-            lane, column = self.lanes[span.row], self._column(span.row, span.start)
-            own = [(x, span.start + i, column + i, i) for i, x in enumerate(span.tokens)]
-            inputs[lane] = own + own[-1:] * (c - len(own))
-            keep += range(lane * c, lane * c + len(own))
-        step = self.step = self._step_of(b, c, mask)
+            line, column = self._lines[span.branch], self._column(span.branch, span.start)
+            own = [(token, span.start + i, column + i, i) for i, token in enumerate(span.tokens)]
+            inputs[line] = own + own[-1:] * (c - len(own))
+            logit_indices += range(line * c, line * c + len(own))
+        step = self.step = self._step_of_shape(b, c, mask)
         step.inputs.copy_(torch.tensor(inputs).permute(2, 0, 1))
         tokens, positions, columns, _ = step.inputs
         step.mask.scatter_(1, columns, True)
-        if self._steps.keys() - {(b, 1)}:  # take back the columns of rejected drafts
+        if self._steps.keys() - {(b, 1)}:  # earlier steps may have set the columns of wrong drafts
             step.mask &= torch.arange(mask.shape[1], device=self.device) <= columns[:, -1:]
-        return Batch(tokens.flatten(), positions.flatten(), torch.tensor(keep, device=self.device))
+        wanted = torch.tensor(logit_indices, device=self.device)
+        return ModelInput(tokens.flatten(), positions.flatten(), wanted)
 
-    def _step_of(self, b: int, c: int, mask: Tensor) -> LaneStep:
+    def _idle_columns(self, b: int) -> list[int]:
+        """Where each line may write a meaningless token, in a step that has nothing for it."""
+        # A free line takes the last prompt column, which is in every line's mask.
+        columns = [self._prompt_width - 1] * b
+        for branch, line in self._lines.items():
+            # One that waits for its environment takes the column that it will write next.
+            if branch.length <= branch.max_cached:
+                columns[line] = self._column(branch, branch.length - 1)
+        return columns
+
+    def _step_of_shape(self, b: int, c: int, mask: Tensor) -> PaddedStep:
         if (b, c) not in self._steps:
             inputs = torch.zeros(4, b, c, dtype=torch.long, device=self.device)
             # Detached, so that the compiler does not specialise on the size of the whole cache.
             layers = {i: (k[:b].detach(), v[:b].detach()) for i, (k, v) in self.layers.items()}
-            self._steps[b, c] = LaneStep(inputs, mask[:b].detach(), layers)
+            self._steps[b, c] = PaddedStep(inputs, mask[:b].detach(), layers)
         return self._steps[b, c]
 
-    def _move_below(self, b: int, mask: Tensor) -> None:
-        if high := [row for row, lane in self.lanes.items() if lane >= b]:
-            free = dict(zip(high, sorted(set(range(b)) - set(self.lanes.values())), strict=False))
-            self._copy_lanes({lane: self.lanes[row] for row, lane in free.items()}, mask)
-            self.lanes |= free
+    def _move_into_first_lines(self, b: int, mask: Tensor) -> None:
+        outside = [branch for branch, line in self._lines.items() if line >= b]
+        if not outside:
+            return
+        free_lines = sorted(set(range(b)) - set(self._lines.values()))
+        moves = dict(zip(outside, free_lines, strict=False))
+        self._copy_lines({line: self._lines[branch] for branch, line in moves.items()}, mask)
+        self._lines |= moves
 
-    def _copy_lanes(self, copies: dict[int, int], mask: Tensor) -> None:
-        """From each value's lane to its key's."""
-        if copies:
-            targets, sources = torch.tensor(list(copies.items()), device=self.device).T
-            for stored in (mask, *(x for pair in self.layers.values() for x in pair)):
-                stored[targets] = stored[sources]
+    def _copy_lines(self, source_of: dict[int, int], mask: Tensor) -> None:
+        if not source_of:
+            return
+        targets, sources = torch.tensor(list(source_of.items()), device=self.device).T
+        mask[targets] = mask[sources]
+        for keys, values in self.layers.values():
+            keys[targets], values[targets] = keys[sources], values[sources]
 
-    def _attend_prompts(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Prompts run unpadded, each in its lane, so prefill needs no ``[b, p, p]`` mask."""
+    def _attend_in_prefill(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each span runs unpadded in its own line, so prefill needs no ``[b, p, p]`` mask."""
         keys, values = self.layers[spec.layer]
         parts, done = [], 0
-        for lane, first, span in self._prefill:
-            new = slice(done, done := done + len(span))
-            own = slice(first, first + span.end)
-            own_keys, own_values = keys[lane, :, own], values[lane, :, own]
+        for span in self._prefill_spans:
+            new = slice(done, done + len(span))
+            line, first = self._lines[span.branch], self._column(span.branch, 0)
+            context = slice(first, first + span.end)
+            own_keys, own_values = keys[line, :, context], values[line, :, context]
             own_keys[:, span.start :], own_values[:, span.start :] = k[:, new], v[:, new]
             parts.append(causal_attention(spec, q[:, new], own_keys, own_values))
+            done += len(span)
         return torch.cat(parts)

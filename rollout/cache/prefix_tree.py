@@ -1,70 +1,89 @@
-"""Which slot of the packed cache holds which token."""
+"""Which slot of the paged cache holds which token."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _ROOT = -1  # the parent of a prompt's first token
 
 
+class Need(NamedTuple):
+    """What one branch asks for."""
+
+    prompt: Sequence[int]
+    slots: int  # in all
+    reusable: int  # how many of the prompt's first tokens may come from another branch
+
+
 @dataclass(frozen=True)
 class Reservation:
-    slots: list[int]  # one a position
-    reused: int  # the leading slots that an earlier row fills
-    shared: int  # the leading slots that later rows may find
+    slots: list[int]  # one per position
+    reused: int  # how many of the first slots an earlier branch fills
+    in_tree: int  # how many of the first slots later branches can find
 
 
-class SlotPool:
+class PrefixTree:
     """Hands out slots of one token each, and shares those of equal prompt prefixes.
 
     Prompt tokens form a tree, in which a slot is found by its parent's slot and its token. A
-    prefix that no row uses stays in the tree until its room is needed.
+    prefix that no branch uses stays in the tree until its slots are needed.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._fresh = 0  # slots from here on have never been used, so their memory is untouched
+        self.capacity = capacity  # it may be raised at any time
+        self._first_unused = 0  # slots from here on were never used, so their memory is untouched
         self._free: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
-        self._users: dict[int, int] = {}
-        self._edges: dict[int, tuple[int, int]] = {}
-        # In the order of eviction. A slot has no more users than its parent, and a row leaves
-        # last token first, so children always stand before their parents.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._children: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
+        self._edges: dict[int, tuple[int, int]] = {}  # the inverse of that
+        self._users: dict[int, int] = {}  # how many branches use each slot of the tree
+        # Slots of the tree with no user, in the order of eviction. A slot has no more users than
+        # its parent, and a branch frees its last token first, so children come before parents.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
 
-    def has_room(self, wishes: Iterable[tuple[Sequence[int], int, int]]) -> bool:
-        """Whether ``reserve`` can grant all of these, one after the other."""
-        room = self.capacity - self._fresh + len(self._free) + len(self._idle)
-        for prompt, total, reusable in wishes:
-            room -= total - sum(slot not in self._idle for slot in self._find(prompt[:reusable]))
-        return room >= 0
+    def shortfall(self, needs: Iterable[Need]) -> int:
+        """How many more slots it would need in order to reserve all of these."""
+        available = self.capacity - self._first_unused + len(self._free) + len(self._evictable)
+        for need in needs:
+            found = self._find(need.prompt[: need.reusable])
+            # Reusing a slot costs nothing if it is in use, and else takes it from the evictable.
+            available -= need.slots - sum(slot not in self._evictable for slot in found)
+        return max(-available, 0)
 
-    def reserve(self, prompt: Sequence[int], total: int, reusable: int) -> Reservation:
-        """``total`` slots for a row, reusing up to ``reusable`` of its prompt. There is room."""
-        slots = self._find(prompt[:reusable])
+    def reserve(self, need: Need) -> Reservation:
+        """Reserve a branch's slots, for which there must be no ``shortfall``."""
+        slots = self._find(need.prompt[: need.reusable])
         reused = len(slots)
         for slot in slots:
             self._users[slot] += 1
-            self._idle.pop(slot, None)
-        slots += self._take(total - reused)
-        shared = reused
-        for token in prompt[reused:]:
-            edge = (slots[shared - 1] if shared else _ROOT, token)
+            self._evictable.pop(slot, None)
+        slots += self._allocate(need.slots - reused)
+        in_tree = reused
+        for token in need.prompt[reused:]:
+            edge = (slots[in_tree - 1] if in_tree else _ROOT, token)
             if edge in self._children:  # a known last token, computed again for its logits
                 break
-            slot = self._children[edge] = slots[shared]
+            slot = self._children[edge] = slots[in_tree]
             self._edges[slot], self._users[slot] = edge, 1
-            shared += 1
-        return Reservation(slots, reused, shared)
+            in_tree += 1
+        return Reservation(slots, reused, in_tree)
 
-    def release(self, reservation: Reservation) -> None:
-        self._free += reversed(reservation.slots[reservation.shared :])
-        for slot in reversed(reservation.slots[: reservation.shared]):
+    def release(self, reservation: Reservation, computed: int) -> None:
+        """Give the slots back. Only the first ``computed`` hold keys, and may be found again."""
+        kept = min(reservation.in_tree, max(computed, reservation.reused))
+        for slot in reservation.slots[kept : reservation.in_tree]:
+            self._remove(slot)
+        self._free += reversed(reservation.slots[kept:])
+        for slot in reversed(reservation.slots[:kept]):
             self._users[slot] -= 1
             if not self._users[slot]:
-                self._idle[slot] = None
+                self._evictable[slot] = None
+
+    def slots_in_tree(self) -> list[int]:
+        return list(self._edges)
 
     def _find(self, tokens: Sequence[int]) -> list[int]:
+        """The slots of the longest prefix of ``tokens`` that is in the tree."""
         slots, slot = [], _ROOT
         for token in tokens:
             if (slot, token) not in self._children:
@@ -73,13 +92,17 @@ class SlotPool:
             slots.append(slot)
         return slots
 
-    def _take(self, count: int) -> list[int]:
+    def _allocate(self, count: int) -> list[int]:
+        """Take freed slots first, then unused ones, and last those of cached prefixes."""
         slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        fresh = min(count - len(slots), self.capacity - self._fresh)
-        slots += range(self._fresh, self._fresh + fresh)
-        self._fresh += fresh
+        unused = min(count - len(slots), self.capacity - self._first_unused)
+        slots += range(self._first_unused, self._first_unused + unused)
+        self._first_unused += unused
         while len(slots) < count:
-            slot, _ = self._idle.popitem(last=False)
-            del self._children[self._edges.pop(slot)], self._users[slot]
+            slot, _ = self._evictable.popitem(last=False)
+            self._remove(slot)
             slots.append(slot)
         return sorted(slots)  # neighbouring positions in neighbouring memory
+
+    def _remove(self, slot: int) -> None:
+        del self._children[self._edges.pop(slot)], self._users[slot]

@@ -1,121 +1,157 @@
-"""The packed layout for CUDA graphs: each row's slots are a line of a table on the device."""
+"""The paged cache for CUDA graphs, whose block table stays on the device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
-from rollout.cache.batching import flatten
-from rollout.cache.paged import PackedCache
-from rollout.engine.row import Row, Span
+from rollout.cache.batching import concatenate
+from rollout.cache.branch import Branch, Span
+from rollout.cache.paged import PagedCache
 from rollout.kernels import to_device
-from rollout.kernels.cuda import paged_attention as ragged_triton
-from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.shadow import Batch
+from rollout.kernels.cuda import paged_attention as triton_kernel
+from rollout.models.attention import AttentionSpec
+from rollout.models.shadow import ModelInput
 
 
 @dataclass
-class TokenStep:
-    """All that a decode step of ``t`` tokens reads, in fixed buffers. Each token is a block."""
+class ResidentStep:
+    """All that a decode step of ``t`` tokens reads, in fixed buffers."""
 
-    inputs: Tensor  # [5, t]: each token's id, and its block as ``ragged_triton`` takes it
+    inputs: Tensor  # [5, t]: each token's id, and then the four numbers of its one-token tile
     cache: "ResidentCache"
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.inputs[0]
 
     @property
     def positions(self) -> Tensor:
         return self.inputs[4]
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        written = self.cache.table.flatten()[self.inputs[3] + self.positions]
-        return self.cache.attend_blocks(spec, q, k, v, written, self.inputs[1:], 1)
+        table_starts = self.inputs[3]
+        own_slots = self.cache.table.flatten()[table_starts + self.positions]
+        return self.cache.attend_tiles(spec, q, k, v, own_slots, self.inputs[1:], 1)
 
 
-class ResidentCache(PackedCache):
-    """It holds up to ``sequences`` at once, of up to ``longest`` tokens.
+class ResidentCache(PagedCache):
+    """Each branch's slots are one line of ``table``.
 
-    A decode step is filled up to a bucket's size with idle tokens. They have the table's last line,
-    whose slot belongs to no row.
+    A decode step is filled up to a bucket's size with idle tokens. They use the table's last line,
+    whose slot belongs to no branch. Graphs point into the table and the pools, so they are recorded
+    again when either has to grow.
     """
 
-    def __init__(self, capacity: int, device: torch.device, sequences: int, longest: int) -> None:
-        super().__init__(capacity, device, spare_slots=1)
-        self.table = torch.full((sequences + 1, longest), capacity, device=device)
-        self.step: TokenStep | None = None  # the prepared one, unless that has a prompt in it
+    spare_slots = 1
+
+    def __init__(self, max_tokens: int, device: torch.device) -> None:
+        super().__init__(max_tokens, device)
+        self.table = torch.empty(0, 0)
+        self.step: ResidentStep | None = None  # the prepared one, unless that has a prefill in it
         self.graphs: dict[tuple[int, ...], Callable[[], Tensor]] = {}
-        self._free, self._idle = list(range(sequences)), sequences * longest
-        self._lines: dict[Row, int] = {}
-        self._steps: dict[int, TokenStep] = {}
-        self._blocks: dict[int, Tensor] = {}  # of the prepared prompts, by the most tokens in one
+        self._steps: dict[int, ResidentStep] = {}  # by their number of tokens
+        self._lines: dict[Branch, int] = {}
+        self._free_lines: list[int] = []
+        self._prefill_spans: Sequence[Span] = ()
+        self._prefill_tiles: dict[int, Tensor] = {}  # by the most tokens in a tile
 
-    def admit(self, rows: Sequence[Row], leaders: Sequence[Row | None]) -> bool:
-        if not super().admit(rows, leaders):
-            return False
-        for row in rows:
-            slots, self._lines[row] = self.slots(row), self._free.pop()
-            self.table[self._lines[row], : len(slots)].copy_(slots, non_blocking=True)
-        return True
+    def release(self, branch: Branch) -> None:
+        super().release(branch)
+        if branch in self._lines:
+            self._free_lines.append(self._lines.pop(branch))
 
-    def release(self, row: Row) -> None:
-        super().release(row)
-        self._free.append(self._lines.pop(row))
+    def decode_width(self, branches: int) -> int:
+        """The buckets are powers of two, and multiples of 64 beyond that."""
+        return min(next_power_of_2(branches), branches + -branches % 64)
 
-    def width(self, sequences: int) -> int:
-        """Powers of two, and multiples of 64 beyond that."""
-        return min(1 << (sequences - 1).bit_length(), sequences + -sequences % 64)
-
-    def prepare(self, spans: Sequence[Span]) -> Batch:
-        starts = [self._lines[span.row] * self.table.shape[1] for span in spans]
-        if not all(span.is_decoding for span in spans):
-            self.step, self._spans, self._blocks = None, list(zip(spans, starts, strict=True)), {}
-            places = [start + i for span, start in self._spans for i in range(span.start, span.end)]
-            self._written = self.table.flatten()[to_device(places, self.device)]
-            return flatten(spans, self.device)
-        own = [
-            (token, start, position)
-            for span, start in zip(spans, starts, strict=True)
-            for position, token in enumerate(span.tokens, span.start)
-        ]
-        t, kept = self.width(len(own)), len(own)
-        own += [(0, self._idle, 0)] * (t - kept)
-        if t not in self._steps:
-            self._steps[t] = TokenStep(self.table.new_empty(5, t), self)
-        inputs = [(token, i, 1, start, position) for i, (token, start, position) in enumerate(own)]
-        step = self.step = self._steps[t]
-        step.inputs.copy_(torch.tensor(inputs).T.contiguous(), non_blocking=True)
-        return Batch(step.inputs[0], step.positions, torch.arange(kept, device=self.device))
+    def prepare(self, spans: Sequence[Span]) -> ModelInput:
+        self._update_table()
+        if all(span.is_decode for span in spans):
+            return self._prepare_decode(spans)
+        self.step, self._prefill_spans, self._prefill_tiles = None, spans, {}
+        entries: list[int] = []
+        for span in spans:
+            start = self._table_start(span.branch)
+            entries += range(start + span.start, start + span.end)
+        self._prefill_slots = self.table.flatten()[to_device(entries, self.device)]
+        return concatenate(spans, self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Of a step with prompts in it, of any lengths, in one kernel."""
-        if (most := ragged_triton.block_tokens(len(q), len(k))) not in self._blocks:
-            firsts = accumulate((len(span) for span, _ in self._spans), initial=0)
-            blocks = [
-                (first + i, min(most, len(span) - i), start, span.start + i)
-                for (span, start), first in zip(self._spans, firsts, strict=False)
-                for i in range(0, len(span), most)
-            ]
-            self._blocks[most] = to_device(blocks, self.device).T.contiguous()
-        return self.attend_blocks(spec, q, k, v, self._written, self._blocks[most], most)
+        """Attend for a step with prefills in it, of any lengths, in one kernel."""
+        size = triton_kernel.tile_tokens(len(q), len(k))
+        if size not in self._prefill_tiles:
+            self._prefill_tiles[size] = self._cut_into_tiles(self._prefill_spans, size)
+        tiles = self._prefill_tiles[size]
+        return self.attend_tiles(spec, q, k, v, self._prefill_slots, tiles, size)
 
-    def attend_blocks(
+    def attend_tiles(
         self,
         spec: AttentionSpec,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        written: Tensor,
-        blocks: Tensor,
-        tokens: int,
+        own_slots: Tensor,
+        tiles: Tensor,
+        tile_tokens: int,
     ) -> Tensor:
-        keys, values = self.pools(spec, k, v)
-        keys.index_copy_(1, written, k)
-        values.index_copy_(1, written, v)
-        table = self.table.flatten()
-        return ragged_triton.attention(spec, q.transpose(0, 1), keys, values, table, blocks, tokens)
+        keys, values = self._pools(spec, k, v)
+        keys.index_copy_(1, own_slots, k)
+        values.index_copy_(1, own_slots, v)
+        q, slots = q.transpose(0, 1), self.table.flatten()
+        return triton_kernel.attention(spec, q, keys, values, slots, tiles, tile_tokens)
 
-    def close(self) -> None:
-        super().close()
-        self.step = None
-        self.graphs.clear()
-        self._steps.clear()
+    def clear(self) -> None:
+        super().clear()
+        self._replace_table(torch.empty(0, 0))
+
+    def _update_table(self) -> None:
+        """Give each new branch a line, in a larger table if need be."""
+        pools_have_moved = self._grow_pools()
+        new = [branch for branch in self._slots if branch not in self._lines]
+        fits = all(branch.max_cached <= self.table.shape[1] for branch in new)
+        if pools_have_moved or not fits or len(new) > len(self._free_lines):
+            new = list(self._slots)
+            lines = next_power_of_2(len(new))
+            width = next_power_of_2(max(branch.max_cached for branch in new))
+            idle_slot = self.tree.capacity
+            self._replace_table(torch.full((lines + 1, width), idle_slot, device=self.device))
+        for branch in new:
+            line = self._lines[branch] = self._free_lines.pop()
+            self.table[line, : branch.max_cached].copy_(self._slots[branch], non_blocking=True)
+
+    def _replace_table(self, table: Tensor) -> None:
+        self.table, self.step, self._free_lines = table, None, list(range(len(table) - 1))
+        for dependent in (self.graphs, self._steps, self._lines):
+            dependent.clear()
+
+    def _table_start(self, branch: Branch) -> int:
+        """Where the branch's line starts in the flattened table."""
+        return self._lines[branch] * self.table.shape[1]
+
+    def _prepare_decode(self, spans: Sequence[Span]) -> ModelInput:
+        inputs: list[tuple[int, ...]] = []
+        for span in spans:
+            start = self._table_start(span.branch)
+            for position, token in enumerate(span.tokens, span.start):
+                inputs.append((token, len(inputs), 1, start, position))
+        real, t = len(inputs), self.decode_width(len(inputs))
+        idle_start = (len(self.table) - 1) * self.table.shape[1]
+        inputs += [(0, index, 1, idle_start, 0) for index in range(real, t)]
+        if t not in self._steps:
+            self._steps[t] = ResidentStep(self.table.new_empty(5, t), self)
+        step = self.step = self._steps[t]
+        step.inputs.copy_(torch.tensor(inputs).T.contiguous(), non_blocking=True)
+        return ModelInput(step.tokens, step.positions, torch.arange(real, device=self.device))
+
+    def _cut_into_tiles(self, spans: Sequence[Span], size: int) -> Tensor:
+        tiles, first = [], 0
+        for span in spans:
+            start = self._table_start(span.branch)
+            for offset in range(0, len(span), size):
+                count = min(size, len(span) - offset)
+                tiles.append((first + offset, count, start, span.start + offset))
+            first += len(span)
+        return to_device(tiles, self.device).T.contiguous()

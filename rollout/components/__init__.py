@@ -1,34 +1,25 @@
-"""``_component_`` nodes: checked before anything loads, and built with errors that name them."""
+"""Components: the functions and classes that a config names with ``_component_``.
+
+A node is checked before anything loads, and built with errors that name its config key.
+"""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
 
-from rollout.errors import located
+from rollout.errors import BadInput, InputError, UserCodeError, summarise
 
 COMPONENT = "_component_"
-Node = dict[str, Any]
+Node = dict[str, Any]  # a config's section: the component's dotted name, and its arguments
 
-# These take **kwargs, and either drop them or hand them to the function named here.
+# These loggers take **kwargs, and either drop them or hand them to the function named here.
 _KWARGS_GO_TO = {"DiskLogger": None, "TensorBoardLogger": None, "WandBLogger": "wandb.init"}
-
-
-def unknown_key(key: str, known: Sequence[str]) -> ValueError:
-    """The error for a mistyped or misplaced key, with the nearest known one."""
-
-    def likeness(other: str) -> float:
-        pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
-        whole, last = (SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
-        # The right name in the wrong section, or the start or some words of the right one.
-        has_words = set(key.split("_")) < set(other.split("_"))
-        return whole + last * (last > 0.8) + (other.startswith(key) or has_words) / 2
-
-    best = max(known, key=likeness, default=None)
-    hint = f" Did you mean {best}?" if best and likeness(best) > 0.4 else ""
-    return ValueError(f"unknown config key {key}.{hint}")
+# When a component of these packages raises a ValueError or the like, it is refusing the config.
+_LIBRARIES = ("rollout", "torch", "torchao", "torchtune", "transformers")
 
 
 def check(
@@ -36,84 +27,136 @@ def check(
     node: Node,
     *,
     supplied: Sequence[str] = (),
-    also: Sequence[str] = (),
+    recipe_keys: Sequence[str] = (),
     named_only: bool = False,
 ) -> None:
     """Refuse a component that does not exist, and any argument of it that is unknown or missing.
 
-    ``supplied`` are the arguments that the recipe gives where the config does not. ``also`` are
-    keys that the recipe takes from the same node, to suggest.
+    Args:
+        supplied: The arguments that the recipe gives where the config does not.
+        recipe_keys: Keys of the same node that are the recipe's own, to suggest for a typo.
+        named_only: Refuse arguments that the component would take only through ``**kwargs``.
     """
     component = resolve(key, node)
-    parameters = _parameters(component)
-    known = [*parameters, *also]
-    takes_any = inspect.getfullargspec(component).varkw is not None and not named_only
+    parameters = named_parameters(component)
+    known = [*parameters, *recipe_keys]
+    takes_any = takes_kwargs(component) and not named_only
     if (name := getattr(component, "__name__", "")) in _KWARGS_GO_TO:
-        target, takes_any = _KWARGS_GO_TO[name], False
-        known += _parameters(resolve_name(target)) if target else []
-    for argument in node:
-        if argument not in (COMPONENT, *known) and not takes_any:
-            error = unknown_key(f"{key}.{argument}", [f"{key}.{each}" for each in known])
-            raise ValueError(f"{error} {node[COMPONENT]} takes {', '.join(known) or 'nothing'}.")
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in (*node, *supplied):
-            raise ValueError(f"config key {key}.{name} is missing, and {node[COMPONENT]} needs it")
+        takes_any = False
+        if target := _KWARGS_GO_TO[name]:
+            known += named_parameters(resolve_name(target))
+    for argument in arguments(node):
+        if argument not in known and not takes_any:
+            problem = unknown_key(f"{key}.{argument}", [f"{key}.{each}" for each in known])
+            raise InputError(f"{problem} {node[COMPONENT]} takes {', '.join(known) or 'nothing'}.")
+    if missing := missing_arguments(component, given=[*node, *supplied]):
+        raise InputError(
+            f"config key {key}.{missing[0]} is missing, and {node[COMPONENT]} needs it"
+        )
 
 
 def require_numbers(key: str, node: Node) -> None:
     """Refuse text for an argument whose default is a number."""
-    for name, parameter in _parameters(resolve(key, node)).items():
+    for name, parameter in named_parameters(resolve(key, node)).items():
         if type(parameter.default) in (int, float) and isinstance(node.get(name), str):
-            raise ValueError(f"{key}.{name} must be a number, not {node[name]!r}")
+            raise InputError(f"{key}.{name} must be a number, not {node[name]!r}")
 
 
 def build(key: str, node: Node, **supplied: Any) -> Any:
     """Call the component. Of ``supplied``, it gets what it takes and the config does not set."""
     component = resolve(key, node)
-    given = {name: value for name, value in supplied.items() if name in _parameters(component)}
+    taken = {name: value for name, value in supplied.items() if name in named_parameters(component)}
     with blamed(key, node):
-        return component(**given | arguments(node))
+        return component(**taken | arguments(node))
+
+
+@contextmanager
+def blamed(key: str, node: Node) -> Iterator[None]:
+    """Name this component and its config key in any error."""
+    try:
+        yield
+    except Exception as error:  # it is any code at all
+        label = f"{key} ({node[COMPONENT]})"
+        is_library = node[COMPONENT].partition(".")[0] in _LIBRARIES
+        if is_library and isinstance(error, BadInput | ValueError | TypeError | OSError):
+            raise InputError(f"{label}: {error}") from error
+        raise UserCodeError(f"{label}: {summarise(error)}") from error
+
+
+def resolve(key: str, node: Node) -> Callable[..., Any]:
+    """Import what the node names."""
+    if not isinstance(node, dict) or COMPONENT not in node:
+        raise InputError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
+    name = str(node[COMPONENT])
+    try:
+        component = resolve_name(name)
+    except Exception as error:  # importing runs any code at all
+        if _is_wrong_name(error):
+            raise InputError(
+                f"{key}.{COMPONENT}: cannot import {name} ({error}). A component is a full dotted "
+                f"Python name, and its arguments go under it, as in {key}.name=VALUE."
+            ) from error
+        problem = f"importing {name} raised {summarise(error)}"
+        raise UserCodeError(f"{key}.{COMPONENT}: {problem}") from error
+    if not callable(component):
+        raise InputError(f"{key}.{COMPONENT}: {name} is not a function or a class")
+    return component
 
 
 def arguments(node: Node) -> Node:
     return {name: value for name, value in node.items() if name != COMPONENT}
 
 
-def listed(key: str, nodes: Node | list[Node]) -> dict[str, Node]:
-    """One node or a list of them, by the keys that errors give them."""
-    return (
-        {f"{key}.{i}": x for i, x in enumerate(nodes)} if isinstance(nodes, list) else {key: nodes}
-    )
+def by_key(key: str, nodes: Node | list[Node]) -> dict[str, Node]:
+    """One node or a list of them, each under the key that errors give it."""
+    if isinstance(nodes, list):
+        return {f"{key}.{index}": node for index, node in enumerate(nodes)}
+    return {key: nodes}
 
 
-@contextmanager
-def blamed(key: str, node: Node) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # it is any code at all
-        cause = error if isinstance(error, ValueError | TypeError | OSError) else located(error)
-        raise ValueError(f"{key} ({node[COMPONENT]}): {cause}") from error
-
-
-def resolve(key: str, node: Node) -> Callable[..., Any]:
-    if not isinstance(node, dict) or COMPONENT not in node:
-        raise ValueError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
-    try:
-        component = resolve_name(str(node[COMPONENT]))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"{key}.{COMPONENT}: cannot import {node[COMPONENT]} ({error}). A component is a full "
-            f"dotted Python name, and its arguments go under it, as in {key}.name=VALUE."
-        ) from error
-    except Exception as error:  # from the module's own code
-        raise ValueError(
-            f"{key}.{COMPONENT}: importing {node[COMPONENT]} raised {located(error)}"
-        ) from error
-    if not callable(component):
-        raise ValueError(f"{key}.{COMPONENT}: {node[COMPONENT]} is not a function or a class")
-    return component
-
-
-def _parameters(component: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(component).parameters.values()
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Its parameters, without ``*args`` and ``**kwargs``."""
+    parameters = _signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def takes_kwargs(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in _signature(function).parameters.values())
+
+
+def missing_arguments(function: Callable[..., Any], given: Sequence[str]) -> list[str]:
+    parameters = named_parameters(function).values()
+    return [p.name for p in parameters if p.default is p.empty and p.name not in given]
+
+
+def unknown_key(key: str, known: Sequence[str]) -> str:
+    """The message for a mistyped or misplaced key, with the nearest known one."""
+    best = max(known, key=lambda other: _likeness(key, other), default=None)
+    hint = f" Did you mean {best}?" if best and _likeness(key, best) > 0.4 else ""
+    return f"unknown config key {key}.{hint}"
+
+
+def _likeness(key: str, other: str) -> float:
+    score = SequenceMatcher(None, key.lower(), other).ratio()
+    # The right name in the wrong section.
+    names = SequenceMatcher(None, key.rpartition(".")[2].lower(), other.rpartition(".")[2]).ratio()
+    if names > 0.8:
+        score += names
+    # The start of the right name, or some of its words.
+    if other.startswith(key) or set(key.split("_")) < set(other.split("_")):
+        score += 0.5
+    return score
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError as error:  # some built-in functions and classes have none
+        raise InputError(f"{function!r} cannot be a component: {error}") from error
+
+
+def _is_wrong_name(error: Exception) -> bool:
+    """Whether an import failed for the name itself, and not in the code of a module."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ran_a_module = any(frame.name == "<module>" for frame in frames)
+    return isinstance(error, ImportError | AttributeError | ValueError) and not ran_a_module

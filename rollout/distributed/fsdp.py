@@ -1,7 +1,8 @@
-"""Shadows of a model that FSDP2 has sharded. This is the one place that reads FSDP2's state.
+"""Models that FSDP2 has sharded.
 
-To generate, a shadow gathers its own copy of the weights, so the loop makes no collective. To
-train, it runs under FSDP2's hooks, which gather one layer at a time and reduce its gradients.
+To generate, a shadow all-gathers its own copy of the weights, so the decode loop runs no
+collective. To train, it runs under FSDP2's hooks, which gather one layer at a time and reduce its
+gradients. The collectives here run on the device mesh that the weights themselves carry.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -11,126 +12,34 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from rollout.models.copying import copy_tree, is_fsdp, is_fsdp_hook
+from rollout.distributed.groups import Group
+from rollout.internals import torch as torch_internals
+from rollout.internals.torch import fsdp_precision_policy, is_fsdp_hook, is_fsdp_module
 
 T = TypeVar("T")
+
+
+def shard(model: nn.Module, device: torch.device, group: Group) -> nn.Module:
+    """Spread ``model`` over the ranks, a layer at a time. Gradients are summed in fp32."""
+    if group.size == 1:
+        return model
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = DeviceMesh.from_group(group.handle, device.type)
+    layers = next((x for x in model.modules() if isinstance(x, nn.ModuleList)), ())
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
+    return model
 
 
 def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-class Sharding:
-    """The FSDP2 modules of ``model``, which may be none. Making one runs no collective."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._modules: list[Any] = [module for module in model.modules() if is_fsdp(module)]
-        self._outer: list[nn.Module] = []
-        self._reshard()  # a forward leaves the root gathered, and an update would not reach that
-        self._dtypes: dict[Tensor, torch.dtype] = {}  # of each shard, in a forward
-        for module in reversed(self._modules):  # a weight belongs to the innermost
-            for weight in filter(is_shard, module.parameters()):
-                dtype = _policy(module).param_dtype if weight.is_floating_point() else None
-                self._dtypes.setdefault(weight, dtype or weight.dtype)
-
-    def __bool__(self) -> bool:
-        return bool(self._modules)
-
-    def owns(self, weight: Tensor) -> bool:
-        return weight in self._dtypes
-
-    def dtype(self, weight: Tensor) -> torch.dtype:
-        return self._dtypes.get(weight, weight.dtype)
-
-    def device(self, weight: Any) -> torch.device:
-        """Where it computes. An offloaded shard lies elsewhere."""
-        if self.owns(weight) and (kind := weight.device_mesh.device_type) != weight.device.type:
-            return torch.device(kind, torch.accelerator.current_device_index())
-        return weight.device
-
-    def attach(self, twins: Mapping[int, nn.Module], trained: nn.Module | None) -> None:
-        """Give a shadow's modules, by the ids of the model's, what FSDP2 does around a forward.
-
-        All but the ``trained`` layers get its casts alone: see ``around``.
-        """
-        inner = set(trained.modules()) if trained is not None else set()
-        for module in self._model.modules() if self and trained is not None else ():
-            if type(twin := twins.get(id(module))) in type(module).__mro__:  # and is no wrapper
-                twin._parameters = module._parameters  # type: ignore[union-attr]
-        for module in reversed(self._modules):
-            twin, policy = twins[id(module)], _policy(module)
-            if twin in inner:
-                before, after = partial(_before, module), partial(_after, module)
-            else:
-                self._outer.insert(0, module)
-                inputs = policy.param_dtype if policy.cast_forward_inputs else None
-                if not (inputs or policy.output_dtype):
-                    continue
-                before, after = (
-                    partial(_cast_inputs, inputs),
-                    partial(_cast_output, policy.output_dtype),
-                )
-            twin.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
-            twin.register_forward_hook(after)
-
-    def around(self, run: Callable[[], T]) -> T:
-        """``run()``, as the one forward of every FSDP2 module outside the layers.
-
-        The head runs once a chunk of tokens, so its own hooks would make more collectives on a
-        rank with longer rows.
-        """
-        for module in self._outer:
-            _before(module, module, (), {})
-        result = run()
-        for module in reversed(self._outer):
-            _after(module, module, (), result)  # it hooks the result in place, and returns a cast
-        if not torch.is_grad_enabled():
-            self._reshard()
-        return result
-
-    @contextmanager
-    def gathered(self, *shadows: nn.Module) -> Iterator[None]:
-        """``shadows`` hold whole weights, the same for all of them. Every rank must enter."""
-        whole: dict[Tensor, nn.Parameter] = {}
-        places = list(self._places(*shadows))
-        try:
-            for held, name, weight in places:
-                if weight not in whole:
-                    shard = weight.detach().to(self.device(weight), self.dtype(weight))
-                    whole[weight] = nn.Parameter(gather(shard), requires_grad=False)
-                held[name] = whole[weight]
-            yield
-        finally:
-            whole.clear()
-            for held, name, weight in places:
-                held[name] = weight
-
-    def whole_copy(self, *, keep: bool) -> nn.Module | None:
-        """The model with whole weights on the CPU, for the ranks that ``keep`` it."""
-        copy, whole = copy_tree(self._model, checkpointing=False), {}
-        for held, name, weight in self._places(copy):
-            if weight not in whole:
-                tensor = gather(weight.detach())
-                whole[weight] = nn.Parameter(tensor.cpu(), weight.requires_grad) if keep else None
-            held[name] = whole[weight]
-        return copy.cpu() if keep else None
-
-    def _places(self, *roots: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
-        for module in (module for root in roots if self for module in root.modules()):
-            for name, weight in module._parameters.items():
-                if weight is not None and self.owns(weight):
-                    yield module._parameters, name, weight
-
-    def _reshard(self) -> None:
-        for module in self._modules:
-            module.reshard()
-
-
-def gather(tensor: Any) -> Tensor:
-    """All of a tensor that may be a shard. If it is one, every rank must call this."""
+def gather_whole(tensor: Any) -> Tensor:
+    """The whole of a tensor that may be a shard. If it is one, every rank must call this."""
     if not is_shard(tensor):
         return tensor
     whole = tensor.full_tensor()
@@ -138,7 +47,7 @@ def gather(tensor: Any) -> Tensor:
 
 
 def shard_like(weight: Any, whole: Tensor) -> Tensor:
-    """This rank's part of ``whole``, as ``weight`` is sharded. Another shape is replicated."""
+    """This rank's part of ``whole``, sharded as ``weight`` is. Another shape is replicated."""
     if not is_shard(weight):
         return whole
     from torch.distributed.tensor import distribute_tensor
@@ -147,31 +56,163 @@ def shard_like(weight: Any, whole: Tensor) -> Tensor:
     return distribute_tensor(whole, weight.device_mesh, placements, src_data_rank=None)
 
 
-def _policy(module: Any) -> Any:
-    return module._get_fsdp_state()._mp_policy
+class Sharding:
+    """The FSDP2 modules of ``model``, which may have none. Making one runs no collective."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._sharded: list[Any] = [module for module in model.modules() if is_fsdp_module(module)]
+        self._outside_layers: list[nn.Module] = []  # those whose hooks ``run_forward`` calls
+        self._reshard()  # a forward leaves the root gathered, and an update would not reach that
+        self._compute_dtypes: dict[Tensor, torch.dtype] = {}  # by shard
+        for module in reversed(self._sharded):  # a weight belongs to the innermost module
+            param_dtype = fsdp_precision_policy(module).param_dtype
+            for weight in filter(is_shard, module.parameters()):
+                is_cast = param_dtype is not None and weight.is_floating_point()
+                self._compute_dtypes.setdefault(weight, param_dtype if is_cast else weight.dtype)
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._sharded)
+
+    def owns(self, weight: Tensor) -> bool:
+        return weight in self._compute_dtypes
+
+    def compute_dtype(self, weight: Tensor) -> torch.dtype:
+        """The weight's dtype in a forward, under FSDP2's mixed precision."""
+        return self._compute_dtypes.get(weight, weight.dtype)
+
+    def compute_device(self, weight: Any) -> torch.device:
+        """The weight's device in a forward. An offloaded shard lies elsewhere until then."""
+        if self.owns(weight) and (kind := weight.device_mesh.device_type) != weight.device.type:
+            return torch.device(kind, torch.accelerator.current_device_index())
+        return weight.device
+
+    def attach(self, copies: Mapping[int, nn.Module], trained_layers: nn.Module | None) -> None:
+        """Give a shadow's modules what FSDP2 does around a forward.
+
+        Args:
+            copies: The shadow's modules, by the ids of the model's.
+            trained_layers: The shadow's layers, if it will run a backward pass. They get FSDP2's
+                own hooks. Other modules get only its casts, and ``run_forward`` does the rest.
+        """
+        if not self.is_sharded:
+            return
+        trained: set[nn.Module] = set()
+        if trained_layers is not None:
+            trained = set(trained_layers.modules())
+            self._follow_parameters(copies)
+        for module in reversed(self._sharded):
+            copy = copies[id(module)]
+            if copy in trained:
+                hook = partial(_run_pre_hooks, module)
+                copy.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+                copy.register_forward_hook(partial(_run_post_hooks, module))
+            else:
+                self._outside_layers.insert(0, module)
+                _add_casts(copy, fsdp_precision_policy(module))
+
+    def run_forward(self, run: Callable[[], T]) -> T:
+        """Call ``run`` as the one forward of every FSDP2 module outside the layers.
+
+        The head runs once per chunk of tokens. With its own hooks, a rank with longer rows would
+        make more collectives than the others.
+        """
+        for module in self._outside_layers:
+            _run_pre_hooks(module, module, (), {})
+        result = run()
+        for module in reversed(self._outside_layers):
+            # This hooks the result's backward pass in place. What it returns is only a cast.
+            _run_post_hooks(module, module, (), result)
+        if not torch.is_grad_enabled():
+            self._reshard()
+        return result
+
+    @contextmanager
+    def gathered(self, *copies: nn.Module) -> Iterator[None]:
+        """Give these copies of the model one set of whole weights. Every rank must enter."""
+        whole: dict[Tensor, nn.Parameter] = {}
+        places = list(self._shards_in(*copies))
+        try:
+            for table, name, weight in places:
+                if weight not in whole:
+                    device, dtype = self.compute_device(weight), self.compute_dtype(weight)
+                    tensor = gather_whole(weight.detach().to(device, dtype))
+                    whole[weight] = nn.Parameter(tensor, requires_grad=False)
+                table[name] = whole[weight]
+            yield
+        finally:
+            whole.clear()
+            for table, name, weight in places:
+                table[name] = weight
+
+    def gather_to_cpu(self, copy: nn.Module, *, keep: bool) -> nn.Module | None:
+        """Give a copy of the model whole weights on the CPU, on the ranks that ``keep`` it."""
+        whole: dict[Tensor, nn.Parameter | None] = {}
+        for table, name, weight in self._shards_in(copy):
+            if weight not in whole:
+                tensor = gather_whole(weight.detach())
+                whole[weight] = nn.Parameter(tensor.cpu(), weight.requires_grad) if keep else None
+            table[name] = whole[weight]
+        return copy.cpu() if keep else None
+
+    def _follow_parameters(self, copies: Mapping[int, nn.Module]) -> None:
+        """FSDP2 swaps the model's shards for whole weights, and the copies must see each swap."""
+        for module in self._model.modules():
+            copy = copies.get(id(module))
+            # The entry of a wrapper is the copy of what it wraps, which has other parameters.
+            if copy is not None and isinstance(module, type(copy)):
+                torch_internals.share_parameter_table(copy, module)
+
+    def _shards_in(self, *roots: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+        """Each shard, with the table and the name under which a module holds it."""
+        if not self.is_sharded:
+            return
+        for root in roots:
+            for module in root.modules():
+                table = torch_internals.parameter_table(module)
+                for name, weight in table.items():
+                    if weight is not None and self.owns(weight):
+                        yield table, name, weight
+
+    def _reshard(self) -> None:
+        for module in self._sharded:
+            module.reshard()
 
 
-def _before(module: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> Any:
-    for hook in filter(is_fsdp_hook, module._forward_pre_hooks.values()):
+def _run_pre_hooks(module: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    hooks = torch_internals.forward_hooks(module)[0]
+    for hook in filter(is_fsdp_hook, hooks.values()):
         args, kwargs = hook(module, args, kwargs)
     return args, kwargs
 
 
-def _after(module: nn.Module, _: nn.Module, args: Any, output: Any) -> Any:
-    for hook in filter(is_fsdp_hook, module._forward_hooks.values()):
-        output = result if (result := hook(module, args, output)) is not None else output
+def _run_post_hooks(module: nn.Module, _: nn.Module, args: Any, output: Any) -> Any:
+    hooks = torch_internals.forward_hooks(module)[1]
+    for hook in filter(is_fsdp_hook, hooks.values()):
+        if (result := hook(module, args, output)) is not None:
+            output = result
     return output
 
 
-def _cast_inputs(dtype: torch.dtype | None, _: nn.Module, args: Any, kwargs: Any) -> Any:
+def _add_casts(module: nn.Module, policy: Any) -> None:
+    """Cast the module's inputs and its output as FSDP2's mixed precision ``policy`` does."""
+    input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+    if input_dtype is not None:
+        module.register_forward_pre_hook(
+            partial(_cast_inputs, input_dtype), with_kwargs=True, prepend=True
+        )
+    if policy.output_dtype is not None:
+        module.register_forward_hook(partial(_cast_output, policy.output_dtype))
+
+
+def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
     return _cast(dtype, (args, kwargs))
 
 
-def _cast_output(dtype: torch.dtype | None, _: nn.Module, args: Any, output: Any) -> Any:
+def _cast_output(dtype: torch.dtype, _: nn.Module, args: Any, output: Any) -> Any:
     return _cast(dtype, output)
 
 
-def _cast(dtype: torch.dtype | None, tree: Any) -> Any:
-    if dtype is None:
-        return tree
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+def _cast(dtype: torch.dtype, tree: Any) -> Any:
+    return torch_internals.map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, tree)

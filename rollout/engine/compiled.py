@@ -1,69 +1,58 @@
-"""``compile=True``: the decode step as one graph, which a GPU replays.
-
-This is the one place that uses the private names of torch's compiler.
-"""
+"""``compile=True``: the decode step as one graph, which a GPU replays."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rollout.cache.padded import LaneStep, PaddedCache
+from rollout.cache.padded import PaddedStep
+from rollout.errors import InputError, OptionName
+from rollout.internals import torch as torch_internals
 from rollout.kernels.cuda.graphs import Graph
-from rollout.models.shadow import Adapter, Batch
-
-if TYPE_CHECKING:  # it imports Triton
-    from rollout.cache.resident import ResidentCache
-
-StaticCache: TypeAlias = "PaddedCache | ResidentCache"
-
-_SETTINGS = {
-    # All models in a process share one function's entries, and torch allows 8 by default.
-    "recompile_limit": 256,
-    "accumulated_recompile_limit": 256,
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
-}
+from rollout.models.shadow import ModelInput, Shadow
 
 
 class CompiledDecode:
-    """``model`` is a shadow of its own, with no tuned layer: the compiler cannot trace those."""
+    """Runs decode steps on a shadow of its own, which is not tuned so that it can be traced."""
 
-    def __init__(self, model: Adapter) -> None:
-        model.prepare_to_compile()
-        self.model = model
+    def __init__(self, shadow: Shadow) -> None:
+        shadow.prepare_to_compile()
+        self.shadow = shadow
 
-    def logits(self, batch: Batch, cache: StaticCache) -> Tensor:
-        """Of the tokens that ``batch`` keeps. The cache has prepared it as a decode step."""
+    def logits(self, inputs: ModelInput, cache: Any) -> Tensor:
+        """``[k, v]``, for the decode step that a padded or a resident cache has prepared."""
         step = cache.step
-        assert step is not None
-        if (shape := tuple(step.inputs.shape)) not in cache.graphs:
-            if isinstance(step, LaneStep):
+        shape = tuple(step.inputs.shape)
+        if shape not in cache.graphs:
+            if isinstance(step, PaddedStep):
                 _mark_dynamic(step)
-                run = partial(self._run, step, _cur_sdpa_kernel_backends(with_priority=True))
-            else:  # the packed layout's is recorded as it is, around its own kernel
-                run = partial(self.model.all_logits, step.inputs[0], step.positions, step.attend)
-            cache.graphs[shape] = _record(run, self.model.device, list(cache.graphs.values()))
-        return cache.graphs[shape]()[batch.keep]  # a copy, so the next replay cannot change it
+                run = partial(self._run, step, torch_internals.allowed_attention_backends())
+            else:  # the packed layout's step is recorded as it is, around its own kernel
+                run = partial(self.shadow.all_logits, step.tokens, step.positions, step.attend)
+            cache.graphs[shape] = _record(run, self.shadow.device, list(cache.graphs.values()))
+        # Indexing copies, so the next replay cannot change the result.
+        return cache.graphs[shape]()[inputs.logit_indices]
 
-    def _run(self, step: LaneStep, backends: list[SDPBackend]) -> Tensor:
+    def _run(self, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:
         try:
-            with torch._dynamo.config.patch(_SETTINGS):
-                return _compiled()(self.model, step, backends)
-        except torch._dynamo.exc.TorchDynamoException as error:
+            with torch_internals.compiler_settings():
+                return _compiled()(self.shadow, step, backends)
+        except torch_internals.compile_error_type() as error:
             cause = str(error).strip().partition("\n\n")[0]
-            raise ValueError(
-                f"compile=True: the decode step of this {self.model.name} does not compile as one "
-                f"graph: {cause}"
+            raise InputError(
+                OptionName("compile"),
+                f"=True: the decode step of this {self.shadow.name} does not compile as one graph: "
+                f"{cause}",
             ) from error
 
 
-def decode(model: Adapter, step: LaneStep, backends: list[SDPBackend]) -> Tensor:
-    """``[b * c, v]``. As an argument, the caller's choice of kernels is compiled in."""
+def decode(shadow: Shadow, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:
+    """``[b * c, v]``. ``backends`` is an argument so that another choice compiles another graph."""
     with sdpa_kernel(backends, set_priority=True):
-        return model.all_logits(step.inputs[0].flatten(), step.inputs[1].flatten(), step.attend)
+        return shadow.all_logits(step.inputs[0].flatten(), step.inputs[1].flatten(), step.attend)
 
 
 @cache
@@ -71,20 +60,19 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(decode, fullgraph=True, dynamic=False)
 
 
-def _mark_dynamic(step: LaneStep) -> None:
-    """One graph serves every number of lanes and columns, and a second every length of draft."""
-    mark = torch._dynamo.maybe_mark_dynamic
-    mark(step.inputs, [1, 2])
-    mark(step.mask, [0, 1])
+def _mark_dynamic(step: PaddedStep) -> None:
+    """Let one graph serve every size of batch, and a second one every length of draft."""
+    torch_internals.mark_dynamic(step.inputs, [1, 2])
+    torch_internals.mark_dynamic(step.mask, [0, 1])
     for pair in step.layers.values():
         for stored in pair:
-            mark(stored, [0, 2])
+            torch_internals.mark_dynamic(stored, [0, 2])
 
 
 def _record(
     run: Callable[[], Tensor], device: torch.device, others: Sequence[Callable[[], Tensor]]
 ) -> Callable[[], Tensor]:
-    """The warm-up only writes this step's own keys again, and sampling is no part of the step."""
+    """Record a CUDA graph. Its warm-up is harmless, as it only writes this step's keys again."""
     if device.type != "cuda":
         return run
-    return Graph(run, device, next((x for x in others if isinstance(x, Graph)), None))
+    return Graph(run, device, share_with=next((x for x in others if isinstance(x, Graph)), None))

@@ -1,19 +1,15 @@
-"""The loop's steps as one event a token."""
+"""The rows that a step has changed, as one event per sampled token."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from rollout.engine.loop import Call
+from rollout.engine.detokenizer import Detokenizer
 from rollout.engine.row import Row
-from rollout.engine.stopping import GrowingText
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    index: int  # the row
+    index: int  # the row's id
     token: int
     logprob: float
     text: str | None  # the new piece, given a tokenizer
@@ -21,62 +17,64 @@ class Event:
 
 
 @dataclass
-class _Told:
-    growing: GrowingText | None
+class _Reported:
+    """How much of one row the events so far have covered."""
+
+    detokenizer: Detokenizer | None
     tokens: int = 0
     characters: int = 0
 
 
-class Narrator:
-    """Turns the rows of each step into events for the tokens that are new in them."""
-
-    def __init__(self, call: Call) -> None:
-        self._tokenizer, self._stops = call.tokenizer, call.stopper.strings
-        self._told: dict[Row, _Told] = {}
+class EventMaker:
+    def __init__(self) -> None:
+        self._reported: dict[Row, _Reported] = {}
 
     def events(self, rows: Iterable[Row]) -> Iterator[Event]:
+        """An event for each sampled token of these rows that has had none yet."""
         for row in rows:
-            if row not in self._told:
-                self._told[row] = _Told(GrowingText(self._tokenizer) if self._tokenizer else None)
-            told = self._told.pop(row) if row.finish_reason else self._told[row]
-            # A turn's last token waits for the environment, and then brings the reply's text.
-            next_turns = {reply.start: reply.stop for reply in row.replies}
-            while (at := told.tokens) < len(row.completion) - row.is_waiting:
-                told.tokens = next_turns.get(at + 1, at + 1)
-                reason = row.finish_reason if told.tokens == len(row.completion) else None
-                stops = () if at + 1 in next_turns else self._stops
-                piece = _piece(row, told, stops, is_last=reason is not None)
-                yield Event(row.index, row.completion[at], row.logprobs[at], piece, reason)
+            if row not in self._reported:
+                tokenizer = row.settings.tokenizer
+                self._reported[row] = _Reported(Detokenizer(tokenizer) if tokenizer else None)
+            reported = self._reported.pop(row) if row.finish_reason else self._reported[row]
+            yield from _new_events(row, reported)
+
+    def forget(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self._reported.pop(row, None)
 
 
-def _piece(row: Row, told: _Told, stops: Sequence[str], *, is_last: bool) -> str | None:
-    if told.growing is None:
+def _new_events(row: Row, reported: _Reported) -> Iterator[Event]:
+    # A turn's last token is held back until the environment answers, and brings the reply's text.
+    end = len(row.completion) - 1 if row.is_waiting else len(row.completion)
+    reply_ends = {reply.start: reply.stop for reply in row.replies}
+    while reported.tokens < end:
+        index = reported.tokens
+        ends_turn = index + 1 in reply_ends
+        reported.tokens = reply_ends[index + 1] if ends_turn else index + 1
+        reason = row.finish_reason if reported.tokens == len(row.completion) else None
+        stop_strings = () if ends_turn else row.settings.options.stop_strings or ()
+        text = _new_text(row, reported, stop_strings, is_last=reason is not None)
+        yield Event(row.id, row.completion[index], row.logprobs[index], text, reason)
+
+
+def _new_text(
+    row: Row, reported: _Reported, stop_strings: Sequence[str], *, is_last: bool
+) -> str | None:
+    if reported.detokenizer is None:
         return None
     if is_last:
-        return (row.text or "")[told.characters :]
-    told.growing.update(row.completion, told.tokens)
-    piece = told.growing.text[told.characters :]
-    piece = piece[: _before_possible_stop(piece, stops)]
-    told.characters += len(piece)
-    return piece
+        return (row.text or "")[reported.characters :]
+    reported.detokenizer.update(row.completion, reported.tokens)
+    text = reported.detokenizer.text[reported.characters :]
+    text = text[: _start_of_possible_stop(text, stop_strings)]
+    reported.characters += len(text)
+    return text
 
 
-def events(call: Call, *, progress: bool) -> Generator[Event, None, None]:
-    """Every step runs in the modes of the first, because the cache was made in those."""
-    narrator, kind = Narrator(call), call.model.device.type
-    inference = torch.is_inference_mode_enabled()
-    autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    with closing(call.watched(call.steps(), progress=progress)) as steps:
-        while True:
-            with torch.inference_mode(inference), torch.autocast(*autocast):
-                rows = next(steps, None)
-            if rows is None:
-                return
-            yield from narrator.events(rows)
-
-
-def _before_possible_stop(text: str, stops: Sequence[str]) -> int:
+def _start_of_possible_stop(text: str, stop_strings: Sequence[str]) -> int:
     """Where the longest end of ``text`` starts that may yet grow into a stop string."""
-    first = max(0, len(text) - max(map(len, stops), default=0))
-    starts = range(first, len(text))
-    return next((i for i in starts if any(x.startswith(text[i:]) for x in stops)), len(text))
+    longest = max(map(len, stop_strings), default=0)
+    for start in range(max(len(text) - longest, 0), len(text)):
+        if any(stop.startswith(text[start:]) for stop in stop_strings):
+            return start
+    return len(text)

@@ -1,154 +1,106 @@
 """The decode loop: schedule, forward, sample, record."""
 
 import time
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-import torch
-from torch import Tensor, nn
-from tqdm import tqdm
+from torch import Tensor
 
-from rollout.engine.budget import Budget, plan_budget
-from rollout.engine.memory import Memory
-from rollout.engine.options import EngineOptions, Options
-from rollout.engine.prompts import Encoder, PromptError, Prompts
+from rollout.engine.budget import Budget
+from rollout.engine.live_model import LiveModel
 from rollout.engine.request import Request
-from rollout.engine.row import Row
-from rollout.engine.runner import Modes
-from rollout.engine.sampling import Sample, Sampler
-from rollout.engine.scheduler import Pick, Scheduler
+from rollout.engine.row import NextToken, Row
+from rollout.engine.runner import ModelRunner
+from rollout.engine.sampling import SampledToken, Sampler
+from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Turns
-from rollout.kernels import to_device
-from rollout.models import adapt
-from rollout.models.tokenizers import Tokenizer
-from rollout.result import Rollouts, Stats, collect
-
-Steps = Generator[list[Row], None, None]
+from rollout.errors import PromptError
+from rollout.result import Stats
 
 
-class Call:
-    """All the state of one call. Making it checks the input; ``steps`` does the work."""
+class DecodeLoop:
+    """Runs the rows that it is given, a step at a time, and counts its work in ``stats``."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        tokenizer: Tokenizer | None,
-        engine: EngineOptions,
-        prompts: Prompts,
-        attention_mask: Tensor | None,
-        options: Options,
-    ) -> None:
-        self._started = time.perf_counter()
-        if tokenizer is not None and options.environment is not None:
-            tokenizer = tokenizer.private()
-        self.tokenizer, self.options, self.stats = tokenizer, options, Stats()
-        self.model = adapt(model)
-        self.modes = Modes(model, self.model, engine)
-        vocab_size, device = self.model.vocab_size, self.model.device
-        self.budget = self._agree(plan_budget(self.model, engine, 1 + options.is_guided))
-        self.stopper = Stopper(options, tokenizer, vocab_size)
-        self.turns = Turns(options, tokenizer, vocab_size)
-        banned = sorted(set(range(vocab_size)) - tokenizer.ids()) if tokenizer else []
-        self.sampler = Sampler(options, self.stopper.tokens, banned, device)
-        default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
-        self.pad_id = default_pad_id if options.pad_id is None else options.pad_id
-        encoder = Encoder(tokenizer, vocab_size, self.model.context, options.pad_id)
-        ids = encoder.prompts(prompts, attention_mask)
-        negatives = encoder.negatives(options.negative_prompts)
-        self.request = Request(ids, negatives, options, self.model.context, self.budget)
-        can_stop = bool(self.stopper.tokens or self.stopper.strings)
-        self.memory = Memory(self.model, self.request, options.min_new_tokens, can_stop=can_stop)
-        self.memory.require_step(self.budget, self.modes.layout)
+    def __init__(self, model: LiveModel, budget: Budget, sampler: Sampler, stats: Stats) -> None:
+        self.unfinished = 0
+        self._runner = ModelRunner(model, budget, sampler)
+        self._scheduler = Scheduler(self._runner.cache, self._runner.drafter, budget, stats)
+        self._sampler, self._stats = sampler, stats
+        self._stopper, self._turns = Stopper(), Turns(model.policy.vocab_size)
+        self._policy_version = 0
 
-    def steps(self, prompts: Sequence[int] | None = None) -> Steps:
-        """Run the loop on these prompts, or all. Each step yields the rows that it changed."""
-        with ExitStack() as stack:  # a traceback keeps this frame, and must not keep its memory
-            stack.callback(self.turns.close)
-            self.modes.ready_weights(self.request, self.budget, stack)
-            everything = range(len(self.request.prompts))
-            yield from self._run(everything if prompts is None else prompts, self.budget)
+    def add(self, request: Request, rows: Iterable[Row]) -> None:
+        """Queue all the rows of ``request``. An iterator is read only as they are admitted."""
+        self._runner.expect(request)
+        self._scheduler.add(rows)
+        self.unfinished += len(request)
 
-    def _run(self, prompts: Sequence[int], budget: Budget) -> Steps:
-        with ExitStack() as stack:
-            cache, forward, drafter = self.modes.start(self.request, budget, self.sampler, stack)
-            scheduler = Scheduler(self.request.rows(prompts), cache, drafter, budget, self.stats)
-            while (step := scheduler.schedule()).spans or self.turns:
-                if step.spans:
-                    with torch.no_grad():
-                        self._advance(step.picks, forward(cache.prepare(step.spans)))
-                answered = self.turns.answered(wait=not step.spans)
-                scheduler.resume(answered)
-                self.stats.seconds = time.perf_counter() - self._started
-                yield list(dict.fromkeys([*(pick.row for pick in step.picks), *answered]))
+    def step(self) -> list[Row]:
+        """Run one forward, and return the rows that gained a token or a reply, or that finished."""
+        with timed(self._stats), self._runner.ready():
+            rows = self._decode()
+        self.unfinished -= sum(row.finish_reason is not None for row in rows)
+        return rows
 
-    def _advance(self, picks: list[Pick], logits: Tensor) -> None:
-        while picks:  # one round, and another for the rows whose draft was right
-            picks = self._record(picks, self._sample(picks, logits))
+    def _decode(self) -> list[Row]:
+        batch = self._scheduler.schedule()
+        if batch.spans:
+            logits = self._runner.forward(batch.spans)
+            wanted = batch.next_tokens
+            while wanted:  # one round, and another for the rows whose draft was right
+                sampled = self._sampler.sample(wanted, logits)
+                wanted = self._record(wanted, sampled, logits)
+        answered = self._turns.collect_replies(wait=not batch.spans)
+        self._scheduler.resume(answered)
+        changed = [each.row for each in batch.next_tokens] + answered
+        return list(dict.fromkeys(changed))
 
-    def watched(self, steps: Steps, *, progress: bool, done: int = 0) -> Steps:
-        """``steps``, perhaps under a progress bar that starts with so many rows ``done``."""
-        bar = tqdm(
-            total=len(self.request),
-            initial=done,
-            unit="row",
-            miniters=0,  # so that the token count moves while no row ends
-            disable=not progress,
-        )
-        with bar, closing(steps):
-            for rows in steps:
-                rate = self.stats.generated / self.stats.seconds
-                bar.set_postfix_str(f"{self.stats.generated} tokens, {rate:.0f}/s", refresh=False)
-                bar.update(sum(row.finish_reason is not None for row in rows))
-                yield rows
+    def _record(
+        self, wanted: Sequence[NextToken], sampled: Sequence[SampledToken], logits: Tensor | None
+    ) -> list[NextToken]:
+        """Add each token to its row. Returns the further tokens that these logits can give."""
+        following = []
+        for next_token, result in zip(wanted, sampled, strict=True):
+            row = next_token.row
+            if result.problem:
+                where = f" (row {row.id}, token {len(row.completion)})"
+                raise PromptError(row.prompt_id, result.problem, where)
+            if logits is not None and row.settings.logits_limit is not None:
+                row.settings.logits_limit.count_token(len(row.completion) + 1)
+                row.logits.append(logits[next_token.logit_indices[0]].clone())
+            row.append_token(*result, self._policy_version)
+            self._stats.generated += 1
+            self._stopper.check(row)
+            self._turns.ask_if_stopped(row)
+            if next_token.draft and next_token.draft[0] == result.token:
+                self._stats.accepted += 1
+                if not (row.finish_reason or row.is_waiting):
+                    following.append(next_token.following())
+        return following
 
-    def collect(self, rows: list[Row]) -> Rollouts:
-        """The finished rows as one result."""
-        with torch.inference_mode(False):  # the trainer's backward must accept these tensors
-            result = collect(
-                sorted(rows, key=lambda row: row.index),
-                pad_id=self.pad_id,
-                temperature=self.sampler.temperature,
-                stats=self.stats,
-                has_texts=self.tokenizer is not None,
-                logits_width=self.model.vocab_size if self.options.return_logits else None,
-                device=self.model.device,
-            )
-        self.stats.seconds = time.perf_counter() - self._started
-        return result
+    def abort(self, rows: Sequence[Row]) -> None:
+        """End these unfinished rows, and free their cache."""
+        for row in rows:
+            self._turns.cancel(row)
+            self._stopper.finish(row, "abort")
+        self._scheduler.release_finished()
+        self.unfinished -= len(rows)
 
-    def _agree(self, budget: Budget) -> Budget:
-        """The budget, as all the processes that run this call can hold it."""
-        return budget
+    def pause(self) -> None:
+        """Free all that depends on the weights. The next step computes the running rows again."""
+        self._scheduler.preempt_all()
+        self._runner.release()
+        self._policy_version += 1
 
-    def _sample(self, picks: list[Pick], logits: Tensor) -> list[Sample]:
-        rows, halves = [pick.row for pick in picks], _gather(logits, picks)
-        if self.options.return_logits:
-            self.memory.require_logits(max(len(x.completion) for x in rows), self.stats.generated)
-            for row, own in zip(rows, halves[0], strict=True):
-                row.logits.append(own)
-        return self.sampler(rows, *halves)
-
-    def _record(self, picks: list[Pick], samples: list[Sample]) -> list[Pick]:
-        """Returns the picks that follow from these."""
-        for (row, *_), sample in zip(picks, samples, strict=True):
-            if sample.problem:
-                where = f"(row {row.index}, token {len(row.completion)})"
-                raise PromptError(row.prompt_index, f"{sample.problem} {where}")
-            row.completion.append(sample.token)
-            row.logprobs.append(sample.logprob)
-            row.sampling_logprobs.append(sample.sampling_logprob)
-            row.entropy.append(sample.entropy)
-            self.stopper.check(row)
-            self.turns.ask(row)
-        accepted = [pick for pick in picks if pick.is_accepted()]
-        self.stats.generated += len(picks)
-        self.stats.accepted += len(accepted)
-        return [x.next() for x in accepted if not (x.row.finish_reason or x.row.is_waiting)]
+    def close(self) -> None:
+        """Free all memory now, even if a traceback still holds the loop."""
+        self._turns.close()
+        self._runner.release()
 
 
-def _gather(logits: Tensor, picks: Sequence[Pick]) -> list[Tensor]:
-    """``[b, v]`` for each half. In plain decoding that is ``logits`` itself."""
-    halves = map(list, zip(*(pick.sources for pick in picks), strict=True))
-    whole = list(range(len(logits)))
-    return [logits if x == whole else logits[to_device(x, logits.device)] for x in halves]
+@contextmanager
+def timed(stats: Stats) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    stats.seconds += time.perf_counter() - start

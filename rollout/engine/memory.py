@@ -1,59 +1,70 @@
-"""Refuses a request that cannot fit in the device's memory, before any of it runs."""
+"""Refuses work that cannot fit in the device's memory."""
 
 import math
+from collections.abc import Sequence
 
-from rollout.engine.budget import Budget, spare_memory, token_bytes
-from rollout.engine.request import Request
-from rollout.models.shadow import Adapter
+from rollout.engine.budget import bytes_per_cached_token, spare_memory
+from rollout.errors import InputError, OptionName
+from rollout.models.shadow import Shadow
 
-# A limit on new tokens may be far above any row's length, if rows can stop. Those count as so many.
+# If rows can stop, their limit may be far above any real length. They count as this long.
 LIKELY_LENGTH = 256
-# What a row holds until the result is built, and then the result: ids, masks, positions and floats.
-_ROW_BYTES, _PROMPT_TOKEN_BYTES, _NEW_TOKEN_BYTES = 700, 25, 60
+# What a row holds until the result is built, and then in the result.
+_BYTES_PER_ROW, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_NEW_TOKEN = 700, 25, 60
 
 
-class Memory:
-    def __init__(self, model: Adapter, request: Request, min_new: int, *, can_stop: bool) -> None:
-        self._model, self._request, self._can_stop = model, request, can_stop
-        most = max(LIKELY_LENGTH, min_new) if can_stop else model.context
-        self._longest = min(most, max(request.max_new_tokens, default=0))
-        self._spare = spare_memory(model) or math.inf  # weights that fill it must be paged
+class MemoryLimit:
+    """The memory that a model's weights leave on its device."""
 
-    def require_step(self, budget: Budget, layout: str) -> None:
-        """The default budget always passes. Packed prompts may be shared, and count as nothing."""
-        request, model = self._request, self._model
-        if layout == "packed":
-            new = (min(each, self._longest) for each in request.max_new_tokens)
-            tokens = request.largest_sum(new, budget.rows)
-        else:
-            tokens = request.most_cached(budget.rows)
-        rows, tokens = min(budget.rows, len(request)), min(tokens, budget.cache_tokens)
+    def __init__(self, model: Shadow) -> None:
+        self._device, self._vocab_size = model.device, model.vocab_size
+        self._token_bytes = bytes_per_cached_token(model)
+        # If the weights alone fill the memory, the system must be swapping, and we cannot judge.
+        self._spare = spare_memory(model) or math.inf
+
+    def require_step(self, rows: int, cached_tokens: int) -> None:
+        logits_bytes = min(rows, cached_tokens) * 4 * self._vocab_size
         self._require(
-            tokens * token_bytes(model) + min(rows, tokens) * 4 * model.vocab_size,
-            f"running {rows:,} rows at once, with {tokens:,} cached tokens,",
-            "Lower max_batch_size or max_cache_tokens.",
+            cached_tokens * self._token_bytes + logits_bytes,
+            f"running {rows:,} rows at once, with {cached_tokens:,} cached tokens,",
+            ("Lower ", OptionName("max_batch_size"), " or ", OptionName("max_cache_tokens"), "."),
         )
 
-    def require_result(self, rows: int, advice: str) -> None:
-        p, r = max(map(len, self._request.prompts), default=0), self._longest
+    def require_result(self, rows: int, p: int, r: int, advice: Sequence[str]) -> None:
         self._require(
-            rows * (_ROW_BYTES + p * _PROMPT_TOKEN_BYTES + r * _NEW_TOKEN_BYTES),
+            rows * (_BYTES_PER_ROW + p * _BYTES_PER_PROMPT_TOKEN + r * _BYTES_PER_NEW_TOKEN),
             f"a result of {rows:,} rows, with {p:,} prompt tokens and {r:,} new ones,",
             advice,
         )
 
-    def require_logits(self, length: int = 0, generated: int = 0) -> None:
-        """At the start, and again as rows grow. The padded logits are a copy of the rows' own."""
-        b, r, v = len(self._request), max(length, self._longest), self._model.vocab_size
+    def require_logits(self, rows: int, r: int, kept_tokens: int) -> None:
+        """The padded logits of the result are a copy of the ``kept_tokens`` that rows hold."""
+        v = self._vocab_size
         self._require(
-            (b * r + (generated if self._can_stop else b * r)) * v * 4,
-            f"return_logits for {b:,} rows of {r:,} tokens and a vocabulary of {v:,}",
-            "Ask for fewer prompts or tokens (n, max_new_tokens), or leave return_logits out.",
+            (rows * r + kept_tokens) * v * 4,
+            f"return_logits for {rows:,} rows of {r:,} tokens and a vocabulary of {v:,}",
+            ["Ask for fewer prompts or tokens (n, max_new_tokens), or leave return_logits out."],
         )
 
-    def _require(self, needed: int, what: str, advice: str) -> None:
+    def _require(self, needed: int, what: str, advice: Sequence[str]) -> None:
         if needed > self._spare:
-            raise ValueError(
-                f"{what} needs {needed / 1e9:,.1f} GB, and the {self._model.device} has "
-                f"{self._spare / 1e9:,.1f} GB beside the weights. {advice}"
+            raise InputError(
+                f"{what} needs {needed / 1e9:,.1f} GB, and the {self._device} has "
+                f"{self._spare / 1e9:,.1f} GB beside the weights. ",
+                *advice,
             )
+
+
+class LogitsLimit:
+    """Judges the logits that one request keeps: when it is made, and again as its rows grow."""
+
+    def __init__(self, memory: MemoryLimit, rows: int, length: int, *, can_stop: bool) -> None:
+        self._memory, self._rows, self._length = memory, rows, length
+        self._can_stop, self._kept = can_stop, 0
+        memory.require_logits(rows, length, 0 if can_stop else rows * length)
+
+    def count_token(self, length: int) -> None:
+        """Count one more kept token, with which its row has ``length`` tokens."""
+        if self._can_stop:  # otherwise the first judgement was exact
+            self._kept += 1
+            self._memory.require_logits(self._rows, max(length, self._length), self._kept)

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollout.distributed import groups as ranks
+from rollout.distributed.groups import global_rank
 
-# SplitMix64's constants, as the signed numbers that wrap to them.
+# The constants of SplitMix64, as signed 64-bit numbers.
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 def prompt_seeds(seed: int | Sequence[int] | None, count: int) -> Sequence[int]:
-    """One seed a prompt."""
+    """One seed for each of ``count`` prompts."""
     if seed is None:
         # Ranks often share the global seed, and must not share samples.
-        seed = draw_seed() * 2**32 + ranks.rank()
+        seed = draw_seed() * 2**32 + global_rank()
     return range(seed * 2**32, seed * 2**32 + count) if isinstance(seed, int) else seed
 
 

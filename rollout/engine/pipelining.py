@@ -1,96 +1,125 @@
 """The decode loop across pipeline stages.
 
-The prompts are dealt to micro-batches, each with its own run of the loop and its own cache. Every
-stage runs all of them, in turns. A scheduler depends only on the prompts and the sampled tokens,
-so the stages agree on each step, and on each message's size, without telling each other::
+The prompts are dealt to micro-batches, each with its own loop and cache. Every stage runs all of
+them, one after another. A scheduler depends only on the prompts and the sampled tokens, so the
+stages agree on each step, and on each message's size, without telling each other::
 
     stage 0   A1  B1  A2  B2  A3        hidden states go to the next stage
-    stage 1       A1  B1  A2  B2        and the last one's samples go to all
+    stage 1       A1  B1  A2  B2        and the last stage's tokens go to all
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from rollout.distributed import groups as ranks
+from rollout.distributed.groups import Group, all_gather
+from rollout.distributed.pipeline import StageLink
 from rollout.engine.budget import Budget
-from rollout.engine.loop import Call, Steps
-from rollout.engine.sampling import Sample
-from rollout.engine.scheduler import Pick
-from rollout.models.stages import Stage
+from rollout.engine.live_model import LiveModel
+from rollout.engine.loop import DecodeLoop
+from rollout.engine.request import Request
+from rollout.engine.row import NextToken, Row
+from rollout.engine.sampling import SampledToken, Sampler
+from rollout.result import Stats
 
 
-def stage_of_rank(stages: int) -> Stage:
-    """Neighbouring ranks form a pipeline, so one fits a machine where it can."""
-    return Stage(ranks.rank() % stages, stages)
+def common_budget(budget: Budget, group: Group) -> Budget:
+    """The largest budget that every rank can hold. Stages must schedule alike."""
+    budgets = all_gather(budget, group)
+    return replace(
+        budget,
+        rows=min(each.rows for each in budgets),
+        branches=min(each.branches for each in budgets),
+        cache_tokens=min(each.cache_tokens for each in budgets),
+    )
 
 
-class StageCall(Call):
-    """A call on one ``stage`` of a model. Every stage of the pipeline gets every row."""
+class Pipeline:
+    """Runs one request on this rank's stage of a model. Every stage gets every row's tokens."""
 
-    def __init__(self, stage: Stage, *arguments: Any) -> None:
-        self._stage, self._rank = stage, ranks.rank()
-        super().__init__(*arguments)
-        self.model.receive = self._receive_hidden
-        self._lane = 0  # the micro-batch whose turn it is
-        self._unsampled: dict[int, list[Pick]] = {}  # by micro-batch
-        self._sending: dict[int, list[Any]] = defaultdict(list)
+    def __init__(
+        self,
+        link: StageLink,
+        model: LiveModel,
+        request: Request,
+        budget: Budget,
+        sampler: Sampler,
+        stats: Stats,
+    ) -> None:
+        self._link = link
+        model.policy.receive_hidden = link.receive_from_previous
+        rows = budget.rows_with(request.branches_per_row)
+        count = min(link.stages, rows, budget.cache_tokens // max(request.largest_row(), 1))
+        part = replace(budget, rows=rows // count, cache_tokens=budget.cache_tokens // count)
+        loop_class = _LastStageLoop if link.is_last else _EarlierStageLoop
+        self._loops: list[DecodeLoop] = []
+        for micro_batch, share in enumerate(request.split(count)):
+            loop = loop_class(link, micro_batch, model, part, sampler, stats)
+            loop.add(share, share.rows())
+            self._loops.append(loop)
+        self._due = deque(index for index, loop in enumerate(self._loops) if loop.unfinished)
 
-    def _agree(self, budget: Budget) -> Budget:
-        limits = zip(*ranks.everyones((budget.rows, budget.cache_tokens)), strict=True)
-        rows, cache_tokens = map(min, limits)
-        ranks.require_equal("engine.layout", self.modes.layout)
-        return replace(budget, rows=rows, cache_tokens=cache_tokens)
+    @property
+    def unfinished(self) -> int:
+        return sum(loop.unfinished for loop in self._loops)
 
-    def _run(self, prompts: Sequence[int], budget: Budget) -> Steps:
-        fitting = budget.cache_tokens // max(self.request.most_room(), 1)
-        count = min(self._stage.count, budget.rows, fitting)
-        part = replace(budget, rows=budget.rows // count, cache_tokens=budget.cache_tokens // count)
-        with ExitStack() as stack:
-            turns: deque[tuple[int, Steps]] = deque()
-            for lane, share in enumerate(self.request.share_out(prompts, count)):
-                turns.append((lane, stack.enter_context(closing(super()._run(share, part)))))
-            while turns:
-                self._lane, steps = turn = turns.popleft()
-                if picks := self._unsampled.pop(self._lane, None):
-                    self._record(picks, self._receive_samples(len(picks)))
-                    yield [pick.row for pick in picks]
-                if (rows := next(steps, None)) is not None:
-                    turns.append(turn)
-                    yield rows if self._stage.is_last else []
-                else:
-                    self._send(None, ())
+    def step(self) -> list[Row]:
+        """Take a step of the next micro-batch, and return the rows that it changed."""
+        micro_batch = self._due.popleft()
+        rows = self._loops[micro_batch].step()
+        if self._loops[micro_batch].unfinished:
+            self._due.append(micro_batch)
+        if not self._due:
+            for each in range(len(self._loops)):
+                self._link.finish_sending(each)
+        return rows
 
-    def _advance(self, picks: list[Pick], output: Tensor) -> None:
-        """The samples are waited for at this micro-batch's next turn, so the others run first."""
-        if not self._stage.is_last:
-            self._unsampled[self._lane] = picks
-            self._send(output.contiguous(), [self._rank + 1])
-        elif picks:
-            samples = self._sample(picks, output)
-            table = torch.tensor(list(map(astuple, samples)), dtype=torch.float64)
-            self._send(table, range(self._rank - self._stage.index, self._rank))
-            self._record(picks, samples)
+    def close(self) -> None:
+        for loop in self._loops:
+            loop.close()
 
-    def _send(self, tensor: Tensor | None, targets: Sequence[int]) -> None:
-        """A micro-batch has one message under way, which bounds how far a stage runs ahead."""
-        for request in self._sending.pop(self._lane, ()):
-            request.wait()
-        if tensor is not None:
-            self._sending[self._lane] = [dist.isend(tensor, target) for target in targets]
 
-    def _receive_hidden(self, like: Tensor) -> Tensor:
-        hidden = like.new_empty(like.shape)
-        dist.recv(hidden, self._rank - 1)
-        return hidden
+class _StageLoop(DecodeLoop):
+    """The loop of one micro-batch on one stage."""
 
-    def _receive_samples(self, count: int) -> list[Sample]:
-        table = torch.empty(count, 4, dtype=torch.float64)
-        dist.recv(table, self._rank - self._stage.index + self._stage.count - 1)
-        return [Sample(int(token), *floats) for token, *floats in table.tolist()]
+    def __init__(self, link: StageLink, micro_batch: int, *loop_arguments: Any) -> None:
+        super().__init__(*loop_arguments)
+        self._link, self._micro_batch = link, micro_batch
+
+
+class _LastStageLoop(_StageLoop):
+    """The stage that has the logits. It sends what it samples to the other stages."""
+
+    def _record(
+        self, wanted: Sequence[NextToken], sampled: Sequence[SampledToken], logits: Tensor | None
+    ) -> list[NextToken]:
+        self._link.send_to_earlier(torch.tensor(sampled, dtype=torch.float64), self._micro_batch)
+        return super()._record(wanted, sampled, logits)
+
+
+class _EarlierStageLoop(_StageLoop):
+    """A stage that cannot sample. It records each step's tokens at the start of its next step.
+
+    So the other micro-batches run while the later stages work on this one.
+    """
+
+    _awaited: Sequence[NextToken] = ()
+
+    def _decode(self) -> list[Row]:
+        awaited = self._awaited
+        if awaited:
+            self._record(awaited, self._receive_tokens(len(awaited)), logits=None)
+        batch = self._scheduler.schedule()
+        if batch.spans:
+            self._link.send_to_next(self._runner.forward(batch.spans), self._micro_batch)
+        self._awaited = batch.next_tokens
+        return [each.row for each in awaited]
+
+    def _receive_tokens(self, count: int) -> list[SampledToken]:
+        like = torch.empty(count, 4, dtype=torch.float64)
+        table = self._link.receive_from_last(like).tolist()
+        return [SampledToken(int(token), *floats) for token, *floats in table]

@@ -1,4 +1,4 @@
-"""Every form of prompt becomes a checked list of token ids here."""
+"""Every form of prompt, and of an environment's reply, becomes a checked list of token ids here."""
 
 import math
 from array import array
@@ -13,80 +13,91 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.errors import (
+    BadInput,
+    InputError,
+    InputTypeError,
+    OptionError,
+    OptionName,
+    OptionTypeError,
+    PromptError,
+)
 from rollout.models.tokenizers import Tokenizer
+from rollout.schema import as_python
 
 Prompts = Tensor | Sequence[Any]
-Ids: TypeAlias = "array[int]"  # a ninth of a list's memory, for prompts that wait their turn
+TokenIds: TypeAlias = "array[int]"  # a ninth of a list's memory, for prompts that are queued
 
-_PIECE = 2**16  # characters
-
-
-class PromptError(ValueError):
-    """A fault in one prompt. A caller that knows where the prompts came from can use ``index``."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(index, problem)
-        self.index, self.problem = index, problem
-
-    def __str__(self) -> str:
-        return f"prompt {self.index} {self.problem}"
+_PIECE_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """For one model. ``pad_id`` only serves to spot a forgotten mask."""
+class PromptEncoder:
+    """Encodes prompts for one model. ``pad_id`` only serves to spot a forgotten mask."""
 
     tokenizer: Tokenizer | None
     vocab_size: int
     context: int
     pad_id: int | None
 
-    def prompts(self, prompts: Prompts, attention_mask: Tensor | None) -> list[Ids]:
-        """The real tokens of each."""
-        encoded = []
-        for index, prompt in enumerate(_listed(prompts, attention_mask, self.pad_id)):
-            if is_surely_longer(prompt, self.tokenizer, self.context):
-                raise _too_long(index, f"over {self.context} tokens", self.context)
-            if not (ids := _encode(index, prompt, self.tokenizer)):
-                raise PromptError(index, "is empty")
-            if len(ids) >= self.context:
-                raise _too_long(index, f"{len(ids)} tokens", self.context)
-            encoded.append(array("i", _in_vocabulary(index, ids, self.vocab_size)))
-        return encoded
+    def encode_prompts(self, prompts: Prompts, attention_mask: Any) -> list[TokenIds]:
+        """The real tokens of each prompt."""
+        listed = self._as_list(prompts, attention_mask, "Pass attention_mask to say which.")
+        return [self._encode_prompt(index, prompt) for index, prompt in enumerate(listed)]
 
-    def negatives(self, prompts: Prompts | None) -> list[Ids] | None:
+    def encode_negatives(self, prompts: Prompts) -> list[TokenIds]:
         try:
-            return None if prompts is None else self.prompts(prompts, None)
-        except (ValueError, TypeError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            problem = str(error).replace("Pass attention_mask to say which", "Pass them as a list")
-            raise kind(f"negative_prompts: {problem}") from error
+            listed = self._as_list(prompts, None, "Pass them as a list.")
+            return [self._encode_prompt(index, prompt) for index, prompt in enumerate(listed)]
+        except BadInput as error:
+            error.prefix(OptionName("negative_prompts"), ": ")
+            if isinstance(error, PromptError):  # its index is not one of the real prompts'
+                raise InputError(*error.parts) from error
+            raise
 
+    def _encode_prompt(self, index: int, prompt: Any) -> TokenIds:
+        try:
+            if is_surely_longer(prompt, self.tokenizer, self.context):
+                raise self._too_long(f"over {self.context}")
+            ids = _encode(prompt, self.tokenizer)
+            if not ids:
+                raise InputError("is empty")
+            if len(ids) >= self.context:
+                raise self._too_long(str(len(ids)))
+            _require_in_vocabulary(ids, self.vocab_size)
+        except InputError as error:
+            raise PromptError(index, *error.parts) from error.__cause__
+        except InputTypeError as error:
+            hint = "" if isinstance(prompt, Sequence) else ". A single prompt also goes in a list."
+            raise InputTypeError(f"prompt {index} {error}{hint}") from None
+        return array("i", ids)
 
-def is_surely_longer(prompt: Any, tokenizer: Tokenizer | None, tokens: int) -> bool:
-    """Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece.
+    def _too_long(self, length: str) -> InputError:
+        return InputError(
+            f"has {length} tokens, which leaves no room in the model's context of {self.context}. "
+            "Shorten it."
+        )
 
-    Pieces may have a few more tokens than the whole, so it asks for twice as many.
-    """
-    if isinstance(prompt, Tensor | np.ndarray):
-        return math.prod(prompt.shape) > 2 * tokens
-    if isinstance(prompt, list | tuple) and not all(map(_is_message, prompt)):
-        return len(prompt) > 2 * tokens
-    if tokenizer is None or not isinstance(prompt, str | list | tuple):
-        return False
-    with suppress(Exception):  # encoding it whole names the fault
-        if len(text := str(prompt)) > _PIECE:
-            text = text if isinstance(prompt, str) else tokenizer.chat_text(prompt)
-            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-            totals = accumulate(len(tokenizer.encode(piece)) for piece in pieces)
-            return any(total > 2 * tokens for total in totals)
-    return False
-
-
-def _too_long(index: int, size: str, context: int) -> PromptError:
-    return PromptError(
-        index, f"has {size}, which leaves no room in the model's context of {context}. Shorten it."
-    )
+    def _as_list(self, prompts: Prompts, mask: Any, advice_on_padding: str) -> Sequence[Any]:
+        """The prompts one by one, without any padding."""
+        if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
+            prompts = torch.tensor(prompts)
+        if not isinstance(prompts, Tensor):
+            _require_list(prompts, mask)
+            return prompts
+        if prompts.ndim != 2:
+            raise InputError(f"a tensor of prompts must be [b, s], not {list(prompts.shape)}")
+        if mask is not None:
+            return _unpad(prompts.cpu(), mask)
+        rows = list(prompts.cpu())
+        for index, row in enumerate(rows):
+            if len(row) and self.pad_id in (row[0].item(), row[-1].item()):
+                raise PromptError(
+                    index,
+                    f"starts or ends with pad_id ({self.pad_id}), which may be padding or a real "
+                    f"token. {advice_on_padding}",
+                )
+        return rows
 
 
 def encode_reply(
@@ -94,74 +105,74 @@ def encode_reply(
 ) -> list[int]:
     """An environment's reply to the tokens of a ``turn``. It may be empty."""
     try:
-        return _in_vocabulary(0, _encode(0, reply, tokenizer, turn), vocab_size)
-    except (PromptError, TypeError) as error:
-        problem = str(error).removeprefix("prompt 0 ").partition(". A single prompt")[0]
-        raise ValueError(f"the reply {problem}") from error
-
-
-def _listed(prompts: Prompts, attention_mask: Tensor | None, pad_id: int | None) -> Sequence[Any]:
-    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
-        prompts = torch.tensor(prompts)
-    if isinstance(attention_mask, np.ndarray):
-        attention_mask = torch.tensor(attention_mask)
-    if isinstance(prompts, Tensor):
-        return _unpad(prompts, attention_mask, pad_id)
-    if attention_mask is not None:
-        raise ValueError(
-            "attention_mask goes with a [b, s] tensor; a list of prompts has no padding"
-        )
-    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
-        raise TypeError(
-            f"prompts must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
-        )
-    return prompts
-
-
-def _in_vocabulary(index: int, ids: list[int], vocab_size: int) -> list[int]:
-    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-        outside = next(token for token in ids if not 0 <= token < vocab_size)
-        raise PromptError(
-            index, f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens"
-        )
+        ids = _encode(reply, tokenizer, after_turn=turn)
+        _require_in_vocabulary(ids, vocab_size)
+    except BadInput as error:
+        error.prefix("the reply ")
+        raise
     return ids
 
 
+def is_surely_longer(prompt: Any, tokenizer: Tokenizer | None, tokens: int) -> bool:
+    """Whether the prompt is far longer than ``tokens``, found out without encoding all of it.
+
+    Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece. The
+    pieces may have a few more tokens than the whole, so "far longer" is twice as long.
+    """
+    limit = 2 * tokens
+    if isinstance(prompt, Tensor | np.ndarray):
+        return math.prod(prompt.shape) > limit
+    if isinstance(prompt, list | tuple) and not all(map(_is_message, prompt)):
+        return len(prompt) > limit
+    if tokenizer is None or not isinstance(prompt, str | list | tuple):
+        return False
+    with suppress(Exception):  # encoding it whole will name the fault
+        if len(str(prompt)) > _PIECE_CHARACTERS:
+            text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt)
+            starts = range(0, len(text), _PIECE_CHARACTERS)
+            counts = (len(tokenizer.encode(text[i : i + _PIECE_CHARACTERS])) for i in starts)
+            return any(total > limit for total in accumulate(counts))
+    return False
+
+
 def _encode(
-    index: int, prompt: Any, tokenizer: Tokenizer | None, after: list[int] | None = None
+    prompt: Any, tokenizer: Tokenizer | None, after_turn: list[int] | None = None
 ) -> list[int]:
-    """A prompt, or a reply that comes ``after`` those tokens."""
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
+    """Encode a prompt, or a reply to ``after_turn``. Its errors leave out their subject."""
+    prompt = as_python(prompt)
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-        raise TypeError(
-            f"prompt {index} must be a string, a list of token ids or a list of messages, not "
-            f"{type(prompt).__name__}. A single prompt also goes in a list."
+        raise InputTypeError(
+            "must be a string, a list of token ids or a list of messages, not "
+            f"{type(prompt).__name__}"
         )
     if not prompt:
         return []
-    is_text = isinstance(prompt, str)
-    if not is_text and not all(map(_is_message, prompt)):
-        ids = [token.item() if _is_scalar_tensor(token) else token for token in prompt]
-        for kind in set(map(type, ids)):
-            if kind is bool or not issubclass(kind, Integral):
-                raise TypeError(
-                    f"prompt {index} holds a {kind.__name__}, and must hold only integer token "
-                    "ids, or only messages with a role and content"
-                )
-        return list(map(int, ids))
+    if not isinstance(prompt, str) and not all(map(_is_message, prompt)):
+        return _as_token_ids(prompt)
     if tokenizer is None:
-        raise PromptError(index, "is text, which needs tokenizer=")
-    if not is_text and not tokenizer.has_chat_template:
-        raise PromptError(index, "is a list of messages, and the tokenizer has no chat template")
+        raise InputError("is text, which needs tokenizer=")
+    if not isinstance(prompt, str) and not tokenizer.has_chat_template:
+        raise InputError("is a list of messages, and the tokenizer has no chat template")
     try:
         if isinstance(prompt, str):
-            return tokenizer.encode(prompt) if after is None else tokenizer.encode_more(prompt)
-        if after is None:
+            is_prompt = after_turn is None
+            return tokenizer.encode(prompt) if is_prompt else tokenizer.encode_continuation(prompt)
+        if after_turn is None:
             return tokenizer.encode_chat(prompt)
-        return tokenizer.encode_more_chat(prompt, after)
+        return tokenizer.encode_chat_reply(prompt, after_turn)
     except Exception as error:  # a chat template raises whatever its author chose
-        raise PromptError(index, f"cannot be encoded: {error}") from error
+        raise InputError(f"cannot be encoded: {error}") from error
+
+
+def _as_token_ids(items: Sequence[Any]) -> list[int]:
+    ids = [item.item() if type(item) is Tensor and item.ndim == 0 else item for item in items]
+    for kind in set(map(type, ids)):
+        if kind is bool or not issubclass(kind, Integral):
+            raise InputTypeError(
+                f"holds a {kind.__name__}, and must hold only integer token ids, or only messages "
+                "with a role and content"
+            )
+    return list(map(int, ids))
 
 
 def _is_message(item: Any) -> bool:
@@ -170,33 +181,34 @@ def _is_message(item: Any) -> bool:
     return hasattr(item, "role")
 
 
-def _is_scalar_tensor(item: Any) -> bool:
-    return type(item) is Tensor and item.ndim == 0
+def _require_in_vocabulary(ids: list[int], vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        outside = next(token for token in ids if not 0 <= token < vocab_size)
+        raise InputError(f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens")
 
 
-def _unpad(tokens: Tensor, mask: Tensor | None, pad_id: int | None) -> list[Tensor]:
-    if tokens.ndim != 2:
-        raise ValueError(f"a tensor of prompts must be [b, s], not {list(tokens.shape)}")
-    tokens = tokens.cpu()
-    if mask is None:
-        for index, row in enumerate(tokens):
-            if len(row) and pad_id in (row[0].item(), row[-1].item()):
-                raise PromptError(
-                    index,
-                    f"starts or ends with pad_id ({pad_id}), which may be padding or a real "
-                    "token. Pass attention_mask to say which.",
-                )
-        return list(tokens)
+def _require_list(prompts: Any, mask: Any) -> None:
+    if mask is not None:
+        problem = "goes with a [b, s] tensor; a list of prompts has no padding"
+        raise OptionError("attention_mask", problem)
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__len__"):
+        problem = f"must be a list of prompts or a [b, s] tensor, not {type(prompts).__name__}"
+        raise OptionTypeError("prompts", problem)
+
+
+def _unpad(tokens: Tensor, mask: Any) -> list[Tensor]:
+    if isinstance(mask, np.ndarray):
+        mask = torch.tensor(mask)
     if not isinstance(mask, Tensor):
-        raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
+        raise OptionTypeError("attention_mask", f"must be a tensor, not {type(mask).__name__}")
     if mask.shape != tokens.shape:
-        raise ValueError(
-            f"attention_mask is {list(mask.shape)}, and the prompts are {list(tokens.shape)}"
-        )
+        problem = f"is {list(mask.shape)}, and the prompts are {list(tokens.shape)}"
+        raise OptionError("attention_mask", problem)
     if ((mask != 0) & (mask != 1)).any():
-        raise ValueError("attention_mask must hold only 0 and 1, or booleans")
+        raise OptionError("attention_mask", "must hold only 0 and 1, or booleans")
     mask = mask.cpu().bool()
-    runs = mask[:, :1].sum(1) + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-    for index in torch.nonzero(runs > 1).flatten().tolist():
-        raise PromptError(index, "has a hole in its attention_mask: padding between real tokens")
-    return [row[real] for row, real in zip(tokens, mask, strict=True)]
+    runs_of_real_tokens = mask[:, :1].sum(1) + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+    if with_holes := torch.nonzero(runs_of_real_tokens > 1).flatten().tolist():
+        problem = "has a hole in its attention_mask: padding between real tokens"
+        raise PromptError(with_holes[0], problem)
+    return [row[is_real] for row, is_real in zip(tokens, mask, strict=True)]

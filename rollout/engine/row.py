@@ -1,46 +1,83 @@
-"""One sample in the making."""
+"""A row, which is one sample in the making, and the settings that it carries."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from rollout.cache.branch import Branch
+from rollout.engine.memory import LogitsLimit
+from rollout.engine.options import LogitsProcessor, Options
+from rollout.models.tokenizers import Tokenizer
 
-def _floats() -> "array[float]":
-    return array("f")  # an eighth of a list's memory
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """How a row's tokens are drawn. Rows with equal settings are sampled in one go."""
+
+    temperature: float  # 0 is greedy
+    filters: tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...]  # each with its value
+    guidance_scale: float
+    min_new_tokens: int
+    stop_tokens: frozenset[int]
+    processors: tuple[LogitsProcessor, ...] = field(compare=False)
+    processor_ids: tuple[int, ...]  # they are compared by identity, as not all can be hashed
+
+    @property
+    def logprob_temperature(self) -> float:
+        """The temperature behind ``logprobs``, which is 1 for greedy decoding."""
+        return self.temperature or 1.0
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True)
+class RowSettings:
+    """What all the rows of one request have in common."""
+
+    options: Options
+    sampling: SamplingSettings
+    tokenizer: Tokenizer | None
+    pad_id: int
+    logits_limit: LogitsLimit | None  # with ``return_logits``
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
 class Row:
     """Logits processors may read ``index``, ``prompt_index``, ``prompt`` and ``completion``."""
 
-    index: int
+    index: int  # within its request
     prompt_index: int
-    prompt: list[int]
-    max_new_tokens: int
+    id: int  # within its session
+    prompt_id: int
+    settings: RowSettings
     noise_key: int
-    completion: list[int] = field(default_factory=list)
-    logprobs: "array[float]" = field(default_factory=_floats)
-    sampling_logprobs: "array[float]" = field(default_factory=_floats)
-    entropy: "array[float]" = field(default_factory=_floats)
-    logits: list[Tensor] = field(default_factory=list)
-    negative: "Row | None" = None  # with guidance: another prompt, and the very same completion
-    cached: int = 0  # leading tokens whose keys and values need no more computing
+    branches: list[Branch]  # its own, and with guidance that of the negative prompt
+    # These have one entry per token of the completion. An array takes an eighth of a list's memory.
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    sampling_logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    entropy: "array[float]" = field(default_factory=lambda: array("f"))
+    policy_versions: "array[int]" = field(default_factory=lambda: array("i"))
+    logits: list[Tensor] = field(default_factory=list)  # with ``return_logits``
     finish_reason: str | None = None
-    text: str | None = None
-    replies: list[range] = field(default_factory=list)  # where in the completion each one stands
+    text: str | None = None  # once it has stopped, given a tokenizer
+    replies: list[range] = field(default_factory=list)  # where each stands in the completion
     is_waiting: bool = False  # for its environment
     error: str | None = None  # of its environment
 
     @property
-    def halves(self) -> "list[Row]":
-        """The sequences that it keeps in the cache."""
-        return [self] if self.negative is None else [self, self.negative]
+    def prompt(self) -> list[int]:
+        return self.branches[0].prompt
 
     @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.completion)
+    def completion(self) -> list[int]:
+        return self.branches[0].completion
+
+    @property
+    def tokens_left(self) -> int:
+        """How many tokens it may still gain."""
+        return self.branches[0].max_new_tokens - len(self.completion)
 
     @property
     def turn_start(self) -> int:
@@ -48,47 +85,40 @@ class Row:
         return self.replies[-1].stop if self.replies else 0
 
     @property
-    def is_sampled(self) -> list[bool]:
-        """For each token of the completion."""
+    def response_mask(self) -> list[bool]:
+        """For each token of the completion, whether the policy sampled it."""
         mask = [True] * len(self.completion)
         for reply in self.replies:
             mask[reply.start : reply.stop] = [False] * len(reply)
         return mask
 
-    @property
-    def room(self) -> int:
-        """The tokens that it may still gain."""
-        return self.max_new_tokens - len(self.completion)
+    def append_token(
+        self, token: int, logprob: float, sampling_logprob: float, entropy: float, version: int
+    ) -> None:
+        self.completion.append(token)
+        self.logprobs.append(logprob)
+        self.sampling_logprobs.append(sampling_logprob)
+        self.entropy.append(entropy)
+        self.policy_versions.append(version)
 
-    @property
-    def most_cached(self) -> int:
-        """The cache that this row can come to need. Its last token is never fed to the model."""
-        return len(self.prompt) + self.max_new_tokens - 1
+    def append_reply(self, tokens: Sequence[int]) -> None:
+        """Add an environment's reply, which is 0 in every other field."""
+        start = len(self.completion)
+        self.replies.append(range(start, start + len(tokens)))
+        for token in tokens:
+            self.append_token(token, 0.0, 0.0, 0.0, 0)
+        if self.logits:
+            self.logits += [torch.zeros_like(self.logits[-1])] * len(tokens)
+        self.text = None
 
-    def tokens(self, start: int, end: int) -> list[int]:
-        """A slice of the prompt and the completion, end to end."""
-        p = len(self.prompt)
-        return self.prompt[start:end] + self.completion[max(start - p, 0) : max(end - p, 0)]
 
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """The positions ``start`` to ``end`` of a row, which one forward computes."""
+class NextToken(NamedTuple):
+    """A token that is to be sampled from the logits of a forward."""
 
     row: Row
-    start: int
-    end: int
-    keep: int  # the last so many positions give their logits
-    draft: Sequence[int] = ()  # the tokens past the row's end
+    logit_indices: Sequence[int]  # which of those logits, for each of the row's branches
+    draft: Sequence[int] = ()  # guesses at this token and the ones after it
 
-    def __len__(self) -> int:
-        return self.end - self.start
-
-    @property
-    def is_decoding(self) -> bool:
-        """Whether it holds no prompt or reply, so that each of its tokens gives logits."""
-        return bool(self.row.completion) and self.keep == len(self)
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.row.tokens(self.start, self.end), *self.draft]
+    def following(self) -> "NextToken":
+        """The token after this one. Its logits are right only if the draft of this one was."""
+        return NextToken(self.row, [index + 1 for index in self.logit_indices], self.draft[1:])

@@ -1,14 +1,14 @@
-"""Tuned linear layers, attention and norms: tensors in, tensors out."""
+"""Attention, matrix products, norms and the log-softmax.
 
-from importlib.util import find_spec
+``reference`` has plain PyTorch for any device. ``cpu`` and ``cuda`` have faster twins of it. The
+modules at this level choose among them, and ``tuning`` swaps a back end's modules into a shadow.
+"""
+
 from typing import Any
 
 import torch
 
-# Numba takes a second to import, so the kernels that need it are imported on first use.
-HAS_NUMBA = find_spec("numba") is not None
-
 
 def to_device(integers: Any, device: torch.device) -> torch.Tensor:
-    """``torch.tensor(integers, device=device)`` would wait for all that a GPU has yet to do."""
+    """An int64 tensor on ``device``. ``torch.tensor(device=...)`` would wait for a GPU's queue."""
     return torch.tensor(integers, dtype=torch.long).to(device, non_blocking=True)

@@ -1,52 +1,53 @@
-"""Which slots of the packed cache each token of a step attends to."""
+"""Which slots of the paged cache each token of a forward attends to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, groupby
-from typing import Any, Self
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-_FEW = 8  # a row with more tokens than this in a step gathers its keys once for all of them
+
+class TableEntry(NamedTuple):
+    """One sequence in a ``BlockTable``. Its context is ``slots[start:end]``."""
+
+    tokens: int  # in this forward: the last so many of the context
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
-class SlotTable:
-    """Token ``i`` attends to ``slots[starts[i]:ends[i]]``, which are in position order.
+class BlockTable:
+    """The slots of all the sequences in a forward, end to end and each in position order.
 
-    The tokens of one row follow each other, have one start, and end one slot apart.
+    Token ``i`` attends to ``slots[starts[i]:ends[i]]``, of which the last is its own. The tokens of
+    one sequence follow each other, so they have one start, and their ends are one apart.
     """
 
     slots: Tensor
     starts: Tensor  # [t]
     ends: Tensor  # [t]
-    longest: int
-    rows: list[tuple[int, int, int]]  # on the host: each one's tokens, start and last end
-    plans: dict[Any, Any] = field(default_factory=dict)  # what a kernel works out once a step
+    sequences: list[TableEntry]  # the same on the host
+    longest: int  # the most slots that a token attends to
+    # What a kernel works out once per forward, and then uses in every layer.
+    plans: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, contexts: Sequence[Tensor], counts: Sequence[int], device: torch.device) -> Self:
-        """For the last ``counts`` positions of rows whose slots are ``contexts``, on the host."""
-        edges = list(accumulate(map(len, contexts), initial=0))
-        rows = list(zip(counts, edges, edges[1:], strict=False))
-        bounds = [(start, end - i) for count, start, end in rows for i in reversed(range(count))]
-        data = torch.cat([torch.tensor(bounds).T.flatten(), *contexts]).to(device)  # one transfer
-        starts, ends, slots = data.split([len(bounds), len(bounds), edges[-1]])
-        return cls(slots, starts, ends, max(map(len, contexts)), rows)
+    def build(cls, contexts: Sequence[Tensor], counts: Sequence[int], device: torch.device) -> Self:
+        """For sequences with the slots ``contexts``, whose last ``counts`` tokens are computed."""
+        edges = pairwise(accumulate(map(len, contexts), initial=0))
+        sequences = [TableEntry(count, *edge) for count, edge in zip(counts, edges, strict=True)]
+        starts, ends = [], list[int]()
+        for tokens, start, end in sequences:
+            starts += [start] * tokens
+            ends += range(end - tokens + 1, end + 1)
+        data = torch.cat([torch.tensor(starts + ends), *contexts]).to(device)  # one transfer
+        t = len(starts)
+        return cls(data[2 * t :], data[:t], data[t : 2 * t], sequences, max(map(len, contexts)))
 
     @cached_property
-    def newest(self) -> Tensor:
-        """``[t]``, each token's own slot."""
+    def own_slots(self) -> Tensor:
+        """``[t]``, the slot that each token writes to."""
         return self.slots[self.ends - 1]
-
-    @cached_property
-    def stretches(self) -> list[tuple[slice, Tensor | None]]:
-        """The tokens of rows with few, and those of each other row with its slots."""
-        found, end = [], 0
-        for start, rows in groupby(self.rows, key=lambda row: row[1] if row[0] > _FEW else None):
-            counts, _, ends = zip(*rows, strict=True)
-            tokens = slice(end, end := end + sum(counts))
-            found.append((tokens, None if start is None else self.slots[start : ends[0]]))
-        return found

@@ -1,27 +1,54 @@
-"""Logprobs of chosen tokens, with few passes over the logits in either direction."""
+"""The log-softmax of ``logits / temperature``, in the three forms that we need.
+
+| form | for | what it keeps |
+| --- | --- | --- |
+| ``log_softmax`` | guidance, evaluation | every token's logprob |
+| ``chosen_logprobs`` | the trainer | given tokens' logprobs, with a backward pass |
+| ``Distribution`` | the sampler | a few sums per row, from which it gives any logprob |
+
+All three subtract the highest logit, divide by the temperature, and sum in fp32.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rollout.kernels import cpu
+from rollout.kernels.reference import softmax as reference
+
+# The sampler cuts the vocabulary into segments of this many tokens. Changing the number changes
+# the tokens that every seed gives.
+SEGMENT = 256
+
+
+def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """``[b, v]`` in fp32, with no backward pass.
+
+    On a CPU, torch's own adds a row up in order, which rounds more than all the model's layers do.
+    """
+    logits = logits.detach().float()
+    logprobs = logits - logits.amax(1, keepdim=True)
+    if temperature != 1:
+        logprobs /= temperature
+    logprobs -= logprobs.exp().sum(1, keepdim=True).log()
+    return logprobs
+
 
 def chosen_logprobs(logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Tensor:
-    """``[k, 1 or 2]``: ``log_softmax(logits / temperature)`` at ``tokens``, then its entropy."""
+    """``[k, 1]``: the differentiable logprobs of ``tokens [k]``. ``entropy`` adds a column."""
     return _ChosenLogprobs.apply(logits, tokens[:, None], temperature, entropy)
 
 
 class _ChosenLogprobs(torch.autograd.Function):
+    """It takes fewer passes over the logits than autograd would, in both directions."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Any:
-        # A CPU's log_softmax adds a row up in order, which rounds more than all the layers do.
-        logprobs = logits - logits.amax(1, keepdim=True)
-        if temperature != 1:
-            logprobs /= temperature
-        logprobs -= logprobs.exp().sum(1, keepdim=True).log()
+        logprobs = log_softmax(logits, temperature)
         out = logprobs.gather(1, tokens)
         if entropy:
-            logprobs.clamp_(min=-1e4)  # keeps 0 * -inf out
+            logprobs.clamp_(min=-1e4)  # avoids 0 * -inf
             out = torch.cat([out, -logprobs.exp().mul_(logprobs).sum(1, keepdim=True)], dim=1)
         ctx.save_for_backward(logprobs, tokens, out)
         ctx.temperature = temperature
@@ -37,3 +64,33 @@ class _ChosenLogprobs(torch.autograd.Function):
         if out.shape[1] > 1:
             factor = (logprobs + out[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
         return logprobs.exp().mul_(factor).scatter_add_(1, tokens, grad[:, :1]), None, None, None
+
+
+class Distribution:
+    """``softmax(scores / temperature)`` over ``[b, v]``, from a single pass over the scores.
+
+    A token's weight is ``exp((score - highest score) / temperature)``.
+    """
+
+    def __init__(self, scores: Tensor, temperature: float) -> None:
+        self.scores, self.temperature = scores, temperature
+        self._highest = scores.amax(-1, keepdim=True).float()  # [b, 1]
+        segment_sums = reference.segment_sums
+        if cpu.HAS_NUMBA and scores.is_cpu:
+            from rollout.kernels.cpu.jit.rowwise import segment_sums
+        # [b, segments], and [b]: the sum of each weight times its log
+        self.segment_weights, self._weighted_logs = segment_sums(
+            scores, self._highest, temperature, SEGMENT
+        )
+        self._total = self.segment_weights.sum(-1)
+
+    def log_weights(self, tokens: Tensor) -> Tensor:
+        """``[b, k]`` in fp32, for ``tokens [b, k]``."""
+        return (self.scores.gather(1, tokens) - self._highest).div_(self.temperature)
+
+    def logprobs(self, tokens: Tensor) -> Tensor:
+        """``[b]``, for one token per row."""
+        return self.log_weights(tokens[:, None])[:, 0] - self._total.log()
+
+    def entropy(self) -> Tensor:
+        return self._total.log() - self._weighted_logs / self._total

@@ -1,72 +1,90 @@
-"""One adapter per model library. They alone know those libraries, and import them on first use."""
+"""What we know of each model library. A library is imported when its first model arrives."""
 
 from torch import nn
 
 from rollout.distributed.fsdp import Sharding, is_shard
-from rollout.models.shadow import Adapter
-from rollout.models.copying import unwrap
+from rollout.errors import InputError, InputTypeError, OptionTypeError, about_model
+from rollout.internals import torch as torch_internals
+from rollout.models.copying import inherit_backward_hooks, unwrap
+from rollout.models.shadow import Shadow
 
-# Modules that a shadow cannot stand in for, by where their classes live.
-_REFUSED = {
+# Modules that a shadow cannot stand in for, by the Python module that defines their classes.
+_REFUSED_MODULES = {
     "torch.ao.nn.quantized": "torch.ao's quantised layers, which scale by the whole batch",
-    "torch.distributed._composable.replicate": "replicate(); use DistributedDataParallel",
+    torch_internals.REPLICATE_MODULE: "replicate(); use DistributedDataParallel",
 }
-_TENSOR_PARALLEL = "torch.distributed.tensor"
 
 
-def adapt(model: nn.Module, *, training: bool = False, scalar: bool = False) -> Adapter:
+def make_shadow(model: nn.Module, *, for_training: bool = False, scalar: bool = False) -> Shadow:
     """A shadow of ``model`` as it is now, or an error that says why it cannot be run exactly.
 
-    A ``training`` shadow has a backward pass. A ``scalar`` model is a value or reward model.
+    Args:
+        for_training: Whether the shadow will run a backward pass.
+        scalar: Whether it is a value or reward model, which has one output per token.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    model = unwrap(model)
+        raise OptionTypeError("model", f"must be a torch.nn.Module, not {type(model).__name__}")
+    inner = unwrap(model)
+    shadow_class = _shadow_class(inner)
+    _require_supported(inner)
+    shadow = shadow_class(inner, for_training=for_training, scalar=scalar)
+    if for_training:
+        inherit_backward_hooks(model, shadow.root)
+    if scalar and (outputs := len(shadow.head.weight)) != 1:  # type: ignore[arg-type]
+        problem = f"a value or reward model has one output, and this {shadow.name} has {outputs}"
+        raise InputError(*about_model(problem))
+    if not shadow.sharding.is_sharded:  # else it has no weights yet, and its first forward checks
+        shadow.require_no_token_mixing()
+    return shadow
+
+
+def _shadow_class(model: nn.Module) -> type[Shadow]:
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
-    adapter: Adapter
     if "torchtune" in packages:
-        from rollout.models.torchtune import TorchtuneAdapter
+        from rollout.models.torchtune import TorchtuneShadow
 
-        adapter = TorchtuneAdapter(_supported(model), training=training, scalar=scalar)
-    elif packages & {"transformers", "peft"}:
-        from rollout.models.transformers import TransformersAdapter
+        return TorchtuneShadow
+    if packages & {"transformers", "peft"}:
+        from rollout.models.transformers import TransformersShadow
 
-        adapter = TransformersAdapter(_supported(model), training=training, scalar=scalar)
-    else:
-        raise TypeError(
-            f"model: {type(model).__name__} is not supported. Pass a torchtune TransformerDecoder "
-            "or a transformers causal language model."
-        )
-    if scalar and (outputs := len(adapter.head.weight)) != 1:  # type: ignore[arg-type]
-        raise ValueError(
-            f"model: a value or reward model has one output, and this {adapter.name} has {outputs}"
-        )
-    if not adapter.sharding:  # else it has no weights yet, and its first forward does this
-        adapter.clear_suspects()
-    return adapter
+        return TransformersShadow
+    problem = (
+        f"{type(model).__name__} is not supported. Pass a torchtune TransformerDecoder or a "
+        "transformers causal language model."
+    )
+    raise InputTypeError(*about_model(problem))
 
 
-def _supported(model: nn.Module) -> nn.Module:
-    name = type(model).__name__
-    sharding, parameters = Sharding(model), list(model.parameters())
-    for p in parameters:
-        if hasattr(p, "_is_flat_param") or (is_shard(p) and not sharding.owns(p)):
-            raise ValueError(
-                f"model: {name} is sharded by FSDP1 or tensor parallelism, which is not supported. "
+def _require_supported(model: nn.Module) -> None:
+    if problem := _unsupported_set_up(model):
+        raise InputError(*about_model(problem))
+
+
+def _unsupported_set_up(model: nn.Module) -> str | None:
+    """What is wrong with the way that the model is sharded, quantised or placed, if anything."""
+    name, sharding, parameters = type(model).__name__, Sharding(model), list(model.parameters())
+    for parameter in parameters:
+        is_foreign_shard = is_shard(parameter) and not sharding.owns(parameter)
+        if is_foreign_shard or torch_internals.is_fsdp1_parameter(parameter):
+            return (
+                f"{name} is sharded by FSDP1 or tensor parallelism, which is not supported. "
                 "FSDP2's fully_shard is."
             )
-    for module in model.modules() if sharding else ():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if any(str(getattr(x, "__module__", "")).startswith(_TENSOR_PARALLEL) for x in hooks):
-            raise ValueError(f"model: {name} is not supported with tensor parallelism")
-    homes = {base.__module__ for cls in set(map(type, model.modules())) for base in cls.__mro__}
-    for home, what in _REFUSED.items():
-        if any(each.startswith(home) for each in homes):
-            raise ValueError(f"model: {name} is not supported with {what}")
-    devices = {str(sharding.device(p)) for p in parameters}
+    if sharding.is_sharded and any(map(_has_tensor_parallel_hook, model.modules())):
+        return f"{name} is not supported with tensor parallelism"
+    classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    for python_module, description in _REFUSED_MODULES.items():
+        if any(cls.__module__.startswith(python_module) for cls in classes):
+            return f"{name} is not supported with {description}"
+    devices = sorted({str(sharding.compute_device(parameter)) for parameter in parameters})
     if len(devices) != 1 or "meta" in devices:
-        raise ValueError(
-            f"model: the weights of {name} must be loaded on one device, and are on "
-            f"{sorted(devices)}"
-        )
-    return model
+        return f"the weights of {name} must be loaded on one device, and are on {devices}"
+    return None
+
+
+def _has_tensor_parallel_hook(module: nn.Module) -> bool:
+    return any(
+        str(getattr(hook, "__module__", "")).startswith("torch.distributed.tensor")
+        for hooks in torch_internals.forward_hooks(module)
+        for hook in hooks.values()
+    )

@@ -1,4 +1,8 @@
-"""What the engine needs from a model, whichever library it comes from."""
+"""The shadow: a copy of the user's model that runs its code on its weights, with our attention.
+
+Shapes: ``t`` tokens in a forward, ``k`` of them whose logits are wanted, ``e`` hidden size, ``v``
+vocabulary size.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,165 +13,177 @@ import torch
 from torch import Tensor, nn
 
 from rollout.distributed.fsdp import Sharding
-from rollout.kernels.cpu.modules import suits_kernels
-from rollout.kernels.cpu.tuning import TrainingTuner, Tuner
-from rollout.kernels.reference.attention import Attend
-from rollout.models import stages
-from rollout.models.attention import Router
+from rollout.errors import InputError, about_model
+from rollout.models import stages, structure, token_mixing
+from rollout.models.attention import Attend, AttentionHandler
 from rollout.models.copying import copy_tree
-from rollout.models.token_mixing import Suspects, attend_to_nothing, require_equal
+
+Head = Callable[[Tensor], Tensor]  # from hidden states [k, e] to logits [k, v]
 
 
 @dataclass(frozen=True)
-class Batch:
+class ModelInput:
     """One forward's input: the tokens of any number of sequences, end to end."""
 
     tokens: Tensor  # [t]
     positions: Tensor  # [t]
-    keep: Tensor  # [k], the tokens whose logits are wanted
+    logit_indices: Tensor  # [k], the tokens whose logits are wanted
 
 
-class Adapter(ABC):
-    """A shadow of the user's model for one call: its code and its weights, with our attention.
+class Shadow(ABC):
+    """The base of each model library's shadow. ``make_shadow`` chooses the subclass.
 
     Only the values of ``Parameter``s stay live in a shadow. Flags, buffers and replaced parameters
-    go stale, so none outlives its call.
+    go stale, so a new shadow is made whenever the model may have changed.
     """
 
+    # A subclass sets these.
     head: nn.Module  # the projection onto the vocabulary, or in a scalar model onto one number
     vocab_size: int
     hidden_size: int  # of what the head reads
     context: int  # the longest sequence that the model runs exactly
     kv_width: int  # key/value heads times head size
-    receive: stages.Receive | None = None  # the input of a pipeline stage after the first
 
-    def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
-        self.name, self.scalar = type(model).__name__, scalar
+    # On a pipeline stage after the first, this fetches the hidden states of the stage before.
+    receive_hidden: stages.Receive | None = None
+
+    def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
+        self.name, self.for_training, self.scalar = type(model).__name__, for_training, scalar
         self.sharding = sharding = Sharding(model)
-        parameters = [p for p in model.parameters() if not stages.is_dropped(p)]
-        self.device = sharding.device(parameters[0])
-        self.dtype = next(sharding.dtype(p) for p in parameters if p.is_floating_point())
-        self.weight_bytes = sum(p.numel() * sharding.dtype(p).itemsize for p in parameters)
-        twins: dict[int, nn.Module] = {}
-        self.root = copy_tree(model, checkpointing=training, twins=twins)
+        weights = [x for x in model.parameters() if not stages.is_dropped(x)]
+        self.device = sharding.compute_device(weights[0])
+        self.dtype = next(sharding.compute_dtype(x) for x in weights if x.is_floating_point())
+        self.weight_bytes = sum(x.numel() * sharding.compute_dtype(x).itemsize for x in weights)
+        copies: dict[int, nn.Module] = {}
+        self.root = copy_tree(model, for_training=for_training, copies=copies)
         self.layers = stages.layers_of(self.root)
-        self.held = stages.held_layers(self.layers)  # all, but on a pipeline stage
-        self._has_head = self.held[-1:] == [len(self.layers) - 1]
-        self.suspects = Suspects(self.root)
-        sharding.attach(twins, self.layers if training else None)
-        self.router = Router()
-        self.tuner = TrainingTuner() if training else Tuner()
+        self.own_layers = stages.own_layers(self.layers)  # all indices, but on a pipeline stage
+        self.has_head = len(self.layers) - 1 in self.own_layers
+        self.attention = AttentionHandler()
+        self._unknown_code = token_mixing.UnknownCode(self.root)
+        sharding.attach(copies, self.layers if for_training else None)
 
     @abstractmethod
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """The shadow's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
+        """The model's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
 
-    @abstractmethod
-    def _tune_layers(self) -> None:
-        """Hand the whole layers that it knows to a ``LayerTuner``."""
+    def describe(self, module: nn.Module) -> structure.Description | None:
+        """What one of the shadow's modules computes, if it is of a kind that we know."""
+        return None
 
-    @abstractmethod
-    def _tune_blocks(self, pack: bool) -> None:
-        """Tune the library's own kinds of module."""
+    def describe_layer(self, layer: nn.Module) -> structure.DecoderLayer | None:
+        """What one of ``layers`` computes, if it is built as Llama's are."""
+        return None
 
-    def tune(self, *, pack: bool) -> None:
-        """Swap in tuned forwards, from the outside in. ``pack`` lets them copy weights."""
-        if not self.tuner.training and suits_kernels(next(self.layers.parameters())):
-            self._tune_layers()
-        self._tune_blocks(pack)
-        self.tuner.tune_tree(self.root if self._has_head else self.layers, pack=pack)
+    def follow_gathered_weights(self) -> None:  # noqa: B027
+        """Called in training once FSDP2 has gathered the weights outside the layers."""
 
-    def logits(self, batch: Batch, attend: Attend) -> Tensor:
-        """``[k, v]``, for the tokens that the batch keeps. An earlier stage gives ``[t, e]``."""
+    def logits(self, inputs: ModelInput, attend: Attend) -> Tensor:
+        """``[k, v]``. A pipeline stage before the last gives its hidden states ``[t, e]``."""
+        count = len(inputs.logit_indices)
         # Some heads, such as torchao's, fail on no tokens. So one goes through, and is dropped.
-        keep = batch.keep if len(batch.keep) else slice(1)
-        output = self._forward(batch, attend, lambda hidden: hidden[:, keep])
-        return output[: len(batch.keep)] if self._has_head else output
+        wanted = inputs.logit_indices if count else slice(1)
+        output = self._forward(inputs, attend, lambda hidden: hidden[:, wanted])
+        return output[:count] if self.has_head else output
 
-    def prepare_to_compile(self) -> None:
-        """Make ``all_logits`` traceable, or refuse. Another shadow must keep watch on the hooks."""
-        self.suspects.stop_watching()
+    def hidden_states(self, inputs: ModelInput, attend: Attend) -> tuple[Tensor, Head]:
+        """The head's input ``[k, e]``, and a function from any rows of that to their logits.
 
-    def all_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """``[t, v]``, with none of the checks of ``logits``."""
-        self.router.attend, self.router.layers_run, self.router.specs = attend, [], {}
-        return self._run(tokens[None], positions[None])[0]
-
-    def hidden(self, batch: Batch, attend: Attend) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The head's input ``[k, e]``, and a function from any rows of it to their logits.
-
-        That function is this shadow without its layers, so whatever the model does after the
-        projection, such as a soft cap, is still done by its own code. It uses the shadow up.
+        The function is this shadow without its layers, so whatever the model does after the
+        projection, such as a soft cap, is still done by its own code. This uses the shadow up.
         """
-        kept: list[Tensor] = []
+        captured: list[Tensor] = []
 
         def capture(hidden: Tensor) -> Tensor:
             # Plain indexing would sum a repeated token's gradients in an order that varies.
-            kept.append(hidden[0].index_select(0, batch.keep))
+            captured.append(hidden[0].index_select(0, inputs.logit_indices))
             return hidden[:, :1]
 
         def to_logits(hidden: Tensor) -> Tensor:
-            with self._head_reads(lambda _: hidden[None]):
-                return self._run(batch.tokens[None, :1], batch.positions[None, :1]).squeeze(0)
+            with self._changing_head_input(lambda _: hidden[None]):
+                return self._run(inputs.tokens[None, :1], inputs.positions[None, :1]).squeeze(0)
 
-        self._forward(batch, attend, capture)
+        self._forward(inputs, attend, capture)
         del self.layers[:]
-        return kept.pop(), to_logits
+        return captured.pop(), to_logits
+
+    def prepare_to_compile(self) -> None:
+        """Make ``all_logits`` traceable, or refuse. Another shadow must keep watch on the hooks."""
+        self._unknown_code.stop_watching_hooks()
+
+    def all_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """``[t, v]``, with none of the checks of ``logits``, so that a compiler can trace it."""
+        self.attention.attend, self.attention.layers_run, self.attention.specs = attend, [], {}
+        return self._run(tokens[None], positions[None])[0]
+
+    def require_no_token_mixing(self) -> None:
+        """Refuse the model if code that we do not know lets tokens meet outside attention."""
+        if not (names := self._unknown_code.take_new()):
+            return
+        # Both inputs hold the token 7 at position 7, in different places among different tokens.
+        ids = torch.arange(8, device=self.device)
+        other_ids = torch.where(ids == 3, 7, ids + 8)
+        first = self._probe(ModelInput(ids % self.vocab_size, ids, ids[7:]))
+        second = self._probe(ModelInput(other_ids % self.vocab_size, ids.roll(4), ids[3:4]))
+        if token_mixing.differ(first, second, self.dtype):
+            problem = (
+                f"{self.name} is not supported, because a token's logits depend on its neighbours "
+                f"outside attention, or on its place in the batch. Look at {', '.join(names)}."
+            )
+            raise InputError(*about_model(problem))
 
     def close(self) -> None:
-        """Let go of the weight copies and the cache now, even if a traceback holds the shadow."""
-        self.tuner.close()
-        vars(self.router).pop("attend", None)
-
-    def clear_suspects(self) -> None:
-        """Refuse the model if code that we do not know would mix the sequences of a batch."""
-        if names := self.suspects.take():
-            # One token at one position, at two places in a batch, with other neighbours in each.
-            ids = torch.arange(8, device=self.device)
-            others = torch.where(ids == 3, 7, ids + 8)
-            batches = [
-                Batch(ids % self.vocab_size, ids, ids[7:]),
-                Batch(others % self.vocab_size, ids.roll(4), ids[3:4]),
-            ]
-            first, second = map(self._probe, batches)
-            require_equal(first, second, self.dtype, self.name, names)
+        """Let go of the cache now, even if a traceback still holds the shadow."""
+        vars(self.attention).pop("attend", None)
 
     @torch.no_grad()
-    def _probe(self, batch: Batch) -> Tensor:
-        def made_up(like: Tensor) -> Tensor:
+    def _probe(self, inputs: ModelInput) -> Tensor:
+        """The output for the one wanted token, when no token attends to another."""
+
+        def made_up_hidden_states(like: Tensor) -> Tensor:
             features = torch.arange(like.shape[-1], device=like.device)
-            return (batch.tokens[None, :, None] * features).sin().to(like.dtype)
+            return (inputs.tokens[None, :, None] * features).sin().to(like.dtype)
 
-        real, self.receive = self.receive, made_up
-        output, self.receive = self.logits(batch, attend_to_nothing), real
-        return output if self._has_head else output[batch.keep]
+        real_receive, self.receive_hidden = self.receive_hidden, made_up_hidden_states
+        output = self.logits(inputs, token_mixing.attend_to_self_only)
+        self.receive_hidden = real_receive
+        return output if self.has_head else output[inputs.logit_indices]
 
-    def _forward(self, batch: Batch, attend: Attend, select: Callable[[Tensor], Tensor]) -> Tensor:
-        self.router.attend, self.router.layers_run = attend, []
+    def _forward(
+        self, inputs: ModelInput, attend: Attend, select: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Run the model, with a head that reads ``select`` of the last hidden states."""
+        self.attention.attend, self.attention.layers_run = attend, []
+        stage_input = stages.receiving_input(self.layers, self.own_layers[0], self.receive_hidden)
         try:
-            with self._head_reads(select), stages.entering(self.layers, self.held[0], self.receive):
-                logits = self._run(batch.tokens[None], batch.positions[None])[0]
-        except stages.Handover as handover:
-            logits = handover.hidden[0]
-        if self._has_head and not self.scalar and logits.shape[-1] != self.vocab_size:
-            raise ValueError(
-                f"model: the output layer of this {self.name} does not have one logit for each of "
-                f"its {self.vocab_size} tokens. Is it a reward or value model?"
+            with self._changing_head_input(select), stage_input:
+                output = self._run(inputs.tokens[None], inputs.positions[None])[0]
+        except stages.EndOfStage as end:
+            output = end.hidden[0]
+        if problem := self._problem_with_forward(output):
+            raise InputError(*about_model(problem))
+        self.require_no_token_mixing()  # only by running does a hook show that it changes a value
+        self.attention.attend = attend  # a checkpointed layer runs again in the backward pass
+        return output
+
+    def _problem_with_forward(self, output: Tensor) -> str | None:
+        if self.has_head and not self.scalar and output.shape[-1] != self.vocab_size:
+            return (
+                f"the output layer of this {self.name} does not have one logit for each of its "
+                f"{self.vocab_size} tokens. Is it a reward or value model?"
             )
-        if self.router.layers_run != self.held:
-            raise ValueError(
-                f"model: {self.name} is not supported as it is set up: each of its "
-                f"{len(self.held)} layers must call the library's attention once, and the calls "
-                f"came from layers {self.router.layers_run}"
+        if self.attention.layers_run != self.own_layers:
+            return (
+                f"{self.name} is not supported as it is set up: each of its "
+                f"{len(self.own_layers)} layers must call the library's attention once, and the "
+                f"calls came from layers {self.attention.layers_run}"
             )
-        self.clear_suspects()  # a hook shows only when it runs whether it changes anything
-        self.router.attend = attend  # a checkpointed layer runs again in the backward pass
-        return logits
+        return None
 
     @contextmanager
-    def _head_reads(self, select: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    def _changing_head_input(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         def hook(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            return select(args[0])
+            return change(args[0])
 
         with self.head.register_forward_pre_hook(hook, prepend=True):
             yield

@@ -1,6 +1,7 @@
-"""Code in a model that may let tokens meet outside attention.
+"""Finds code in a model that may let tokens meet outside attention.
 
 A forward holds many sequences end to end, so such code would give wrong logprobs with no error.
+``Shadow.require_no_token_mixing`` probes whatever is found here.
 """
 
 from collections.abc import Callable
@@ -9,64 +10,64 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from rollout.kernels.reference.attention import AttentionSpec
+from rollout.internals import torch as torch_internals
+from rollout.internals.torch import Hooks, write_count
+from rollout.models.attention import AttentionSpec
 
 _KNOWN_PACKAGES = {"torch", "torchtune", "transformers", "peft", "accelerate", "rollout"}
 
 
-class Suspects:
-    """A shadow's unknown modules and forwards, and its hooks once they have changed something."""
+class UnknownCode:
+    """The names of a shadow's modules, forwards and hooks that come from no known package.
+
+    A hook is named only once it has changed a value, so one that just looks is never probed.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self._names: set[str] = set()
         self._taken: set[str] = set()
-        self._watched: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        self._watched: list[tuple[Hooks, Hooks]] = []  # a module's table, and the original hooks
         for module in root.modules():
             for code in (type(module), vars(module).get("forward")):
                 if code is not None and not _is_known(code):
                     self._names.add(_name(code))
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                if unknown := {key: hook for key, hook in hooks.items() if not _is_known(hook)}:
-                    self._watched.append((hooks, unknown))
-                    hooks.update({key: partial(self._watch, h) for key, h in unknown.items()})
+            for table in torch_internals.forward_hooks(module):
+                if unknown := {key: hook for key, hook in table.items() if not _is_known(hook)}:
+                    self._watched.append((table, unknown))
+                    for key, hook in unknown.items():
+                        table[key] = partial(self._run_watched, hook)
 
-    def stop_watching(self) -> None:
-        for hooks, originals in self._watched:
-            hooks.update(originals)
+    def stop_watching_hooks(self) -> None:
+        for table, originals in self._watched:
+            table.update(originals)
 
-    def take(self) -> list[str]:
-        """Those that are new since the last call."""
-        new, self._taken = self._names - self._taken, self._taken | self._names
+    def take_new(self) -> list[str]:
+        """The names that have been found since the last call."""
+        new = self._names - self._taken
+        self._taken |= new
         return sorted(new)
 
-    def _watch(self, hook: Callable[..., Any], module: nn.Module, *values: Any) -> Any:
-        tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-        # An inference tensor does not count its writes.
-        versions = [None if x.is_inference() else x._version for x in tensors]
+    def _run_watched(self, hook: Callable[..., Any], module: nn.Module, *values: Any) -> Any:
+        tensors = torch_internals.tensors_in(values)
+        writes = list(map(write_count, tensors))
         result = hook(module, *values)
-        if result is not None or None in versions or versions != [x._version for x in tensors]:
+        may_have_written = None in writes or writes != list(map(write_count, tensors))
+        if result is not None or may_have_written:
             self._names.add(f"the hook {_name(hook)}")
         return result
 
 
-def attend_to_nothing(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention in which no token sees another."""
+def attend_to_self_only(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A stand-in for attention that uses all its inputs, and in which no token sees another."""
     return (q + (k + v).repeat_interleave(len(q) // len(k), dim=0)).transpose(0, 1)
 
 
-def require_equal(
-    first: Tensor, second: Tensor, dtype: torch.dtype, model: str, suspects: list[str]
-) -> None:
-    """``first`` and ``second`` are the logits of one token among different neighbours."""
-    # Equal shapes give equal rounding, except where a router regroups the tokens.
+def differ(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the outputs of one token in two forwards differ by more than rounding."""
+    # Equal shapes give equal rounding, except where a mixture of experts regroups the tokens.
     rounding = max(1e-5, 2 * torch.finfo(dtype).eps) * first.abs().max()
-    if (first - second).abs().max() > rounding:
-        raise ValueError(
-            f"model: {model} is not supported, because a token's logits depend on its neighbours "
-            f"outside attention, or on its place in the batch. Look at {', '.join(suspects)}."
-        )
+    return bool((first - second).abs().max() > rounding)
 
 
 def _is_known(code: Any) -> bool:

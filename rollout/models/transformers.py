@@ -1,4 +1,4 @@
-"""transformers' causal language models, with or without peft."""
+"""The shadow of transformers' causal language models, with or without peft."""
 
 import copy
 from functools import partial
@@ -9,17 +9,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollout.kernels.cpu.modules import (
-    head_norms,
-    suits_kernels,
-    tune_attention,
-    tune_rms_norm,
-    tune_swiglu,
-)
-from rollout.kernels.cpu.tuning import has_plain_weight
-from rollout.kernels.reference.attention import AttentionSpec
-from rollout.models.shadow import Adapter
+from rollout.errors import InputError, InputTypeError, OptionName, about_model
+from rollout.internals import transformers as transformers_internals
+from rollout.internals.torch import buffer_table
+from rollout.models import structure
+from rollout.models.attention import AttentionSpec
 from rollout.models.copying import unwrap
+from rollout.models.shadow import Shadow
 from rollout.models.stages import layers_of
 
 # Each of these is tested against its own forward. Nothing on a model tells whether another would
@@ -31,11 +27,13 @@ MODEL_TYPES = (
 )  # fmt: skip
 # Methods that change each token's linear layers, and never the sequence.
 PEFT_TYPES = ("IA3", "LOHA", "LOKR", "LORA")
+
 _REFUSED_SETTINGS = ("alibi", "add_cross_attention", "use_bidirectional_attention")
-_IGNORED_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
-_IMPLEMENTATION = "rollout"
-_WITH_EXPERTS = ("mixtral", "qwen3_moe")
-# Each family has its own copy of these blocks.
+_HARMLESS_ATTENTION_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
+_ATTENTION_IMPLEMENTATION = "rollout"
+_TYPES_WITH_EXPERTS = ("mixtral", "qwen3_moe")
+
+# Each family has its own copy of Llama's classes, so they are known by name.
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 _GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
 _ATTENTIONS = {f"{family}Attention" for family in _LIKE_LLAMA if family != "Olmo2"}
@@ -43,89 +41,76 @@ _LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "
 _RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3", "Qwen3Moe")}
 
 
-class TransformersAdapter(Adapter):
-    def __init__(self, model: nn.Module, *, training: bool, scalar: bool) -> None:
-        user = _decoder(model, scalar)
-        super().__init__(model, training=training, scalar=scalar)
-        config, root = user.config, _decoder(self.root, scalar)
-        self.head = _head(root, scalar)
-        table: Any = root.get_input_embeddings() if scalar else self.head
+class TransformersShadow(Shadow):
+    def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
+        original = _supported_decoder(model, scalar)
+        super().__init__(model, for_training=for_training, scalar=scalar)
+        config, decoder = original.config, _supported_decoder(self.root, scalar)
+        self.head = _head(decoder, scalar)
+        table: Any = decoder.get_input_embeddings() if scalar else self.head
         self.vocab_size, self.hidden_size = table.weight.shape[0], table.weight.shape[-1]
-        self.context = _context(config)
-        self.kv_width = _kv_width(config)
-        private = self.config = _private_config(config)
-        private.rollout_router = self.router
-        for module in root.modules():
+        self.context, self.kv_width = _context(config), _kv_width(config)
+        self.config = _private_config(config)
+        self.config.rollout_attention = self.attention
+        for module in decoder.modules():
             if type(vars(module).get("config")) is type(config):
-                module.config = private
-            for name, buffer in module._buffers.items():
-                if "inv_freq" in name and buffer is not None:  # longrope overwrites it
-                    module._buffers[name] = buffer.clone()
-        # transformers checkpoints only in train mode, which would also turn dropout on.
-        for theirs, ours in zip(layers_of(user), self.layers, strict=True) if training else ():
-            if theirs.training and getattr(theirs, "gradient_checkpointing", False):
-                ours.forward = partial(checkpoint, ours.forward, use_reentrant=False)
+                module.config = self.config
+            buffers = buffer_table(module)
+            for name, buffer in buffers.items():
+                if "inv_freq" in name and buffer is not None:  # longrope overwrites it in place
+                    buffers[name] = buffer.clone()
+        if for_training:
+            self._keep_checkpointing(layers_of(original))
 
-    def _tune_layers(self) -> None:
-        from rollout.kernels.cpu.decoder_layer import turn_halves
-        from rollout.kernels.cpu.layers import LayerTuner, Parts
+    def describe(self, module: Any) -> structure.Description | None:
+        if type(module) is Conv1D:
+            return structure.TransposedLinear(module.weight.T, module.bias)
+        return _describe_norm(module) or _describe_attention(module) or _describe_mlp(module)
 
-        def turner(tables: tuple[Tensor, Tensor]) -> Any:
-            cos, sin = tables
-            fits = suits_kernels(cos) and cos.shape[-1] == _head_size(self.config)
-            return turn_halves(cos[0], sin[0]) if fits else None
-
-        tuner = LayerTuner(self.tuner, self.router, "position_embeddings")
-        layer: Any
-        for index, layer in enumerate(self.layers):
-            if _is_a(layer, _LAYERS) and _is_a(layer.self_attn, _ATTENTIONS):
-                attn, mlp = layer.self_attn, layer.mlp
-                norms = [layer.input_layernorm, layer.post_attention_layernorm, *head_norms(attn)]
-                if _is_swiglu(mlp) and all(_is_a(norm, _RMS_NORMS) for norm in norms):
-                    linears = [attn.q_proj, attn.k_proj, attn.v_proj, attn.o_proj]
-                    linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-                    scales = [(norm.weight, norm.variance_epsilon) for norm in norms]
-                    tuner.tune(layer, index, Parts(scales, linears, attn.head_dim, turner))
-
-    def _tune_blocks(self, pack: bool) -> None:
-        module: Any
-        for module in self.root.modules():
-            if (pack or self.tuner.training) and type(module) is Conv1D:
-                if has_plain_weight(module):
-                    forward = self.tuner.linear(module.weight.T, module.bias, pack=pack)
-                    self.tuner.replace(module, forward)
-            elif _is_a(module, _RMS_NORMS):
-                tune_rms_norm(self.tuner, module, module.weight, module.variance_epsilon)
-            elif _is_a(module, _ATTENTIONS):
-                tune_attention(self.tuner, module, self.router)
-            elif _is_swiglu(module):
-                layers = module.gate_proj, module.up_proj, module.down_proj
-                tune_swiglu(self.tuner, module, module.act_fn, *layers)
+    def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:
+        if not _is_one_of(layer, _LAYERS):
+            return None
+        attention, mlp = _describe_attention(layer.self_attn), _describe_mlp(layer.mlp)
+        if attention is None or mlp is None:
+            return None
+        modules = [layer.input_layernorm, layer.post_attention_layernorm, *attention.head_norms]
+        norms = [norm for norm in map(_describe_norm, modules) if norm is not None]
+        if len(norms) < len(modules):
+            return None
+        return structure.DecoderLayer(
+            attention_norm=norms[0],
+            projections=attention.projections,
+            head_norms=norms[2:],
+            head_size=attention.head_size,
+            mlp_norm=norms[1],
+            mlp=mlp,
+            positions_argument="position_embeddings",
+            rotary_at=_as_split_rotary,
+        )
 
     def prepare_to_compile(self) -> None:
         super().prepare_to_compile()
-        kinds = {rope.get("rope_type") for rope in _ropes(self.config)}
-        for kind in kinds & {"dynamic", "longrope"}:
-            raise ValueError(
-                f"compile=True: {self.name} has {kind} rotary embeddings, which read the positions "
-                "on the host"
+        kinds = {rope.get("rope_type") for rope in _rotary_settings(self.config)}
+        if unsupported := kinds & {"dynamic", "longrope"}:
+            raise InputError(
+                OptionName("compile"),
+                f"=True: {self.name} has {unsupported.pop()} rotary embeddings, which read the "
+                "positions on the host",
             )
-        if self.config.model_type in _WITH_EXPERTS:  # the others route tokens on the host
-            self.config._experts_implementation = "batched_mm"
+        if self.config.model_type in _TYPES_WITH_EXPERTS:
+            transformers_internals.keep_expert_routing_on_device(self.config)
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.root(input_ids=tokens, position_ids=positions, use_cache=False).logits
 
-
-def _is_a(module: nn.Module, names: set[str]) -> bool:
-    return type(module).__name__ in names and type(module).__module__.startswith("transformers.")
-
-
-def _is_swiglu(mlp: Any) -> bool:
-    return _is_a(mlp, _GATED_MLPS) and _is_a(mlp.act_fn, {"SiLUActivation"})
+    def _keep_checkpointing(self, originals: nn.ModuleList) -> None:
+        """transformers checkpoints only in train mode, which would also switch dropout on."""
+        for original, layer in zip(originals, self.layers, strict=True):
+            if original.training and getattr(original, "gradient_checkpointing", False):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-def _attention(
+def _attend(
     module: Any,
     q: Tensor,
     k: Tensor,
@@ -137,61 +122,96 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """The attention function that a shadow's config names."""
     unknown = [
         name
         for name, value in {"attention_mask": mask, **others}.items()
-        if value is not None and value is not False and name not in _IGNORED_ARGUMENTS
+        if value is not None and value is not False and name not in _HARMLESS_ATTENTION_ARGUMENTS
     ]
     if unknown:
-        raise ValueError(
-            f"model: {type(module).__name__} passes {', '.join(unknown)} to its attention, which "
-            "is not supported"
-        )
+        problem = f"passes {', '.join(unknown)} to its attention, which is not supported"
+        raise InputError(*about_model(f"{type(module).__name__} {problem}"))
     spec = AttentionSpec(module.layer_idx, scaling, sliding_window, softcap)
-    return module.config.rollout_router(spec, q, k, v), None
+    return module.config.rollout_attention(spec, q, k, v), None
 
 
 # With no mask function registered under this name, transformers builds no mask.
-AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionInterface.register(_ATTENTION_IMPLEMENTATION, _attend)
+
+
+def _is_one_of(module: nn.Module, class_names: set[str]) -> bool:
+    kind = type(module)
+    return kind.__name__ in class_names and kind.__module__.startswith("transformers.")
+
+
+def _describe_norm(norm: Any) -> structure.RMSNorm | None:
+    if _is_one_of(norm, _RMS_NORMS):
+        return structure.RMSNorm(norm.weight, norm.variance_epsilon)
+    return None
+
+
+def _describe_mlp(mlp: Any) -> structure.SwiGLU | None:
+    if _is_one_of(mlp, _GATED_MLPS) and _is_one_of(mlp.act_fn, {"SiLUActivation"}):
+        return structure.SwiGLU(mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    return None
+
+
+def _describe_attention(attention: Any) -> structure.Attention | None:
+    if not _is_one_of(attention, _ATTENTIONS):
+        return None
+    return structure.Attention(
+        layer=attention.layer_idx,
+        head_size=attention.head_dim,
+        projections=[attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj],
+        head_norms=[getattr(attention, x) for x in ("q_norm", "k_norm") if hasattr(attention, x)],
+    )
+
+
+def _as_split_rotary(position_embeddings: tuple[Tensor, Tensor]) -> structure.SplitRotary:
+    cos, sin = position_embeddings  # [1, t, d]
+    return structure.SplitRotary(cos[0], sin[0])
 
 
 def _head(model: Any, scalar: bool) -> Any:
     if not scalar:
         return model.get_output_embeddings()
-    return model._modules.get("score") or model._modules.get("classifier")
+    children = dict(model.named_children())
+    return children.get("score") or children.get("classifier")
 
 
-def _decoder(model: Any, scalar: bool) -> PreTrainedModel:
-    """The model itself, inside peft's wrappers if it has them."""
+def _supported_decoder(model: Any, scalar: bool) -> PreTrainedModel:
+    """The model inside peft's wrappers, if it has any. One that we cannot run is refused."""
     name = type(model).__name__
-    for config in getattr(model, "peft_config", {}).values():
-        kind = config.peft_type.value
-        if getattr(config, "alora_invocation_tokens", None):
-            kind = "aLoRA"
-        if kind not in PEFT_TYPES:
-            raise ValueError(f"model: peft's {kind} is not supported, only {', '.join(PEFT_TYPES)}")
+    for peft_config in getattr(model, "peft_config", {}).values():
+        is_alora = getattr(peft_config, "alora_invocation_tokens", None)
+        method = "aLoRA" if is_alora else peft_config.peft_type.value
+        if method not in PEFT_TYPES:
+            problem = f"peft's {method} is not supported, only {', '.join(PEFT_TYPES)}"
+            raise InputError(*about_model(problem))
     if hasattr(type(model), "get_base_model"):
         model = unwrap(model.get_base_model())
     if not isinstance(model, PreTrainedModel) or _head(model, scalar) is None:
         kind = "a sequence or token classifier" if scalar else "a causal language model"
-        raise TypeError(f"model: {name} is not {kind}")
+        raise InputTypeError(*about_model(f"{name} is not {kind}"))
     config = model.config
     if config.model_type not in MODEL_TYPES:
-        raise ValueError(
-            f"model: {name} (model type {config.model_type!r}) is not supported. The supported "
-            f"types are {', '.join(MODEL_TYPES)}."
+        problem = (
+            f"{name} (model type {config.model_type!r}) is not supported. The supported types are "
+            f"{', '.join(MODEL_TYPES)}."
         )
+        raise InputError(*about_model(problem))
     refused = [key for key in _REFUSED_SETTINGS if getattr(config, key, False)]
     if not getattr(config, "is_causal", True):
         refused.append("is_causal=False")
     if refused:
-        raise ValueError(f"model: {name} with {refused[0]} is not supported")
+        raise InputError(*about_model(f"{name} with {refused[0]} is not supported"))
     return model
 
 
 def _private_config(config: Any) -> Any:
+    """A copy of the user's config, for a forward that calls our attention and gives only logits."""
     config = copy.deepcopy(config)
-    config._attn_implementation = _IMPLEMENTATION
+    transformers_internals.set_attention_implementation(config, _ATTENTION_IMPLEMENTATION)
     config.return_dict = True
     config.output_attentions = config.output_hidden_states = config.output_router_logits = False
     config.pad_token_id = None  # GPT-2 would search the tokens for it, and warn
@@ -199,29 +219,27 @@ def _private_config(config: Any) -> Any:
 
 
 def _context(config: Any) -> int:
-    """Past its original length, longrope turns every token by what the longest sequence needs.
+    """The longest sequence that a cache can serve exactly.
 
-    Cached keys and packed neighbours would then be wrong. Dynamic rotary embeddings do the same
-    past ``max_position_embeddings``.
+    Past its original length, longrope rotates every token as the longest sequence needs. Cached
+    keys and the other sequences of a forward would then be wrong. Dynamic rotary embeddings do the
+    same past ``max_position_embeddings``.
     """
     limits = [
-        k["original_max_position_embeddings"]
-        for k in _ropes(config)
-        if k.get("rope_type") == "longrope"
+        rope["original_max_position_embeddings"]
+        for rope in _rotary_settings(config)
+        if rope.get("rope_type") == "longrope"
     ]
     return min([config.max_position_embeddings, *limits])
 
 
-def _ropes(config: Any) -> list[dict[str, Any]]:
-    """The rotary settings, which may be one for each kind of layer."""
+def _rotary_settings(config: Any) -> list[dict[str, Any]]:
+    """The model's rotary settings, and those of each kind of layer if it has such."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
 
 
 def _kv_width(config: Any) -> int:
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return heads * _head_size(config)
-
-
-def _head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size

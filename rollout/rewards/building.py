@@ -1,86 +1,96 @@
-"""From the config's ``rewards`` to functions that can be called."""
+"""From a config's ``rewards`` to functions that can be called."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from rollout import components
-from rollout.app import loading
 from rollout.components import COMPONENT, Node
+from rollout.components.models import ModelSource
+from rollout.errors import InputError, InputTypeError
 from rollout.rewards.calling import CONVERSATIONS, ID_ARGUMENTS, Reward
+from rollout.schema import checked
 
-_OWN_KEYS = ("name", "weight")
+_RECIPE_KEYS = ("name", "weight")  # in a reward's node, but no arguments of its function
 
 
-def check(nodes: Mapping[str, Any]) -> None:
+def check_rewards(nodes: Mapping[str, Any]) -> None:
+    """Refuse what is wrong with the rewards' nodes, which come by their config keys."""
     if not nodes:
-        raise ValueError("rewards is empty. Give one, as in rewards=[{_component_: my.function}]")
+        raise InputError("rewards is empty. Give one, as in rewards=[{_component_: my.function}]")
     names: set[str] = set()
     for key, node in nodes.items():
-        component, supplied = components.resolve(key, node), ["device"]
-        weight = node.get("weight", 1)
-        if type(weight) not in (int, float) or not math.isfinite(weight):
-            raise ValueError(f"{key}.weight must be a number, not {weight!r}")
+        _check_reward(key, node)
         if (name := _name(node)) in names:
-            raise ValueError(f"two rewards are named {name}, so set {key}.name")
+            raise InputError(f"two rewards are named {name}, so set {key}.name")
         names.add(name)
-        parameters = inspect.signature(component).parameters
-        if is_reward := _is_reward(component):  # the dataset may hold any of its arguments
-            supplied = list(parameters)
-        elif inspect.isfunction(component) and {"prompts", "completion"} & set(parameters):
-            raise ValueError(f"{key}: {node[COMPONENT]} must take an argument named completions")
-        # A reward's **kwargs are for columns, and would swallow a mistyped key.
-        components.check(
-            key, _arguments(node), supplied=supplied, also=_OWN_KEYS, named_only=is_reward
-        )
-        if _has_model(node):
-            checkpointer = node.get("checkpointer")
-            loading.check_model(f"{key}.model", node["model"], checkpointer, f"{key}.checkpointer")
 
 
-def build(
+def build_rewards(
     nodes: Mapping[str, Node],
-    load: Callable[[str, Node, Node | None], nn.Module],
+    load_model: Callable[[ModelSource], nn.Module],
+    device: torch.device,
     *,
     has_turns: bool,
-    **supplied: Any,
 ) -> list[Reward]:
     rewards = []
     for key, node in nodes.items():
-        function, arguments = components.resolve(key, node), _arguments(node)
-        if _has_model(node):
-            arguments["model"] = load(f"{key}.model", node["model"], node.get("checkpointer"))
-        if _is_reward(function):
-            del arguments[COMPONENT]
-            function = partial(function, **arguments) if arguments else function
-        elif not callable(function := components.build(key, arguments, **supplied)):
-            raise TypeError(f"{key}: {node[COMPONENT]} is no reward, and does not return one")
+        function, own_node = components.resolve(key, node), _without_recipe_keys(node)
+        if source := _model_source(key, node):
+            own_node["model"] = load_model(source)
+        if not _is_reward_function(function):
+            function = components.build(key, own_node, device=device)
+            if not callable(function):
+                problem = f"{node[COMPONENT]} is no reward, and does not return one"
+                raise InputTypeError(f"{key}: {problem}")
+        elif arguments := components.arguments(own_node):
+            function = partial(function, **arguments)
         rewards.append(Reward(_name(node), node.get("weight", 1), function, has_turns=has_turns))
     return rewards
 
 
-def _is_reward(component: Callable[..., Any]) -> bool:
-    """Anything else builds one."""
-    parameters = inspect.signature(component).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    reads_samples = takes_all or bool(
-        {"completions", CONVERSATIONS, *ID_ARGUMENTS} & set(parameters)
+def _check_reward(key: str, node: Node) -> None:
+    component = components.resolve(key, node)
+    checked(f"{key}.weight", node.get("weight", 1), float)
+    parameters, is_function = components.named_parameters(component), _is_reward_function(component)
+    looks_like_one = inspect.isfunction(component) and {"prompts", "completion"} & set(parameters)
+    if looks_like_one and not is_function:
+        raise InputError(f"{key}: {node[COMPONENT]} must take an argument named completions")
+    components.check(
+        key,
+        _without_recipe_keys(node),
+        supplied=list(parameters) if is_function else ["device"],  # the dataset may hold any
+        recipe_keys=_RECIPE_KEYS,
+        named_only=is_function,  # its **kwargs are for columns, and would swallow a mistyped key
     )
-    return reads_samples and not inspect.isclass(component)
+    if source := _model_source(key, node):
+        source.check()
+
+
+def _is_reward_function(component: Callable[..., Any]) -> bool:
+    """Whether it is called on each batch. Any other component is called once, to build a reward."""
+    sample_arguments = {"completions", CONVERSATIONS, *ID_ARGUMENTS}
+    names_samples = bool(sample_arguments & set(components.named_parameters(component)))
+    return (names_samples or components.takes_kwargs(component)) and not inspect.isclass(component)
 
 
 def _name(node: Node) -> str:
     return str(node.get("name") or str(node[COMPONENT]).replace(":", ".").rpartition(".")[2])
 
 
-def _has_model(node: Node) -> bool:
-    return isinstance(node.get("model"), dict)
+def _model_source(key: str, node: Node) -> ModelSource | None:
+    """The reward's ``model``, if that is a component which the recipe must load."""
+    if not isinstance(node.get("model"), dict):
+        return None
+    checkpointer = node.get("checkpointer")
+    return ModelSource(f"{key}.model", node["model"], checkpointer, f"{key}.checkpointer")
 
 
-def _arguments(node: Node) -> Node:
-    ours = (*_OWN_KEYS, "checkpointer") if _has_model(node) else _OWN_KEYS
-    return {key: value for key, value in node.items() if key not in ours}
+def _without_recipe_keys(node: Node) -> Node:
+    has_model = isinstance(node.get("model"), dict)
+    recipe_keys = (*_RECIPE_KEYS, "checkpointer") if has_model else _RECIPE_KEYS
+    return {key: value for key, value in node.items() if key not in recipe_keys}

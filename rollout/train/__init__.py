@@ -1,1 +1,1 @@
-"""The trainer's side: what is computed from rollouts, with gradients."""
+"""The trainer's side: scoring, the training step and checkpoints. It knows no config."""

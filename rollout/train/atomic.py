@@ -18,7 +18,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
-    """An empty folder to fill, which then takes the place of ``path``."""
+    """Yield an empty folder to fill, which then takes the place of ``path``."""
     draft = draft or path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -36,7 +36,7 @@ def folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """It loses its name first, so that no half of it is taken for the whole."""
+    """Delete a folder. It is renamed first, so that a part of it never passes for the whole."""
     old = path.with_name(f".{path.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     if path.exists():

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from rollout.models import adapt
+from rollout.models import make_shadow
 from rollout.result import Rollouts
 from rollout.train.scoring import head_values, score, score_with_head, values
 
@@ -16,7 +16,7 @@ class Critic(Protocol):
         """``[b, r]``, the value before each token."""
 
     def logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
-        """The policy's logprobs as well."""
+        """The policy's logprobs and the values, both ``[b, r]`` and with gradients."""
 
 
 class ValueModel:
@@ -31,20 +31,20 @@ class ValueModel:
 
 
 class ValueHead:
-    """It reads the policy's last hidden state, so one forward serves both. It starts at 0."""
+    """A linear layer on the policy's last hidden states, which starts at 0."""
 
     def __init__(self, policy: nn.Module) -> None:
-        shadow = adapt(policy)
+        shadow = make_shadow(policy)
         self.policy = policy
         self.module: nn.Module = nn.Linear(shadow.hidden_size, 1, device=shadow.device)
         for weight in self.module.parameters():
             nn.init.zeros_(weight)
 
     def values(self, out: Rollouts) -> Tensor:
-        return head_values(self.policy, self._read, out)
+        return head_values(self.policy, self._values_from, out)
 
     def logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
-        return score_with_head(self.policy, self._read, out)
+        return score_with_head(self.policy, self._values_from, out)
 
-    def _read(self, hidden: Tensor) -> Tensor:
+    def _values_from(self, hidden: Tensor) -> Tensor:
         return self.module(hidden.float())[:, 0]

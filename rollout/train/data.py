@@ -1,6 +1,6 @@
-"""Training examples, and the randomness of a run.
+"""Training examples, their samples, and the randomness of a run.
 
-All of it is a function of the seed and the step, so a resumed run needs no random state.
+All randomness is a function of the seed and the step, so a resumed run needs no random state.
 """
 
 import hashlib
@@ -8,21 +8,48 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
+from rollout.environments.transcript import Conversation
+from rollout.result import Rollouts
+
 
 @dataclass(frozen=True)
 class Example:
+    """One row of the dataset."""
+
     prompt: str | list[dict[str, Any]]  # as typed
     tokens: list[int]
-    columns: dict[str, Any]  # the dataset's other ones
+    columns: dict[str, Any]  # the row's other cells
     where: str  # such as "prompts.csv, line 7"
 
 
+@dataclass(frozen=True)
+class Sample:
+    """One completion of an example, as rewards and logs see it."""
+
+    example: Example
+    text: str
+    tokens: list[int]
+    conversation: Conversation | None = None  # with an environment
+
+
+def samples_of(
+    examples: Sequence[Example], out: Rollouts, conversations: Sequence[Conversation] = ()
+) -> list[Sample]:
+    """The rows of ``out``, whose prompts are ``examples``."""
+    rows = zip(out.prompt_index.tolist(), out.texts or (), out.completions, strict=True)
+    return [
+        Sample(examples[index], text, tokens, conversation)
+        for (index, text, tokens), conversation in zip_longest(rows, conversations)
+    ]
+
+
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A 63-bit seed for one use."""
+    """A 63-bit seed that depends on the run's ``seed`` and on what it is for."""
     digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
@@ -32,13 +59,13 @@ def permutation(count: int, seed: int) -> torch.Tensor:
 
 
 def batch_at(examples: Sequence[Example], step: int, size: int, seed: int | None) -> list[Example]:
-    """The batch that follows ``step`` others. Epochs run on end to end, shuffled given a seed."""
+    """The batch of a step, counted from 0. Epochs run end to end, and a ``seed`` shuffles each."""
     places = (divmod(i, len(examples)) for i in range(step * size, (step + 1) * size))
     return [examples[_order(len(examples), seed, epoch)[i]] for epoch, i in places]
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """Changes with the prompts' tokens or their order."""
+    """A hash of the prompts' tokens and their order."""
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps(example.tokens).encode())

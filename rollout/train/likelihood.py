@@ -1,14 +1,14 @@
 """The likelihood of given continuations, for evaluation."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from operator import eq
 
 import numpy as np
 import torch
 from torch import nn
 
-from rollout.models import adapt
+from rollout.kernels.softmax import log_softmax
+from rollout.models import make_shadow
+from rollout.token_lists import common_prefix_length
 from rollout.train.scoring import LOGITS_PER_CHUNK, as_sequences, hidden_states
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its continuation
@@ -27,28 +27,33 @@ def likelihoods(model: nn.Module, pairs: Sequence[Pair]) -> Iterator[tuple[int, 
 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[int]]:
+    """The indices of the pairs that run in each forward."""
     batch: list[int] = []
-    before: list[int] = []  # the context of the pair before
-    tokens = own = 0  # of the batch, and of the continuations of that context
+    previous_context: list[int] = []
+    batch_tokens = 0
+    choice_tokens = 0  # in the continuations of that context
     for index in sorted(range(len(pairs)), key=pairs.__getitem__):
         context, continuation = pairs[index]
-        # A context's choices stay together, unless they alone fill a forward.
-        is_full = (own if context == before else tokens) >= TOKENS_PER_FORWARD
-        if is_full or len(batch) >= PAIRS_PER_FORWARD * (1 + (context == before)):
+        if context == previous_context:  # its choices stay together, unless they fill a forward
+            is_full = choice_tokens >= TOKENS_PER_FORWARD or len(batch) >= 2 * PAIRS_PER_FORWARD
+        else:
+            is_full = batch_tokens >= TOKENS_PER_FORWARD or len(batch) >= PAIRS_PER_FORWARD
+        if is_full:
             yield batch
-            batch, before, tokens = [], [], 0
-        if context != before:
-            shared = sum(takewhile(bool, map(eq, context, before)))
-            before, tokens, own = context, tokens + len(context) - shared, 0
+            batch, previous_context, batch_tokens = [], [], 0
+        if context != previous_context:
+            batch_tokens += len(context) - common_prefix_length(context, previous_context)
+            previous_context, choice_tokens = context, 0
         batch.append(index)
-        tokens, own = tokens + len(continuation), own + len(continuation)
+        batch_tokens += len(continuation)
+        choice_tokens += len(continuation)
     if batch:
         yield batch
 
 
 @torch.no_grad()
 def _run(model: nn.Module, pairs: list[Pair]) -> list[tuple[float, bool]]:
-    shadow = adapt(model, training=True)
+    shadow = make_shadow(model, for_training=True)
     rows = [context + continuation[:-1] for context, continuation in pairs]
     sequences = as_sequences(shadow, rows, "the requests")
     lengths = [len(continuation) for _, continuation in pairs]
@@ -59,7 +64,7 @@ def _run(model: nn.Module, pairs: list[Pair]) -> list[tuple[float, bool]]:
     targets = hidden.new_tensor([x for _, tail in pairs for x in tail], dtype=torch.long)
     size, parts = max(1, LOGITS_PER_CHUNK // shadow.vocab_size), []
     for states, tokens in zip(hidden.split(size), targets.split(size), strict=True):
-        logprobs = to_logits(states).float().log_softmax(-1)
+        logprobs = log_softmax(to_logits(states))
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
         parts.append(torch.stack([chosen, logprobs.argmax(-1) == tokens], dim=1))
     columns = torch.cat(parts).cpu().double().split(lengths)

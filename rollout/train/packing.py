@@ -1,4 +1,4 @@
-"""Sequences as one row of tokens, in which a prefix that several share stands once.
+"""Sequences as one line of tokens, in which a prefix that several share stands once.
 
 In sorted order, each sequence adds only what follows its common prefix with the one before::
 
@@ -12,23 +12,31 @@ its gradient is that of the separate sequences.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.reference.attention import AttentionSpec, causal_attention, grouped_attention
+from rollout.kernels.reference.attention import causal_attention, grouped_attention
+from rollout.models.attention import AttentionSpec
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.
-QUERIES_PER_BLOCK = 96
+QUERIES_PER_CALL = 96
 # A sequence that adds more than this gets no stored mask, which would grow with its square.
 QUERIES_PER_MASK = 256
 
 
+class _Suffix(NamedTuple):
+    """What one sequence adds to the packed line: the last ``length`` tokens of its ``path``."""
+
+    path: np.ndarray
+    length: int
+
+
 @dataclass(frozen=True)
-class _Block:
-    """``c`` queries that follow each other in the row, and the ``s`` keys that any of them sees."""
+class _AttentionCall:
+    """``c`` neighbouring queries of the line, and the ``s`` keys that any of them sees."""
 
     queries: int
     keys: Tensor  # [s], ending with the queries themselves
@@ -39,60 +47,66 @@ class _Block:
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.mask is None:
             return causal_attention(spec, q, k, v)
-        # The backward pass keeps each layer's bias, so layers share them.
-        if (key := (spec.window, len(q) // len(k), q.dtype)) not in self._biases:
-            distance = self.positions[-self.queries :, None] - self.positions
-            mask = self.mask if spec.window is None else self.mask & (distance < spec.window)
-            self._biases[key] = (
-                q.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf).repeat(key[1], 1)
-            )
-        return (
-            grouped_attention(spec, q[None], k[None], v[None], self._biases[key])
-            .squeeze(0)
-            .transpose(0, 1)
-        )
+        bias = self._bias(self.mask, spec.window, len(q) // len(k), q.dtype)
+        return grouped_attention(spec, q[None], k[None], v[None], bias).squeeze(0).transpose(0, 1)
+
+    def _bias(
+        self, mask: Tensor, window: int | None, heads_per_key: int, dtype: torch.dtype
+    ) -> Tensor:
+        """The mask in additive form. The backward pass keeps it, so layers share one."""
+        key = (window, heads_per_key, dtype)
+        if key not in self._biases:
+            if window is not None:
+                distance = self.positions[-self.queries :, None] - self.positions
+                mask = mask & (distance < window)
+            bias = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+            self._biases[key] = bias.repeat(heads_per_key, 1)
+        return self._biases[key]
 
 
 class Packing:
-    """``sequences`` are ``[length, 2]`` arrays of (token, position), and none is empty."""
+    """Packs ``sequences``, which are ``[length, 2]`` arrays of (token, position). None is empty."""
 
     def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
-        # paths[i] says where each token of sequence i stands in the row.
+        # paths[i] says where each token of sequence i stands in the line.
         self.paths = [np.arange(0)] * len(sequences)
-        added, tails, size = [], [], 0
-        before, path = sequences[0][:0], np.arange(0)
-        for i in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
-            shared = _common_length(before, sequences[i])
-            before, new = sequences[i], len(sequences[i]) - shared
-            self.paths[i] = path = np.concatenate([path[:shared], np.arange(size, size + new)])
+        parts, suffixes, size = [], [], 0
+        previous, path = sequences[0][:0], np.arange(0)
+        for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
+            sequence = sequences[index]
+            shared = _common_length(previous, sequence)
+            new = len(sequence) - shared
+            path = self.paths[index] = np.concatenate([path[:shared], np.arange(size, size + new)])
             if new:
-                added.append(before[shared:])
-                tails.append((path, new))
-                size += new
-        self.tokens, self.positions = torch.tensor(np.concatenate(added).T.copy(), device=device)
-        self._blocks = [self._block(group) for group in _grouped(tails)]
-        keys = torch.cat([block.keys for block in self._blocks])
+                parts.append(sequence[shared:])
+                suffixes.append(_Suffix(path, new))
+            previous, size = sequence, size + new
+        self.tokens, self.positions = torch.tensor(np.concatenate(parts).T.copy(), device=device)
+        self._calls = [self._plan_call(group) for group in _grouped(suffixes)]
+        keys = torch.cat([call.keys for call in self._calls])
         self._keys = keys if len(keys) > size else None  # with nothing shared, they are in order
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """See ``Attend``."""
-        if self._keys is not None:  # one gather, or each block's backward would fill all of k and v
+        """Attend along the paths. ``Attend`` has the shapes."""
+        if self._keys is not None:  # one gather, or each call's backward would fill all of k and v
             k, v = (x.transpose(0, 1).index_select(0, self._keys).transpose(0, 1) for x in (k, v))
-        queries = q.split_with_sizes([block.queries for block in self._blocks], dim=1)
-        sizes = [len(block.keys) for block in self._blocks]
-        parts = zip(
-            queries, k.split_with_sizes(sizes, 1), v.split_with_sizes(sizes, 1), strict=True
-        )
-        return torch.cat([b.attend(spec, *x) for b, x in zip(self._blocks, parts, strict=True)])
+        key_counts = [len(call.keys) for call in self._calls]
+        queries = q.split_with_sizes([call.queries for call in self._calls], dim=1)
+        keys, values = k.split_with_sizes(key_counts, dim=1), v.split_with_sizes(key_counts, dim=1)
+        inputs = zip(self._calls, queries, keys, values, strict=True)
+        return torch.cat([call.attend(spec, *qkv) for call, *qkv in inputs])
 
-    def _block(self, tails: list[tuple[np.ndarray, int]]) -> _Block:
-        paths, counts = zip(*tails, strict=True)
-        keys, device, mask = np.unique(np.concatenate(paths)), self.tokens.device, None
-        if len(tails) > 1 or counts[0] <= min(QUERIES_PER_MASK, len(keys) - 1):
-            on_path = np.repeat([np.isin(keys, path) for path in paths], counts, axis=0)
-            mask = torch.tensor(on_path & (keys <= keys[-sum(counts) :, None]), device=device)
+    def _plan_call(self, suffixes: list[_Suffix]) -> _AttentionCall:
+        paths, lengths = zip(*suffixes, strict=True)
+        keys, queries = np.unique(np.concatenate(paths)), sum(lengths)
+        device, mask = self.tokens.device, None
+        has_shared_prefix = queries < len(keys)
+        if len(suffixes) > 1 or (has_shared_prefix and queries <= QUERIES_PER_MASK):
+            is_on_path = np.repeat([np.isin(keys, path) for path in paths], lengths, axis=0)
+            is_not_later = keys <= keys[-queries:, None]
+            mask = torch.tensor(is_on_path & is_not_later, device=device)
         index = torch.tensor(keys, device=device)
-        return _Block(sum(counts), index, mask, self.positions[index])
+        return _AttentionCall(queries, index, mask, self.positions[index])
 
 
 def _common_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -101,11 +115,12 @@ def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _grouped(tails: list[tuple[np.ndarray, int]]) -> Iterator[list[tuple[np.ndarray, int]]]:
+def _grouped(suffixes: list[_Suffix]) -> Iterator[list[_Suffix]]:
+    """Runs of suffixes that are short enough to attend in one call."""
     start = queries = 0
-    for end, (_, count) in enumerate(tails):
-        if queries and queries + count > QUERIES_PER_BLOCK:
-            yield tails[start:end]
+    for end, suffix in enumerate(suffixes):
+        if queries and queries + suffix.length > QUERIES_PER_CALL:
+            yield suffixes[start:end]
             start, queries = end, 0
-        queries += count
-    yield tails[start:]
+        queries += suffix.length
+    yield suffixes[start:]

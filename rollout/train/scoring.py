@@ -1,6 +1,7 @@
 """The differentiable logprobs and values of rollouts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, overload
 
@@ -11,19 +12,31 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from rollout.errors import InputError, OptionTypeError
+from rollout.internals import torch as torch_internals
 from rollout.kernels.softmax import chosen_logprobs
-from rollout.models import adapt
-from rollout.models.shadow import Adapter, Batch
+from rollout.kernels.tuning import tune
+from rollout.models import make_shadow
 from rollout.models.copying import wrappers
+from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts
 from rollout.train.packing import Packing
 
 # Logits that exist at once, in the forward pass and again in the backward pass: 64 MB in fp32.
 LOGITS_PER_CHUNK = 2**24
 
-Head = Callable[[Tensor], Tensor]
-# From the shadow, the head's input [k, e], the head and the k sampled tokens, to columns of [k].
-Reader = Callable[[Adapter, Tensor, Head, Tensor], Sequence[Tensor]]
+
+@dataclass(frozen=True)
+class _States:
+    """What a forward gives for the ``k`` sampled tokens of a batch, end to end."""
+
+    shadow: Shadow
+    hidden: Tensor  # [k, e], the head's input just before each token
+    to_logits: Head
+    tokens: Tensor  # [k]
+
+
+Reader = Callable[[_States], Sequence[Tensor]]  # gives one or more results, each [k]
 
 
 @overload
@@ -41,8 +54,12 @@ def score(
     backward pass is the model's own: DDP and FSDP2 reduce gradients, and activation checkpointing
     and autocast apply. With ``return_entropy``, a differentiable ``[b, r]`` entropy comes second.
     """
-    columns = _per_token(model, out, partial(_logprobs, out, return_entropy), scalar=False)
-    return (columns[0], columns[1]) if return_entropy else columns[0]
+
+    def read(states: _States) -> Sequence[Tensor]:
+        return _logprobs(states, out.temperature, return_entropy)
+
+    results = _per_token(model, out, read, scalar=False)
+    return (results[0], results[1]) if return_entropy else results[0]
 
 
 def values(value_model: nn.Module, out: Rollouts) -> Tensor:
@@ -57,8 +74,8 @@ def values(value_model: nn.Module, out: Rollouts) -> Tensor:
 def score_with_head(model: nn.Module, head: Head, out: Rollouts) -> tuple[Tensor, Tensor]:
     """``score``, and the values that ``head`` reads from the same hidden states."""
 
-    def read(shadow: Adapter, hidden: Tensor, to_logits: Head, sampled: Tensor) -> list[Tensor]:
-        return [*_logprobs(out, False, shadow, hidden, to_logits, sampled), head(hidden)]
+    def read(states: _States) -> list[Tensor]:
+        return [*_logprobs(states, out.temperature, entropy=False), head(states.hidden)]
 
     logprobs, estimates = _per_token(model, out, read, scalar=False)
     return logprobs, estimates
@@ -66,22 +83,23 @@ def score_with_head(model: nn.Module, head: Head, out: Rollouts) -> tuple[Tensor
 
 def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
     """The values of ``score_with_head``, without the work of the logprobs."""
-    return _per_token(model, out, lambda _, hidden, *__: [head(hidden)], scalar=False)[0]
+    return _per_token(model, out, lambda states: [head(states.hidden)], scalar=False)[0]
 
 
 def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
     """``[b]``: the one output of ``model`` at the last token of each row."""
-    shadow = adapt(model, training=True, scalar=True)
+    shadow = make_shadow(model, for_training=True, scalar=True)
     sequences = as_sequences(shadow, rows, "the samples")
     wanted = [np.array([len(row) - 1]) for row in rows]
 
     def run() -> Tensor:
-        return shadow.head(hidden_states(shadow, sequences, wanted)[0]).float()[:, 0].clone()
+        hidden, _ = hidden_states(shadow, sequences, wanted)
+        return shadow.head(hidden).float()[:, 0].clone()
 
-    return shadow.sharding.around(run)
+    return shadow.sharding.run_forward(run)
 
 
-def as_sequences(shadow: Adapter, rows: Sequence[list[int]], name: str) -> list[np.ndarray]:
+def as_sequences(shadow: Shadow, rows: Sequence[list[int]], name: str) -> list[np.ndarray]:
     """Each row's tokens with their positions, if the model can read them."""
     sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
     _require_fit(shadow, sequences, name)
@@ -89,10 +107,10 @@ def as_sequences(shadow: Adapter, rows: Sequence[list[int]], name: str) -> list[
 
 
 def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -> list[Tensor]:
-    """``read``'s columns, each as ``[b, r]``."""
+    """Run ``model`` on the rows, and spread each result of ``read`` over ``[b, r]``."""
     if not isinstance(out, Rollouts):
-        raise TypeError(f"out must be a Rollouts, not {type(out).__name__}")
-    shadow = adapt(model, training=True, scalar=scalar)
+        raise OptionTypeError("out", f"must be a Rollouts, not {type(out).__name__}")
+    shadow = make_shadow(model, for_training=True, scalar=scalar)
     real = out.attention_mask.numpy(force=True)
     pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
     is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
@@ -104,32 +122,37 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        columns = read(shadow, *hidden_states(shadow, sequences, wanted), sampled.to(shadow.device))
-        return [x.new_zeros(mask.shape).masked_scatter(mask, x) for x in columns]
+        hidden, to_logits = hidden_states(shadow, sequences, wanted)
+        results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device)))
+        return [result.new_zeros(mask.shape).masked_scatter(mask, result) for result in results]
 
-    return list(_through_ddp(model, partial(shadow.sharding.around, run)))
+    return list(_through_ddp(model, partial(shadow.sharding.run_forward, run)))
 
 
 def hidden_states(
-    shadow: Adapter, sequences: list[np.ndarray], wanted: list[np.ndarray]
+    shadow: Shadow, sequences: list[np.ndarray], wanted: list[np.ndarray]
 ) -> tuple[Tensor, Head]:
     """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
     if not sequences:  # a rank with no rows must still reach every parameter
         sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
     packing = Packing(sequences, shadow.device)
-    keep = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
-    shadow.tune(pack=False)
-    batch = Batch(packing.tokens, packing.positions, torch.tensor(keep, device=shadow.device))
-    return shadow.hidden(batch, packing.attend)
+    indices = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
+    inputs = ModelInput(
+        packing.tokens, packing.positions, torch.tensor(indices, device=shadow.device)
+    )
+    shadow.follow_gathered_weights()
+    tune(shadow)
+    return shadow.hidden_states(inputs, packing.attend)
 
 
-def _logprobs(
-    out: Rollouts, entropy: bool, shadow: Adapter, hidden: Tensor, to_logits: Head, sampled: Tensor
-) -> Sequence[Tensor]:
+def _logprobs(states: _States, temperature: float, entropy: bool) -> Sequence[Tensor]:
+    """The tokens' logprobs, and perhaps the entropy. The head runs on a chunk at a time."""
+    hidden, sampled, to_logits = states.hidden, states.tokens, states.to_logits
+
     def read(hidden: Tensor, sampled: Tensor) -> Tensor:
-        return chosen_logprobs(to_logits(hidden).float(), sampled, out.temperature, entropy)
+        return chosen_logprobs(to_logits(hidden).float(), sampled, temperature, entropy)
 
-    rows = max(1, LOGITS_PER_CHUNK // shadow.vocab_size)
+    rows = max(1, LOGITS_PER_CHUNK // states.shadow.vocab_size)
     # The backward pass starts with the last chunk, so that one is full and is not computed again.
     edges = list(range(len(sampled) - rows, 0, -rows))[::-1]
     *earlier, last = zip(hidden.tensor_split(edges), sampled.tensor_split(edges), strict=True)
@@ -137,12 +160,12 @@ def _logprobs(
     return torch.cat([*parts, read(*last)]).unbind(1)
 
 
-def _values(shadow: Adapter, hidden: Tensor, *_: object) -> Sequence[Tensor]:
-    return shadow.head(hidden).float().unbind(1)
+def _values(states: _States) -> Sequence[Tensor]:
+    return states.shadow.head(states.hidden).float().unbind(1)
 
 
-def _require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> None:
-    """The tokens may come from another model than the one that scores them."""
+def _require_fit(shadow: Shadow, sequences: list[np.ndarray], name: str) -> None:
+    """Refuse rows that the model cannot read, as another model may have sampled them."""
     for index, sequence in enumerate(sequences):
         if sequence[:, 0].min() < 0 or sequence[:, 0].max() >= shadow.vocab_size:
             problem = f"holds an id outside the vocabulary of {shadow.vocab_size} tokens"
@@ -150,17 +173,18 @@ def _require_fit(shadow: Adapter, sequences: list[np.ndarray], name: str) -> Non
             problem = f"is longer than the model's context of {shadow.context}"
         else:
             continue
-        raise ValueError(f"{name}: row {index} {problem}")
+        raise InputError(f"{name}: row {index} {problem}")
 
 
 def _through_ddp(model: nn.Module, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-    """``run()``, inside the forward of the model's DDP wrapper, which arms the all-reduce."""
+    """Call ``run`` inside the forward of the model's DDP wrapper, which arms the all-reduce."""
     ddp = next((m for m in wrappers(model) if isinstance(m, DistributedDataParallel)), None)
     if ddp is None:
         return run()
     inner, stand_in = ddp.module, nn.Module()
     # DDP looks at its module's buffers on the way in, to broadcast them.
-    stand_in._modules, stand_in._buffers = inner._modules, inner._buffers
+    torch_internals.child_table(stand_in).update(torch_internals.child_table(inner))
+    torch_internals.buffer_table(stand_in).update(torch_internals.buffer_table(inner))
     stand_in.forward = lambda _: run()
     try:
         ddp.module = stand_in

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rollout.distributed.fsdp import gather
+from rollout.distributed.fsdp import gather_whole
+from rollout.errors import InputError
+from rollout.internals.torch import name_without_checkpoint_wrappers
 
 
 class Updater:
     """Trains the parameters of ``models`` that require gradients.
 
     Args:
-        models: By name. A weight's name is its model's, a dot, and its own.
-        make_optimizer: From parameter groups, one a model, with that model's ``group_options``.
-        make_schedule: From the optimizer. It moves on at each update.
-        max_norm: Of all the gradients together.
+        models: By name. A weight is named by its model's name, a dot, and its own.
+        make_optimizer: Builds the optimizer from one parameter group per model.
+        group_options: For a model's name, the optimizer's arguments that apply to it alone.
+        make_schedule: Builds the schedule from the optimizer. It moves on at each update.
+        max_norm: The norm to which all the gradients together are clipped.
         fp32_copies: Sum gradients and update weights in fp32, and round the result for the model.
             In bf16, an update under 0.2% of a weight is otherwise lost.
     """
@@ -45,13 +48,13 @@ class Updater:
                 if fp32_copies and weight.dtype != torch.float32:
                     self._copies.append((weight, nn.Parameter(weight.detach().float())))
                     weight = self._copies[-1][1]
-                self.weights[name.replace("._checkpoint_wrapped_module", "")] = weight
+                self.weights[name_without_checkpoint_wrappers(name)] = weight
                 group.append(weight)
             groups.append({"params": group, **(group_options or {}).get(prefix, {})})
         self.optimizer = make_optimizer(groups)
         self.schedule = make_schedule(self.optimizer) if make_schedule else None
         self.max_norm, self.updates = max_norm, 0
-        self.changes = 0  # it rises before any weight moves, so also in an update that fails
+        self.updates_begun = 0  # in this process. It rises before any weight moves
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -63,23 +66,24 @@ class Updater:
     def update(self) -> dict[str, float]:
         """Apply the gradients so far. Returns their norm before clipping, and the rate used."""
         weights = [weight for weight in self.weights.values() if weight.grad is not None]
-        norm = gather(nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None]))
+        gradients: list[Any] = [weight.grad for weight in weights]
+        norm = gather_whole(nn.utils.get_total_norm(gradients))
         if not norm.isfinite():
-            raise ValueError(
+            raise InputError(
                 f"the gradient's norm is {float(norm)}, so the run has diverged. Try a lower "
                 "optimizer.lr, or smaller rewards."
             )
         if self.max_norm is not None and norm > self.max_norm:
             nn.utils.clip_grads_with_norm_(weights, self.max_norm, norm)
         rate = float(self.optimizer.param_groups[0]["lr"])
-        self.changes += 1
+        self.updates_begun += 1
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._advance(1)
         return {"grad_norm": float(norm), "lr": rate}
 
     def resume_at(self, updates: int) -> None:
-        """After ``weights`` have been loaded. The schedule is replayed, so it needs no state."""
+        """Go on from loaded ``weights``. The schedule is replayed, so it needs no saved state."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # no optimizer step
             self._advance(updates)
 
@@ -87,6 +91,7 @@ class Updater:
     def _advance(self, updates: int) -> None:
         for weight, copy in self._copies:
             weight.copy_(copy)
-        for _ in range(updates if self.schedule else 0):
-            self.schedule.step()  # type: ignore[union-attr]
+        if self.schedule is not None:
+            for _ in range(updates):
+                self.schedule.step()
         self.updates += updates

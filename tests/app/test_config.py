@@ -1,7 +1,10 @@
 import pytest
-from rollout.recipes.generate import Config
+from rollout.recipes.generate import Config, generate
 
+from rollout.app import cli
 from rollout.app.config.loading import load_config
+from rollout.app.config.saved import save
+from rollout.errors import OptionError
 
 WANDB = "metric_logger=torchtune.training.metric_logging.WandBLogger"
 
@@ -103,6 +106,27 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         load(name=tmp_path / "my.yaml")
 
 
+def test_an_engines_error_carries_the_option_and_speaks_of_config_keys():
+    with pytest.raises(OptionError) as raised:
+        load("min_generated_tokens=500")
+    assert raised.value.option == "min_new_tokens"
+    assert str(raised.value) == "min_generated_tokens (500) is above max_generated_tokens (128)"
+
+
+def test_the_users_own_words_are_never_taken_for_an_options_name():
+    with pytest.raises(ValueError, match=r"quotes: \['layout max_new_tokens', 7\]"):
+        load("stop_strings=[layout max_new_tokens, 7]")
+
+
+def test_help_lists_each_key_with_its_default_and_its_meaning(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.run(generate, Config, ["--help"])
+    shown = capsys.readouterr().out
+    assert "    min_p (None): Sample from the tokens" in shown
+    assert "    engine.draft_tokens (4): The most tokens" in shown
+    assert "    max_generated_tokens (required): " in shown
+
+
 def test_an_unknown_name_lists_the_bundled_configs():
     with pytest.raises(ValueError, match="smollm2/generate, transformers/generate"):
         load(name="smollm/generate")
@@ -118,7 +142,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_secret(tmp_path, monkeypa
         "model.name=${oc.env:MY_TOKEN}",
         "metric_logger.log_dir=${output_dir}/mine",
     )
-    config.save()
+    save(config.saved_form, config.folder)
     saved = tmp_path / "config.yaml"
     assert "temperature: 0.25" in saved.read_text()
     assert "hunter2" not in saved.read_text()

@@ -1,7 +1,7 @@
 import random
 
 import rollout
-from rollout.cache.prefix_tree import SlotPool
+from rollout.cache.prefix_tree import Need, PrefixTree
 from tests import oracle, tiny
 
 
@@ -41,16 +41,16 @@ def test_a_waiting_prompt_joins_as_soon_as_a_row_leaves(llama):
 
 
 def test_a_slot_never_serves_two_different_prefixes():
-    rng, pool, live, content = random.Random(0), SlotPool(30), [], {}
+    rng, tree, live, content = random.Random(0), PrefixTree(30), [], {}
     for step in range(3000):
         prompt = [rng.randrange(2) for _ in range(rng.randint(1, 6))]
         total = len(prompt) + rng.randrange(4)
-        wish = prompt, total, len(prompt) - rng.randrange(2)
-        if not pool.has_room([wish]):
+        need = Need(prompt, total, len(prompt) - rng.randrange(2))
+        if tree.shortfall([need]):
             assert live
-            pool.release(live.pop(rng.randrange(len(live)))[0])
+            tree.release(live.pop(rng.randrange(len(live)))[0], computed=tree.capacity)
             continue
-        held = pool.reserve(*wish)
+        held = tree.reserve(need)
         wanted = [prompt[: i + 1] if i < len(prompt) else step for i in range(total)]
         content |= dict(zip(held.slots[held.reused :], wanted[held.reused :], strict=True))
         live.append((held, wanted))

@@ -6,7 +6,7 @@ from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import rollout
-from rollout.distributed.groups import everyones
+from rollout.distributed.groups import Group, all_gather
 from tests import oracle, tiny
 from tests.distributed import launch
 
@@ -17,7 +17,8 @@ def rank_main(rank, library):
     plain, model = tiny.llama(library), DistributedDataParallel(tiny.llama(library))
 
     torch.manual_seed(0)
-    first, second = everyones(rollout.generate(model, PROMPTS, max_new_tokens=9).completions)
+    own = rollout.generate(model, PROMPTS, max_new_tokens=9).completions
+    first, second = all_gather(own, Group.of(torch.distributed.group.WORLD))
     assert first != second, "ranks that share a global seed must not share samples"
 
     if rank == 0:  # no collective, or this would hang

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import rollout
-from rollout.distributed import fsdp as sharding
+from rollout.distributed import fsdp
 from rollout.models.stages import layers_of
 from rollout.train import scoring
 from tests import oracle, tiny
@@ -107,13 +107,13 @@ def test_logprobs_and_gradients_are_the_plain_models_however_it_is_sharded():
 
 def keeps_its_promises(rank):
     plain, model = tiny.llama(), shard(tiny.llama())
-    gathers, real = [], sharding.gather
+    gathers, real = [], fsdp.gather_whole
 
     def gather(tensor):
         gathers.append(weakref.ref((whole := real(tensor)).untyped_storage()))
         return whole
 
-    sharding.gather = gather
+    fsdp.gather_whole = gather
     before = dist.group.WORLD._get_sequence_number_for_group()
     rollout.generate(model, PROMPTS, max_new_tokens=1 + 30 * rank, draft="lookup")
     collectives = dist.group.WORLD._get_sequence_number_for_group() - before
@@ -159,6 +159,29 @@ def keeps_its_promises(rank):
     parallelize_module(split, dist.init_device_mesh("cpu", (2,)), {"lm_head": ColwiseParallel()})
     with pytest.raises(ValueError, match="tensor parallelism"):
         rollout.Engine(split)
+
+
+def runs_a_session_across_an_update(rank):
+    """The second rank has no rows, so it never steps."""
+    plain, model = tiny.llama(), shard(tiny.llama())
+    prompts = PROMPTS if rank == 0 else []
+    with rollout.Engine(model).session() as session:
+        ids = session.add(prompts, max_new_tokens=6, temperature=0)
+        for _ in range(2 if prompts else 0):
+            session.step()
+        with session.paused(), torch.no_grad():
+            for weight in (*model.parameters(), *plain.parameters()):
+                weight.mul_(0.8)
+        while session.unfinished:
+            session.step()
+        out = session.take(ids)
+    for prompt, completion in zip(prompts, out.completions, strict=True):
+        assert completion[2:] == oracle.greedy(plain, prompt + completion[:2], 4)
+    assert all(isinstance(weight, DTensor) for weight in model.parameters())
+
+
+def test_a_session_gathers_new_weights_after_a_pause_on_every_rank():
+    launch.in_group(2, runs_a_session_across_an_update)
 
 
 def test_weights_are_gathered_once_a_call_in_the_compute_dtype_and_then_freed():

@@ -6,9 +6,12 @@ import torch
 import torch.distributed as dist
 
 import rollout
-from rollout.cache.paged import PackedCache
+from rollout.app.data_parallel import Generation
+from rollout.cache.paged import PagedCache
+from rollout.distributed.groups import Group
+from rollout.engine.collect import collect
 from rollout.engine.options import EngineOptions, Options
-from rollout.engine.pipelining import StageCall, stage_of_rank
+from rollout.models.stages import Stage
 from tests import oracle, tiny
 from tests.distributed import launch
 
@@ -17,20 +20,22 @@ OPTIONS = {"max_new_tokens": 12, "n": 2, "stop_tokens": list(range(9)), "seed": 
 
 
 def on_stage(rank):
-    model, stage = tiny.hf("llama", num_hidden_layers=3), stage_of_rank(3)
+    model, stage = tiny.hf("llama", num_hidden_layers=3), Stage(rank, 3)
     stage.cut_layers(part := copy.deepcopy(model))
-    caches, order, attend, recv = {}, [], PackedCache.attend, dist.recv
+    caches, order, attend, recv = {}, [], PagedCache.attend, dist.recv
 
     def watched_attend(cache, spec, *qkv):
         caches.setdefault(cache, set()).add(spec.layer)
         order.append("forward")
         return attend(cache, spec, *qkv)
 
-    PackedCache.attend = watched_attend
-    dist.recv = lambda *arguments: order.append("wait") or recv(*arguments)
+    PagedCache.attend = watched_attend
+    dist.recv = lambda *args, **kwargs: order.append("wait") or recv(*args, **kwargs)
     for _ in range(2):  # a message that the first call left behind would spoil the second
-        call = StageCall(stage, part, None, EngineOptions(), PROMPTS, None, Options(**OPTIONS))
-        out = call.collect([row for rows in call.steps() for row in rows if row.finish_reason])
+        options, group = (EngineOptions(), PROMPTS, Options(**OPTIONS)), Group.of(dist.group.WORLD)
+        generation = Generation(part, None, *options, group, stages=3)
+        rows = {row.id: row for rows in generation.steps(0, 60) for row in rows}
+        out = collect([rows[i] for i in range(len(rows))], None, generation.model.policy)
         oracle.assert_matches(model, PROMPTS, out)
     assert list(caches.values()) == [{rank}] * 6
     assert not any(cache.layers for cache in caches)

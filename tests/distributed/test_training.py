@@ -1,9 +1,11 @@
 """PPO and GRPO on FSDP2."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,35 @@ def test_a_resumed_run_on_two_ranks_equals_an_unbroken_one(train):
     ).wait().require_success()
     assert history() == history("whole")
     torch.testing.assert_close(weights(), weights("whole"), atol=0, rtol=0)
+
+
+def on_the_last_two_ranks(rank, name, arguments):
+    from rollout.app.config.loading import load_config
+    from rollout.distributed.groups import Group
+
+    handle = torch.distributed.new_group([1, 2])
+    if rank > 0:
+        module = import_module(f"rollout.recipes.{name}")
+        config = load_config(module.Config, arguments[1], arguments[2:])
+        getattr(module, name)(config, Group.of(handle))
+
+
+def test_training_and_pipelines_run_on_a_group_that_is_not_the_world(train):
+    more = ["max_steps=2", "optimizer.eps=1e-4"]
+    launch.in_group(3, on_the_last_two_ranks, "ppo", train.arguments("ppo", STEADY, *more))
+    train("ppo", STEADY, *more, "output_dir=alone")
+    assert_same_run("out", "alone")
+
+    keys = ["--config", "transformers/generate", f"model.name={train.folder}", "device=cpu"]
+    keys += ["dataset.source=data.jsonl", "max_generated_tokens=5"]
+    found = []
+    for stages in (1, 2):
+        own = [*keys, f"pipeline_stages={stages}", f"output_dir=stages-{stages}"]
+        launch.in_group(3, on_the_last_two_ranks, "generate", own)
+        lines = Path(f"stages-{stages}/rollouts.jsonl").read_text().splitlines()
+        found.append([json.loads(line)["tokens"] for line in lines])
+    assert len(found[0]) == 6
+    assert found[0] == found[1]
 
 
 def test_an_optimizer_that_cannot_step_shards_is_refused_before_a_model_loads(train):

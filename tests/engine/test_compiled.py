@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rollout
-from rollout.cache.padded import LaneStep
+from rollout.cache.padded import PaddedStep
 from rollout.engine import compiled
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny
@@ -173,13 +173,13 @@ MODELS = {
 
 
 def spoil(monkeypatch, fault):
-    attend = LaneStep.attend
-    monkeypatch.setattr(LaneStep, "attend", lambda *args: fault(attend(*args)))
+    attend = PaddedStep.attend
+    monkeypatch.setattr(PaddedStep, "attend", lambda *args: fault(attend(*args)))
 
 
 def run_on_meta(model, c):
     """A meta tensor has no values, so nothing can wait for one or take its shape from one."""
-    shadow = rollout.models.adapt(model)
+    shadow = rollout.models.make_shadow(model)
     shadow.prepare_to_compile()
     for module in shadow.root.modules():
         for held in (module._parameters, module._buffers):
@@ -189,7 +189,7 @@ def run_on_meta(model, c):
     )
     with torch.device("meta"):
         stored = {i: tuple(torch.zeros(2, 3, kv, 16, 8)) for i in range(2)}
-        step = LaneStep(torch.zeros(4, 3, c).long(), torch.ones(3, 16).bool(), stored)
+        step = PaddedStep(torch.zeros(4, 3, c).long(), torch.ones(3, 16).bool(), stored)
     with torch.no_grad():
         return compiled.decode(shadow, step, [SDPBackend.MATH])
 
@@ -249,7 +249,7 @@ def test_that_check_catches_a_frozen_value(llama, recorded, monkeypatch):
         with torch.utils._python_dispatch._disable_current_modes():
             positions = step.inputs[1].tolist()
         inputs = torch.stack([step.inputs[0], torch.tensor(positions), *step.inputs[2:]])
-        return decode(model, LaneStep(inputs, step.mask, step.layers), backends)
+        return decode(model, PaddedStep(inputs, step.mask, step.layers), backends)
 
     monkeypatch.setattr(compiled, "decode", frozen)
     recorded(lambda run: run)

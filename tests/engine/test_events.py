@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 import rollout
 from rollout.cache.padded import PaddedCache
-from rollout.cache.paged import PackedCache
+from rollout.cache.paged import PagedCache
 from tests import oracle, tiny
 from tests.engine.test_modes import PROMPTS, count_tokens
 
@@ -91,7 +91,7 @@ def test_an_open_stream_blocks_nothing(llama, layout):
 
 def test_dropping_a_stream_frees_its_caches_at_once(llama, layout, monkeypatch):
     held = []
-    for cache in (PackedCache, PaddedCache):
+    for cache in (PagedCache, PaddedCache):
 
         def watch(self, *args, attend=cache.attend):
             result = attend(self, *args)

@@ -1,13 +1,11 @@
 """The loop as a whole, against the oracle."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
 import rollout
-from rollout.engine import budget, loop
 from tests import oracle, tiny
 
 
@@ -46,14 +44,6 @@ def test_both_layouts_match_the_oracle_on_random_requests(seed, small_prefill):
             assert len(ids) == limits[i // n] or (reason == "stop" and len(ids) < limits[i // n])
         assert out.stats.generated == out.lengths.sum()
         assert out.stats.prefilled + out.stats.reused == n * sum(map(len, prompts))
-
-
-@pytest.fixture
-def small_prefill(monkeypatch):
-    """Sets the most prompt tokens in one forward."""
-    return lambda tokens: monkeypatch.setattr(
-        loop, "plan_budget", lambda *a: replace(budget.plan_budget(*a), prefill_tokens=tokens)
-    )
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"], ids=["rotary", "learned"])

@@ -8,8 +8,6 @@ import pytest
 import torch
 
 import rollout
-from rollout.engine import runner as modes
-from rollout.engine.budget import plan_budget
 from tests import oracle, tiny
 from tests.tiny import SETTINGS, nearly
 
@@ -85,17 +83,11 @@ def assert_streams(engine, prompts, options, out):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_any_combination_agrees_with_the_oracle(seed, tokenizer, monkeypatch):
+def test_any_combination_agrees_with_the_oracle(seed, tokenizer, small_prefill, monkeypatch):
     rng = random.Random(seed)
     model, prompts, options, settings = random_case(rng, tokenizer)
     plain = rollout.generate(model, prompts, tokenizer=tokenizer, **options)
-    chunk = rng.choice([1, 5, 512])
-
-    def budget(*args, **kwargs):
-        planned = plan_budget(*args, **kwargs)
-        return type(planned)(**vars(planned) | {"prefill_tokens": chunk})
-
-    monkeypatch.setattr("rollout.engine.loop.plan_budget", budget)
+    small_prefill(rng.choice([1, 5, 512]))
     if settings["layout"] == "padded" and rng.random() < 0.5:  # its buckets, without the compiler
         monkeypatch.setattr(
             "rollout.engine.compiled._compiled", lambda: rollout.engine.compiled.decode
@@ -214,14 +206,14 @@ def test_a_draft_is_live_and_left_as_found(llama):
     assert draft.training
 
 
-@pytest.mark.parametrize(("scale", "halves"), [(1, 1), (2.5, 2)])
-def test_guidance_is_one_forward_over_both_halves_and_at_scale_1_one_half(
-    llama, layout, scale, halves
+@pytest.mark.parametrize(("scale", "branches"), [(1, 1), (2.5, 2)])
+def test_guidance_is_one_forward_over_both_branches_and_at_scale_1_over_one(
+    llama, layout, scale, branches
 ):
     forwards, negatives = count_tokens(llama), tiny.prompts(3, 12, 1, seed=4)
     options = {"guidance_scale": scale, "negative_prompts": negatives, "temperature": 1}
     out = rollout.generate(llama, PROMPTS, max_new_tokens=5, n=2, layout=layout, **options)
-    assert forwards == [16 * halves] + [6 * halves] * 4
+    assert forwards == [16 * branches] + [6 * branches] * 4
     oracle.assert_matches(llama, PROMPTS, out)
     assert_guided(llama, PROMPTS, out, options)
 
@@ -252,6 +244,6 @@ def test_guidance_never_samples_what_the_policy_rules_out():
     ],
 )
 def test_what_cannot_work_is_refused_before_any_work(llama, options, message, monkeypatch):
-    monkeypatch.setattr(modes.Modes, "start", None)
+    monkeypatch.setattr("rollout.engine.loop.DecodeLoop.step", None)
     with pytest.raises((ValueError, TypeError), match=message):
         rollout.generate(llama, PROMPTS, max_new_tokens=5, **options)

@@ -21,7 +21,8 @@ def held():
     """Live objects, the bytes of live tensors, and threads."""
     gc.collect()
     objects = gc.get_objects()
-    tensors = (x for x in objects if issubclass(type(x), torch.Tensor))
+    # Subclasses are left out: the compiler's fake tensors have no size in bytes.
+    tensors = (x for x in objects if type(x) in (torch.Tensor, torch.nn.Parameter))
     return len(objects), sum(x.nbytes for x in tensors), threading.active_count()
 
 
@@ -156,7 +157,7 @@ def test_a_prompt_of_many_megabytes_is_refused_unread(make, monkeypatch):
 
 
 def test_a_long_text_that_fits_is_encoded_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr("rollout.engine.prompts._PIECE", 16)
+    monkeypatch.setattr("rollout.engine.prompts._PIECE_CHARACTERS", 16)
     model, text = tiny.llama(vocab=tiny.BYTE_VOCAB), "héllo " * 17
     out = rollout.generate(model, [text], tokenizer=tokenizer, max_new_tokens=2)
     oracle.assert_matches(model, [tokenizer.encode(text)[:-1]], out)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.models.shadow import Adapter
+from rollout.models.shadow import Shadow
 from tests import oracle, tiny
 from tests.engine.test_modes import random_case
 
@@ -85,7 +85,7 @@ def test_conversations_are_those_of_a_loop_over_the_oracle(model, layout, budget
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_neither_delays_nor_any_mode_change_a_conversation(seed, tokenizer, monkeypatch):
+def test_neither_delays_nor_any_mode_change_a_conversation(seed, tokenizer, small_prefill):
     rng = random.Random(seed)
     model, prompts, options, engine = random_case(rng, tokenizer)
     options |= {"stop_tokens": [64, *range(60)], "max_turns": rng.choice([None, 3])}
@@ -98,11 +98,7 @@ def test_neither_delays_nor_any_mode_change_a_conversation(seed, tokenizer, monk
     expected = rollout.generate(
         model, prompts, **plain, **options, environment=lambda turn: reply_of(turn, seed)
     )
-    real, chunk = rollout.engine.loop.plan_budget, rng.choice([3, 512])
-    monkeypatch.setattr(
-        "rollout.engine.loop.plan_budget",
-        lambda *args: type(budget := real(*args))(**vars(budget) | {"prefill_tokens": chunk}),
-    )
+    small_prefill(rng.choice([3, 512]))
     out = rollout.generate(model, prompts, **engine, **options, environment=slow)
     oracle.assert_matches(model, prompts, out)
     assert (out.completions, out.texts) == (expected.completions, expected.texts)
@@ -118,8 +114,8 @@ def test_neither_delays_nor_any_mode_change_a_conversation(seed, tokenizer, monk
 
 
 def test_nothing_is_computed_twice(llama, monkeypatch):
-    fed, real = [], Adapter.logits
-    monkeypatch.setattr(Adapter, "logits", lambda *x: fed.append(x[1].positions) or real(*x))
+    fed, real = [], Shadow.logits
+    monkeypatch.setattr(Shadow, "logits", lambda *x: fed.append(x[1].positions) or real(*x))
     out = scripted(llama, lambda turn: [7, 8, 9], [1, STOP, 0, 0, 0, STOP, 0, 0, 0, 2, 3, 4])
     assert out.completions == [[1, STOP, 7, 8, 9, STOP, 7, 8, 9, 2, 3, 4]]
     assert torch.cat(fed).tolist() == list(range(len(PROMPTS[0]) + 11))

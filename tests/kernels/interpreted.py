@@ -4,7 +4,7 @@ import pytest
 
 import rollout
 from rollout.engine import compiled
-from rollout.kernels.cuda import paged_attention as ragged_triton
+from rollout.kernels.cuda import paged_attention as triton_kernel
 from tests import oracle, tiny
 from tests.engine.test_compiled import PROMPTS
 from tests.engine.test_turns import OFTEN, reply_of
@@ -42,7 +42,7 @@ def test_the_modes_work_together(llama):
 
 
 def test_each_bucket_is_recorded_once_and_then_reads_only_its_buffers(llama, monkeypatch):
-    sizes, launches, real = [], [], ragged_triton.attention
+    sizes, launches, real = [], [], triton_kernel.attention
 
     def attention(spec, q, *held):
         launches.append((q.shape, [x.data_ptr() for x in held[:-1]], held[-1]))
@@ -61,7 +61,7 @@ def test_each_bucket_is_recorded_once_and_then_reads_only_its_buffers(llama, mon
 
         return replay
 
-    monkeypatch.setattr(ragged_triton, "attention", attention)
+    monkeypatch.setattr(triton_kernel, "attention", attention)
     monkeypatch.setattr(compiled, "_record", record)
     oracle.assert_matches(llama, PROMPTS, rollout.generate(llama, PROMPTS, **TRITON, **OPTIONS))
     assert sizes == [8, 4, 2, 1]

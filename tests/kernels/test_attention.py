@@ -3,11 +3,13 @@ from functools import partial
 import pytest
 import torch
 
-from rollout.kernels import paged_attention as ragged
-from rollout.kernels.block_table import SlotTable
-from rollout.kernels.cpu.jit import paged_attention as ragged_cpu
+from rollout.kernels.block_table import BlockTable
+from rollout.kernels.cpu.jit import paged_attention as cpu_kernel
 from rollout.kernels.cpu.jit import tiles
-from rollout.kernels.reference.attention import AttentionSpec, causal_attention
+from rollout.kernels.paged_attention import paged_attention, store
+from rollout.kernels.reference import paged_attention as reference
+from rollout.kernels.reference.attention import causal_attention
+from rollout.models.attention import AttentionSpec
 
 SPECS = [
     AttentionSpec(0, 0.3),
@@ -29,7 +31,7 @@ def by_definition(spec, q, k, v):
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("queries", [1, 4, 11])
 def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
-    monkeypatch.setattr("rollout.kernels.reference.attention.QUERY_BLOCK", 3)
+    monkeypatch.setattr("rollout.kernels.reference.attention.QUERY_CHUNK", 3)
     q, k, v = torch.randn(6, 11, 8), torch.randn(2, 11, 8), torch.randn(2, 11, 8)
     expected = [by_definition(spec, q[:, i], k[:, : i + 1], v[:, : i + 1]) for i in range(11)]
     out = causal_attention(spec, q[:, -queries:], k, v)
@@ -53,17 +55,17 @@ def rows_in_a_pool(h, kv, dtype, d=8):
     contexts, counts = [torch.tensor(slots) for slots, _ in rows], [count for _, count in rows]
     seen = [x[: len(x) - i] for x, n in zip(contexts, counts, strict=True) for i in range(n)[::-1]]
     q = torch.randn(h, sum(counts), d, dtype=dtype).transpose(0, 1)
-    return q, keys, values, SlotTable.of(contexts, counts, torch.device("cpu")), seen
+    return q, keys, values, BlockTable.build(contexts, counts, torch.device("cpu")), seen
 
 
 def in_place(tile, spec, q, keys, values, table):
-    attention = ragged_cpu.InPlaceAttention(table, q.shape[1], len(keys), q.shape[2], tile)
+    attention = cpu_kernel.PagedAttention(table, q.shape[1], len(keys), q.shape[2], tile)
     return attention(spec, q, keys, values)
 
 
 KERNELS = [
-    ragged.gathered_attention,
-    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PLAIN_TILE)),
+    reference.paged_attention,
+    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PORTABLE_TILE)),
 ]
 
 
@@ -71,7 +73,7 @@ KERNELS = [
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(("h", "kv"), [(6, 2), (2, 2), (17, 1)])
 def test_each_token_reads_only_its_own_slots(spec, kernel, h, kv, monkeypatch):
-    monkeypatch.setattr(ragged, "GATHERED_TOKENS", 800)
+    monkeypatch.setattr(reference, "GATHERED_TOKENS", 800)
     q, keys, values, table, seen = rows_in_a_pool(h, kv, torch.float32)
     expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
     out = kernel(spec, q, keys, values, table)
@@ -82,21 +84,21 @@ def test_each_token_reads_only_its_own_slots(spec, kernel, h, kv, monkeypatch):
 def test_bf16_is_rounded_once(spec):
     q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.bfloat16)
     expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
-    out = ragged.ragged_attention(spec, q, keys, values, table)
+    out = paged_attention(spec, q, keys, values, table)
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=2e-5, rtol=2**-8)
 
 
 def test_a_head_size_that_fills_no_vector():
     q, keys, values, table, _ = rows_in_a_pool(6, 2, torch.float32, d=10)
-    out, twin = (f(SPECS[0], q, keys, values, table) for f in (ragged.ragged_attention, KERNELS[0]))
+    out, twin = (f(SPECS[0], q, keys, values, table) for f in (paged_attention, KERNELS[0]))
     torch.testing.assert_close(out, twin, atol=2e-5, rtol=0)
 
 
 def test_a_nan_in_a_key_comes_through():
     q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.float32)
     keys[:, [seen[4][9], seen[5][9]]] = torch.nan
-    out = ragged.ragged_attention(SPECS[0], q, keys, values, table)
+    out = paged_attention(SPECS[0], q, keys, values, table)
     assert out[:4].isfinite().all()
     assert out[4:24].isnan().all()
 
@@ -106,5 +108,5 @@ def test_store_writes_the_slots_and_no_others(dtype):
     pools, new = torch.randn(2, 3, 20, 8, dtype=dtype), torch.randn(2, 5, 3, 16, dtype=dtype)
     slots, expected = torch.tensor([7, 0, 19, 3, 4]), pools.clone()
     expected[:, :, slots] = new = new[..., ::2].transpose(1, 2)
-    ragged.store(*pools, slots, *new)
+    store(*pools, slots, *new)
     assert torch.equal(pools, expected)

@@ -4,7 +4,7 @@ import torch
 import rollout
 from tests import oracle, tiny
 
-layer_cpu = pytest.importorskip("rollout.kernels.cpu.decoder_layer")
+decoder_layer = pytest.importorskip("rollout.kernels.cpu.decoder_layer")
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors"
 )
@@ -23,8 +23,10 @@ MODELS = {
 
 @pytest.fixture
 def tuned_calls(monkeypatch):
-    calls, real = [], layer_cpu.DecoderLayer.__call__
-    monkeypatch.setattr(layer_cpu.DecoderLayer, "__call__", lambda *a: calls.append(1) or real(*a))
+    calls, real = [], decoder_layer.FusedLayer.__call__
+    monkeypatch.setattr(
+        decoder_layer.FusedLayer, "__call__", lambda *a: calls.append(1) or real(*a)
+    )
     return calls
 
 

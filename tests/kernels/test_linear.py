@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import rollout
 from rollout.kernels.cpu import linear
-from rollout.kernels.cpu.linear import Layer
+from rollout.kernels.cpu.linear import Weights
 from tests import oracle, tiny
 
 needs_mkl = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
@@ -13,7 +13,7 @@ LIBRARIES = ["onednn", pytest.param("mkl", marks=needs_mkl)]
 
 def make_layers(sizes, k, *, bias, dtype=torch.float32):
     return [
-        Layer((torch.randn(n, k) / k**0.5).to(dtype), torch.randn(n).to(dtype) if bias else None)
+        Weights((torch.randn(n, k) / k**0.5).to(dtype), torch.randn(n).to(dtype) if bias else None)
         for n in sizes
     ]
 
@@ -29,7 +29,7 @@ def assert_is_linear(products, layers, rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("make", [linear.packed_products, linear.unpacked_products])
+@pytest.mark.parametrize("make", [linear.prepacked_products, linear.library_products])
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_each_librarys_product_is_linear_at_any_row_count(name, make, dtype):
     if name == "mkl" and linear.compute_dtype(dtype) != torch.float32:
@@ -43,11 +43,11 @@ def test_each_librarys_product_is_linear_at_any_row_count(name, make, dtype):
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])  # LLVM splits vectors that are too wide
 @pytest.mark.parametrize(("sizes", "k"), [([8], 8), ([101, 9, 48], 72), ([53], 2056)])
-def test_the_in_place_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypatch):
+def test_the_matmul_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypatch):
     pytest.importorskip("numba")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     layers = make_layers(sizes, k, bias=len(sizes) > 1)
-    products = linear.in_place_products(layers)
+    products = linear.matmul_products(layers)
     for rows in (1, 2, 8, 9, 16, 17, 33, 48, 49, 144, 145, 300):
         assert_is_linear(products, layers, rows)
 
@@ -58,15 +58,15 @@ def test_the_kernel_for_a_few_rows_is_linear_at_every_edge(dtype, sizes, k):
     pytest.importorskip("numba")
     layers = make_layers(sizes, k, bias=len(sizes) > 1, dtype=dtype)
     for rows in (1, 2, 4):
-        assert_is_linear(linear.dot_products(layers), layers, rows)
+        assert_is_linear(linear.matvec_products(layers), layers, rows)
 
 
-def test_the_in_place_kernel_keeps_nan_in_its_row_and_rounds_alike_on_any_threads(
+def test_the_matmul_kernel_keeps_nan_in_its_row_and_rounds_alike_on_any_threads(
     monkeypatch,
 ):
     pytest.importorskip("numba")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    products, x = linear.in_place_products(make_layers([100], 64, bias=False)), torch.randn(5, 64)
+    products, x = linear.matmul_products(make_layers([100], 64, bias=False)), torch.randn(5, 64)
     x[2, 7] = torch.nan
     threads, before = torch.get_num_threads(), products(x)[0]
     assert before.isnan().all(1).tolist() == before.isnan().any(1).tolist() == [0, 0, 1, 0, 0]
@@ -84,19 +84,18 @@ def test_the_in_place_kernel_keeps_nan_in_its_row_and_rounds_alike_on_any_thread
     "weight",
     [torch.ones(64, 60), torch.ones(4, 64), torch.ones(64, 64).T, torch.ones(64, 64).half()],
 )
-def test_the_in_place_kernel_declines_what_it_cannot_read(weight):
-    assert linear.in_place_products([Layer(weight, None)]) is None
+def test_the_matmul_kernel_declines_what_it_cannot_read(weight):
+    assert linear.matmul_products([Weights(weight, None)]) is None
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_without_numba_the_engine_runs_on_packed_weights(library, name, monkeypatch):
-    packed, pack = [], linear.packed_products
-    monkeypatch.setattr("rollout.kernels.cpu.linear.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.kernels.cpu.modules.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.kernels.paged_attention.HAS_NUMBA", False)
-    monkeypatch.setattr("rollout.engine.sampling.HAS_NUMBA", False)
+    packed, pack = [], linear.prepacked_products
+    monkeypatch.setattr("rollout.kernels.cpu.HAS_NUMBA", False)
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
-    monkeypatch.setattr(linear, "packed_products", lambda *a: packed.append(len(a[1])) or pack(*a))
+    monkeypatch.setattr(
+        linear, "prepacked_products", lambda *a: packed.append(len(a[1])) or pack(*a)
+    )
     model, prompts = tiny.wide_llama(library), tiny.prompts(9, 30)
     engine = rollout.Engine(model)
     oracle.assert_matches(model, prompts, engine.generate(prompts, max_new_tokens=2))
@@ -121,6 +120,6 @@ def test_the_library_suits_the_processor(processor, expected, monkeypatch):
 def test_the_chosen_product_is_linear_at_any_row_count(name, monkeypatch):
     monkeypatch.setattr(linear, "choose_library", lambda dtype: name)
     layers = make_layers([200, 72], 136, bias=True)
-    products = linear.tuned_products(layers, pack=True)
+    products = linear.decoding_products(layers, prepack=True)
     for rows in (1, 4, 5, 144, 145, 600):
         assert_is_linear(products, layers, rows)

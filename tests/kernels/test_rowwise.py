@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("numba")
-from rollout.engine.sampling import Distribution
-from rollout.kernels.cpu.jit.rowwise import RMSNorm, SwiGLU, rms_norm, rotate, swiglu
+from rollout.kernels.cpu.jit.rowwise import RMSNorm, SwiGLU, rms_norm, rotate, segment_sums, swiglu
+from rollout.kernels.reference import softmax as reference
 
 
 def inputs(shape):
@@ -51,11 +51,12 @@ def test_rotate_equals_its_twin(t, h, d):
 def test_the_samplers_sums_equal_their_twins(v, temperature):
     for scores in inputs((5, v)):
         scores[1, 1:] = scores[2, : v // 2] = -torch.inf
-        distribution = Distribution(scores, temperature)
-        sums, moment = distribution.plain_sums()
-        torch.testing.assert_close(distribution.block_weights, sums, atol=1e-37, rtol=1e-5)
-        torch.testing.assert_close(distribution.moment, moment)
-        assert not distribution.block_weights[1, 1:].any()
+        arguments = scores, scores.amax(-1, keepdim=True), temperature, 256
+        sums, weighted_logs = segment_sums(*arguments)
+        twin_sums, twin_logs = reference.segment_sums(*arguments)
+        torch.testing.assert_close(sums, twin_sums, atol=1e-37, rtol=1e-5)
+        torch.testing.assert_close(weighted_logs, twin_logs)
+        assert not sums[1, 1:].any()
 
 
 def test_extremes_and_nan_come_through():

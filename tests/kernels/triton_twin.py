@@ -2,28 +2,28 @@
 
 import torch
 
-from rollout.kernels import paged_attention as ragged
-from rollout.kernels.block_table import SlotTable
-from rollout.kernels.cuda import paged_attention as ragged_triton
-from rollout.kernels.reference.attention import AttentionSpec
+from rollout.kernels.block_table import BlockTable
+from rollout.kernels.cuda import paged_attention as triton_kernel
+from rollout.kernels.reference import paged_attention as reference
+from rollout.models.attention import AttentionSpec
 
 
 def assert_kernel_equals_its_twin(spec, h, kv, d, dtype, device):
     lengths, counts = [1, 2, 70, 37, 150], [1, 1, 1, 37, 21]
     contexts = torch.randperm(400)[: sum(lengths)].split(lengths)
-    table = SlotTable.of(contexts, counts, torch.device(device))
+    table = BlockTable.build(contexts, counts, torch.device(device))
     keys, values = torch.full((2, kv, 400, d), torch.nan, dtype=dtype, device=device)
     keys[:, table.slots], values[:, table.slots] = torch.randn(2, kv, sum(lengths), d).to(keys)
     q = torch.randn(h, sum(counts), d).to(keys).transpose(0, 1)
-    expected = ragged.gathered_attention(spec, q.float(), keys.float(), values.float(), table)
-    for most in (1, ragged_triton.block_tokens(h, kv)):
-        blocks, first = [], 0
-        for count, start, end in table.rows:
+    expected = reference.paged_attention(spec, q.float(), keys.float(), values.float(), table)
+    for most in (1, triton_kernel.tile_tokens(h, kv)):
+        tiles, first = [], 0
+        for count, start, end in table.sequences:
             for i in range(0, count, most):
-                blocks.append((first + i, min(most, count - i), start, end - start - count + i))
+                tiles.append((first + i, min(most, count - i), start, end - start - count + i))
             first += count
-        blocks = torch.tensor(blocks, device=device).T.contiguous()
-        out = ragged_triton.attention(spec, q, keys, values, table.slots, blocks, most)
+        tiles = torch.tensor(tiles, device=device).T.contiguous()
+        out = triton_kernel.attention(spec, q, keys, values, table.slots, tiles, most)
         tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
         torch.testing.assert_close(out.float(), expected, atol=tolerance, rtol=0)
 

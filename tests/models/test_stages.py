@@ -6,10 +6,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from rollout.components.models import ModelSource
 from rollout.kernels.reference.attention import causal_attention
-from rollout.models import adapt
-from rollout.models.shadow import Batch
-from rollout.models.stages import Stage, held_layers, layers_of
+from rollout.kernels.tuning import tune
+from rollout.models import make_shadow
+from rollout.models.shadow import ModelInput
+from rollout.models.stages import Stage, layers_of, own_layers
 from rollout.models.transformers import MODEL_TYPES
 from tests import oracle, tiny
 from tests.tiny import SETTINGS
@@ -19,11 +21,11 @@ from tests.tiny import SETTINGS
 
 @torch.no_grad()
 def assert_chain_matches(model, parts):
-    batch, output = Batch(torch.tensor(IDS), torch.arange(17), torch.arange(17)), None
+    batch, output = ModelInput(torch.tensor(IDS), torch.arange(17), torch.arange(17)), None
     for part in parts:
-        shadow = adapt(part)
-        shadow.tune(pack=False)
-        shadow.receive = lambda like, hidden=output: hidden.view_as(like)
+        shadow = make_shadow(part)
+        tune(shadow)
+        shadow.receive_hidden = lambda like, hidden=output: hidden.view_as(like)
         output = shadow.logits(batch, causal_attention)
     torch.testing.assert_close(output, oracle.logits(model, IDS), atol=1e-4, rtol=0)
 
@@ -32,7 +34,7 @@ def cut(model, count):
     for index in range(count):
         stage, part = Stage(index, count), copy.deepcopy(model)
         stage.cut_layers(part)
-        stage.drop_tables(part)
+        stage.drop_unused_weights(part)
         yield part
 
 
@@ -60,7 +62,7 @@ def test_the_stages_of_a_torchtune_model_make_up_its_forward(family):
 def test_each_layer_is_on_one_stage_and_each_stage_has_one(count, vocab):
     model = tiny.hf("llama", num_hidden_layers=5, vocab_size=vocab)
     parts = list(cut(model, count))
-    held = [held_layers(layers_of(part)) for part in parts]
+    held = [own_layers(layers_of(part)) for part in parts]
     assert all(held)
     assert [index for own in held for index in own] == list(range(5))
     assert sum(map(held_bytes, parts)) < 1.01 * held_bytes(model)
@@ -107,7 +109,9 @@ def test_a_stage_loads_no_layer_of_another(source, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Stage, "cut_layers", cut_layers)
     loader = Loader("cpu", "fp32", tmp_path.with_name(f"{tmp_path.name}-out"))
-    parts = [loader.load("model", node, checkpointer, stage=Stage(i, 2)) for i in range(2)]
+    parts = [
+        loader.load(ModelSource("model", node, checkpointer), stage=Stage(i, 2)) for i in range(2)
+    ]
     assert dropped
     assert all(weight.is_meta for weight in dropped)
     assert_chain_matches(model, parts)

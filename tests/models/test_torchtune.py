@@ -61,15 +61,15 @@ def test_chunked_output_and_hidden_states_stay_set():
 
 
 def test_keys_reach_the_cache_unexpanded(monkeypatch):
-    from rollout.cache.paged import PackedCache
+    from rollout.cache.paged import PagedCache
 
-    heads, attend = set(), PackedCache.attend
+    heads, attend = set(), PagedCache.attend
 
     def watch(cache, spec, q, k, v):
         heads.add((len(q), len(k), len(v)))
         return attend(cache, spec, q, k, v)
 
-    monkeypatch.setattr(PackedCache, "attend", watch)
+    monkeypatch.setattr(PagedCache, "attend", watch)
     rollout.generate(tiny.llama("torchtune"), PROMPTS, max_new_tokens=2)
     assert heads == {(4, 2, 2)}
 

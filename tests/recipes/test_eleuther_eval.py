@@ -26,7 +26,7 @@ def models():
     tokenizer, model = tiny.byte_tokenizer(), tiny.llama(vocab=tiny.BYTE_VOCAB)
     tokenizer.backend_tokenizer.post_processor = None
     theirs = HFLM(model, tokenizer=tokenizer, max_length=40, batch_size=1)
-    ours = RolloutLM(model, tokenizer, EngineOptions(), lambda _: {}, max_length=40, seed=0)
+    ours = RolloutLM(model, tokenizer, EngineOptions(), max_length=40, seed=0)
     return ours, theirs
 
 

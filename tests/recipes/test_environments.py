@@ -9,9 +9,8 @@ from rollout.recipes import generate
 
 import rollout
 from rollout.app import cli
-from rollout.environments.transcript import Transcript
+from rollout.environments.transcript import Conversation, Transcript
 from rollout.rewards import exact_answer
-from rollout.rewards.calling import Conversation
 from tests import oracle, tiny
 from tests.distributed import launch
 from tests.distributed.test_training import assert_same_run

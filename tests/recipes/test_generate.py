@@ -15,7 +15,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import rollout
 from rollout.app import cli
 from rollout.app.output.rollout_file import RolloutFile
-from rollout.app.output.terminal import printable
+from rollout.errors import printable
 from tests import oracle, tiny
 
 TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout import components
 from rollout.app.config.loading import load_config
-from rollout.models.torchtune import TorchtuneAdapter
+from rollout.models.torchtune import TorchtuneShadow
 from tests import oracle, tiny
 from tests.recipes import mistral, toy
 from tests.recipes.conftest import history, rewards, weights
@@ -44,7 +44,7 @@ def test_torchtunes_mistral_config_runs_as_it_is(train):
 def test_every_key_of_that_config_is_known_without_overrides():
     overrides = ["device=cpu", "optimizer=torch.optim.AdamW"]
     cfg = load_config(ppo.Config, str(mistral.CONFIG), overrides)
-    assert (cfg.steps, cfg.settings().min_length, cfg.options().min_new_tokens) == (78, 18, 0)
+    assert (cfg.steps, cfg.min_response_length, cfg.options().min_new_tokens) == (78, 18, 0)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def test_the_gpu_configs_build_on_the_meta_device(name, billions):
     with torch.device("meta"):
         model = components.build("policy_model", cfg.policy_model)
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 1) == billions
-    assert TorchtuneAdapter(model, training=True, scalar=False).context > cfg.max_generated_tokens
+    assert (
+        TorchtuneShadow(model, for_training=True, scalar=False).context > cfg.max_generated_tokens
+    )
     optimizer = components.build("optimizer", cfg.optimizer, params=model.parameters())
     components.build("lr_scheduler", cfg.lr_scheduler, optimizer=optimizer, num_training_steps=9)
 
@@ -185,7 +187,7 @@ def test_the_profiler_writes_a_trace(train):
         ("ppo", ["dataset.source=answered.json"], "item 1: the chat ends with the assistant"),
         ("ppo", [EXACT, "dataset.source=comma.csv"], "0,5 may have a decimal comma"),
         ("grpo", ["n=1"], "n must be at least 2"),
-        ("grpo", ["loss_normalisation=row"], "must be token or sequence"),
+        ("grpo", ["loss_normalisation=row"], "must be one of token, sequence"),
         ("grpo", ["kl_coeff=0", "max_kl=1"], "max_kl needs a reference"),
         ("grpo", ["kl_coeff=.nan"], "kl_coeff must be a finite number"),
         ("grpo", ["optimizer.lr=-1"], "optimizer (torch.optim.AdamW): Invalid learning rate"),

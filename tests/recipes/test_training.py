@@ -245,11 +245,10 @@ def test_a_stop_token_in_the_last_slot_is_not_penalised(llama):
         pad_id=9,
         logits_processors=[tiny.script([5, 5, 9], [5, 5, 5], [5, 9], [9])],
     )
-    sizes = {"new_tokens": 3, "epochs": 1, "minibatch": 1, "accumulation": 1, "forward_rows": None}
-    settings = step.Settings(**sizes, penalise_no_stop=True, min_length=2, penalty=-3)
-    assert step.penalise([1, 2, 3, 4], out, settings).tolist() == [1, -3, 3, -3]
-    lenient = replace(settings, penalise_no_stop=False, min_length=0)
-    assert step.penalise([1, 2, 3, 4], out, lenient).tolist() == [1, 2, 3, 4]
+    penalty = step.Penalty(value=-3, min_length=2, requires_stop=True)
+    assert penalty.apply([1, 2, 3, 4], out).tolist() == [1, -3, 3, -3]
+    lenient = replace(penalty, min_length=0, requires_stop=False)
+    assert lenient.apply([1, 2, 3, 4], out).tolist() == [1, 2, 3, 4]
 
 
 def test_the_schedule_spans_the_runs_updates(train, recipe):

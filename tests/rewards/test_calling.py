@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.rewards.calling import Reward, Sample, judge
-from rollout.train.data import Example
+from rollout.rewards.calling import Reward, compute_rewards
+from rollout.train.data import Example, Sample
 
 SAMPLES = [
     Sample(Example(f"p{i}", [i], {"answer": 10 * i}, f"data.csv, line {i}"), f"c{i}", [7, i])
@@ -21,7 +21,7 @@ def test_a_function_gets_what_it_asks_for():
     def some(completion_ids, answer, scale=2):
         return [scale * (ids[-1] + x) for ids, x in zip(completion_ids, answer, strict=True)]
 
-    found = judge([Reward("a", 0.5, everything), Reward("b", -1, some)], SAMPLES[1:3])
+    found = compute_rewards([Reward("a", 0.5, everything), Reward("b", -1, some)], SAMPLES[1:3])
     assert seen == [(["p1", "p2"], ["c1", "c2"], {"answer": [10, 20]})]
     assert found == {"reward": [-22, -43.5], "reward/a": [0, 1], "reward/b": [22, 44]}
 
@@ -55,7 +55,7 @@ def test_a_wrong_length_names_the_reward(result):
 
 
 def test_an_exception_names_the_sample_that_raises_it():
-    with pytest.raises(ValueError, match=r"mine raised ZeroDiv.*test_judging.py:\d+, on .* 'c3'"):
+    with pytest.raises(ValueError, match=r"mine raised ZeroDiv.*test_calling.py:\d+, on .* 'c3'"):
         Reward("mine", 1, lambda answer: [1 / (x - 30) for x in answer])(SAMPLES)
 
 

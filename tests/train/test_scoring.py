@@ -116,7 +116,7 @@ def assert_scores_as_padded(model):
 @pytest.mark.parametrize(("block", "mask"), [(96, 256), (7, 256), (1, 3)])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "mistral", "mixtral"])
 def test_shared_prefixes_give_the_padded_forwards_gradients(model_type, block, mask, monkeypatch):
-    monkeypatch.setattr("rollout.train.packing.QUERIES_PER_BLOCK", block)
+    monkeypatch.setattr("rollout.train.packing.QUERIES_PER_CALL", block)
     monkeypatch.setattr("rollout.train.packing.QUERIES_PER_MASK", mask)
     assert_scores_as_padded(tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})))
 
@@ -133,11 +133,11 @@ WIDE = {
 
 @pytest.mark.parametrize("kind", WIDE)
 def test_tuned_products_run_in_the_backward_pass_with_the_same_gradients(kind, monkeypatch):
-    model, calls, product = WIDE[kind](), [], linear._onednn
+    model, calls, product = WIDE[kind](), [], linear.onednn_linear
     out = grouped(model)
     monkeypatch.setattr(linear, "choose_library", lambda _: "onednn")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(linear, "_onednn", lambda *args: calls.append(1) or product(*args))
+    monkeypatch.setattr(linear, "onednn_linear", lambda *args: calls.append(1) or product(*args))
     logprobs = rollout.score(model, out)
     forward = len(calls)
     assert_same_with_gradients(model, logprobs, padded_logprobs(model, out))

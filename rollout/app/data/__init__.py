@@ -1,0 +1,1 @@
+"""Datasets of prompts, and the files that they come from."""

@@ -1,6 +1,7 @@
 """The prompts that a config's ``dataset`` names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import islice
@@ -8,47 +9,67 @@ from pathlib import Path
 from typing import Any
 
 from rollout.app.data import tables
-from rollout.engine.options import integer
+from rollout.components.columns import ColumnFunction
+from rollout.errors import InputError, OptionError, PromptError
 from rollout.models.tokenizers import Tokenizer
-from rollout.rewards.calling import RowFunction
+from rollout.schema import option
 
 Prompt = str | list[dict[str, Any]]
 BUNDLED = "rollout://"  # before the name of a file that comes with the package
 
 
+def _check_chat(name: str, value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "auto":
+        raise OptionError(name, f"must be true, false or auto, not {value!r}")
+    return value
+
+
 @dataclass
 class DatasetConfig:
-    source: str | None = None  # the bundled prompts
-    column: str = "prompt"
-    chat: Any = False  # true, false or "auto"
-    name: str | None = None
-    split: str = "train"
-    limit: int | None = None
+    """The section ``dataset``."""
 
-    def check(self) -> None:
-        if not isinstance(self.chat, bool) and self.chat != "auto":
-            raise ValueError(f"dataset.chat must be true, false or auto, not {self.chat!r}")
-        if self.limit is not None:
-            integer("dataset.limit", self.limit, 1)
+    source: str | None = option(
+        None, help="A file, or a name or folder for load_dataset. By default, the bundled prompts."
+    )
+    column: str = option("prompt", help="The column that holds text, or lists of chat messages.")
+    chat: Any = option(
+        False,
+        check=_check_chat,
+        help="true makes each text a user's message. auto does so if there is a chat template.",
+    )
+    name: str | None = option(None, help="The subset, for load_dataset.")
+    split: str = option("train", help="The split, for load_dataset.")
+    limit: int | None = option(None, at_least=1, help="Use only this many of the first prompts.")
 
 
 @dataclass(frozen=True)
 class PromptSet:
+    """A dataset's rows. Each list that is filled has one entry per row."""
+
     source: str
-    prompts: list[Prompt]  # as typed
-    places: list[str]
-    columns: list[dict[str, Any]] = field(default_factory=list)  # each row's others, if asked for
+    prompts: list[Prompt] = field(default_factory=list)  # as typed
+    places: list[str] = field(default_factory=list)  # such as "line 7"
+    columns: list[dict[str, Any]] = field(default_factory=list)  # the other cells, if asked for
     tokens: list[list[int]] = field(default_factory=list)  # if the dataset encodes its prompts
 
     def __getitem__(self, rows: slice) -> "PromptSet":
-        lists = self.prompts, self.places, self.columns, self.tokens
-        return PromptSet(self.source, *(each[rows] for each in lists))  # type: ignore[arg-type]
+        prompts, places = self.prompts[rows], self.places[rows]
+        return PromptSet(self.source, prompts, places, self.columns[rows], self.tokens[rows])
 
     def where(self, index: int) -> str:
         return f"{self.source}, {self.places[index]}"
 
-    def fit_to(self, functions: Sequence[RowFunction]) -> None:
-        """Spell columns as the functions do, and refuse a row that one of them cannot use."""
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """The engine's errors count prompts. Make them name the file and the line instead."""
+        try:
+            yield
+        except PromptError as error:
+            error.locate(self.where(error.index))
+            raise
+
+    def match_columns(self, functions: Sequence[ColumnFunction]) -> None:
+        """Spell the columns as the functions do, and refuse a row that one of them cannot use."""
         wanted = [name for function in functions for name in function.columns]
         for index, row in enumerate(self.columns):
             for name in wanted:
@@ -62,10 +83,22 @@ class PromptSet:
 def as_chat(prompts: list[Prompt], tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:
     """The prompts for the engine: with ``chat``, each text becomes a user's message."""
     if chat is True and not tokenizer.has_chat_template:
-        raise ValueError("the tokenizer has no chat template, so set dataset.chat=false")
+        raise InputError("the tokenizer has no chat template, so set dataset.chat=false")
     if not (chat and tokenizer.has_chat_template):
         return prompts
     return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+
+
+def negative_prompts(
+    texts: str | list[Prompt] | None, count: int, tokenizer: Tokenizer, chat: bool | str
+) -> list[Prompt] | None:
+    """A config's ``negative_prompts``, as one for each of ``count`` prompts and in their form."""
+    if texts is None:
+        return None
+    negatives = [texts] * count if isinstance(texts, str) else texts
+    if len(negatives) != count:
+        raise OptionError("negative_prompts", f"has {len(negatives)} entries for {count} prompts")
+    return as_chat(list(negatives), tokenizer, chat)
 
 
 def local_path(name: str) -> Path:
@@ -78,15 +111,14 @@ def read_prompts(config: DatasetConfig, *, with_columns: bool = False) -> Prompt
     source = BUNDLED + "prompts.txt" if config.source is None else config.source
     if source.startswith(BUNDLED):
         source = str(local_path(source))
-    result = PromptSet(source, [], [])
+    result = PromptSet(source)
     for place, record in islice(_records(source, config), config.limit):
         name = _prompt_column(record, config.column, f"{source}, {place}")
         result.prompts.append(_prompt(record[name], config.column, f"{source}, {place}"))
         result.places.append(place)
         if with_columns:  # a trailing comma in a header makes a column with no name
-            result.columns.append(
-                {k.strip(): x for k, x in record.items() if k.strip() and k != name}
-            )
+            others = {key.strip(): x for key, x in record.items() if key.strip() and key != name}
+            result.columns.append(others)
     return result
 
 
@@ -95,25 +127,27 @@ def _records(source: str, config: DatasetConfig) -> tables.Records:
     reader = tables.READERS.get(path.suffix.lower())
     if path.is_file():
         if reader is None:
-            raise ValueError(f"dataset.source: {source} is not one of {', '.join(tables.READERS)}")
+            raise InputError(f"dataset.source: {source} is not one of {', '.join(tables.READERS)}")
         return reader(path, config.column)
-    if not path.is_dir() and (reader or not source or source.startswith(("/", ".", "~"))):
-        raise ValueError(f"dataset.source: there is no file {path.absolute()}")
+    looks_like_a_path = reader is not None or not source or source.startswith(("/", ".", "~"))
+    if looks_like_a_path and not path.is_dir():
+        raise InputError(f"dataset.source: there is no file {path.absolute()}")
     from datasets import load_dataset
 
     try:
         name = str(path) if path.is_dir() else source
         return tables.numbered(load_dataset(name, config.name, split=config.split))
     except Exception as error:  # from the network, the hub or the dataset's own files
-        raise ValueError(
+        raise InputError(
             f"dataset.source: {source} is not a file, and does not load as a dataset: {error}"
         ) from error
 
 
 def _prompt_column(record: dict[str, Any], column: str, where: str) -> str:
-    names = [column] if column in record else [n for n in record if tables.same_name(n, column)]
+    """The record's own spelling of ``column``."""
+    names = [column] if column in record else [x for x in record if tables.same_name(x, column)]
     if len(names) != 1:
-        raise ValueError(
+        raise InputError(
             f"{where}: there is no single column {column!r} (dataset.column). The columns are "
             f"{', '.join(map(repr, record))}."
         )
@@ -122,11 +156,11 @@ def _prompt_column(record: dict[str, Any], column: str, where: str) -> str:
 
 def _prompt(cell: Any, column: str, where: str) -> Prompt:
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
-        raise ValueError(f"{where}: the {column!r} cell is empty")
+        raise InputError(f"{where}: the {column!r} cell is empty")
     if isinstance(cell, str):
         return cell
     if not isinstance(cell, list) or not all(map(_is_message, cell)):
-        raise ValueError(
+        raise InputError(
             f"{where}: the {column!r} cell must hold text, or a list of messages that each have a "
             f"role and text as content. It holds {cell!r:.200}."
         )

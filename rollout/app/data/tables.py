@@ -10,7 +10,9 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from rollout.errors import InputError
 
 # Each record comes with where it stands, such as "line 7".
 Records = Iterator[tuple[str, dict[str, Any]]]
@@ -21,12 +23,19 @@ _ROWS_ABOVE_HEADER = 50
 _NOT_SPACE = re.compile(r"\S")
 
 
+class _Header(NamedTuple):
+    first_mention: int  # the first line that names the prompts' column, which may be a title
+    last_line: int
+    names: list[str]
+    delimiter: str
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
+        raise InputError(
             f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
         ) from error
 
@@ -42,7 +51,7 @@ def read_lines(path: Path, column: str) -> Records:
 
 
 def read_json(path: Path, column: str) -> Records:
-    """One value a line, or one array of them. A value is an object, or the text itself."""
+    """Read one JSON value per line, or one array. A value is an object, or the text itself."""
     text, decoder = read_text(path), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
@@ -50,7 +59,7 @@ def read_json(path: Path, column: str) -> Records:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {error.lineno}: the value that starts on line {line} is not valid "
                 f"JSON: {error.msg}"
             ) from error
@@ -66,11 +75,12 @@ def read_csv(path: Path, column: str) -> Records:
     found = [header for each in _DELIMITERS if (header := _find_header(path, lines, each, column))]
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
-        raise ValueError(
+        raise InputError(
             f"{path} has no header with the column {column!r} (dataset.column). It starts with "
             f"{first[:200]!r}."
         )
-    _, above, names, delimiter = min(found)
+    # The earliest header counts, under the delimiter that gives it the most columns.
+    _, above, names, delimiter = min(found, key=lambda x: (x.first_mention, -len(x.names), *x[1:]))
     reader = csv.reader(
         lines[above:],
         delimiter=delimiter if len(names) > 1 else _NO_DELIMITER,
@@ -78,13 +88,13 @@ def read_csv(path: Path, column: str) -> Records:
         strict=True,
     )
     if len({name for name in names if same_name(name, column)}) < _count(names, column):
-        raise ValueError(f"{path}, line {above}: two columns are named {column!r}")
+        raise InputError(f"{path}, line {above}: two columns are named {column!r}")
     while True:
         line = above + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {line}: a quote is out of place ({error}). Put the whole cell in "
                 "quotes, and double the quotes inside it."
             ) from error
@@ -93,7 +103,7 @@ def read_csv(path: Path, column: str) -> Records:
         if cells != [""] and not _filled(cells):  # a lone "" is an empty cell, not a blank line
             continue
         if _filled(cells[len(names) :]):
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {line}: there are {len(cells)} cells under a header of "
                 f"{len(names)}. Put text that holds {delimiter!r} in quotes."
             )
@@ -101,32 +111,34 @@ def read_csv(path: Path, column: str) -> Records:
             yield f"line {line}", dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
 
-def _find_header(
-    path: Path, lines: list[str], delimiter: str, column: str
-) -> tuple[tuple[int, int], int, list[str], str] | None:
-    """The header's rank against other delimiters', its last line, its names and delimiter."""
+def _find_header(path: Path, lines: list[str], delimiter: str, column: str) -> _Header | None:
+    """The header, if the file has one under this delimiter."""
     reader = csv.reader(lines, delimiter=delimiter)
     rows = [(reader.line_num, row) for row in islice(filter(_filled, reader), _ROWS_ABOVE_HEADER)]
     for index, (line, row) in enumerate(rows):
-        if _count(row, column):
-            first = line
-            for next_line, next_row in rows[index + 1 : index + 2]:
-                if _filled(row) == 1 < _filled(next_row) and _count(next_row, column):
-                    if len(row) != len(next_row):
-                        raise ValueError(
-                            f"{path}: lines {line} and {next_line} could each be the header. "
-                            "Remove the first if it is a title, or quote the second if it is text."
-                        )
-                    line, row = next_line, next_row  # a spreadsheet's title, such as "Prompt,,"
-            return (first, -len(row)), line, row, delimiter
+        if not _count(row, column):
+            continue
+        next_line, next_row = rows[index + 1] if index + 1 < len(rows) else (0, [])
+        # A spreadsheet's title, such as "Prompt,,", may stand above the real header.
+        may_be_title = _filled(row) == 1 and _filled(next_row) > 1 and _count(next_row, column)
+        if not may_be_title:
+            return _Header(line, line, row, delimiter)
+        if len(row) != len(next_row):
+            raise InputError(
+                f"{path}: lines {line} and {next_line} could each be the header. Remove the first "
+                "if it is a title, or quote the second if it is text."
+            )
+        return _Header(line, next_line, next_row, delimiter)
     return None
 
 
 def _filled(cells: list[str]) -> int:
+    """The number of cells that are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def _count(names: list[str], column: str) -> int:
+    """The number of ``names`` that spell ``column``."""
     return sum(same_name(name.strip().strip('"'), column) for name in names)
 
 
@@ -138,7 +150,7 @@ def read_parquet(path: Path, column: str) -> Records:
         with path.open("rb") as file:  # given a name, datasets takes its brackets as a pattern
             return numbered(Dataset(parquet.read_table(file)))
     except ArrowException as error:
-        raise ValueError(f"{path} is not a valid Parquet file: {error}") from error
+        raise InputError(f"{path} is not a valid Parquet file: {error}") from error
 
 
 def numbered(rows: Any) -> Records:

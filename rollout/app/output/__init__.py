@@ -1,0 +1,1 @@
+"""All that a run writes: its folder, its files, its logger and the terminal."""

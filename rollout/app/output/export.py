@@ -15,13 +15,16 @@ from torchtune.modules import TransformerDecoder, peft
 from transformers import GenerationConfig
 
 from rollout import hub
+from rollout.distributed.fsdp import Sharding
+from rollout.distributed.groups import Group
+from rollout.models.copying import copy_tree
 from rollout.train import atomic
 
 # torchtune's checkpointer writes to output_dir/epoch_N, and a real N may hold the user's results.
 _DRAFT_EPOCH = "draft"
 
 
-def can_export(policy: nn.Module, checkpointer: Any) -> bool:
+def has_transformers_config(policy: nn.Module, checkpointer: Any) -> bool:
     """A torchtune model does not know its transformers config, unless it was loaded from one."""
     return (
         not isinstance(policy, TransformerDecoder)
@@ -30,12 +33,23 @@ def can_export(policy: nn.Module, checkpointer: Any) -> bool:
     )
 
 
-def export(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
-    """Adapters are merged into ``policy``, which cannot be trained afterwards."""
+def export(policy: nn.Module, tokenizer: Any, checkpointer: Any, path: Path, group: Group) -> None:
+    """Write the policy to ``path``. Every rank must call this, and the first one writes.
+
+    Adapters are merged into ``policy``, which cannot be trained afterwards.
+    """
+    whole: nn.Module | None = policy
+    if (sharding := Sharding(policy)).is_sharded:
+        whole = sharding.gather_to_cpu(copy_tree(policy, for_training=False), keep=group.is_first)
+    if group.is_first:
+        _write(whole, tokenizer, checkpointer, path)
+
+
+def _write(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
     if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
         policy.to("cpu", torch.float32)  # in bf16, the sum would round most of an adapter away
     with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
-        source = None
+        source = None  # the name that the policy was loaded from
         if not isinstance(policy, TransformerDecoder):
             if hasattr(policy, "merge_and_unload"):
                 policy.save_pretrained(draft / "adapter", save_embedding_layers=False)
@@ -62,12 +76,12 @@ def export(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
 
 
 def _merged(policy: nn.Module) -> dict[str, Tensor]:
+    """A torchtune model's weights, with any adapters added to them."""
     weights = {name: weight.cpu() for name, weight in policy.state_dict().items()}
     for layer in policy.modules():
         if isinstance(layer, peft.LoRALinear | peft.DoRALinear):
-            scale = (
-                layer.scaling if isinstance(layer, peft.DoRALinear) else layer.alpha / layer.rank
-            )
+            is_dora = isinstance(layer, peft.DoRALinear)
+            scale = layer.scaling if is_dora else layer.alpha / layer.rank
             return peft.get_merged_lora_ckpt(weights, rank=1, alpha=scale)
     return weights
 
@@ -82,8 +96,8 @@ def _record_dtype(path: Path, policy: nn.Module) -> None:
     if path.exists():
         config = json.loads(path.read_bytes())
         dtype = str(next(policy.parameters()).dtype).removeprefix("torch.")
-        config |= {
-            key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"
-        }
+        config["dtype"] = dtype
+        if "torch_dtype" in config:
+            config["torch_dtype"] = dtype
         path.unlink()  # a copy keeps its source's permissions
         path.write_text(json.dumps(config, indent=2))

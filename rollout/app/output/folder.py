@@ -6,27 +6,34 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rollout.app.config.loading import SAVED_NAME
+from rollout.app.config import saved
+from rollout.errors import InputError
 
 
-def require_usable(record: Path, *others: Path, resume: bool, can_resume: bool = True) -> None:
-    """A run makes the file ``record`` when it starts. That and ``others`` hold its results."""
-    folder = record.parent
+def require_usable(marker: Path, *others: Path, resume: bool, can_resume: bool = True) -> None:
+    """Refuse a folder that this run must not write to.
+
+    Args:
+        marker: The file of results that a run makes in the folder when it starts.
+        others: Further files and folders of results.
+        can_resume: Whether the recipe can resume at all, which changes the advice.
+    """
+    folder = marker.parent
     if any(path.is_file() for path in (folder, *folder.parents)):
-        raise ValueError(f"output_dir: {folder} cannot be a folder, as a file has that name")
+        raise InputError(f"output_dir: {folder} cannot be a folder, as a file has that name")
     if resume:
-        if not (record.exists() or any(path.is_dir() and any(path.iterdir()) for path in others)):
-            raise ValueError(f"resume_from_checkpoint: there is no {record} to resume")
+        if not (marker.exists() or any(path.is_dir() and _has_content(path) for path in others)):
+            raise InputError(f"resume_from_checkpoint: there is no {marker} to resume")
         return
-    for path in (record, *others):
-        if any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size:
-            raise ValueError(
-                f"output_dir: {path} already holds results. Choose another output_dir"
-                f"{', or go on with resume_from_checkpoint=true' * can_resume}."
+    for path in (marker, *others):
+        if _has_content(path):
+            or_resume = ", or go on with resume_from_checkpoint=true" if can_resume else ""
+            raise InputError(
+                f"output_dir: {path} already holds results. Choose another output_dir{or_resume}."
             )
-    if (folder / SAVED_NAME).exists() and not record.exists():
-        raise ValueError(
-            f"output_dir: saving the config would replace {folder / SAVED_NAME}. Rename that "
+    if (folder / saved.FILE_NAME).exists() and not marker.exists():
+        raise InputError(
+            f"output_dir: saving the config would replace {folder / saved.FILE_NAME}. Rename that "
             "file, or choose another output_dir."
         )
 
@@ -38,6 +45,12 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout as error:
-        raise ValueError(f"output_dir: another run is writing to {folder}") from error
+        raise InputError(f"output_dir: another run is writing to {folder}") from error
     with lock:
         yield
+
+
+def _has_content(path: Path) -> bool:
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists() and path.stat().st_size > 0

@@ -1,11 +1,11 @@
-"""``metrics.jsonl`` and ``eval.jsonl``: one JSON object a line, in the order of their steps."""
+"""``metrics.jsonl`` and ``eval.jsonl``: one JSON object per line, in the order of their steps."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import require_version
+from rollout.errors import InputError, require_version
 
 VERSION = 1
 
@@ -15,7 +15,7 @@ def count_rows(path: Path) -> int:
 
 
 class History:
-    """Opening one drops its rows after ``last_step``, which the resumed run makes again."""
+    """One such file. Opening it drops the rows after ``last_step``, which a resume makes again."""
 
     def __init__(self, path: Path, last_step: int) -> None:
         self.path, size = path, 0
@@ -23,7 +23,10 @@ class History:
         if not path.exists():
             return
         for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
-            if not line.endswith(b"\n") or (row := self._parse(line, number))["step"] > last_step:
+            if not line.endswith(b"\n"):  # cut short by a crash
+                break
+            row = self._parse(line, number)
+            if row["step"] > last_step:
                 break
             self.rows.append(row)
             size += len(line)
@@ -43,6 +46,6 @@ class History:
             row = json.loads(line)
             version, row["step"] = row["version"], int(row["step"])
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{where} is damaged") from error
+            raise InputError(f"{where} is damaged") from error
         require_version(where, version, VERSION)
         return row

@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 Rows = Sequence[dict[str, Any]]
 _PANELS = {
     "reward": "reward",
-    "kl": "KL from the reference, nats a sample",
-    "entropy": "entropy, nats a token",
-    "response_length": "tokens a sample",
+    "kl": "KL from the reference, nats per sample",
+    "entropy": "entropy, nats per token",
+    "response_length": "tokens per sample",
     "clip_fraction": "share of tokens clipped",
     "loss": "loss",
 }
@@ -31,6 +31,7 @@ def save_curves(metrics: Rows, evaluations: Rows, path: Path) -> None:
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set_visible(bool(axes.lines))
-        for text in axes.legend().get_texts() if len(axes.lines) > 1 else ():
-            text.set_parse_math(False)  # a reward's name may hold a $
+        if len(axes.lines) > 1:
+            for text in axes.legend().get_texts():
+                text.set_parse_math(False)  # a reward's name may hold a $
     figure.savefig(path, dpi=100)

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from rollout import components
-from rollout.app.config.loading import RunConfig
 from rollout.app.output.logger import Logger
 from rollout.app.output.rollout_file import Record
-from rollout.app.output.terminal import block, prompt_text, say
+from rollout.app.output.terminal import INDENT, labelled, prompt_text, say
 from rollout.result import Stats
 
 ROWS_PER_LOG = 64
@@ -16,8 +14,8 @@ _COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "f
 
 
 class Report:
-    def __init__(self, logger: components.Node | None, config: RunConfig, stats: Stats) -> None:
-        self.logger, self.stats = Logger(logger, config), stats
+    def __init__(self, logger: Logger, stats: Stats) -> None:
+        self.logger, self.stats = logger, stats
         self.rows = self.stopped = self.tokens = self.errors = 0
         self.first_error = ""
         self.samples: list[dict[str, Any]] = []
@@ -25,12 +23,15 @@ class Report:
     def add(self, record: Record, step: int) -> None:
         self.rows += 1
         self.stopped += record["finish_reason"] == "stop"
-        self.tokens += _sampled(record)
+        self.tokens += _sampled_tokens(record)
         if "error" in record:
-            self.errors, self.first_error = self.errors + 1, self.first_error or record["error"]
-        is_new = not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
-        if is_new and len(self.samples) < LOGGED_SAMPLES:
-            self.samples.append(_sample(record))
+            self.errors += 1
+            self.first_error = self.first_error or record["error"]
+        is_new_prompt = (
+            not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
+        )
+        if is_new_prompt and len(self.samples) < LOGGED_SAMPLES:
+            self.samples.append(_table_row(record))
         if self.rows % ROWS_PER_LOG == 0:
             self.logger.log(self._metrics(), step)
 
@@ -39,11 +40,12 @@ class Report:
         if self.rows % ROWS_PER_LOG:
             self.logger.log(self._metrics(), step)
         self.logger.log_table("samples", self.samples, step)
-        self.close()  # before the summary, which wandb's farewell would push off the screen
-        for sample in self.samples[: SHOWN_SAMPLES * show_samples]:
-            print(f"\n{block('Prompt', sample['prompt'])}\n{block('Reply', sample['completion'])}")
+        self.logger.close()  # first, or wandb's last lines would push the summary off the screen
+        for sample in self.samples[:SHOWN_SAMPLES] if show_samples else ():
+            print("\n" + labelled("Prompt", sample["prompt"]))
+            print(labelled("Reply", sample["completion"]))
             print(
-                f"{'':8}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
+                f"{INDENT}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
                 f"{sample['finish_reason']}]"
             )
         say(f"\nWrote {self.rows} rollouts to {path}")
@@ -58,11 +60,8 @@ class Report:
         if drafted := self.stats.drafted:
             print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
 
-    def close(self) -> None:
-        self.logger.close()
-
     def _metrics(self) -> dict[str, float]:
-        return {
+        metrics = {
             "tokens_per_second": self.stats.generated / self.stats.seconds,
             "generated_tokens": self.stats.generated,
             "prefilled_tokens": self.stats.prefilled,
@@ -70,17 +69,19 @@ class Report:
             "response_length": self.tokens / self.rows,
             "stop_rate": self.stopped / self.rows,
             "seconds": self.stats.seconds,
-            **({"acceptance_rate": self.stats.acceptance_rate} if self.stats.drafted else {}),
         }
+        if self.stats.drafted:
+            metrics["acceptance_rate"] = self.stats.acceptance_rate
+        return metrics
 
 
-def _sample(record: Record) -> dict[str, Any]:
+def _table_row(record: Record) -> dict[str, Any]:
     return {column: record.get(column) for column in _COLUMNS} | {
         "prompt": prompt_text(record["prompt"]),
-        "tokens": _sampled(record),
-        "mean_logprob": sum(record["logprobs"]) / _sampled(record),
+        "tokens": _sampled_tokens(record),
+        "mean_logprob": sum(record["logprobs"]) / _sampled_tokens(record),
     }
 
 
-def _sampled(record: Record) -> int:
+def _sampled_tokens(record: Record) -> int:
     return len(record["tokens"]) - record.get("response_mask", []).count(False)

@@ -1,4 +1,4 @@
-"""``rollouts.jsonl``: one line a sample, in prompt order, written as the samples end."""
+"""``rollouts.jsonl``: one line per sample, in prompt order, written as the samples end."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from typing import Any
 from rollout.app.data.prompts import Prompt
 from rollout.app.output import folder
 from rollout.engine.row import Row
-from rollout.errors import require_version
+from rollout.errors import InputError, require_version
 
 VERSION = 1
 _SHORTEST_LINE = 140  # bytes
@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 
 class RolloutFile:
-    """Making one only reads: it refuses a folder that this run must not write to."""
+    """Making one writes nothing. It refuses a folder that this run must not write to."""
 
     def __init__(self, output: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
         self.path, self.prompts, self.n, self.resume = output / "rollouts.jsonl", prompts, n, resume
@@ -48,7 +48,7 @@ class RolloutFile:
                     yield record
 
     def _record(self, row: Row) -> Record:
-        return {
+        record: Record = {
             "version": VERSION,
             "prompt_index": row.prompt_index,
             "prompt": self.prompts[row.prompt_index],
@@ -57,9 +57,12 @@ class RolloutFile:
             "tokens": row.completion,
             "logprobs": row.logprobs.tolist(),
             "finish_reason": row.finish_reason,
-            **({"response_mask": row.is_sampled} if row.replies else {}),
-            **({} if row.error is None else {"error": row.error}),
         }
+        if row.replies:
+            record["response_mask"] = row.response_mask
+        if row.error is not None:
+            record["error"] = row.error
+        return record
 
     def _inspect(self) -> None:
         self.count = self._whole_bytes = 0
@@ -70,8 +73,9 @@ class RolloutFile:
     def _require_disk(self) -> None:
         rows = len(self.prompts) * self.n
         nearest = next(path for path in self.path.absolute().parents if path.exists())
-        if (least := rows * _SHORTEST_LINE) > (size := shutil.disk_usage(nearest).total) > 0:
-            raise ValueError(
+        least, size = rows * _SHORTEST_LINE, shutil.disk_usage(nearest).total
+        if 0 < size < least:  # some file systems report no size
+            raise InputError(
                 f"{rows:,} rows need over {least // 10**9:,} GB in output_dir, whose disk has "
                 f"{size / 1e9:,.1f} GB. Lower n or dataset.limit."
             )
@@ -91,10 +95,10 @@ class RolloutFile:
             record = json.loads(line)
             version, found = record["version"], (record["prompt_index"], record["prompt"])
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{where} is damaged") from error
+            raise InputError(f"{where} is damaged") from error
         require_version(where, version, VERSION)
         if index >= len(self.prompts) or found != (index, self.prompts[index]):
-            raise ValueError(
+            raise InputError(
                 f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "
                 "dataset has changed"
             )

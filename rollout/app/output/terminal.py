@@ -3,31 +3,30 @@
 import textwrap
 from typing import Any
 
-from rollout.distributed import groups as ranks
+from rollout.distributed.groups import global_rank
+from rollout.errors import printable
 
 SHOWN_CHARACTERS = 400
-
-
-def printable(text: str) -> str:
-    """``text`` with its control codes spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+INDENT = " " * 8
 
 
 def say(text: str) -> None:
     """Print ``text`` once, however many processes there are."""
-    if ranks.rank() == 0:
+    if global_rank() == 0:
         print(printable(text), flush=True)
 
 
 def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
+    return "\n".join(f"{message['role']}: {message.get('content', '')}" for message in prompt)
 
 
-def block(label: str, text: str) -> str:
+def labelled(label: str, text: str) -> str:
     """The start of ``text``, wrapped beside ``label``."""
     text = text.strip()
-    text = printable(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
-    lines = [part for line in text.split("\n") for part in textwrap.wrap(line, 88)]
-    return f"{label + ':':8}" + f"\n{'':8}".join(lines)
+    shown = printable(text[:SHOWN_CHARACTERS])
+    if len(text) > SHOWN_CHARACTERS:
+        shown += " ..."
+    lines = [part for line in shown.split("\n") for part in textwrap.wrap(line, 88)]
+    return f"{label}:".ljust(len(INDENT)) + f"\n{INDENT}".join(lines)

@@ -1,64 +1,75 @@
-"""The policy as a config asks for it: its adapters, its reference, checkpointing and sharding."""
+"""The policy as a config asks for it: its adapters, its reference and activation checkpointing."""
 
 import copy
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchtune import training
 from torchtune.modules import TransformerDecoder, TransformerSelfAttentionLayer, peft
 
-from rollout.app.config.training import LoraConfig, TrainConfig
-from rollout.app.loading import Loader, without_output_dir
-from rollout.distributed import groups as ranks
+from rollout.errors import InputError
 from rollout.result import Rollouts
+from rollout.schema import option
 from rollout.train.scoring import score
+
+
+@dataclass
+class LoraConfig:
+    """The section ``lora``."""
+
+    rank: int | None = option(None, at_least=1, help="Train adapters of this rank, and no more.")
+    alpha: float | None = option(None, above=0, help="By default, twice the rank.")
+    modules: Any = option(None, help="The linear layers to adapt. By default, all but the output.")
+
+    def check(self) -> None:
+        if self.rank is None and (self.alpha is not None or self.modules):
+            raise InputError("lora.rank is missing")
+        if isinstance(self.modules, str):
+            self.modules = self.modules.split(",")
+        if not isinstance(self.modules, list | None):
+            raise InputError("lora.modules must be a list of names, as in [q_proj, v_proj]")
 
 
 def with_adapters(model: nn.Module, lora: LoraConfig) -> nn.Module:
     """``model`` with the adapters of ``lora``. If it then has any, they alone are trained."""
     if lora.rank is not None:
-        if _adapter_switch(model):
-            raise ValueError("lora.rank: policy_model has adapters already")
+        if _adapters_off(model):
+            raise InputError("lora.rank: policy_model has adapters already")
         add = _add_torchtune_lora if isinstance(model, TransformerDecoder) else _add_peft_lora
         model = add(model, lora.rank, lora.alpha or 2 * lora.rank, lora.modules)
     if adapters := peft.get_adapter_params(model):
         peft.set_trainable_params(model, adapters)
     if not any(weight.requires_grad for weight in model.parameters()):
-        raise ValueError("policy_model has no parameter that requires a gradient")
+        raise InputError("policy_model has no parameter that requires a gradient")
     return model
 
 
-def reference_of(
-    policy: nn.Module, cfg: TrainConfig, loader: Loader
-) -> Callable[[Rollouts], Tensor] | None:
-    """The reference's logprobs. ``policy`` has not been trained or resumed yet."""
-    if not cfg.kl_coeff:
-        return None
-    source = without_output_dir(cfg.ref_policy_checkpointer)
-    if source is not None and _weights_of(source) != _weights_of(cfg.checkpointer):
-        model = loader.load(
-            "policy_model", cfg.policy_model, source, "ref_policy_checkpointer", to_shard=True
-        )
-        return partial(score, shard(model.requires_grad_(False), loader.device))
-    if switched_off := _adapter_switch(policy):
+def initial_policy_logprobs(
+    policy: nn.Module, shard: Callable[[nn.Module], nn.Module]
+) -> Callable[[Rollouts], Tensor]:
+    """The logprobs under ``policy`` as it is now, which must not have been trained or resumed yet.
 
-        def without_adapters(out: Rollouts) -> Tensor:
-            with switched_off():
-                return score(policy, out)
+    With adapters, that is the policy with them off. Otherwise it takes a frozen copy.
+    """
+    adapters_off = _adapters_off(policy)
+    if adapters_off is None:
+        return partial(score, shard(copy.deepcopy(policy).requires_grad_(False)))
 
-        return without_adapters
-    return partial(score, shard(copy.deepcopy(policy).requires_grad_(False), loader.device))
+    def without_adapters(out: Rollouts) -> Tensor:
+        with adapters_off():
+            return score(policy, out)
+
+    return without_adapters
 
 
 def checkpoint_activations(model: Any) -> None:
-    """A bare value head has no layers to checkpoint."""
+    """Checkpoint each layer of a model of either library. A bare value head has none."""
     if isinstance(model, TransformerDecoder):
         training.set_activation_checkpointing(model, {TransformerSelfAttentionLayer})
     elif hasattr(model, "activation_checkpointing_enable"):
@@ -66,39 +77,26 @@ def checkpoint_activations(model: Any) -> None:
         model.train()  # transformers checkpoints only then. Dropout stays off in score
 
 
-def shard(model: nn.Module, device: torch.device) -> nn.Module:
-    """Spread ``model`` over the ranks, a layer at a time. Gradients are summed in fp32."""
-    if ranks.count() == 1:
-        return model
-    mesh = init_device_mesh(device.type, (ranks.count(),))
-    layers = next((x for x in model.modules() if isinstance(x, nn.ModuleList)), ())
-    for module in (*layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
-    return model
-
-
-def _adapter_switch(model: Any) -> Callable[[], AbstractContextManager[None]] | None:
+def _adapters_off(model: Any) -> Callable[[], AbstractContextManager[None]] | None:
+    """What makes a context with the model's adapters off, or ``None`` if it has none."""
     if hasattr(model, "disable_adapter"):
         return model.disable_adapter
     return partial(peft.disable_adapter, model) if peft.get_adapter_params(model) else None
 
 
-def _weights_of(checkpointer: dict[str, Any] | None) -> list[Any]:
-    return [(checkpointer or {}).get(key) for key in ("checkpoint_dir", "checkpoint_files")]
-
-
 def _add_peft_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
-    from peft import LoraConfig, get_peft_model
+    import peft as huggingface_peft
 
-    _require_layers(model, names)
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=names or "all-linear")
+    _require_linear_layers(model, names)
+    targets = names or "all-linear"
+    config = huggingface_peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
     with warnings.catch_warnings():  # torchtune needs an old torchao, and no layer here uses it
         warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
-        return get_peft_model(model, config)
+        return huggingface_peft.get_peft_model(model, config)
 
 
 def _add_torchtune_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
-    _require_layers(model.layers, names)
+    _require_linear_layers(model.layers, names)
     for path, old in list(model.layers.named_modules()):
         if type(old) is nn.Linear and (not names or path.rpartition(".")[2] in names):
             with training.set_default_dtype(old.weight.dtype), torch.device(old.weight.device):
@@ -108,11 +106,11 @@ def _add_torchtune_lora(model: Any, rank: int, alpha: float, names: list[str] | 
     return model
 
 
-def _require_layers(root: nn.Module, names: list[str] | None) -> None:
-    linear = {
+def _require_linear_layers(root: nn.Module, names: list[str] | None) -> None:
+    known = {
         path.rpartition(".")[2]
         for path, module in root.named_modules()
         if type(module).__name__ in ("Linear", "Conv1D")
     }
-    for name in set(names or ()) - linear:
-        raise ValueError(f"lora.modules: {name} is not one of {', '.join(sorted(linear))}")
+    if unknown := [name for name in names or () if str(name) not in known]:
+        raise InputError(f"lora.modules: {unknown[0]} is not one of {', '.join(sorted(known))}")

@@ -1,154 +1,290 @@
-"""From a config to the objects that train, with every check that needs them."""
+"""From a training config to a finished run.
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+This is the one place that reads the whole config. Each part gets only its own settings.
+"""
 
-import torch
-from torch import nn
+import ctypes
+import math
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torchtune.training
+from torch import Tensor, nn
+from transformers import set_seed
 
 from rollout import components
-from rollout.app.config.generation import in_config_terms
-from rollout.app.config.training import TrainConfig
-from rollout.app.data import splits as examples
-from rollout.app.data.prompts import DatasetConfig, PromptSet, as_chat
-from rollout.app.loading import Loader, without_output_dir
+from rollout.app.config.training import FREE_KEYS, TrainConfig
+from rollout.app.data.prompts import DatasetConfig, PromptSet, as_chat, negative_prompts
+from rollout.app.data.splits import read_splits
+from rollout.app.loading import Loader
+from rollout.app.output import export, folder
+from rollout.app.output.logger import Logger
+from rollout.app.output.monitor import Monitor, MonitorSettings
+from rollout.app.output.terminal import say
+from rollout.app.output.training_folder import TrainingFolder
 from rollout.app.training import policy
-from rollout.distributed import groups as ranks
-from rollout.distributed.fsdp import is_shard
+from rollout.app.training.loop import LoopSettings, TrainingLoop
+from rollout.app.training.optimizer import OptimizerSettings
+from rollout.app.training.signals import Signals
+from rollout.distributed import fsdp
+from rollout.distributed.groups import Group, run_on_first
 from rollout.engine.api import Engine
-from rollout.engine.loop import Call
-from rollout.engine.options import Options
-from rollout.environments import building as environments
-from rollout.environments.transcript import Transcript
-from rollout.models import adapt
-from rollout.models.tokenizers import adapt_tokenizer
-from rollout.rewards import building as rewarding
-from rollout.train.data import Example
-from rollout.train.step import Algorithm, Generated, Trainer
-from rollout.train.updater import Updater
+from rollout.engine.budget import plan_budget
+from rollout.engine.checker import RequestChecker
+from rollout.engine.live_model import LiveModel
+from rollout.environments.building import build_environment
+from rollout.models import make_shadow
+from rollout.models.tokenizers import wrap_tokenizer
+from rollout.result import Rollouts
+from rollout.rewards.building import build_rewards
+from rollout.rewards.calling import compute_rewards
+from rollout.train.algorithm import Algorithm
+from rollout.train.checkpoint import Checkpoints
+from rollout.train.data import Example, derive_seed
+from rollout.train.generation import BatchGenerator
+from rollout.train.scoring import score
+from rollout.train.step import Penalty, StepSettings, Trainer
 
-Config = TypeVar("Config", bound=TrainConfig)
-MakeAlgorithm = Callable[[Config, nn.Module, Loader], Algorithm]
+MakeAlgorithm = Callable[[nn.Module, Loader], Algorithm]  # from the policy, and a loader for more
 
 
-class Assembly:
-    """Making one reads the prompts, which is quick. ``load`` does the rest."""
+def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None:
+    """Train the policy that ``cfg`` names, and export it. Every rank of ``group`` calls this."""
+    output = TrainingFolder(
+        path=cfg.folder,
+        resumes=cfg.resume_from_checkpoint,
+        config=cfg.saved_form,
+        free_keys=FREE_KEYS,
+        save_every=cfg.save_every_n_steps,
+    )
+    run_on_first(output.inspect, group)
+    setup = _Setup(cfg, group)
+    with ExitStack() as stack:
+        if group.is_first:
+            stack.enter_context(folder.locked(output.path))
+        signals = stack.enter_context(Signals(group).installed())
+        last_checkpoint = run_on_first(output.claim, group)
+        loop = setup.make_loop(make_algorithm, Checkpoints(output.checkpoints, group), signals)
+        if last_checkpoint is not None:
+            loop.resume(last_checkpoint)
+            run_on_first(output.save_config, group)
+        setup.announce()
+        monitor = None
+        if group.is_first:
+            monitor = stack.enter_context(closing(setup.make_monitor(loop.step)))
+        with setup.profiling() as after_step:
+            loop.run(monitor, after_step)
+        kl = loop.kl_past_limit()
+        export.export(setup.policy, setup.tokenizer, setup.checkpointer, output.policy, group)
+        if monitor is not None:
+            monitor.finish()
+        say(f"The policy is in {output.policy}")
+        if kl is not None:
+            say(f"Stopped at step {loop.step}: its KL of {kl:.3g} is above max_kl={cfg.max_kl}")
 
-    def __init__(self, cfg: TrainConfig) -> None:
-        self.cfg, self.loader = cfg, Loader(cfg.device, cfg.dtype, cfg.folder)
-        _try_optimizer(cfg, self.loader.device)
+
+class _Setup:
+    """Builds a run's parts. Making it does the quick checks, and ``make_loop`` loads the models."""
+
+    def __init__(self, cfg: TrainConfig, group: Group) -> None:
+        self._cfg, self._group, self._options = cfg, group, cfg.options()
+        self._loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
+        self._shard = partial(fsdp.shard, device=self._loader.device, group=group)
+        self._step_settings = self._make_step_settings()
+        self._optimizer_settings = self._make_optimizer_settings()
+        self._optimizer_settings.try_out(self._loader.device, group)
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
-        self._codec = adapt_tokenizer(self.tokenizer)
-        self._datasets = examples.read(cfg, self.tokenizer)
+        self._wrapped_tokenizer = wrap_tokenizer(self.tokenizer)
+        self._datasets = read_splits(cfg.dataset, cfg.eval, self.tokenizer)
 
-    def load(self, make_algorithm: MakeAlgorithm[Any]) -> Trainer:
-        cfg, loader = self.cfg, self.loader
-        environment = environments.build(cfg.environment)
-        rewards = rewarding.build(
-            cfg.reward_nodes(),
-            loader.load_scalar,
-            has_turns=bool(environment),
-            device=loader.device,
+    @property
+    def checkpointer(self) -> Any:
+        """The policy's, which can also export it."""
+        return self._loader.checkpointers.get("checkpointer")
+
+    def make_loop(
+        self, make_algorithm: MakeAlgorithm, checkpoints: Checkpoints, signals: Signals
+    ) -> TrainingLoop:
+        cfg, seed = self._cfg, int(self._cfg.seed or 0)
+        if cfg.cudnn_deterministic_mode is not None:
+            torchtune.training.set_seed(0, cfg.cudnn_deterministic_mode)
+        set_seed(derive_seed(seed, "load") % 2**32)  # new weights must be alike on all ranks
+        self._trainer = self._make_trainer(make_algorithm)
+        if self._loader.device.type == "cpu":
+            _keep_freed_memory()
+        settings = LoopSettings(
+            steps=cfg.steps,
+            batch_size=cfg.batch_size,
+            seed=seed,
+            shuffle=cfg.shuffle,
+            evaluate_every=cfg.eval.every_n_steps,
+            save_every=cfg.save_every_n_steps,
+            keep_checkpoints=cfg.keep_checkpoints,
+            max_kl=cfg.max_kl,
+        )
+        data = self._examples, self._held_out
+        return TrainingLoop(self._trainer, *data, checkpoints, signals, settings)
+
+    def make_monitor(self, step: int) -> Monitor:
+        cfg, device = self._cfg, self._loader.device
+        settings = MonitorSettings(
+            steps=cfg.steps,
+            log_every=cfg.log_every_n_steps,
+            log_samples_every=cfg.log_samples_every_n_steps,
+            memory_device=device if cfg.log_peak_memory_stats and device.type == "cuda" else None,
+        )
+        logger = Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)
+        return Monitor(cfg.folder, logger, settings, step)
+
+    @contextmanager
+    def profiling(self) -> Iterator[Callable[[], object]]:
+        """Run torchtune's profiler if the config asks for it. Yields what to call after a step."""
+        node = self._cfg.profiler_node()
+        if not (node.get("enabled") and self._group.is_first):
+            yield lambda: None
+            return
+        output_dir = str(self._cfg.folder / "profile")
+        profiler, _ = components.build("profiler", node, output_dir=output_dir)
+        with profiler:
+            yield profiler.step
+
+    def announce(self) -> None:
+        cfg, ranks = self._cfg, self._group.size
+        if ignored := cfg.keys_without_effect():
+            say(f"These keys have no effect here: {', '.join(ignored)}")
+        if not export.has_transformers_config(self.policy, self.checkpointer):
+            say("The policy has no transformers config, so it will be saved in torchtune's format")
+        trained = sum(weight.numel() for weight in self._trainer.updater.weights.values())
+        sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
+        say(
+            f"{cfg.steps} steps of {cfg.batch_size} prompts x {self._options.n} samples, from "
+            f"{len(self._examples)} prompts with {len(self._held_out)} more held out. Training "
+            f"{trained:,} weights on {self._loader.device}, {cfg.dtype}{sharded}. Writing to "
+            f"{cfg.folder}"
+        )
+
+    def _make_trainer(self, make_algorithm: MakeAlgorithm) -> Trainer:
+        cfg, loader = self._cfg, self._loader
+        environment = build_environment(cfg.environment)
+        rewards = build_rewards(
+            cfg.reward_nodes(), loader.load_reward_model, loader.device, has_turns=bool(environment)
         )
         for dataset in self._datasets:
-            dataset.fit_to([*rewards, environment] if environment else rewards)
-
-        model = loader.load(
-            "policy_model", cfg.policy_model, without_output_dir(cfg.checkpointer), to_shard=True
+            dataset.match_columns([*rewards, environment] if environment else rewards)
+        algorithm, reference = self._load_models(make_algorithm)
+        negatives = self._negatives(1)
+        generator = BatchGenerator(
+            engine=Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine_options)),
+            options=self._options,
+            negative_prompt=negatives[0] if negatives else None,
+            environment=environment,
+            decode=self._wrapped_tokenizer.decode,
         )
-        self.policy = policy.with_adapters(model, cfg.lora)
-        self._engine = cfg.load_engine_options(loader)
-        if ranks.count() == 1:  # before the other models load. A sharded one has no device yet
-            self.examples, self.held_out = map(self._encode, self._datasets)
-        reference = policy.reference_of(self.policy, cfg, loader)
-        algorithm = make_algorithm(cfg, self.policy, loader)
-        for each in algorithm.models.values():
-            if cfg.enable_activation_checkpointing:
-                policy.checkpoint_activations(each)
-            policy.shard(each, loader.device)
-        if ranks.count() > 1:
-            self.examples, self.held_out = map(self._encode, self._datasets)
-        loader.require_scalars_read(*self._needs())
-
-        engine = Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine))
-
-        def generate(batch: Sequence[Example], n: int, seeds: list[int]) -> Generated:
-            rows = [example.prompt for example in batch], [example.columns for example in batch]
-            transcript = Transcript(environment.for_rows(*rows)) if environment else None
-            options = self._options(len(batch), n=n, seed=seeds, environment=transcript)
-            out = engine.generate([example.tokens for example in batch], **vars(options))
-            return out, transcript.conversations(out, self._codec.decode) if transcript else None
-
         return Trainer(
             algorithm=algorithm,
-            generate=generate,
-            rewards=rewards,
+            generator=generator,
+            compute_rewards=partial(compute_rewards, rewards),
             reference=reference,
-            updater=_updater(cfg, algorithm.models),
-            settings=cfg.settings(),
+            updater=self._optimizer_settings.make_updater(algorithm.models),
+            settings=self._step_settings,
+            group=self._group,
         )
 
-    def _options(self, prompts: int, **changes: Any) -> Options:
-        chat = getattr(self.cfg.dataset, "chat", False)
-        negatives = self.cfg.negatives(prompts, self._codec, chat)
-        return self.cfg.options(negative_prompts=negatives, **changes)
+    def _load_models(
+        self, make_algorithm: MakeAlgorithm
+    ) -> tuple[Algorithm, Callable[[Rollouts], Tensor] | None]:
+        """Load the policy, encode the prompts for it, and load the algorithm and the reference."""
+        cfg, loader = self._cfg, self._loader
+        model = loader.load(cfg.policy_source().without_output_dir(), to_shard=True)
+        self.policy = policy.with_adapters(model, cfg.lora)
+        engine_options = cfg.engine.options(default_batch_size=cfg.forward_batch_size)
+        self._engine_options = loader.with_draft(engine_options, cfg.engine.draft_source())
+        # Prompts are checked as early as can be. A model to shard has no device until it is.
+        if self._group.size == 1:
+            self._examples, self._held_out = map(self._encode, self._datasets)
+        reference = self._load_reference() if cfg.kl_coeff else None
+        algorithm = make_algorithm(self.policy, loader)
+        for trained in algorithm.models.values():
+            if cfg.enable_activation_checkpointing:
+                policy.checkpoint_activations(trained)
+            self._shard(trained)
+        if self._group.size > 1:
+            self._examples, self._held_out = map(self._encode, self._datasets)
+        self._require_scalar_models_fit()
+        return algorithm, reference
+
+    def _load_reference(self) -> Callable[[Rollouts], Tensor]:
+        source = self._cfg.reference_source()
+        if source is None or source.has_same_files_as(self._cfg.policy_source()):
+            return policy.initial_policy_logprobs(self.policy, self._shard)
+        model = self._loader.load(source.without_output_dir(), to_shard=True)
+        return partial(score, self._shard(model.requires_grad_(False)))
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
-        """A call that is made and never run checks each prompt against the model."""
-        cfg, tokenizer = self.cfg, self._codec
+        """Encode the prompts, and check each against the model as the engine will."""
         prompts: Any = dataset.tokens
-        if isinstance(cfg.dataset, DatasetConfig):
-            prompts = as_chat(dataset.prompts, tokenizer, cfg.dataset.chat)
-        with in_config_terms(dataset):
-            call = Call(
-                self.policy, tokenizer, self._engine, prompts, None, self._options(len(prompts))
-            )
-            advice = "Lower batch_size, n or max_new_tokens."
-            call.memory.require_result(cfg.batch_size * cfg.n, advice)
+        if isinstance(self._cfg.dataset, DatasetConfig):
+            prompts = as_chat(dataset.prompts, self._wrapped_tokenizer, self._cfg.dataset.chat)
+        model = LiveModel(self.policy, self._engine_options)
+        budget = plan_budget(model.policy, self._engine_options)
+        checker = RequestChecker(model.policy, self._wrapped_tokenizer, budget, model.layout)
+        options = replace(self._options, negative_prompts=self._negatives(len(prompts)))
+        with dataset.locating_errors():
+            request = checker.check(prompts, options)
+        advice = ["Lower batch_size, n or max_generated_tokens."]
+        checker.require_result_fits(request, self._cfg.samples_per_step, advice)
         return [
             Example(dataset.prompts[i], ids.tolist(), dataset.columns[i], dataset.where(i))
-            for i, ids in enumerate(call.request.prompts)
+            for i, ids in enumerate(request.prompts)
         ]
 
-    def _needs(self) -> tuple[int, int]:
-        """The vocabulary and the context that hold any sample."""
-        shadow = adapt(self.policy)
-        ids = min(max(self._codec.ids()) + 1, shadow.vocab_size)
-        longest = max(len(example.tokens) for example in self.examples + self.held_out)
-        return ids, min(longest + self.cfg.max_generated_tokens, shadow.context)
+    def _negatives(self, count: int) -> list[Any] | None:
+        chat = getattr(self._cfg.dataset, "chat", False)
+        return negative_prompts(self._cfg.negative_prompts, count, self._wrapped_tokenizer, chat)
+
+    def _require_scalar_models_fit(self) -> None:
+        shadow = make_shadow(self.policy)
+        vocab_size = min(max(self._wrapped_tokenizer.decodable_ids()) + 1, shadow.vocab_size)
+        longest_prompt = max(len(example.tokens) for example in self._examples + self._held_out)
+        length = min(longest_prompt + self._step_settings.max_new_tokens, shadow.context)
+        self._loader.require_scalar_models_fit(vocab_size, length)
+
+    def _make_step_settings(self) -> StepSettings:
+        cfg = self._cfg
+        return StepSettings(
+            n=self._options.n,
+            max_new_tokens=cast(int, self._options.max_new_tokens),
+            epochs=cfg.ppo_epochs,
+            minibatch_rows=cfg.ppo_batch_size or cfg.samples_per_step,
+            accumulation=cfg.gradient_accumulation_steps,
+            forward_rows=cfg.forward_batch_size,
+            penalty=Penalty(
+                value=cfg.reward_penalty,
+                min_length=cfg.min_response_length or 0,
+                requires_stop=cfg.penalise_no_eos,
+            ),
+        )
+
+    def _make_optimizer_settings(self) -> OptimizerSettings:
+        cfg = self._cfg
+        minibatches = math.ceil(cfg.samples_per_step / self._step_settings.minibatch_rows)
+        return OptimizerSettings(
+            optimizer=cfg.optimizer,
+            schedule=cfg.lr_scheduler,
+            updates=cfg.steps * cfg.ppo_epochs * minibatches,
+            group_options=cfg.group_options(),
+            max_norm=cfg.clip_grad_norm,
+            fp32_copies=cfg.fp32_master_weights,
+        )
 
 
-def _try_optimizer(cfg: TrainConfig, device: torch.device) -> None:
-    """On one small layer, so that a bad value does not wait for the models to load."""
-    layer = nn.Linear(64, 64 * ranks.count(), bias=False, device=device)
-    updater = _updater(cfg, {"policy": policy.shard(layer, device)})
-    if ranks.count() == 1:
-        return
-    problem = f"optimizer: {cfg.optimizer[components.COMPONENT]} does not work on sharded weights"
-    layer.weight.grad = torch.ones_like(layer.weight)
-    try:
-        updater.optimizer.step()
-    except Exception as error:  # it is any code at all
-        raise ValueError(f"{problem}: {error}") from error
-    for state in updater.optimizer.state[layer.weight].values():
-        if is_shard(state) and type(state.to_local()) is not torch.Tensor:
-            raise ValueError(f"{problem}: its quantised state would depend on the number of ranks")
-
-
-def _updater(cfg: TrainConfig, models: dict[str, nn.Module]) -> Updater:
-    # The fused step is several times as fast, on a CPU too.
-    is_adam = cfg.optimizer[components.COMPONENT] in ("torch.optim.Adam", "torch.optim.AdamW")
-    fused = {"fused": True} if is_adam and not cfg.optimizer.get("foreach") else {}
-
-    def make_schedule(optimizer: Any) -> Any:
-        supplied = {"optimizer": optimizer, "num_training_steps": cfg.updates}
-        return cfg.lr_scheduler and components.build("lr_scheduler", cfg.lr_scheduler, **supplied)
-
-    return Updater(
-        models,
-        lambda groups: components.build("optimizer", cfg.optimizer, params=groups, **fused),
-        group_options=cfg.group_options(),
-        make_schedule=make_schedule,
-        max_norm=cfg.clip_grad_norm,
-        fp32_copies=cfg.fp32_master_weights,
-    )
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, so each step would fault gigabytes in again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4  # the names of two of mallopt's parameters
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)

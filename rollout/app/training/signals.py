@@ -5,23 +5,24 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollout.distributed import groups as ranks
+from rollout.distributed.groups import Group, all_gather
 
 
 class Stopped(KeyboardInterrupt):
-    def __init__(self, number: int, *, together: bool = False) -> None:
-        self.status, self.together = 128 + number, together
+    def __init__(self, signal_number: int, *, on_all_ranks: bool = False) -> None:
+        self.status, self.on_all_ranks = 128 + signal_number, on_all_ranks
 
 
 class Signals:
-    """Ranks get a signal at different moments. So they stop together, after a ``held`` block."""
+    """Ranks get a signal at different moments, so several stop only after a ``deferred`` block."""
 
-    def __init__(self) -> None:
-        self._holding, self._pending = False, 0
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._is_deferring, self._pending = False, 0
 
     @contextmanager
     def installed(self) -> Iterator["Signals"]:
-        on_main = threading.current_thread() is threading.main_thread()  # signals come to no other
+        on_main = threading.current_thread() is threading.main_thread()  # no other gets signals
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -31,17 +32,19 @@ class Signals:
                 signal.signal(number, handler)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """A signal takes effect when the block ends. Only a second Ctrl-C cuts it short."""
-        self._holding = True
+        self._is_deferring = True
         try:
             yield
         finally:
-            self._holding = False
-        if pending := max(ranks.everyones(self._pending)):
-            raise Stopped(pending, together=True)
+            self._is_deferring = False
+        if pending := max(all_gather(self._pending, self._group)):
+            raise Stopped(pending, on_all_ranks=True)
 
     def _handle(self, number: int, _: object) -> None:
-        insists, self._pending = self._pending and number == signal.SIGINT, number
-        if insists or not (self._holding or ranks.count() > 1):
+        is_second_ctrl_c = bool(self._pending) and number == signal.SIGINT
+        self._pending = number
+        must_wait = self._is_deferring or self._group.size > 1
+        if is_second_ctrl_c or not must_wait:
             raise Stopped(number)

@@ -1,7 +1,8 @@
 """Speculation: guesses at each row's next tokens, which one forward then checks.
 
 A position is sampled as it would be without a draft, and a guess counts only if it equals that
-sample. So a drafter can change the speed, and never the result. It goes by counts, not by a clock.
+sample. So a drafter can change the speed, and never the result. Its choices depend on counts and
+not on a clock, so a rerun makes the same ones.
 """
 
 from collections.abc import Sequence
@@ -13,16 +14,19 @@ from rollout.engine.row import Row
 
 
 class Drafter(Protocol):
-    def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
-        """A draft for each decoding row. ``width`` is the forward's tokens without any."""
+    def expect(self, tokens: int) -> None:
+        """A hint that the rows may soon have so many tokens."""
 
-    def close(self) -> None:
-        """Free what it holds."""
+    def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
+        """A draft for each decoding row. Without drafts, the forward has ``width`` tokens."""
+
+    def clear(self) -> None:
+        """Free what it holds. It can be used again afterwards."""
 
 
 def step_overhead(device: torch.device) -> int:
-    """A forward of ``t`` tokens takes about as long as ``step_overhead + t`` tokens of a large one.
+    """The fixed cost of a forward, which is reading the weights, as a number of tokens.
 
-    That is the reading of the weights. The CPU's figure is measured, and the other is an estimate.
+    The CPU's figure is measured, and the other is an estimate.
     """
     return 20 if device.type == "cpu" else 256

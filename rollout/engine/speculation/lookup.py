@@ -2,106 +2,132 @@
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from rollout.engine.row import Row
 
-# For each length of match, longest first: a first guess at how often its next token is right.
-_PRIORS = {8: 0.9, 5: 0.8, 3: 0.65, 2: 0.45, 1: 0.2}
-_PRIOR_WEIGHT, _MEMORY = 4, 0.99
-_LONGEST = max(_PRIORS)
+# For each length of match, longest first: a first estimate of how often its guess is right.
+_PRIOR_HIT_RATES = {8: 0.9, 5: 0.8, 3: 0.65, 2: 0.45, 1: 0.2}
+_PRIOR_WEIGHT = 4  # as if so many guesses had been seen
+_DECAY = 0.99  # of the counts, with each guess
+_LONGEST_MATCH = max(_PRIOR_HIT_RATES)
 # A step's overhead is saved only if the slowest row gains too, so a draft must more than pay.
 _MARGIN = 1.5
 
 
-class _Index:
-    """What last followed each short run of tokens, in one prompt and its samples."""
+class _Guess(NamedTuple):
+    token: int
+    match_length: int
+
+
+class _NgramIndex:
+    """The token that last followed each short run of tokens, in one prompt and its samples."""
 
     def __init__(self) -> None:
-        self.next: dict[int, int] = {}  # by hash, as a collision costs only a wrong guess
-        self.read: dict[Row, int] = {}  # how far into each row
+        self._following: dict[int, int] = {}  # by hash, as a collision costs only a wrong guess
+        self._read: dict[Row, int] = {}  # how many tokens of each row it has read
+
+    def follow(self, row: Row) -> None:
+        self._read.setdefault(row, 0)
 
     def update(self) -> None:
-        for row, start in self.read.items():
-            if start == row.length:
+        for row, start in self._read.items():
+            branch = row.branches[0]
+            if start == branch.length:
                 continue
-            if not start and self.next:  # the prompt is here already
-                start = len(row.prompt)
-            first = max(start - _LONGEST, 0)
-            tokens = tuple(row.tokens(first, row.length))
-            for at in range(start - first, len(tokens)):
-                for size in _PRIORS:
-                    if size <= at:
-                        self.next[hash(tokens[at - size : at])] = tokens[at]
-            self.read[row] = row.length
+            if start == 0 and self._following:  # another sample has brought the prompt already
+                start = len(branch.prompt)
+            first = max(start - _LONGEST_MATCH, 0)
+            tokens = tuple(branch.tokens(first, branch.length))
+            for end in range(start - first, len(tokens)):
+                for length in _PRIOR_HIT_RATES:
+                    if length <= end:
+                        self._following[hash(tokens[end - length : end])] = tokens[end]
+            self._read[row] = branch.length
 
-    def guess(self, tail: tuple[int, ...]) -> tuple[int, int] | None:
-        """The next token, and the length of the match."""
-        for size in _PRIORS:
-            if size <= len(tail) and (token := self.next.get(hash(tail[-size:]))) is not None:
-                return token, size
+    def guess(self, recent: tuple[int, ...]) -> _Guess | None:
+        """What followed the longest known end of ``recent``."""
+        for length in _PRIOR_HIT_RATES:
+            token = self._following.get(hash(recent[-length:])) if length <= len(recent) else None
+            if token is not None:
+                return _Guess(token, length)
         return None
 
 
 class LookupDrafter:
-    """In a ``lockstep`` layout, the longest draft makes every row's span as long."""
+    """Drafts for as long as the chance of being right repays the cost.
 
-    def __init__(self, most: int, overhead: int, lockstep: bool) -> None:
-        self.most, self.overhead, self.lockstep = most, overhead, lockstep
-        self._indexes: dict[int, _Index] = {}  # by prompt
-        self._hits, self._tries = dict.fromkeys(_PRIORS, 0.0), dict.fromkeys(_PRIORS, 0.0)
-        self._guesses: list[tuple[Row, int, list[tuple[int, int]]]] = []
+    Args:
+        lockstep: Whether the cache pads every row to the longest draft.
+    """
+
+    def __init__(self, max_tokens: int, overhead: int, lockstep: bool) -> None:
+        self._max_tokens, self._overhead, self._lockstep = max_tokens, overhead, lockstep
+        self._indexes: dict[int, _NgramIndex] = {}  # by prompt
+        self._hits = dict.fromkeys(_PRIOR_HIT_RATES, 0.0)
+        self._tries = dict.fromkeys(_PRIOR_HIT_RATES, 0.0)
+        # The last step's guesses, each with its row and where in the completion they start.
+        self._unchecked: list[tuple[Row, int, list[_Guess]]] = []
+
+    def expect(self, tokens: int) -> None:
+        """The indexes grow by themselves, so the hint is of no use."""
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
-        self._learn()
+        self._count_hits()
         self._follow(rows)
         # A drafted token costs 1, and if it is right it saves its row's share of a step.
-        needed = _MARGIN * width / (self.overhead + width)
-        if needed >= 1:
+        break_even = _MARGIN * width / (self._overhead + width)
+        if break_even >= 1:
             return [[] for _ in rows]
         for index in self._indexes.values():
             index.update()
-        drafts, chances = zip(*(self._draft(row, needed) for row in rows), strict=True)
-        if not self.lockstep:
+        drafts, chances = zip(*(self._draft(row, break_even) for row in rows), strict=True)
+        if not self._lockstep:
             return list(drafts)
-        depth = sum(sum(each) >= needed * len(rows) for each in zip_longest(*chances, fillvalue=0))
+        # Every row pays for each position, so a position must repay on average.
+        by_position = zip_longest(*chances, fillvalue=0)
+        depth = sum(sum(each) >= break_even * len(rows) for each in by_position)
         return [draft[:depth] for draft in drafts]
 
-    def close(self) -> None:
+    def clear(self) -> None:
         self._indexes.clear()
-        self._guesses.clear()
+        self._unchecked.clear()
 
-    def _draft(self, row: Row, needed: float) -> tuple[list[int], list[float]]:
-        """The tokens, and for each the chance that all up to it are right."""
-        index, chance = self._indexes[row.prompt_index], 1.0
-        tail = tuple(row.tokens(max(row.length - _LONGEST, 0), row.length))
+    def _draft(self, row: Row, break_even: float) -> tuple[list[int], list[float]]:
+        """The tokens, and for each the chance that it and all before it are right."""
+        index, branch, chance = self._indexes[row.prompt_id], row.branches[0], 1.0
+        recent = tuple(branch.tokens(max(branch.length - _LONGEST_MATCH, 0), branch.length))
         draft: list[int] = []
         chances = []
-        guesses: list[tuple[int, int]] = []  # with the one that was too unlikely, to learn from
-        while len(draft) < min(self.most, row.room - 1) and (guess := index.guess(tail)):
+        guesses: list[_Guess] = []  # with the one that was too unlikely, to learn from
+        longest = min(self._max_tokens, row.tokens_left - 1)
+        while len(draft) < longest and (guess := index.guess(recent)):
             guesses.append(guess)
-            token, size = guess
-            hits = self._hits[size] + _PRIOR_WEIGHT * _PRIORS[size]
-            chance *= hits / (self._tries[size] + _PRIOR_WEIGHT)
-            if chance < needed:
+            chance *= self._hit_rate(guess.match_length)
+            if chance < break_even:
                 break
-            draft.append(token)
+            draft.append(guess.token)
             chances.append(chance)
-            tail += (token,)
-        self._guesses.append((row, len(row.completion), guesses))
+            recent += (guess.token,)
+        self._unchecked.append((row, len(row.completion), guesses))
         return draft, chances
 
-    def _learn(self) -> None:
-        for row, start, guesses in self._guesses:
-            for (token, size), sampled in zip(guesses, row.completion[start:], strict=False):
-                self._hits[size] = self._hits[size] * _MEMORY + (token == sampled)
-                self._tries[size] = self._tries[size] * _MEMORY + 1
-        self._guesses.clear()
+    def _hit_rate(self, match_length: int) -> float:
+        hits = self._hits[match_length] + _PRIOR_WEIGHT * _PRIOR_HIT_RATES[match_length]
+        return hits / (self._tries[match_length] + _PRIOR_WEIGHT)
+
+    def _count_hits(self) -> None:
+        for row, start, guesses in self._unchecked:
+            for (token, length), sampled in zip(guesses, row.completion[start:], strict=False):
+                self._hits[length] = self._hits[length] * _DECAY + (token == sampled)
+                self._tries[length] = self._tries[length] * _DECAY + 1
+        self._unchecked.clear()
 
     def _follow(self, rows: Sequence[Row]) -> None:
         """Keep the prompts that have live rows, and the newest, which may have rows to come."""
         for row in rows:
-            if row.prompt_index not in self._indexes:
-                self._indexes[row.prompt_index] = _Index()
-            self._indexes[row.prompt_index].read.setdefault(row, 0)
-        live = {row.prompt_index for row in rows} | {max(self._indexes)}
+            if row.prompt_id not in self._indexes:
+                self._indexes[row.prompt_id] = _NgramIndex()
+            self._indexes[row.prompt_id].follow(row)
+        live = {row.prompt_id for row in rows} | {max(self._indexes)}
         self._indexes = {key: index for key, index in self._indexes.items() if key in live}

@@ -1,128 +1,140 @@
 """Drafts from a smaller model, which samples with the policy's own noise and filters."""
 
 from collections.abc import Sequence
-from itertools import starmap, takewhile
-from operator import eq
+from dataclasses import replace
 
-import torch
+from torch import Tensor
 
-from rollout.cache.paged import PackedCache
+from rollout.cache.branch import Branch, Span
+from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget
-from rollout.engine.row import Row, Span
+from rollout.engine.live_model import LiveModel
+from rollout.engine.row import NextToken, Row
 from rollout.engine.sampling import Sampler
 from rollout.engine.speculation import step_overhead
-from rollout.models.shadow import Adapter
+from rollout.token_lists import common_prefix_length
 
-# Counts fade at each step, so a draft that has been given up is tried again later.
-_MEMORY = 0.95
-_MARGIN = 1.05  # the least speed-up worth drafting for
-_LARGEST_SHARE = 0.4  # of the policy's cost. A larger draft could never pay, and was asked for
+# The counts decay at each step, so that a draft model that has been given up is tried again later.
+_DECAY = 0.95
+_MIN_SPEED_UP = 1.05
+# Relative to the policy's. A costlier draft model could never pay, but the user has asked for it.
+_MAX_RELATIVE_COST = 0.4
 
 
 class ModelDrafter:
-    """Each row has a mirror in the draft's own cache, which catches up only when it is to draft."""
+    """Each row has a mirror, which is a row in the draft model's own cache.
 
-    def __init__(
-        self,
-        model: Adapter,
-        policy: Adapter,
-        sampler: Sampler,
-        budget: Budget,
-        capacity: int,
-        most: int,
-    ) -> None:
-        self.model, self.sampler, self.budget, self.most = model, sampler, budget, most
-        self.cache = PackedCache(capacity, model.device)
-        self.overhead = step_overhead(model.device)
-        self.share = min(model.weight_bytes / policy.weight_bytes, _LARGEST_SHARE)
-        self._stop_tokens = set(sampler.stop_tokens.tolist())
+    A mirror catches up with its row only when it is about to draft.
+    """
+
+    def __init__(self, model: LiveModel, sampler: Sampler, budget: Budget, max_tokens: int) -> None:
+        assert model.draft is not None
+        self._model, self._sampler, self._max_tokens = model, sampler, max_tokens
+        self._prefill_tokens, self._context = budget.prefill_tokens, model.draft.context
+        self._cache = PagedCache(budget.cache_tokens, model.draft.device)
+        self._overhead = step_overhead(model.draft.device)
+        relative_size = model.draft.weight_bytes / model.policy.weight_bytes
+        self._relative_cost = min(relative_size, _MAX_RELATIVE_COST)
         self._mirrors: dict[Row, Row] = {}
-        self._drafts: dict[Row, tuple[int, list[int]]] = {}  # where each starts, and its tokens
+        # The last step's drafts, each with where in the completion it starts.
+        self._drafts: dict[Row, tuple[int, list[int]]] = {}
         self._hits = self._tries = 0.0
 
-    @torch.no_grad()
+    def expect(self, tokens: int) -> None:
+        self._cache.expect(tokens)
+
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
-        self._learn()
-        if count := self._best_count(width):
-            self._draft([row for row in rows if self._catch_up(row)], count)
+        self._take_back_misses()
+        if length := self._best_length(width):
+            self._draft([row for row in rows if self._catch_up(row)], length)
         return [self._drafts[row][1] if row in self._drafts else [] for row in rows]
 
-    def close(self) -> None:
-        self.cache.close()
+    def clear(self) -> None:
+        self._cache.clear()
+        self._mirrors, self._drafts = {}, {}
 
-    def _best_count(self, width: int) -> int:
-        """The length that gives the most tokens for its cost, at the rate of acceptance so far."""
-        rate, plain = (self._hits + 1) / (self._tries + 1), self.overhead + width
+    def _best_length(self, width: int) -> int:
+        """The length that gives the most tokens for its cost, at the hit rate so far, or 0."""
+        hit_rate, plain_cost = (self._hits + 1) / (self._tries + 1), self._overhead + width
 
-        def gain(count: int) -> float:
-            cost = plain + count * (width + self.share * plain)
-            return sum(rate**depth for depth in range(count + 1)) * plain / cost
+        def speed_up(length: int) -> float:
+            cost = plain_cost + length * (width + self._relative_cost * plain_cost)
+            tokens = sum(hit_rate**depth for depth in range(length + 1))
+            return tokens * plain_cost / cost
 
-        best = max(range(1, self.most + 1), key=gain)
-        return best if gain(best) > _MARGIN else 0
+        best = max(range(1, self._max_tokens + 1), key=speed_up)
+        return best if speed_up(best) > _MIN_SPEED_UP else 0
 
-    def _draft(self, rows: list[Row], count: int) -> None:
+    def _draft(self, rows: list[Row], length: int) -> None:
         self._drafts = {row: (len(row.completion), []) for row in rows}
-        self._prefill([self._mirrors[row] for row in rows])
-        for _ in range(count):
+        self._prefill([self._mirrors[row].branches[0] for row in rows])
+        for _ in range(length):
             if not rows:
                 return
             mirrors = [self._mirrors[row] for row in rows]
-            logits = self._forward([Span(x, x.cached, x.length, keep=1) for x in mirrors])
-            samples, going = self.sampler(mirrors, logits), []
-            for row, mirror, sample in zip(rows, mirrors, samples, strict=True):
-                if sample.problem:  # the policy may well have none
+            branches = [mirror.branches[0] for mirror in mirrors]
+            logits = self._forward([Span(x, x.cached, x.length, logits=1) for x in branches])
+            wanted = [NextToken(mirror, [index]) for index, mirror in enumerate(mirrors)]
+            results, going_on = self._sampler.sample(wanted, logits), []
+            for row, mirror, result in zip(rows, mirrors, results, strict=True):
+                if result.problem:  # the policy may well have none
                     continue
-                mirror.completion.append(sample.token)
-                self._drafts[row][1].append(sample.token)
-                if mirror.room and sample.token not in self._stop_tokens:
-                    going.append(row)
-            rows = going
+                mirror.completion.append(result.token)
+                self._drafts[row][1].append(result.token)
+                if mirror.tokens_left and result.token not in row.settings.sampling.stop_tokens:
+                    going_on.append(row)
+            rows = going_on
 
     def _catch_up(self, row: Row) -> bool:
-        """Give the row's mirror its tokens, if there is room in the cache and to draft."""
-        # The row's last token needs no draft, and the draft's context may be the shorter one.
-        most = min(row.max_new_tokens - 1, self.model.context - len(row.prompt))
-        if len(row.completion) >= most:
+        """Give the row's mirror its tokens. Returns whether it can draft."""
+        # The row's last token needs no draft, and the draft model's context may be the shorter one.
+        limit = min(row.branches[0].max_new_tokens - 1, self._context - len(row.prompt))
+        if len(row.completion) >= limit:
             return False
         if row not in self._mirrors:
-            mirror = Row(row.index, row.prompt_index, row.prompt, most, row.noise_key)
-            if not self.cache.admit([mirror], [None]):
+            branch = Branch(row.prompt, [], limit)
+            if not self._cache.admit([branch], leaders=None):
                 return False
-            self._mirrors[row] = mirror
+            self._mirrors[row] = replace(row, branches=[branch])
         completion = self._mirrors[row].completion
         completion += row.completion[len(completion) :]
         return True
 
-    def _prefill(self, mirrors: list[Row]) -> None:
-        """All but the last token of those that are far behind, in the order of admission."""
-        spans, room = [], self.budget.prefill_tokens
-        for mirror in mirrors:
-            start, end = mirror.cached, mirror.length - 1
-            while start < end and (start < len(mirror.prompt) or end - mirror.cached > 1):
-                spans.append(span := Span(mirror, start, min(end, start + room), keep=0))
-                start, room = span.end, room - len(span)
-                if not room:
+    def _prefill(self, branches: list[Branch]) -> None:
+        """Compute all but the last token of the branches that are far behind, in chunks.
+
+        The first forward of the draft itself takes a branch that lacks only one or two tokens.
+        """
+        spans, tokens_left = [], self._prefill_tokens
+        for branch in branches:
+            start, end = branch.cached, branch.length - 1
+            is_far_behind = start < len(branch.prompt) or end - start > 1
+            while is_far_behind and start < end:
+                span = Span(branch, start, min(end, start + tokens_left), logits=0)
+                spans.append(span)
+                start, tokens_left = span.end, tokens_left - len(span)
+                if not tokens_left:
                     self._forward(spans)
-                    spans, room = [], self.budget.prefill_tokens
+                    spans, tokens_left = [], self._prefill_tokens
         if spans:
             self._forward(spans)
 
-    def _forward(self, spans: list[Span]) -> torch.Tensor:
+    def _forward(self, spans: list[Span]) -> Tensor:
         for span in spans:
-            span.row.cached = span.end
-        return self.model.logits(self.cache.prepare(spans), self.cache.attend)
+            span.branch.cached = span.end
+        return self._model.draft_logits(self._cache.prepare(spans), self._cache.attend)
 
-    def _learn(self) -> None:
-        """Count what was accepted, take the rest back, and let finished rows go."""
-        self._hits, self._tries = self._hits * _MEMORY, self._tries * _MEMORY
+    def _take_back_misses(self) -> None:
+        """Count the last step's hits, cut the mirrors back to them, and free finished rows."""
+        self._hits, self._tries = self._hits * _DECAY, self._tries * _DECAY
         for row, (start, draft) in self._drafts.items():
-            pairs = list(zip(draft, row.completion[start:], strict=False))
-            hits = sum(takewhile(bool, starmap(eq, pairs)))  # a reply may follow the first miss
-            mirror, tries = self._mirrors[row], min(len(pairs), hits + 1)
-            self._hits, self._tries = self._hits + hits, self._tries + tries
-            del mirror.completion[start + hits :]
-            mirror.cached = min(mirror.cached, mirror.length - 1)  # it may gain no other token
+            sampled = row.completion[start:]
+            hits = common_prefix_length(draft, sampled)
+            self._hits += hits
+            self._tries += min(len(draft), len(sampled), hits + 1)
+            branch = self._mirrors[row].branches[0]
+            del branch.completion[start + hits :]
+            branch.cached = min(branch.cached, branch.length - 1)  # it may gain no other token
         self._drafts = {}
         for row in [row for row in self._mirrors if row.finish_reason]:
-            self.cache.release(self._mirrors.pop(row))
+            self._cache.release(self._mirrors.pop(row).branches[0])

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from rollout.kernels.cpu.linear import Product
 
 
-class Linear(torch.autograd.Function):
+class LinearFunction(torch.autograd.Function):
     """``F.linear``, with each of its three matrix products done by ``product``."""
 
     @staticmethod

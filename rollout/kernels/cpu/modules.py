@@ -1,4 +1,8 @@
-"""Tuned forwards for norms, gated MLPs and attention. An adapter says which types are such."""
+"""Faster fp32 forwards for norms, MLPs, attention and rotary embeddings.
+
+Each function returns a forward, or ``None`` if its kernels cannot read the module's weights. A
+forward falls back on the module's own for an input that they cannot read.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,87 +10,92 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels import HAS_NUMBA
-from rollout.kernels.cpu.tuning import Tuner
-from rollout.models.attention import Router
+from rollout.kernels.cpu import is_plain_fp32
+from rollout.kernels.lora import Forward
+from rollout.models import structure
+from rollout.models.attention import AttentionHandler
 from rollout.models.copying import is_plain
 
 
-def tune_rms_norm(tuner: Tuner, norm: nn.Module, weight: Tensor, eps: float) -> None:
-    """For a ``norm`` that is ``F.rms_norm(x, weight.shape, weight, eps)`` in fp32."""
-    if not (is_plain(norm) and suits_kernels(weight) and weight.ndim == 1):
-        return
-    from rollout.kernels.cpu.jit.rowwise import RMSNorm, rms_norm, weight_array
+def rms_norm_forward(
+    module: nn.Module, norm: structure.RMSNorm, for_training: bool
+) -> Forward | None:
+    if not (is_plain_fp32(norm.weight) and norm.weight.ndim == 1):
+        return None
+    from rollout.kernels.cpu.jit import rowwise
 
-    kernel: Callable[..., Tensor] = RMSNorm.apply if tuner.training else rms_norm
-    scale, size = weight if tuner.training else weight_array(weight), len(weight)
-
-    def forward(x: Tensor) -> Tensor:
-        if suits_kernels(x) and x.shape[-1] == size:
-            return kernel(x, scale, eps)
-        return type(norm).forward(norm, x)
-
-    tuner.replace(norm, forward)
-
-
-def tune_swiglu(
-    tuner: Tuner, mlp: nn.Module, silu: nn.Module, gate: nn.Module, up: nn.Module, down: nn.Module
-) -> None:
-    """For an ``mlp`` that is ``down(silu(gate(x)) * up(x))``."""
-    if not (is_plain(mlp) and is_plain(silu) and all(map(suits_kernels, mlp.parameters()))):
-        return
-    from rollout.kernels.cpu.jit.rowwise import SwiGLU, swiglu
-
-    kernel = SwiGLU.apply if tuner.training else swiglu
-
-    to_gate, to_up, to_output = map(_direct, (gate, up, down))
+    kernel: Callable[..., Tensor] = rowwise.RMSNorm.apply if for_training else rowwise.rms_norm
+    weight = norm.weight if for_training else rowwise.weight_array(norm.weight)
+    size, eps = len(weight), norm.eps
 
     def forward(x: Tensor) -> Tensor:
-        g, u = to_gate(x), to_up(x)
-        fits = suits_kernels(g) and suits_kernels(u) and g.shape == u.shape
-        return to_output(kernel(g, u) if fits else silu(g) * u)
+        if is_plain_fp32(x) and x.shape[-1] == size:
+            return kernel(x, weight, eps)
+        return type(module).forward(module, x)
 
-    tuner.replace(mlp, forward)
+    return forward
 
 
-def tune_attention(tuner: Tuner, attention: Any, router: Router) -> None:
-    """For transformers' attention as Llama has it, perhaps with a norm on each head of q and k.
+def swiglu_forward(module: nn.Module, mlp: structure.SwiGLU, for_training: bool) -> Forward | None:
+    if not (is_plain(mlp.silu) and all(map(is_plain_fp32, module.parameters()))):
+        return None
+    from rollout.kernels.cpu.jit import rowwise
 
-    Its first call is its own, which tells the router its scale and its window.
-    """
-    if tuner.training or not (
-        is_plain(attention) and all(map(suits_kernels, attention.parameters()))
-    ):
-        return
+    kernel = rowwise.SwiGLU.apply if for_training else rowwise.swiglu
+    to_gate, to_up, to_output = map(_fast_call, (mlp.gate, mlp.up, mlp.down))
+
+    def forward(x: Tensor) -> Tensor:
+        gate, up = to_gate(x), to_up(x)
+        if is_plain_fp32(gate) and is_plain_fp32(up) and gate.shape == up.shape:
+            return to_output(kernel(gate, up))
+        return to_output(mlp.silu(gate) * up)
+
+    return forward
+
+
+def attention_forward(
+    module: nn.Module, attention: structure.Attention, handler: AttentionHandler
+) -> Callable[..., Any] | None:
+    """The module's own forward runs first, because that tells the handler the layer's spec."""
+    if not all(map(is_plain_fp32, module.parameters())):
+        return None
     from rollout.kernels.cpu.jit.rowwise import rotate
 
-    to_q, to_k, to_v, to_output = (_direct(getattr(attention, f"{x}_proj")) for x in "qkvo")
-    norms = head_norms(attention)
-    layer, d, own = attention.layer_idx, attention.head_dim, type(attention).forward
+    to_q, to_k, to_v, to_output = map(_fast_call, attention.projections)
+    d, own_forward = attention.head_size, type(module).forward
 
     def forward(hidden_states: Tensor, position_embeddings: Any, **others: Any) -> Any:
-        x, (cos, sin), spec = hidden_states, position_embeddings, router.specs.get(layer)
-        fits = suits_kernels(x) and cos.dtype == x.dtype and cos.shape == (*x.shape[:2], d)
+        x, (cos, sin) = hidden_states, position_embeddings
+        spec = handler.specs.get(attention.layer)
+        fits = is_plain_fp32(x) and cos.dtype == x.dtype and cos.shape == (*x.shape[:2], d)
         if spec is None or not fits or torch.is_autocast_enabled("cpu"):
-            return own(attention, x, position_embeddings=position_embeddings, **others)
-        q, k, v, heads = to_q(x), to_k(x), to_v(x), (*x.shape[:2], -1, d)
-        if norms:
-            q, k = (norm(y.view(heads)).flatten(2) for norm, y in zip(norms, (q, k), strict=True))
-        v = v.view(heads).transpose(1, 2)
-        return to_output(router(spec, rotate(q, cos, sin), rotate(k, cos, sin), v).flatten(2)), None
+            return own_forward(module, x, position_embeddings=position_embeddings, **others)
+        q, k, v = to_q(x), to_k(x), to_v(x)
+        by_head = (*x.shape[:2], -1, d)
+        if attention.head_norms:
+            q_norm, k_norm = attention.head_norms
+            q, k = q_norm(q.view(by_head)).flatten(2), k_norm(k.view(by_head)).flatten(2)
+        q, k, v = rotate(q, cos, sin), rotate(k, cos, sin), v.view(by_head).transpose(1, 2)
+        return to_output(handler(spec, q, k, v).flatten(2)), None
 
-    tuner.replace(attention, forward)
-
-
-def head_norms(attention: nn.Module) -> list[Any]:
-    return [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+    return forward
 
 
-def _direct(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Calls ``module``, without the search for hooks if it has none. It may be tuned later."""
-    return (lambda x: module.forward(x)) if is_plain(module) else module
+def interleaved_rotary_forward(rotary: structure.InterleavedRotary) -> Callable[..., Tensor] | None:
+    """One product of complex numbers, where the module's own forward takes eight operations."""
+    if rotary.table.dtype != torch.float32:
+        return None
+
+    def forward(x: Tensor, *, input_pos: Tensor) -> Tensor:
+        rotations = torch.view_as_complex(rotary.table[input_pos])[:, :, None]  # [1, t, 1, d / 2]
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))  # [1, t, h, d / 2]
+        return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+    return forward
 
 
-def suits_kernels(x: Tensor) -> bool:
-    plain = type(x) in (Tensor, nn.Parameter)
-    return HAS_NUMBA and plain and x.is_cpu and x.dtype == torch.float32
+def _fast_call(module: nn.Module) -> Forward:
+    """Calls ``module``, and skips the search for hooks if it has none."""
+    if not is_plain(module):
+        return module
+    return lambda x: module.forward(x)  # looked up at each call, as the module is tuned later

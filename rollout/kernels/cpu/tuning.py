@@ -1,115 +1,123 @@
-"""Tuned linear layers, swapped into a shadow.
-
-A tuned layer is the shadow's own module with another ``forward``, so it keeps its type, its
-``weight`` and its place, and the model's code runs as written.
-"""
+"""The CPU's pass over a shadow: whole layers first, then their parts, then the linear layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rollout.kernels.cpu.backward import Linear
-from rollout.kernels.cpu.linear import Layer, Products, large_product, tuned_products
-from rollout.models.copying import has_global_hooks, is_plain
+from rollout.kernels.cpu import is_plain_fp32, linear, modules
+from rollout.kernels.cpu.backward import LinearFunction
+from rollout.kernels.cpu.linear import Weights
+from rollout.kernels.lora import Forward, lora_forward
+from rollout.kernels.replacements import Replacements
+from rollout.models import structure
+from rollout.models.copying import has_plain_weight, is_plain
+from rollout.models.shadow import Shadow
 
-Forward = Callable[[Tensor], Tensor]
-
-# Children of one block that read the same input, and so can share one product.
+# Children of one module that read the same input, and so can share one product.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 
+def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -> None:
+    """Tune from the outside in, as a module is tuned only while the ones it skips are plain."""
+    if not shadow.for_training and is_plain_fp32(next(shadow.layers.parameters())):
+        from rollout.kernels.cpu.layers import tune_layers
+
+        tune_layers(shadow, replacements)
+    module: Any
+    for module in shadow.root.modules():
+        if forward := _tuned_forward(module, shadow, prepack):
+            replacements.add(module, forward)
+    # A pipeline stage without the head has dropped the head's weight.
+    for module in (shadow.root if shadow.has_head else shadow.layers).modules():
+        if shadow.for_training:
+            if _is_plain_linear(module):
+                replacements.add(module, _training_linear(Weights(module.weight, module.bias)))
+            continue
+        for names in _SIBLINGS:
+            _share_product([getattr(module, name, None) for name in names], replacements, prepack)
+        _share_product([module], replacements, prepack)
+
+
+def _tuned_forward(module: nn.Module, shadow: Shadow, prepack: bool) -> Callable[..., Any] | None:
+    """A faster forward for a module that the shadow can describe, if we have one."""
+    description, for_training = shadow.describe(module), shadow.for_training
+    if description is None or not is_plain(module):
+        return None
+    make_linear = _training_linear if for_training else partial(_decoding_linear, prepack=prepack)
+    match description:
+        case structure.RMSNorm():
+            return modules.rms_norm_forward(module, description, for_training)
+        case structure.SwiGLU():
+            return modules.swiglu_forward(module, description, for_training)
+        case structure.Attention() if not for_training:
+            return modules.attention_forward(module, description, shadow.attention)
+        case structure.InterleavedRotary():
+            return modules.interleaved_rotary_forward(description)
+        case structure.LoRA(weight, bias) if has_plain_weight(module):
+            return lora_forward(description, make_linear(Weights(weight, bias)))
+        # No product is faster on a transposed weight where it lies.
+        case structure.TransposedLinear(weight, bias) if prepack or for_training:
+            return make_linear(Weights(weight, bias)) if has_plain_weight(module) else None
+    return None
+
+
 class SharedProduct:
-    """One product for one or more layers. The first to be given an input computes it for all."""
+    """One product for linear layers with the same input. The first to be called computes it."""
 
-    def __init__(self, products: Products, layers: Sequence[Layer]) -> None:
-        self.products, self.layers, self.dtype = products, layers, layers[0].weight.dtype
-        self.input: Tensor | None = None
-        self.waiting: dict[int, Tensor] = {}
+    def __init__(self, products: linear.Products, layers: Sequence[Weights]) -> None:
+        self._products, self._layers, self._dtype = products, layers, layers[0].weight.dtype
+        self._input: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}  # the outputs for that input, by layer
 
-    def __call__(self, part: int, x: Tensor) -> Tensor:
-        if x is not self.input or part not in self.waiting:
-            if not _suits_products(x, self.dtype):
-                return F.linear(x, *self.layers[part])
-            self.waiting = dict(enumerate(self.products(x)))
-        out = self.waiting.pop(part)
-        self.input = x if self.waiting else None
+    def __call__(self, layer: int, x: Tensor) -> Tensor:
+        if x is not self._input or layer not in self._unclaimed:
+            if not _suits_products(x, self._dtype):
+                return F.linear(x, *self._layers[layer])
+            self._unclaimed = dict(enumerate(self._products(x)))
+        out = self._unclaimed.pop(layer)
+        self._input = x if self._unclaimed else None
         return out
 
 
-class Tuner:
-    """Makes the tuned layers of one shadow, and owns any copies of their weights."""
-
-    training = False  # whether its layers have a backward pass
-
-    def __init__(self) -> None:
-        self._tuned: list[nn.Module] = []
-
-    def tune_tree(self, root: nn.Module, *, pack: bool) -> None:
-        """Tune every plain ``nn.Linear``, together with its siblings where they allow it."""
-        for module in root.modules():
-            for names in _SIBLINGS:
-                self._tune([module._modules.get(name) for name in names], pack)
-            self._tune([module], pack)
-
-    def linear(self, weight: Tensor, bias: Tensor | None, *, pack: bool) -> Forward:
-        """``F.linear(x, weight, bias)``, in the way that is fastest here."""
-        layers = [Layer(weight, bias)]
-        if products := tuned_products(layers, pack=pack):
-            return partial(SharedProduct(products, layers), 0)
-        return partial(F.linear, weight=weight, bias=bias)
-
-    def replace(self, module: nn.Module, forward: Callable[..., Tensor]) -> None:
-        """Give ``module`` another forward until ``close``, unless that would skip a hook."""
-        if has_global_hooks():
-            return
-        module.forward = forward
-        self._tuned.append(module)
-
-    def close(self) -> None:
-        while self._tuned:
-            del self._tuned.pop().forward
-
-    def _tune(self, modules: Sequence[nn.Module | None], pack: bool) -> None:
-        plain = [m for m in modules if type(m) is nn.Linear and has_plain_weight(m)]
-        kinds = {(m.in_features, m.weight.dtype, m.bias is None) for m in plain}
-        if len(plain) < len(modules) or len(kinds) > 1:
-            return
-        layers = [Layer(module.weight, module.bias) for module in plain]
-        if products := tuned_products(layers, pack=pack):
-            shared = SharedProduct(products, layers)
-            for part, module in enumerate(plain):
-                self.replace(module, partial(shared, part))
+def _share_product(siblings: Sequence[Any], replacements: Replacements, prepack: bool) -> None:
+    """Give these modules one product, if they are plain linear layers that can be stacked."""
+    if not all(map(_is_plain_linear, siblings)):
+        return
+    if len({(x.in_features, x.weight.dtype, x.bias is None) for x in siblings}) > 1:
+        return
+    layers = [Weights(module.weight, module.bias) for module in siblings]
+    if products := linear.decoding_products(layers, prepack=prepack):
+        shared = SharedProduct(products, layers)
+        for index, module in enumerate(siblings):
+            replacements.add(module, partial(shared, index))
 
 
-class TrainingTuner(Tuner):
-    """Its layers have a backward pass, and never copy their weights."""
-
-    training = True
-
-    def tune_tree(self, root: nn.Module, *, pack: bool) -> None:
-        for module in root.modules():
-            if type(module) is nn.Linear and has_plain_weight(module):
-                self.replace(module, self.linear(module.weight, module.bias, pack=False))
-
-    def linear(self, weight: Tensor, bias: Tensor | None, *, pack: bool) -> Forward:
-        product = large_product(Layer(weight, bias))
-
-        def forward(x: Tensor) -> Tensor:
-            if product and x.ndim > 1 and _suits_products(x, weight.dtype):
-                return Linear.apply(product, x, weight, bias)
-            return F.linear(x, weight, bias)
-
-        return forward
+def _decoding_linear(layer: Weights, prepack: bool) -> Forward:
+    if products := linear.decoding_products([layer], prepack=prepack):
+        return partial(SharedProduct(products, [layer]), 0)
+    return partial(F.linear, weight=layer.weight, bias=layer.bias)
 
 
-def has_plain_weight(module: nn.Module) -> bool:
-    """Whether ``module`` is unhooked and its weight is an ordinary tensor, not a quantised one."""
-    return is_plain(module) and type(module._parameters.get("weight")) is nn.Parameter
+def _training_linear(layer: Weights) -> Forward:
+    """It has a backward pass, and never copies the weight."""
+    product = linear.training_product(layer)
+
+    def forward(x: Tensor) -> Tensor:
+        if product and x.ndim > 1 and _suits_products(x, layer.weight.dtype):
+            return LinearFunction.apply(product, x, *layer)
+        return F.linear(x, *layer)
+
+    return forward
+
+
+def _is_plain_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and has_plain_weight(module)
 
 
 def _suits_products(x: Tensor, dtype: torch.dtype) -> bool:
-    """The tuned operators know nothing of autocast, and reject an empty input."""
+    """The tuned products know nothing of autocast, and reject an empty input."""
     return x.dtype == dtype and x.numel() > 0 and not torch.is_autocast_enabled("cpu")

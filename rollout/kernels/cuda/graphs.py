@@ -10,16 +10,16 @@ WARM_UPS = 3
 
 
 class Graph:
-    """Replays ``step``, which reads fixed buffers, and does no harm if it runs again on the same.
+    """Records ``step``, and replays it when called.
 
-    A graph shares its memory with the one given as ``beside``, so an output lasts only until
-    either of them runs again.
+    ``step`` must read fixed buffers, and must be safe to run several times on the same contents.
+    The graph shares its memory with ``share_with``, so an output lasts until either runs again.
     """
 
     def __init__(
-        self, step: Callable[[], Tensor], device: torch.device, beside: "Graph | None"
+        self, step: Callable[[], Tensor], device: torch.device, share_with: "Graph | None"
     ) -> None:
-        self._device, self._graph = device, torch.cuda.CUDAGraph()
+        self._device, self.cuda_graph = device, torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
             stream = _side_stream(device)
             stream.wait_stream(torch.cuda.current_stream())
@@ -27,18 +27,18 @@ class Graph:
                 for _ in range(WARM_UPS):
                     step()
             torch.cuda.current_stream().wait_stream(stream)
-            pool = None if beside is None else beside._graph.pool()
+            pool = None if share_with is None else share_with.cuda_graph.pool()
             # A trainer's other threads, such as a data loader's, may go on using the device.
-            with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self.cuda_graph, pool, stream, capture_error_mode="thread_local"):
                 self._output = step()
 
     def __call__(self) -> Tensor:
         with torch.cuda.device(self._device):
-            self._graph.replay()
+            self.cuda_graph.replay()
         return self._output
 
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, as cuBLAS keeps a workspace for each stream that it has seen."""
+    """One stream per device, because cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)

@@ -1,8 +1,10 @@
-"""fp32 matrix products for a few rows, on the weights where they lie.
+"""fp32 matrix products for a decode step's rows, on the weights where they lie.
 
-oneDNN and MKL are fast at decode sizes only on a packed copy of the weights. This kernel packs the
-small side: each vector holds one input feature of several rows, and each weight is read once, in
-its own order, and spread over a vector. Shapes: ``x [m, k]``, ``weight [n, k]``.
+At these sizes, oneDNN and MKL are fast only on a prepacked copy of the weights. This kernel packs
+the small side instead. A panel holds part of ``x`` transposed, so that a vector is one feature of
+several rows. Each weight is then read once, in its own order, and broadcast.
+
+Shapes: ``x [m, k]``, ``weight [n, k]``.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,120 +24,123 @@ from rollout.kernels.cpu.jit.compiler import (
     OPTIONS,
     Array,
     address_table,
-    prefetch_code,
-    share_threads,
-    specialised,
+    kernel,
+    use_torch_threads,
 )
+from rollout.kernels.cpu.jit.primitives import address, aligned, ceil_div, round_up
 from rollout.kernels.cpu.jit.tiles import (
     TILES,
     UNROLL,
     Tile,
-    address,
-    aligned,
-    at,
+    emit_prefetch,
+    emit_tile,
+    float_pointer,
     i64,
-    round_up,
-    tile_code,
 )
 
-# The part of x that goes through the weights at once: up to 300 kB, which stays in the L2 cache.
+# A panel is at most 300 kB, so that it stays in the L2 cache.
 _PANEL_ROWS, _PANEL_FLOATS = 144, 75_000
-_GROUP = 48  # output columns that are stored together, as whole cache lines
+_STORED_COLUMNS = 48  # output columns that are stored together, as whole cache lines
 
 
 def can_read(weight: Tensor) -> bool:
     n, k = weight.shape
-    tallest = max(rows for _, rows, _ in TILES.values())
     return (
         weight.dtype == torch.float32
         and weight.is_contiguous()
-        and n >= tallest
+        and n >= max(tile.rows for tile in TILES.values())
         and k % UNROLL == 0
     )
 
 
-def in_place_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Array, Array], None]:
+def matmul_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Array, Array], None]:
     """``out = x @ torch.cat(weights).T``, with no copy, for weights that it ``can_read``."""
-    table, kernel = address_table(weights), _kernel(*tile)
-    return lambda x, out: kernel(x, table, out, share_threads())
+    table, matmul = address_table(weights), _matmul_for(*tile)
+    return lambda x, out: matmul(x, table, out, use_torch_threads())
 
 
 @intrinsic(prefer_literal=True)
 def _tile(  # type: ignore[no-untyped-def]
-    context, lanes, rows, most, vectors, weight, stride, panel, count, sums
+    context, lanes, rows, max_vectors, vectors, weight, stride, panel, depth, sums
 ):
-    """``sums[r, :] = weight[r, :count] @ panel[:count, :]``, for 1 to ``most`` vectors a line.
+    """``sums[r, :] = weight[r, :depth] @ panel[:depth, :]``, with so many ``vectors`` per line.
 
-    The arrays come as addresses.
+    The first three arguments are constants, and the arrays come as addresses.
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        vectors, weight, stride, panel, count, sums = values[3:]
+        vectors, weight, stride, panel, depth, sums = values[3:]
         height = rows.literal_value
 
         def scalars(i: ir.Value, u: int) -> list[ir.Value]:
             starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(height)]
             if u < height:  # the next tile's weights arrive from memory while this one computes
                 ahead = builder.mul(stride, i64(height))
-                prefetch_code(builder, at(builder, weight, starts[u], ahead))
-            return [at(builder, weight, start, u) for start in starts]
+                emit_prefetch(builder, float_pointer(builder, weight, starts[u], ahead))
+            return [float_pointer(builder, weight, start, u) for start in starts]
 
-        for each in range(1, most.literal_value + 1):
-            with builder.if_then(builder.icmp_signed("==", vectors, i64(each))):
-                tile = Tile(lanes.literal_value, height, each)
-                tile_code(builder, tile, scalars, panel, count, sums, _PANEL_ROWS)
+        for count in range(1, max_vectors.literal_value + 1):
+            with builder.if_then(builder.icmp_signed("==", vectors, i64(count))):
+                tile = Tile(lanes.literal_value, height, count)
+                emit_tile(builder, tile, scalars, panel, depth, sums, _PANEL_ROWS)
 
-    return types.void(lanes, rows, most, *[types.int64] * 6), generate
+    return types.void(lanes, rows, max_vectors, *[types.int64] * 6), generate
 
 
 @cache
-def _kernel(lanes: int, rows: int, most: int) -> Callable[..., None]:
-    span = most * lanes  # rows of x in a full tile
+def _matmul_for(lanes: int, rows: int, max_vectors: int) -> Callable[..., None]:
+    tile_width = max_vectors * lanes  # rows of x in a full tile
 
-    @specialised(lanes, rows, most)
-    def kernel(x: Array, table: Array, out: Array, workers: int) -> None:
+    @kernel(parallel=True, constants=(lanes, rows, max_vectors))
+    def matmul(x: Array, table: Array, out: Array, workers: int) -> None:
         m, k = x.shape
-        height = min(round_up(m, lanes), _PANEL_ROWS)
-        depth = round_up(-(-k // -(-k * height // _PANEL_FLOATS)), UNROLL)  # in equal parts
+        panel_rows = min(round_up(m, lanes), _PANEL_ROWS)
+        # The features are cut into as few equal parts as keep a panel small enough.
+        panel_depth = round_up(ceil_div(k, ceil_div(k * panel_rows, _PANEL_FLOATS)), UNROLL)
         for worker in numba.prange(workers):
-            panel, sums = aligned(height * depth), aligned((rows + _GROUP) * _PANEL_ROWS)
-            for m0, k0 in np.ndindex(-(-m // height), -(-k // depth)):
-                m0, k0 = m0 * height, k0 * depth
-                live, count = min(height, m - m0), min(depth, k - k0)
-                for i in range(0, live, span):
-                    _transpose(x, m0 + i, min(span, live - i), k0, count, lanes, panel[i * count :])
-                column = 0
-                for part in range(len(table)):
-                    first, n = table[part, 0], table[part, 1]
-                    share = round_up(-(-n // workers), _GROUP)
-                    start = share * np.int64(worker)
-                    for n0 in range(start, min(start + share, n), _GROUP):
-                        width = min(_GROUP, n - n0)
+            panel = aligned(panel_rows * panel_depth)
+            sums = aligned((rows + _STORED_COLUMNS) * _PANEL_ROWS)
+            for m0, k0 in np.ndindex(ceil_div(m, panel_rows), ceil_div(k, panel_depth)):
+                m0, k0 = m0 * panel_rows, k0 * panel_depth
+                live, depth = min(panel_rows, m - m0), min(panel_depth, k - k0)
+                for i in range(0, live, tile_width):
+                    count = min(tile_width, live - i)
+                    _pack_panel(x, m0 + i, count, k0, depth, lanes, panel[i * depth :])
+                column = 0  # of the output, at which this weight starts
+                for index in range(len(table)):
+                    weight_address, n = table[index, 0], table[index, 1]
+                    per_worker = round_up(ceil_div(n, workers), _STORED_COLUMNS)
+                    start = per_worker * np.int64(worker)
+                    for n0 in range(start, min(start + per_worker, n), _STORED_COLUMNS):
+                        width = min(_STORED_COLUMNS, n - n0)
                         for top in range(n0, n0 + width, rows):
                             top = min(top, n - rows)  # the last tile overlaps the one before it
-                            weight = first + 4 * (top * k + k0)
-                            for i in range(0, live, span):
-                                vectors = -(-min(span, live - i) // lanes)
-                                source = address(panel, i * count)
+                            weight = weight_address + 4 * (top * k + k0)
+                            for i in range(0, live, tile_width):
+                                vectors = ceil_div(min(tile_width, live - i), lanes)
+                                source = address(panel, i * depth)
                                 target = address(sums, (rows + top - n0) * _PANEL_ROWS + i)
-                                _tile(lanes, rows, most, vectors, weight, k, source, count, target)
+                                _tile(
+                                    lanes, rows, max_vectors, vectors, weight, k, source, depth,
+                                    target,
+                                )  # fmt: skip
                         _store(sums, rows, out, m0, live, column + n0, width, k0 > 0)
                     column += n
 
-    return kernel
+    return matmul
 
 
 @numba.njit(**OPTIONS)
-def _transpose(
-    x: Array, first: int, live: int, k0: int, count: int, lanes: int, panel: Array
+def _pack_panel(
+    x: Array, first: int, live: int, k0: int, depth: int, lanes: int, panel: Array
 ) -> None:
     """``panel[f, i] = x[first + i, k0 + f]``, with zeros up to a whole number of vectors."""
     width = round_up(live, lanes)
     if live < width:
-        panel[: count * width] = 0
-    for f0 in range(0, count, UNROLL):
+        panel[: depth * width] = 0
+    for f0 in range(0, depth, UNROLL):
         for i in range(live):
-            for f in range(UNROLL):  # unsigned, so that Numba does not test for negative indices
+            for f in range(UNROLL):
                 panel[u64((f0 + f) * width + i)] = x[u64(first + i), u64(k0 + f0 + f)]
 
 

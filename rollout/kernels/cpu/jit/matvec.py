@@ -1,7 +1,7 @@
 """Matrix products for so few rows that reading the weights is all their cost.
 
-Each thread reads four long streams of the weights, in fp32 or bf16. The processor fetches those
-half as fast again as one stream, and hints to prefetch only slow it. All sums are fp32.
+Each thread reads four long streams of the weights, in fp32 or bf16. The processor fetches four 1.5
+times as fast as one, and hints to prefetch only slow it down. All sums are fp32.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,35 +14,35 @@ from torch import Tensor
 
 from rollout.kernels.cpu.jit.compiler import (
     Array,
-    accumulate,
     address_table,
-    array_at,
     as_array,
-    share_threads,
-    threaded,
-    widen,
+    kernel,
+    use_torch_threads,
 )
+from rollout.kernels.cpu.jit.primitives import accumulate, array_at, ceil_div, widen
 
 
-def dot_product(weights: Sequence[Tensor]) -> Callable[[Array, Array], None]:
-    """``out = x @ torch.cat(weights).T`` for fp32 ``x``, on contiguous weights in place."""
-    table, like = address_table(weights), as_array(weights[0].new_empty(1))
-    return lambda x, out: _kernel(x, table, like, out, share_threads())
+def matvec_product(weights: Sequence[Tensor]) -> Callable[[Array, Array], None]:
+    """``out = x @ torch.cat(weights).T`` for fp32 ``x``, on contiguous weights where they lie."""
+    table, like_weights = address_table(weights), as_array(weights[0].new_empty(1))
+    return lambda x, out: _matvec(x, table, like_weights, out, use_torch_threads())
 
 
-@threaded
-def _kernel(x: Array, table: Array, like: Array, out: Array, workers: int) -> None:
+@kernel(parallel=True)
+def _matvec(x: Array, table: Array, like_weights: Array, out: Array, workers: int) -> None:
     m, k = x.shape
     for worker in numba.prange(workers):
-        column = 0
-        for part in range(len(table)):
-            n = table[part, 1]
-            weight, length = array_at(table[part, 0], n * k, like), -(-n // (4 * workers))
+        column = 0  # of the output, at which this weight starts
+        for index in range(len(table)):
+            n = table[index, 1]
+            weight = array_at(table[index, 0], n * k, like_weights)
+            length = ceil_div(n, 4 * workers)  # of a stream, in rows of the weight
             start = 4 * length * np.int64(worker)
             for j in range(start, min(start + length, n)):
-                # Past the end, a stream repeats this one's row.
-                j1, j2, j3 = j + length, j + 2 * length, j + 3 * length
-                j1, j2, j3 = j1 if j1 < n else j, j2 if j2 < n else j, j3 if j3 < n else j
+                # Past the weight's end, a stream repeats the first stream's row.
+                j1 = j + length if j + length < n else j
+                j2 = j + 2 * length if j + 2 * length < n else j
+                j3 = j + 3 * length if j + 3 * length < n else j
                 for i in range(m):
                     s0 = s1 = s2 = s3 = f32(0)
                     for f in range(k):

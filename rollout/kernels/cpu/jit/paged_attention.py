@@ -1,8 +1,9 @@
-"""Attention for fp32 and bf16 on a CPU, reading the cache where it lies.
+"""Paged attention for fp32 and bf16 on a CPU, reading the cache where it lies.
 
-PyTorch can only attend to scattered slots by copying them first, which costs several times the
-attention itself. Here neighbouring tokens that see the same keys form a block, and read those
-together. Each then reads the rest alone, and the two softmaxes are merged. All sums are fp32.
+PyTorch can attend to scattered slots only by copying them first, which costs several times the
+attention itself. This takes two passes instead. Neighbouring tokens that see the same keys form a
+group, and read those together in ``shared_attention``. Each token then reads the rest of its keys
+alone, and merges the two softmaxes. All sums are fp32.
 """
 
 from collections.abc import Callable
@@ -15,49 +16,52 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from torch import Tensor
 
-from rollout.kernels.block_table import SlotTable
-from rollout.kernels.cpu.jit import shared_attention as lanes_cpu
+from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cpu.jit.compiler import (
     OPTIONS,
     Array,
-    accumulate,
     as_array,
     empty,
-    exp,
-    maximum,
-    share_threads,
-    specialised,
+    kernel,
+    use_torch_threads,
 )
-from rollout.kernels.cpu.jit.shared_attention import HIDDEN
-from rollout.kernels.cpu.jit.single_query import add_four, dot_four
-from rollout.kernels.cpu.jit.tiles import Tile, address
-from rollout.kernels.reference.attention import AttentionSpec
+from rollout.kernels.cpu.jit.primitives import accumulate, address, exp, maximum
+from rollout.kernels.cpu.jit.shared_attention import MASKED, shared_attention_for
+from rollout.kernels.cpu.jit.single_query import add_four_values, score_four_keys
+from rollout.kernels.cpu.jit.tiles import Tile
+from rollout.models.attention import AttentionSpec
 
-# Tokens form a block if they share this many keys, and this much of what each of them sees.
-_FEWEST_SHARED, _LEAST_SHARE = 16, 0.25
+# Two sequences form a group if they share this many keys, and this fraction of what each sees.
+_MIN_SHARED_KEYS, _MIN_SHARED_FRACTION = 16, 0.25
 
 
-class InPlaceAttention:
-    """For one step's ``table``. What the layers have in common is worked out once."""
+class PagedAttention:
+    """Attention for one forward's ``table``. The groups are planned once, for all layers."""
 
-    def __init__(self, table: SlotTable, h: int, kv: int, d: int, tile: Tile) -> None:
-        arrays = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
-        blocks, rests = _plan(*arrays, tile.lanes * tile.vectors // (h // kv))
-        self._passes = [(lanes_cpu.kernel_for(*tile), blocks)] if len(blocks) else []
-        self._passes += [(_kernel_for(d), rests)] if len(rests) else []
-        self._arrays, self._longest = arrays, table.longest
-        self._softmax = tuple(np.empty((2, len(table.starts), h), f32))
+    def __init__(self, table: BlockTable, h: int, kv: int, d: int, tile: Tile) -> None:
+        self._table = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
+        self._longest = table.longest
+        tokens_per_group = tile.lanes * tile.vectors // (h // kv)
+        groups, remainders = _plan(*self._table, tokens_per_group)
+        self._passes = []  # each kernel with its tasks
+        if len(groups):
+            self._passes.append((shared_attention_for(*tile), groups))
+        if len(remainders):
+            self._passes.append((_own_attention_for(d), remainders))
+        # The first pass leaves each query's highest score and sum of weights for the second.
+        self._softmax_state = tuple(np.empty((2, len(table.starts), h), f32))
 
     def __call__(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
-        is_wide, (result, out) = q.dtype == torch.float32, empty(*q.shape)
-        queries = np.ascontiguousarray(as_array(q if is_wide else q.float()))
-        inputs = queries, as_array(keys), as_array(values), *self._arrays
+        is_fp32 = q.dtype == torch.float32
+        result, out = empty(*q.shape)
+        queries = np.ascontiguousarray(as_array(q if is_fp32 else q.float()))
+        inputs = queries, as_array(keys), as_array(values), *self._table
         window = min(self._longest, spec.window or self._longest)
-        settings = f32(spec.scale), f32(spec.softcap or 0), window, share_threads()
-        for kernel, tasks in self._passes:
-            kernel(*inputs, tasks, out, *self._softmax, *settings)
-        return result if is_wide else result.to(q.dtype)
+        settings = f32(spec.scale), f32(spec.softcap or 0), window, use_torch_threads()
+        for run_pass, tasks in self._passes:
+            run_pass(*inputs, tasks, out, *self._softmax_state, *settings)
+        return result if is_fp32 else result.to(q.dtype)
 
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
@@ -65,106 +69,121 @@ def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> 
     _store(as_array(keys), as_array(values), slots.numpy(), as_array(k), as_array(v))
 
 
-@numba.njit(
-    [
-        f"void({x}[:, :, ::1], {x}[:, :, ::1], i8[:], {x}[:, :, :], {x}[:, :, :])"
-        for x in ("f4", "u2")
-    ],
-    cache=True,
+@kernel(
+    "void(f4[:, :, ::1], f4[:, :, ::1], i8[:], f4[:, :, :], f4[:, :, :])",
+    "void(u2[:, :, ::1], u2[:, :, ::1], i8[:], u2[:, :, :], u2[:, :, :])",
 )
 def _store(keys: Array, values: Array, slots: Array, k: Array, v: Array) -> None:
     for pool, new in ((keys, k), (values, v)):
         for head, token in np.ndindex(len(new), len(slots)):
-            line, own = pool[head, slots[token]], np.ascontiguousarray(new[head, token])
-            for f in range(len(own)):
-                line[f] = own[f]
+            target, source = pool[head, slots[token]], np.ascontiguousarray(new[head, token])
+            for f in range(len(source)):
+                target[f] = source[f]
 
 
-@numba.njit(cache=True)
-def _plan(slots: Array, starts: Array, ends: Array, most: int) -> tuple[Array, Array]:
-    """Blocks of up to ``most`` tokens, and each token with more to read, with what it has read."""
-    blocks, rests = np.empty((len(starts), 4), np.int64), np.empty((len(starts), 2), np.int64)
-    block = rest = first = 0
-    while first < len(starts):
+@kernel()
+def _plan(slots: Array, starts: Array, ends: Array, tokens_per_group: int) -> tuple[Array, Array]:
+    """The tasks of the two passes.
+
+    Returns the groups, as ``shared_attention_for`` describes them, and the remainders: each token
+    that has keys left to read alone, with the number that its group has read.
+    """
+    t = len(starts)
+    groups, remainders = np.empty((t, 4), np.int64), np.empty((t, 2), np.int64)
+    group_count = remainder_count = first = 0
+    while first < t:
         last, shared = first, len(slots)
-        while last - first + 1 < most and last + 1 < len(starts):
+        while last - first + 1 < tokens_per_group and last + 1 < t:
             a, b = starts[last], starts[last + 1]
-            if a != b:  # else they are of one row, and the causal mask parts them
+            if a != b:  # else both tokens are of one sequence, and the causal mask separates them
                 common, length = 0, min(ends[last] - a, ends[last + 1] - b)
                 while common < length and slots[a + common] == slots[b + common]:
                     common += 1
-                if common < max(_FEWEST_SHARED, _LEAST_SHARE * length):
+                if common < max(_MIN_SHARED_KEYS, _MIN_SHARED_FRACTION * length):
                     break
                 shared = min(shared, common)
             last += 1
-        shared = min(shared, ends[last] - starts[last]) * (last > first)
-        for column, value in enumerate((first, last - first + 1, starts[last], shared)):
-            blocks[block, column] = value
+        shared = min(shared, ends[last] - starts[last]) if last > first else 0
+        if shared > 0:
+            for column, value in enumerate((first, last - first + 1, starts[last], shared)):
+                groups[group_count, column] = value
+            group_count += 1
         for token in range(first, last + 1):
-            rests[rest, 0], rests[rest, 1] = token, shared
-            rest += starts[token] + shared < ends[token]
-        block, first = block + (shared > 0), last + 1
-    return blocks[:block], rests[:rest]
+            if starts[token] + shared < ends[token]:
+                remainders[remainder_count, 0], remainders[remainder_count, 1] = token, shared
+                remainder_count += 1
+        first = last + 1
+    return groups[:group_count], remainders[:remainder_count]
 
 
 @cache
-def _kernel_for(d: int) -> Callable[..., None]:
-    """What tokens read alone, for one head size. As a constant, it lets the inner loops unroll."""
+def _own_attention_for(d: int) -> Callable[..., None]:
+    """The second pass, for one head size. As a constant, that lets the inner loops unroll."""
 
-    @specialised(d)
-    def kernel(  # type: ignore[no-untyped-def]
-        q, keys, values, slots, starts, ends, rests, out, tops, masses, scale, softcap, window,
-        workers,
+    @kernel(parallel=True, constants=(d,))
+    def own_attention(  # type: ignore[no-untyped-def]
+        q, keys, values, slots, starts, ends, remainders, out, max_scores, weight_sums, scale,
+        softcap, window, workers,
     ):  # fmt: skip
-        group = q.shape[1] // len(keys)
+        heads_per_key = q.shape[1] // len(keys)
+        padded = window + 3  # keys go four at a time, and the spare ones get no weight
         for worker in numba.prange(workers):
-            weights, own = np.empty((group, window + 3), f32), np.empty(window + 3, u64)
-            for task in range(np.int64(worker), len(keys) * len(rests), workers):
-                head, index = divmod(task, len(rests))
-                token, shared, k, v = rests[index, 0], rests[index, 1], keys[head], values[head]
-                s, first = min(window, ends[token] - starts[token] - shared), head * group
-                line = token * q.shape[1] + first
-                # Four keys go at once, from four long streams, which memory serves the fastest.
-                for j in range(s + 3):  # the spare ones get no weight
-                    place = (j & 3) * (s >> 2) + (j >> 2) if j < s & ~3 else min(j, s - 1)
-                    own[j] = slots[ends[token] - s + place]
+            weights, order = np.empty((heads_per_key, padded), f32), np.empty(padded, u64)
+            for task in range(np.int64(worker), len(keys) * len(remainders), workers):
+                head, index = divmod(task, len(remainders))
+                token, shared = remainders[index, 0], remainders[index, 1]
+                k, v = keys[head], values[head]
+                s = min(window, ends[token] - starts[token] - shared)
+                first_head = head * heads_per_key
+                first_query = token * q.shape[1] + first_head
+                # Take one key from each quarter, as memory serves four long streams the fastest.
+                quarter = s >> 2
+                for j in range(s + 3):
+                    key = (j & 3) * quarter + (j >> 2) if j < 4 * quarter else min(j, s - 1)
+                    order[j] = slots[ends[token] - s + key]
                 for j in range(0, s, 4):
-                    four = own[j], own[j + 1], own[j + 2], own[j + 3]
-                    for g in range(group):
-                        place = address(weights, g * (window + 3) + j)
-                        dot_four(d, k, four, address(q, (line + g) * d), place)
-                for g in range(first, first + group):
-                    top, mass = (tops[token, g], masses[token, g]) if shared else (HIDDEN, f32(0))
-                    earlier = _softmax(weights[g - first], s, scale, softcap, top, mass)
+                    four = order[j], order[j + 1], order[j + 2], order[j + 3]
+                    for g in range(heads_per_key):
+                        query = address(q, (first_query + g) * d)
+                        score_four_keys(d, k, four, query, address(weights, g * padded + j))
+                for g in range(first_head, first_head + heads_per_key):
+                    highest = max_scores[token, g] if shared else MASKED
+                    weight_sum = weight_sums[token, g] if shared else f32(0)
+                    scores = weights[g - first_head]
+                    earlier = _merged_softmax(scores, s, scale, softcap, highest, weight_sum)
                     for i in range(d):
                         out[token, g, i] = out[token, g, i] * earlier if shared else f32(0)
                 for j in range(0, s, 4):
-                    four = own[j], own[j + 1], own[j + 2], own[j + 3]
-                    for g in range(group):
-                        place = address(weights, g * (window + 3) + j)
-                        add_four(d, v, four, address(out, (line + g) * d), place)
+                    four = order[j], order[j + 1], order[j + 2], order[j + 3]
+                    for g in range(heads_per_key):
+                        target = address(out, (first_query + g) * d)
+                        add_four_values(d, v, four, target, address(weights, g * padded + j))
 
-    return kernel
+    return own_attention
 
 
 @numba.njit(inline="always", **OPTIONS)
-def _softmax(
-    scores: Array, s: int, scale: f32, softcap: f32, earlier_top: f32, earlier_mass: f32
+def _merged_softmax(
+    scores: Array, s: int, scale: f32, softcap: f32, earlier_highest: f32, earlier_sum: f32
 ) -> f32:
-    """Over ``scores[:s]`` and the earlier keys together. Returns the share of the earlier ones."""
+    """Turn ``scores[:s]`` into weights, in one softmax with the keys of the first pass.
+
+    Returns the weight of all those earlier keys together.
+    """
     for j in range(s):
         scores[j] *= scale
-    for j in range(s if softcap else 0):
-        scores[j] = np.tanh(scores[j] / softcap) * softcap
-    top, total = earlier_top, f32(0)
+    if softcap:
+        for j in range(s):
+            scores[j] = np.tanh(scores[j] / softcap) * softcap
+    highest, total = earlier_highest, f32(0)
     for j in range(s):
-        top = maximum(top, scores[j])
+        highest = maximum(highest, scores[j])
     for j in range(s):
-        scores[j] = exp(scores[j] - top)
+        scores[j] = exp(scores[j] - highest)
         total = accumulate(total, scores[j])
-    earlier = earlier_mass * exp(earlier_top - top)
-    share = f32(1) / (total + earlier)
+    earlier = earlier_sum * exp(earlier_highest - highest)
+    normaliser = f32(1) / (total + earlier)
     for j in range(s):
-        scores[j] *= share
+        scores[j] *= normaliser
     scores[s] = scores[s + 1] = scores[s + 2] = 0
-    return earlier * share
+    return earlier * normaliser

@@ -3,6 +3,7 @@
 PyTorch takes several passes for each, and at decode sizes pays more to start one than to run it.
 """
 
+import math
 from typing import Any
 
 import numba
@@ -13,17 +14,10 @@ from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollout.kernels.cpu.jit.compiler import (
-    OPTIONS,
-    Array,
-    accumulate,
-    empty,
-    exp,
-    share_threads,
-    threaded,
-)
+from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, empty, kernel, use_torch_threads
+from rollout.kernels.cpu.jit.primitives import accumulate, ceil_div, exp
 
-_SMALL = 2**14
+_PARALLEL_SIZE = 2**14  # a larger output repays waking the other threads
 
 
 def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
@@ -42,10 +36,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
-    turns, rows = _rows(cos), _rows(x)
+    rows, d = _rows(x), cos.shape[-1]
     _, out = empty(*rows.shape)
-    rotate_into(rows, turns, _rows(sin), out)
-    return torch.from_numpy(out.reshape(1, len(rows), -1, turns.shape[1]).transpose(0, 2, 1, 3))
+    rotate_into(rows, _rows(cos), _rows(sin), out)
+    return torch.from_numpy(out.reshape(1, len(rows), -1, d).transpose(0, 2, 1, 3))
 
 
 def rms_norm_into(x: Array, weight: Array, eps: f32, out: Array) -> None:
@@ -60,15 +54,17 @@ def rotate_into(x: Array, cos: Array, sin: Array, out: Array) -> None:
     _rotate(x, cos, sin, out, _is_large(out))
 
 
-def block_sums(
-    scores: Tensor, top: Tensor, temperature: float, block: int
+def segment_sums(
+    scores: Tensor, highest: Tensor, temperature: float, segment: int
 ) -> tuple[Tensor, Tensor]:
-    """Of the weights ``exp((scores - top) / temperature)``: by block, and each times its log."""
+    """The twin of ``reference.softmax.segment_sums``."""
     b, v = scores.shape
-    (sums, own_sums), (moment, own_moment) = empty(b, -(-v // block)), empty(b)
-    share_threads()
-    _block_sums(_rows(scores), _rows(top), f32(temperature), block, own_sums, own_moment)
-    return sums, moment
+    sums, sums_array = empty(b, math.ceil(v / segment))
+    weighted_logs, weighted_logs_array = empty(b)
+    use_torch_threads()
+    inputs = _rows(scores.float()), _rows(highest), f32(temperature), segment
+    _segment_sums(*inputs, sums_array, weighted_logs_array)
+    return sums, weighted_logs
 
 
 class RMSNorm(torch.autograd.Function):
@@ -84,7 +80,7 @@ class RMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        dx, sums = x.new_empty(x.shape), x.new_zeros(share_threads(), len(weight))
+        dx, sums = x.new_empty(x.shape), x.new_zeros(use_torch_threads(), len(weight))
         scale = weight_array(weight)
         _rms_norm_backward(_rows(grad), _rows(x), scale, f32(ctx.eps), _rows(dx), _rows(sums))
         return dx, sums.sum(0), None
@@ -102,19 +98,22 @@ class SwiGLU(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         slopes = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
-        share_threads()
+        use_torch_threads()
         _swiglu_backward(*map(_rows, (grad, *ctx.saved_tensors, *slopes)))
         return slopes
 
 
 def weight_array(weight: Tensor | Array) -> Array:
-    """``Tensor.numpy`` would fix the storage's size for good, and FSDP2 frees a weight by that."""
+    """A weight as an array.
+
+    ``Tensor.numpy`` would fix the size of its storage for good, and FSDP2 frees a weight by
+    resizing that.
+    """
     return np.from_dlpack(weight.detach()) if isinstance(weight, Tensor) else weight
 
 
 def _is_large(out: Array) -> bool:
-    """Whether it repays waking the other threads."""
-    return out.size > _SMALL and share_threads() > 1
+    return out.size > _PARALLEL_SIZE and use_torch_threads() > 1
 
 
 def _rows(x: Tensor) -> Array:
@@ -140,75 +139,77 @@ def _swiglu_row(g: Array, u: Array, out: Array) -> None:
 
 @numba.njit(inline="always", **OPTIONS)
 def _rotate_row(row: Array, cos: Array, sin: Array, out: Array) -> None:
-    half = u64(len(cos) // 2)
+    partner = u64(len(cos) // 2)  # how far a feature is from the other one of its pair
     for head in range(0, len(row), len(cos)):
         x, y = row[head:], out[head:]
-        for j in range(half):
-            y[j] = x[j] * cos[j] - x[j + half] * sin[j]
-            y[j + half] = x[j + half] * cos[j + half] + x[j] * sin[j + half]
+        for j in range(partner):
+            y[j] = x[j] * cos[j] - x[j + partner] * sin[j]
+            y[j + partner] = x[j + partner] * cos[j + partner] + x[j] * sin[j + partner]
 
 
-def _kernel(arguments: str) -> Any:
-    """A signature makes one compilation serve any strides, such as a fused product's parts'."""
-    return lambda kernel: threaded(kernel, f"void({arguments})")
+# The signatures below make one compilation serve inputs of any strides, such as the parts of a
+# stacked product.
 
 
-@_kernel("f4[:, :], f4[:], f4, f4[:, ::1], b1")
+@kernel("void(f4[:, :], f4[:], f4, f4[:, ::1], b1)", parallel=True)
 def _rms_norm(x: Array, weight: Array, eps: f32, out: Array, is_large: bool) -> None:
     scale = np.ascontiguousarray(weight)
     if is_large:
         for i in numba.prange(len(x)):
             _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
-    for i in range(0 if is_large else len(x)):
-        _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
+    else:
+        for i in range(len(x)):
+            _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
 
 
-@_kernel("f4[:, :], f4[:, :], f4[:, ::1], b1")
+@kernel("void(f4[:, :], f4[:, :], f4[:, ::1], b1)", parallel=True)
 def _swiglu(gate: Array, up: Array, out: Array, is_large: bool) -> None:
     if is_large:
         for i in numba.prange(len(gate)):
             _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
-    for i in range(0 if is_large else len(gate)):
-        _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
+    else:
+        for i in range(len(gate)):
+            _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
 
 
-@_kernel("f4[:, :], f4[:, :], f4[:, :], f4[:, ::1], b1")
+@kernel("void(f4[:, :], f4[:, :], f4[:, :], f4[:, ::1], b1)", parallel=True)
 def _rotate(x: Array, cos: Array, sin: Array, out: Array, is_large: bool) -> None:
     c, s = np.ascontiguousarray(cos), np.ascontiguousarray(sin)
     if is_large:
         for i in numba.prange(len(x)):
             _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
-    for i in range(0 if is_large else len(x)):
-        _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
+    else:
+        for i in range(len(x)):
+            _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
 
 
-@_kernel("f4[:, :], f4[:, :], f4, i8, f4[:, ::1], f4[::1]")
-def _block_sums(
-    scores: Array, top: Array, temperature: f32, block: int, sums: Array, moment: Array
+@kernel("void(f4[:, :], f4[:, :], f4, i8, f4[:, ::1], f4[::1])", parallel=True)
+def _segment_sums(
+    scores: Array, highest: Array, temperature: f32, segment: int, sums: Array, weighted_logs: Array
 ) -> None:
     for i in numba.prange(len(scores)):
-        row, highest, whole = np.ascontiguousarray(scores[i]), top[i, 0], np.float64(0)
+        row, row_highest, row_logs = np.ascontiguousarray(scores[i]), highest[i, 0], np.float64(0)
         for index in range(sums.shape[1]):
-            part, total, own = row[index * block : (index + 1) * block], f32(0), f32(0)
+            part, total, logs = row[index * segment : (index + 1) * segment], f32(0), f32(0)
             for j in range(len(part)):
-                x = (part[j] - highest) / temperature
+                x = (part[j] - row_highest) / temperature
                 weight = f32(0) if x < f32(-87) else exp(x)  # a ruled-out token has none at all
                 total = accumulate(total, weight)
-                own = accumulate(own, weight * (f32(0) if x < f32(-87) else x))
+                logs = accumulate(logs, weight * (f32(0) if x < f32(-87) else x))
             sums[i, index] = total
-            whole += own
-        moment[i] = whole
+            row_logs += logs
+        weighted_logs[i] = row_logs
 
 
-@threaded
+@kernel(parallel=True)
 def _rms_norm_backward(
     grad: Array, x: Array, weight: Array, eps: f32, dx: Array, sums: Array
 ) -> None:
     """Each worker adds its rows' share of the weight's gradient to its own row of ``sums``."""
-    scale, share = np.ascontiguousarray(weight), -(-len(x) // len(sums))
+    scale, per_worker = np.ascontiguousarray(weight), ceil_div(len(x), len(sums))
     for worker in numba.prange(len(sums)):
-        start, own = share * worker, sums[worker]
-        for i in range(start, min(start + share, len(x))):
+        start, own = per_worker * worker, sums[worker]
+        for i in range(start, min(start + per_worker, len(x))):
             row, g, out = np.ascontiguousarray(x[i]), np.ascontiguousarray(grad[i]), dx[i]
             squares, along = f32(0), f32(0)
             for j in range(len(row)):
@@ -221,7 +222,7 @@ def _rms_norm_backward(
                 own[j] += g[j] * row[j] * factor
 
 
-@threaded
+@kernel(parallel=True)
 def _swiglu_backward(grad: Array, gate: Array, up: Array, dgate: Array, dup: Array) -> None:
     for i in numba.prange(len(gate)):
         d, g = np.ascontiguousarray(grad[i]), np.ascontiguousarray(gate[i])

@@ -1,0 +1,37 @@
+"""From the names that a config uses to torch's devices, dtypes and attention backends."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rollout.errors import InputError, OptionError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ATTENTION_BACKENDS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"device: {name} is not available here: {problem}") from error
+
+
+def attention_backend(name: str) -> AbstractContextManager[None]:
+    """A context in which attention runs on that backend. torch's own names work too."""
+    short_name = name.lower().removesuffix("_attention")
+    if short_name == "auto":
+        return nullcontext()
+    if short_name not in _ATTENTION_BACKENDS:
+        problem = f"must be auto or one of {', '.join(_ATTENTION_BACKENDS)}, not {name!r}"
+        raise OptionError("attention_backend", problem)
+    return sdpa_kernel(_ATTENTION_BACKENDS[short_name])

@@ -1,0 +1,77 @@
+"""``key=value`` and ``~key`` on the command line, in torchtune's dialect."""
+
+import re
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rollout.app.config.keys import schema_fields
+from rollout.app.config.trees import as_tree
+from rollout.components import COMPONENT
+from rollout.errors import InputError
+
+# Untyped keys whose values stay as typed, so that 007 is no number and No is no boolean,
+_TEXT_KEYS = ("max_filename", "negative_prompts")
+# unless the value is a list or in quotes.
+_LIST_OR_QUOTED = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)
+
+
+def apply_override(config: DictConfig, override: str, schema: type) -> None:
+    key, equals, text = override.partition("=")
+    try:
+        if key.startswith("~"):
+            _remove(config, key[1:])
+        elif key and equals:
+            _set(config, key, text, schema)
+        else:
+            problem = f"must be key=value, with no space around =, not {override!r}"
+            raise InputError(f"an override {problem}")
+    except (InputError, OmegaConfBaseException):
+        raise
+    except (ValueError, TypeError) as error:  # OmegaConf's, for a path that leads nowhere
+        raise InputError(f"config key {key}: {str(error).splitlines()[0]}") from error
+
+
+def _remove(config: DictConfig, key: str) -> None:
+    parent_key, _, name = key.rpartition(".")
+    parent = OmegaConf.select(config, parent_key)
+    if isinstance(parent, ListConfig) and name.isdecimal() and int(name) < len(parent):
+        del parent[int(name)]
+    elif isinstance(parent, DictConfig) and name in list(parent):
+        del parent[name]
+    else:
+        raise InputError(f"~{key}: the config has no such key to remove")
+
+
+def _set(config: DictConfig, key: str, text: str, schema: type) -> None:
+    field = schema_fields(schema).get(key)
+    kind = None if field is None else field.type
+    is_text_key = key.endswith(_TEXT_KEYS) and not _LIST_OR_QUOTED.fullmatch(text)
+    value: Any = text
+    if text in ("None", "null"):
+        value = None
+    elif _names_a_component(config, key, kind, text):
+        key += f".{COMPONENT}"
+    elif kind not in (str, str | None) and not is_text_key:
+        value = _parse(key, text)
+    OmegaConf.update(config, key, value, force_add=True)
+
+
+def _names_a_component(config: DictConfig, key: str, kind: Any, text: str) -> bool:
+    """Whether ``key=text`` is short for ``key._component_=text``."""
+    if text.startswith(("{", "[")):
+        return False
+    if key == "engine.draft":  # it also takes one plain word
+        return "." in text and "/" not in text
+    node = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    is_component_now = isinstance(node, DictConfig) and COMPONENT in node
+    return is_component_now or kind in (dict[str, Any], dict[str, Any] | None)
+
+
+def _parse(key: str, text: str) -> Any:
+    try:
+        return as_tree(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+    except yaml.YAMLError as error:
+        raise InputError(f"config key {key}: cannot read {text!r} as YAML") from error

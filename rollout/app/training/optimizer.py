@@ -1,0 +1,63 @@
+"""From a config's optimizer and schedule to an ``Updater``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollout import components
+from rollout.components import COMPONENT, Node
+from rollout.distributed.fsdp import is_shard, shard
+from rollout.distributed.groups import Group
+from rollout.errors import InputError
+from rollout.train.updater import Updater
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    optimizer: Node
+    schedule: Node | None
+    updates: int  # in the whole run
+    group_options: Mapping[str, Node]
+    max_norm: float | None
+    fp32_copies: bool
+
+    def make_updater(self, models: Mapping[str, nn.Module]) -> Updater:
+        return Updater(
+            models,
+            self._make_optimizer,
+            group_options=self.group_options,
+            make_schedule=self._make_schedule,
+            max_norm=self.max_norm,
+            fp32_copies=self.fp32_copies,
+        )
+
+    def try_out(self, device: torch.device, group: Group) -> None:
+        """Build it for one small layer, so that a bad value is refused before the models load."""
+        layer = nn.Linear(64, 64 * group.size, bias=False, device=device)
+        optimizer = self.make_updater({"policy": shard(layer, device, group)}).optimizer
+        if group.size == 1:
+            return
+        problem = f"optimizer: {self.optimizer[COMPONENT]} does not work on sharded weights"
+        layer.weight.grad = torch.ones_like(layer.weight)
+        try:
+            optimizer.step()
+        except Exception as error:  # it is any code at all
+            raise InputError(f"{problem}: {error}") from error
+        for state in optimizer.state[layer.weight].values():
+            if is_shard(state) and type(state.to_local()) is not torch.Tensor:
+                raise InputError(f"{problem}: its quantised state depends on the number of ranks")
+
+    def _make_optimizer(self, groups: list[dict[str, Any]]) -> Any:
+        # The fused step is several times as fast, on a CPU too.
+        is_adam = self.optimizer[COMPONENT] in ("torch.optim.Adam", "torch.optim.AdamW")
+        fused = {"fused": True} if is_adam and not self.optimizer.get("foreach") else {}
+        return components.build("optimizer", self.optimizer, params=groups, **fused)
+
+    def _make_schedule(self, optimizer: Any) -> Any:
+        if self.schedule is None:
+            return None
+        supplied = {"optimizer": optimizer, "num_training_steps": self.updates}
+        return components.build("lr_scheduler", self.schedule, **supplied)

@@ -1,0 +1,56 @@
+"""A user's function that takes a dataset's columns by name, as rewards and environments do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollout import components
+from rollout.errors import InputError, UserCodeError, summarise
+
+
+class ColumnFunction:
+    """Knows which columns ``function`` wants, and checks that each row has them.
+
+    Args:
+        label: What errors call it, such as "the environment".
+        provided: The arguments that the recipe gives it, which are no columns.
+    """
+
+    def __init__(self, label: str, function: Callable[..., Any], provided: Sequence[str]) -> None:
+        self.label, self.function, self.provided = label, function, provided
+        signed = getattr(function, "forward", function)  # an nn.Module's own signature says nothing
+        self.parameters = components.named_parameters(signed)
+        self.takes_all = components.takes_kwargs(signed)
+        # An object may also list columns that it reads from ``**kwargs``.
+        named = (*self.parameters, *getattr(function, "columns", ()))
+        self.columns = [name for name in named if name not in provided]
+
+    def check_row(self, row: Mapping[str, Any], where: str) -> None:
+        """Refuse a row of the dataset that lacks what the function needs."""
+        if problem := self._problem_with_columns(row):
+            raise InputError(f"{where}: for {self.label}, {problem}")
+        try:
+            if own_check := getattr(self.function, "check_row", None):
+                own_check(row)
+        except ValueError as error:  # that is how such a check refuses a row
+            raise InputError(f"{where}: for {self.label}, {error}") from error
+        except Exception as error:  # it is any code at all
+            raise UserCodeError(f"{where}: {self.label} raised {summarise(error)}") from error
+
+    def explain_missing(self, name: str, row: Mapping[str, Any]) -> str:
+        return (
+            f"there is no column {name!r}, and the config sets no such argument. The other columns "
+            f"are {list(row)}."
+        )
+
+    def _problem_with_columns(self, row: Mapping[str, Any]) -> str | None:
+        if clashes := [name for name in row if name in self.provided]:
+            return f"{clashes[0]!r} is an argument of its own, so rename that column"
+        for name in self.columns:
+            parameter = self.parameters.get(name)
+            is_optional = parameter is not None and parameter.default is not parameter.empty
+            if name not in row and not is_optional:
+                return self.explain_missing(name, row)
+        from_config = getattr(self.function, "keywords", ())  # of a functools.partial
+        if clashes := [name for name in row if name in from_config]:
+            return f"{clashes[0]} comes from both the config and a column. Rename one."
+        return None

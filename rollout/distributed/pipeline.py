@@ -1,0 +1,56 @@
+"""The messages between the stages of a pipeline.
+
+Hidden states go from each stage to the next, and the last stage sends what it sampled to all the
+others. The receiver always knows a message's shape, so none has a header.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rollout.distributed.groups import Group
+
+
+class StageLink:
+    """This rank's connection to the other stages of its pipeline.
+
+    ``group`` may hold several pipelines. Neighbouring ranks form one, so that it fits on one
+    machine where it can.
+    """
+
+    def __init__(self, group: Group, stages: int) -> None:
+        self.group, self.stages = group, stages
+        self.stage = group.rank % stages
+        self.is_last = self.stage == stages - 1
+        self._first_rank = group.rank - self.stage
+        self._sends: dict[int, list[Any]] = defaultdict(list)  # under way, by micro-batch
+
+    def send_to_next(self, tensor: Tensor, micro_batch: int) -> None:
+        self._send(tensor, [self.group.rank + 1], micro_batch)
+
+    def send_to_earlier(self, tensor: Tensor, micro_batch: int) -> None:
+        self._send(tensor, range(self._first_rank, self.group.rank), micro_batch)
+
+    def receive_from_previous(self, like: Tensor) -> Tensor:
+        return self._receive(like, self.group.rank - 1)
+
+    def receive_from_last(self, like: Tensor) -> Tensor:
+        return self._receive(like, self._first_rank + self.stages - 1)
+
+    def finish_sending(self, micro_batch: int) -> None:
+        for request in self._sends.pop(micro_batch, ()):
+            request.wait()
+
+    def _send(self, tensor: Tensor, ranks: Iterable[int], micro_batch: int) -> None:
+        # One message under way per micro-batch bounds how far a stage can run ahead.
+        self.finish_sending(micro_batch)
+        tensor, handle = tensor.contiguous(), self.group.handle
+        self._sends[micro_batch] = [dist.isend(tensor, group=handle, group_dst=x) for x in ranks]
+
+    def _receive(self, like: Tensor, rank: int) -> Tensor:
+        tensor = like.new_empty(like.shape)
+        dist.recv(tensor, group=self.group.handle, group_src=rank)
+        return tensor

@@ -1,0 +1,144 @@
+"""Checks a call's prompts and options against the model and the budget, before anything runs."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rollout.engine import memory
+from rollout.engine.budget import Budget
+from rollout.engine.noise import prompt_seeds
+from rollout.engine.options import Options
+from rollout.engine.prompts import PromptEncoder, Prompts, TokenIds
+from rollout.engine.request import Request, cache_for_row
+from rollout.engine.row import RowSettings
+from rollout.engine.sampling import sampling_settings
+from rollout.engine.stopping import resolve_stop_tokens
+from rollout.errors import OptionError, OptionName, PromptError
+from rollout.models.shadow import Shadow
+from rollout.models.tokenizers import Tokenizer
+
+_RESULT_ADVICE = (
+    "Lower n or ",
+    OptionName("max_new_tokens"),
+    ", pass fewer prompts, or use stream.",
+)
+
+
+class RequestChecker:
+    """Turns prompts and options into a ``Request``, or raises an error that names the fault."""
+
+    def __init__(
+        self, model: Shadow, tokenizer: Tokenizer | None, budget: Budget, layout: str
+    ) -> None:
+        self._vocab_size, self._context = model.vocab_size, model.context
+        self._tokenizer, self._has_private_tokenizer = tokenizer, False
+        self._budget, self._layout = budget, layout
+        self._memory = memory.MemoryLimit(model)
+
+    def check(self, prompts: Prompts, options: Options) -> Request:
+        tokenizer = self._tokenizer_for(options)
+        stop_tokens = resolve_stop_tokens(options, tokenizer, self._vocab_size)
+        encoder = PromptEncoder(tokenizer, self._vocab_size, self._context, options.pad_id)
+        ids = encoder.encode_prompts(prompts, options.attention_mask)
+        if len(ids) * options.n > sys.maxsize:
+            raise OptionError("n", f"is too large: a call has at most {sys.maxsize:,} rows")
+        negatives = self._negatives(encoder, ids, options)
+        max_new_tokens = self._fit_new_tokens(ids, negatives, options.max_new_tokens)
+        seeds = prompt_seeds(options.seed, len(ids))
+        _require_one_per_prompt("seed", seeds, ids)
+        default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
+        settings = RowSettings(
+            options=options,
+            sampling=sampling_settings(options, stop_tokens),
+            tokenizer=tokenizer,
+            pad_id=default_pad_id if options.pad_id is None else options.pad_id,
+            logits_limit=None,
+        )
+        request = Request(
+            prompts=ids,
+            negatives=negatives,
+            max_new_tokens=max_new_tokens,
+            seeds=seeds,
+            settings=settings,
+            selected=range(len(ids)),
+        )
+        self._require_step_fits(request)
+        if not options.return_logits:
+            return request
+        length, can_stop = _expected_length(request), _can_stop(request)
+        limit = memory.LogitsLimit(self._memory, len(request), length, can_stop=can_stop)
+        return replace(request, settings=replace(settings, logits_limit=limit))
+
+    def require_result_fits(
+        self, request: Request, rows: int, advice: Sequence[str] = _RESULT_ADVICE
+    ) -> None:
+        """Refuse to keep so many rows like those of ``request``, if memory cannot hold them."""
+        longest_prompt = max(map(len, request.prompts), default=0)
+        self._memory.require_result(rows, longest_prompt, _expected_length(request), advice)
+
+    def _tokenizer_for(self, options: Options) -> Tokenizer | None:
+        """An environment's thread may use the user's tokenizer, and change its settings."""
+        if self._tokenizer and options.environment is not None and not self._has_private_tokenizer:
+            self._tokenizer, self._has_private_tokenizer = self._tokenizer.private_copy(), True
+        return self._tokenizer
+
+    def _negatives(
+        self, encoder: PromptEncoder, prompts: list[TokenIds], options: Options
+    ) -> list[TokenIds] | None:
+        if options.negative_prompts is None:
+            return [prompt[-1:] for prompt in prompts] if options.is_guided else None
+        negatives = encoder.encode_negatives(options.negative_prompts)
+        _require_one_per_prompt("negative_prompts", negatives, prompts)
+        return negatives if options.is_guided else None
+
+    def _fit_new_tokens(
+        self,
+        prompts: list[TokenIds],
+        negatives: list[TokenIds] | None,
+        wanted: int | Sequence[int],
+    ) -> list[int]:
+        """The context cuts a completion. The budget never does, as it must not change results."""
+        wanted = [wanted] * len(prompts) if isinstance(wanted, int) else wanted
+        _require_one_per_prompt("max_new_tokens", wanted, prompts)
+        limits, cache_tokens = [], self._budget.cache_tokens
+        for index, prompt in enumerate(prompts):
+            lengths = [len(prompt)] if negatives is None else [len(prompt), len(negatives[index])]
+            new = min(wanted[index], self._context - max(lengths))
+            if (needed := cache_for_row(lengths, new)) > cache_tokens:
+                twice = "" if negatives is None else ", twice over for guidance"
+                raise PromptError(
+                    index,
+                    f"needs {needed} tokens of cache for its {max(lengths)} tokens and {new} new "
+                    f"ones{twice}, and ",
+                    OptionName("max_cache_tokens"),
+                    f" is {cache_tokens}. Raise that, or ask for fewer new tokens.",
+                )
+            limits.append(new)
+        return limits
+
+    def _require_step_fits(self, request: Request) -> None:
+        """The default budget always passes. Packed prompts may be shared, and count as nothing."""
+        rows = self._budget.rows_with(request.branches_per_row)
+        if self._layout == "packed":
+            length = _expected_length(request)
+            tokens = request.largest_sum((min(x, length) for x in request.max_new_tokens), rows)
+        else:
+            tokens = request.max_cached(rows)
+        self._memory.require_step(min(rows, len(request)), min(tokens, self._budget.cache_tokens))
+
+
+def _can_stop(request: Request) -> bool:
+    return bool(request.settings.sampling.stop_tokens or request.settings.options.stop_strings)
+
+
+def _expected_length(request: Request) -> int:
+    """The length of the longest completion, as far as judging memory goes."""
+    limit = max(request.max_new_tokens, default=0)
+    if not _can_stop(request):
+        return limit
+    return min(limit, max(memory.LIKELY_LENGTH, request.settings.options.min_new_tokens))
+
+
+def _require_one_per_prompt(name: str, values: Sequence[object], prompts: Sequence[object]) -> None:
+    if len(values) != len(prompts):
+        raise OptionError(name, f"has {len(values)} entries for {len(prompts)} prompts")

@@ -1,0 +1,60 @@
+"""The sampling filters, which rule tokens out after temperature.
+
+A filter takes ``scores [b, v]`` and its option's value. The scores are the logits over the
+temperature, shifted so that each row's best is 0. It returns them with ``-inf`` for the tokens that
+it rules out, and must keep at least one.
+
+To add one, write its function, list it in ``FILTERS``, and declare an option of the same name in
+``options.py``.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_FIRST_CANDIDATES = 256
+
+
+def top_k(scores: Tensor, k: int) -> Tensor:
+    """Keep the ``k`` best tokens, and any that tie with the last of them."""
+    return _keep_from(scores, scores.topk(min(k, scores.shape[1])).values[:, -1:])
+
+
+def top_p(scores: Tensor, p: float) -> Tensor:
+    """Keep the fewest best tokens whose probability reaches ``p``, and any that tie with them."""
+    v = scores.shape[1]
+    log_total = scores.logsumexp(-1, keepdim=True)
+    # A full sort is slow on a CPU, and a few candidates nearly always hold enough.
+    k = min(_FIRST_CANDIDATES, v) if scores.is_cpu else v
+    while True:
+        best = scores.topk(k).values
+        is_short = (best - log_total).exp().cumsum(-1) < p
+        if k == v or not is_short[:, -1].any():
+            last_kept = is_short.sum(-1, keepdim=True).clamp(max=k - 1)
+            return _keep_from(scores, best.gather(1, last_kept))
+        k = min(8 * k, v)
+
+
+def min_p(scores: Tensor, p: float) -> Tensor:
+    """Keep the tokens that are at least ``p`` times as likely as the best."""
+    return _keep_from(scores, scores.amax(-1, keepdim=True) + math.log(p))
+
+
+def _keep_from(scores: Tensor, lowest: Tensor) -> Tensor:
+    return scores.masked_fill(scores < lowest, -torch.inf)
+
+
+class Filter(NamedTuple):
+    apply: Callable[[Tensor, Any], Tensor]
+    off: Any = None  # the value that keeps every token. None always does
+
+
+# By the names of their options, in the order in which they apply.
+FILTERS = {
+    "top_k": Filter(top_k),
+    "top_p": Filter(top_p, off=1),
+    "min_p": Filter(min_p, off=0),
+}

@@ -1,0 +1,119 @@
+"""The user's model while a session runs it: its shadows, and any copies of its weights."""
+
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from rollout.engine.compiled import CompiledDecode
+from rollout.engine.options import EngineOptions
+from rollout.errors import InputError, OptionError, OptionName, about_model, model_named
+from rollout.kernels.reference.attention import require_masked_kernel
+from rollout.kernels.tuning import tune
+from rollout.models import make_shadow
+from rollout.models.attention import Attend
+from rollout.models.shadow import ModelInput, Shadow
+
+
+class LiveModel:
+    """Making one refuses a model that cannot run with these options. It holds no memory yet.
+
+    PyTorch gives no sign of a fused optimizer's step or of a write through ``.data``. So whatever
+    is derived from the weights lasts only from ``load`` to ``release``.
+    """
+
+    policy: Shadow
+    draft: Shadow | None
+    compiled: CompiledDecode | None
+
+    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
+        self._model, self.options = model, options
+        self._make_shadows()
+        self.layout = options.layout
+        if self.layout == "auto":  # only the CPU has a proven kernel that reads the paged cache
+            is_packed = self.policy.device.type == "cpu" and not options.compile
+            self.layout = "packed" if is_packed else "padded"
+        self._is_loaded = self._is_stale = False
+        self._is_prepacked: bool | None = None  # None while it is not tuned
+        self._gathering, self._tuning = ExitStack(), ExitStack()
+
+    def load(self) -> None:
+        """Take up the weights as they are now. With FSDP2, every rank must call this."""
+        if self._is_loaded:
+            return
+        if self._is_stale:
+            self._remake_shadows()
+        torch.clear_autocast_cache()  # it may hold casts of earlier weights
+        # The compiled step has a shadow of its own, which shares the policy's gathered weights.
+        policies = [self.policy, self.compiled.shadow] if self.compiled else [self.policy]
+        with ExitStack() as stack, torch.no_grad():
+            for shadows in (policies, [self.draft] if self.draft else []):
+                if shadows:
+                    stack.enter_context(shadows[0].sharding.gathered(*(x.root for x in shadows)))
+                for shadow in shadows:
+                    stack.callback(shadow.close)
+            self._gathering = stack.pop_all()
+        self._is_loaded = True
+
+    def tune(self, *, prepack: bool) -> None:
+        """Tune the loaded shadows, unless they are tuned in this way already."""
+        if self._is_prepacked == prepack:
+            return
+        self._tuning.close()
+        for shadow in (self.policy, self.draft):
+            if shadow is not None:
+                self._tuning.callback(tune(shadow, prepack=prepack).undo)
+        self._is_prepacked = prepack
+
+    def release(self) -> None:
+        """Free the copies of the weights. The model may change before the next ``load``."""
+        self._tuning.close()
+        self._gathering.close()
+        torch.clear_autocast_cache()
+        self._is_loaded, self._is_stale, self._is_prepacked = False, True, None
+
+    def draft_logits(self, inputs: ModelInput, attend: Attend) -> Tensor:
+        assert self.draft is not None
+        return self.draft.logits(inputs, attend)
+
+    def _make_shadows(self) -> None:
+        options = self.options
+        self.policy = make_shadow(self._model)
+        require_masked_kernel(self.policy.device, self.policy.dtype)
+        require_compilable(options, self.policy.device)
+        self.compiled = CompiledDecode(make_shadow(self._model)) if options.compile else None
+        is_model = isinstance(options.draft, nn.Module)
+        self.draft = _draft_shadow(options.draft, self.policy) if is_model else None
+
+    def _remake_shadows(self) -> None:
+        """The session's rows were checked against the first shadow, so the sizes must stay."""
+        before = self.policy
+        self._make_shadows()
+        for name in ("device", "vocab_size", "context"):
+            old, new = getattr(before, name), getattr(self.policy, name)
+            if old != new:
+                self.policy = before
+                raise InputError(*about_model(f"its {name} changed from {old} to {new} in a pause"))
+
+
+def require_compilable(options: EngineOptions, device: torch.device) -> None:
+    runs_triton = device.type == "cuda" or os.getenv("TRITON_INTERPRET") == "1"
+    if options.compile and options.layout == "packed" and not (runs_triton and find_spec("triton")):
+        advice = OptionName("layout"), '="padded"'
+        raise OptionError("compile", "needs CUDA and Triton, or else ", *advice)
+
+
+def _draft_shadow(draft: object, policy: Shadow) -> Shadow:
+    with model_named("draft"):
+        shadow = make_shadow(draft)  # type: ignore[arg-type]
+    if shadow.vocab_size != policy.vocab_size:
+        raise OptionError(
+            "draft",
+            f"has a vocabulary of {shadow.vocab_size} tokens, and the model one of "
+            f"{policy.vocab_size}. They must be the same.",
+        )
+    if shadow.device != policy.device:
+        raise OptionError("draft", f"is on {shadow.device}, and the model is on {policy.device}")
+    return shadow

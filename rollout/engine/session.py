@@ -1,0 +1,230 @@
+"""``Session``: the decode loop, as its user sees it. It knows rows by their ids."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import nn
+
+from rollout.engine.budget import plan_budget
+from rollout.engine.checker import RequestChecker
+from rollout.engine.collect import collect, require_collectable
+from rollout.engine.events import Event, EventMaker
+from rollout.engine.live_model import LiveModel
+from rollout.engine.loop import DecodeLoop, timed
+from rollout.engine.options import EngineOptions, Options
+from rollout.engine.progress import ProgressBar
+from rollout.engine.prompts import Prompts
+from rollout.engine.request import Request
+from rollout.engine.row import Row
+from rollout.engine.sampling import Sampler
+from rollout.errors import OptionError
+from rollout.models.tokenizers import wrap_tokenizer
+from rollout.result import Rollouts, Stats, stats_since
+from rollout.schema import checked, from_arguments
+
+
+class Session:
+    """A running batch that rows join and leave at any step. ``Engine.session`` makes one.
+
+    Example::
+
+        with engine.session() as session:
+            ids = session.add(prompts, max_new_tokens=64, n=4)
+            while session.unfinished:
+                events = session.step()
+            out = session.take(ids)
+
+    The weights may change only inside ``paused``. With FSDP2, entering the ``with`` block and
+    leaving ``paused`` gather them, so every rank must do both.
+    """
+
+    def __init__(self, model: nn.Module, tokenizer: Any, options: EngineOptions) -> None:
+        self._stats, self._stats_taken = Stats(), Stats()
+        with timed(self._stats):
+            self._model = LiveModel(model, options)
+            policy, budget = self._model.policy, plan_budget(self._model.policy, options)
+            self._tokenizer = None if tokenizer is None else wrap_tokenizer(tokenizer)
+            self._checker = RequestChecker(policy, self._tokenizer, budget, self._model.layout)
+            sampler = Sampler(policy.vocab_size, self._tokenizer, policy.device)
+            self._loop = DecodeLoop(self._model, budget, sampler, self._stats)
+        self._events, self._progress = EventMaker(), ProgressBar(self._stats)
+        self._rows: dict[int, Row] = {}  # by id, until they are taken
+        self._row_count = self._prompt_count = 0
+        self._last_request: Request | None = None
+        self._is_paused = False
+        self._end_reason: str | None = None
+
+    def __enter__(self) -> Self:
+        self._require_running("with")
+        with timed(self._stats):
+            self._model.load()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end("its with block has ended")
+
+    @property
+    def unfinished(self) -> int:
+        """The number of rows that wait or run."""
+        return self._loop.unfinished
+
+    def add(self, prompts: Prompts, **options: Any) -> list[int]:
+        """Check the arguments of ``Engine.generate``, queue their rows, and return the rows' ids.
+
+        A row gets the tokens that the same ``generate`` call would give it. Ids count from 0 over
+        the whole session, and are the ``index`` of events.
+        """
+        self._require_open("add")
+        with timed(self._stats):
+            request = self._checker.check(prompts, from_arguments(Options, options))
+            self._checker.require_result_fits(request, len(request))
+            rows = list(request.rows(self._row_count, self._prompt_count))
+            self._enqueue(request, rows)
+            self._rows.update((row.id, row) for row in rows)
+        return [row.id for row in rows]
+
+    def step(self) -> list[Event]:
+        """Run one forward, and return an event for each token that it sampled, which may be none.
+
+        If all unfinished rows wait for an environment, it waits briefly for a reply instead.
+        """
+        return list(self._events.events(self._advance()))
+
+    def abort(self, ids: Sequence[int]) -> None:
+        """End these rows with the reason ``"abort"``, keep their tokens, and free their cache.
+
+        A row that has finished stays as it is. An aborted row gets no further event.
+        """
+        self._require_open("abort")
+        rows = [self._rows[each] for each in set(self._known_ids(ids)) if each in self._rows]
+        rows = [row for row in rows if not row.finish_reason]
+        self._loop.abort(rows)
+        self._events.forget(rows)
+        self._count_in_progress(rows)
+
+    def take(self, ids: Sequence[int] | None = None) -> Rollouts:
+        """Remove these finished rows, or all that have finished, and return them in that order.
+
+        ``prompt_index`` counts the session's prompts, and ``stats`` has the work done since the
+        last ``take``. If it raises, no row is removed.
+        """
+        if ids is None:
+            rows = [row for row in self._rows.values() if row.finish_reason]
+        else:
+            rows = self._finished_rows(self._known_ids(ids))
+        require_collectable(rows)
+        # Even an empty result has a temperature and a pad id.
+        fallback = None if self._last_request is None else self._last_request.settings
+        with timed(self._stats):
+            out = collect(rows, fallback, self._model.policy)
+        out.stats = stats_since(self._stats_taken, self._stats)
+        self._stats_taken = replace(self._stats)
+        for row in rows:
+            del self._rows[row.id]
+        return out
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Free the cache, graphs and weight copies for a block in which the weights may change.
+
+        Afterwards, unfinished rows are computed again under the new weights, and go on. The tokens
+        and logprobs that they already have stay.
+        """
+        self._require_running("paused")
+        self._loop.pause()
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+        if self._end_reason is None:
+            with timed(self._stats):
+                self._model.load()
+
+    def _enqueue(self, request: Request, rows: Iterable[Row]) -> None:
+        self._loop.add(request, rows)
+        self._row_count += len(request)
+        self._prompt_count += len(request.prompts)
+        self._last_request = request
+        if request.settings.options.progress:
+            self._progress.expect(len(request))
+
+    def _advance(self) -> list[Row]:
+        """Take a step, and return the rows that it changed."""
+        self._require_running("step")
+        if not self.unfinished:
+            return []
+        try:
+            rows = self._loop.step()
+        except BaseException:  # the cache may now lack tokens that count as computed
+            self._end("a step has failed")
+            raise
+        self._count_in_progress(rows)
+        return rows
+
+    def _count_in_progress(self, rows: Sequence[Row]) -> None:
+        self._progress.update(row for row in rows if row.settings.options.progress)
+
+    def _known_ids(self, ids: Sequence[int]) -> list[int]:
+        known = checked("ids", ids, Sequence[int], at_least=0)
+        if known and max(known) >= self._row_count:
+            count = self._row_count
+            raise OptionError("ids", f"holds {max(known)}, and the session has had {count} rows")
+        return known
+
+    def _finished_rows(self, ids: list[int]) -> list[Row]:
+        rows: dict[int, Row] = {}
+        for each in ids:
+            if each in rows:
+                raise OptionError("ids", f"holds {each} twice")
+            if each not in self._rows:
+                raise OptionError("ids", f"holds {each}, whose row has been taken already")
+            if not self._rows[each].finish_reason:
+                raise OptionError(
+                    "ids", f"holds {each}, whose row is unfinished. Step or abort it."
+                )
+            rows[each] = self._rows[each]
+        return list(rows.values())
+
+    def _require_open(self, action: str) -> None:
+        if self._end_reason is not None:
+            raise RuntimeError(f"{action}: the session is over, because {self._end_reason}")
+
+    def _require_running(self, action: str) -> None:
+        self._require_open(action)
+        if self._is_paused:
+            raise RuntimeError(f"{action}: the session is paused")
+
+    def _end(self, reason: str) -> None:
+        """Free all but the rows, of which the finished ones can still be taken."""
+        self._end_reason = self._end_reason or reason
+        self._loop.close()
+        self._progress.close()
+
+
+def run_to_end(session: Session) -> None:
+    """Step until every row has finished. It makes no events, whose text takes time to decode."""
+    while session.unfinished:
+        session._advance()
+
+
+def stream_events(
+    session: Session, prompts: Prompts, options: Options
+) -> Generator[Event, None, None]:
+    """The events of one request in a new session, which ends with the generator.
+
+    Rows are made as they are about to run and are not kept, so there may be any number of them.
+    """
+    if options.return_logits:
+        raise OptionError("return_logits", "needs generate, as a stream's events hold no logits")
+    request = session._checker.check(prompts, options)
+
+    def events() -> Generator[Event, None, None]:
+        with session:
+            session._enqueue(request, request.rows())
+            while session.unfinished:
+                yield from session.step()
+
+    return events()

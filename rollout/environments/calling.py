@@ -1,0 +1,142 @@
+"""Calls environments on threads of their own, and collects their answers."""
+
+import asyncio
+import inspect
+import logging
+import math
+import os
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import Any, Generic, TypeVar
+
+from rollout.errors import format_traceback, summarise
+
+Key = TypeVar("Key")
+
+_EVENT_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process, as a fork has no threads
+_EVENT_LOOPS_LOCK = Lock()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the policy wrote, up to a stop token or a stop string."""
+
+    index: int  # the row, among those of its ``generate`` or ``add`` call
+    prompt_index: int
+    number: int  # from 0
+    tokens: list[int]  # with the one that stopped it
+    text: str | None  # given a tokenizer: without special tokens, and cut before a stop string
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What an environment returned, or else why it failed."""
+
+    reply: Any = None
+    error: str | None = None
+
+
+@dataclass(eq=False)
+class _Call:
+    timeout: float
+    deadline: float
+    reply: Any = None
+    error: BaseException | None = None
+    answered_at: float = math.inf
+    wanted: Future[None] = field(default_factory=Future)  # cancelled once nobody waits for it
+
+
+class PendingCalls(Generic[Key]):
+    """The calls whose answers have not been collected yet, each under a key of the caller's."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Key, _Call] = {}
+        self._answered: SimpleQueue[tuple[Key, _Call]] = SimpleQueue()
+        self._logged_faults: set[tuple[Any, ...]] = set()
+
+    def start(
+        self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float | None
+    ) -> None:
+        timeout = math.inf if timeout is None else timeout
+        call = self._calls[key] = _Call(timeout, time.monotonic() + timeout)
+        # A daemon thread of its own, since one that never returns must hold up nothing else.
+        Thread(target=self._run, args=(key, call, environment, turn), daemon=True).start()
+
+    def collect(self, wait_seconds: float) -> list[tuple[Key, Answer]]:
+        """The calls that have been answered or have timed out. It waits only for the first."""
+        if not self._calls:
+            return []
+        now, done = time.monotonic(), []
+        with suppress(Empty):
+            done.append(self._answered.get(timeout=wait_seconds))
+            while True:
+                done.append(self._answered.get_nowait())
+        done += [(key, call) for key, call in self._calls.items() if call.deadline < now]
+        answers = []
+        for key, call in done:
+            if self._calls.get(key) is call:  # else it has been cancelled or has timed out
+                answers.append((key, self._answer(self._calls.pop(key))))
+        return answers
+
+    def cancel(self, key: Key) -> None:
+        """A coroutine is cancelled. A thread cannot be, and its reply goes nowhere."""
+        if key in self._calls:
+            self._calls.pop(key).wanted.cancel()
+
+    def cancel_all(self) -> None:
+        for key in list(self._calls):
+            self.cancel(key)
+
+    def _run(self, key: Key, call: _Call, environment: Callable[[Turn], Any], turn: Turn) -> None:
+        try:
+            reply = environment(turn)
+            if inspect.isawaitable(reply):
+                task = asyncio.run_coroutine_threadsafe(_awaited(reply), event_loop())
+                call.wanted.add_done_callback(lambda _: task.cancel())
+                reply = task.result()
+            call.reply = reply
+        except BaseException as error:  # it is any code at all
+            call.error = error
+        call.answered_at = time.monotonic()
+        self._answered.put((key, call))
+
+    def _answer(self, call: _Call) -> Answer:
+        if call.answered_at > call.deadline:
+            call.wanted.cancel()
+            return Answer(error=f"no reply within environment_timeout ({call.timeout:g} s)")
+        if call.error is not None:
+            self._log_once(call.error)
+            return Answer(error=summarise(call.error))
+        return Answer(reply=call.reply)
+
+    def _log_once(self, error: BaseException) -> None:
+        """Log the traceback, unless the same line has raised the same type before."""
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fault = (type(error), frame.filename, frame.lineno)
+        if fault not in self._logged_faults:
+            self._logged_faults.add(fault)
+            message = "The environment raised, which ends its row:\n%s"
+            logger = logging.getLogger(__name__)
+            logger.warning(message, format_traceback(error), extra={"fault": fault})
+
+
+async def _awaited(reply: Awaitable[Any]) -> Any:
+    try:
+        return await reply
+    except (SystemExit, KeyboardInterrupt) as error:  # they would stop the event loop itself
+        raise RuntimeError(repr(error)) from error
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The process's one event loop. Clients and locks are tied to the loop that they began on."""
+    with _EVENT_LOOPS_LOCK:
+        if os.getpid() not in _EVENT_LOOPS:
+            _EVENT_LOOPS[os.getpid()] = asyncio.new_event_loop()
+            Thread(target=_EVENT_LOOPS[os.getpid()].run_forever, daemon=True).start()
+        return _EVENT_LOOPS[os.getpid()]

@@ -1,0 +1,103 @@
+"""The small operations that kernels are built from. They can be called only inside a kernel."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, overload
+from numpy import float32 as f32
+
+from rollout.kernels.cpu.jit.compiler import OPTIONS, Array
+
+
+def widen(x: Any) -> Any:
+    """An fp32 number as it is, or a bf16 one from its bits."""
+
+
+@overload(widen, inline="always")
+def _widen(x):  # type: ignore[no-untyped-def]
+    if x == types.uint16:
+        return lambda x: np.uint32(np.uint32(x) << np.uint32(16)).view(f32)
+    return lambda x: x
+
+
+@intrinsic
+def accumulate(context: Any, total: Any, x: Any) -> Any:
+    """``total + x`` in fp32. It is the one sum that may be reordered, so its loop vectorises.
+
+    Use it only in loops of varying length. LLVM unrolls one of constant length differently for
+    Numba's cache than for the first run, so such a sum is written out as LLVM code.
+    """
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.fadd(*values, flags=("reassoc", "contract", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic
+def maximum(context: Any, a: Any, b: Any) -> Any:
+    """The larger of two fp32 numbers, in a form whose loop vectorises. It may drop a NaN."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(function, values, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@numba.njit(inline="always", **OPTIONS)
+def exp(x: Any) -> Any:
+    """``exp(x)`` for ``x <= 0``, in arithmetic that vectorises, which libm's does not.
+
+    It is ``2**n * exp(r)``, with a Taylor series for the small remainder ``r``.
+    """
+    x = f32(-87) if x < f32(-87) else x  # below that, fp32 underflows
+    n = np.floor(x * f32(1.442695041) + f32(0.5))
+    r = x - n * f32(0.693147181)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    two_to_the_n = np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(f32)
+    return series * two_to_the_n
+
+
+@numba.njit(inline="always")
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@numba.njit(inline="always")
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+@numba.njit(inline="always")
+def address(array: Array, index: int) -> np.int64:
+    """The address of the element that lies ``index`` elements past the array's start."""
+    return np.int64(array.ctypes.data) + array.itemsize * index
+
+
+@intrinsic
+def _pointer(context: Any, address: Any, like: Any) -> Any:
+    kind = types.CPointer(like.dtype)  # type: ignore[attr-defined]
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.inttoptr(values[0], context.get_value_type(kind))
+
+    return kind(types.int64, like), generate
+
+
+@numba.njit(inline="always")
+def array_at(address: int, size: int, like: Array) -> Array:
+    """The memory at ``address``, as an array with the dtype of ``like``."""
+    return numba.carray(_pointer(address, like), size)
+
+
+@numba.njit
+def aligned(size: int) -> Array:
+    """An fp32 array of at least ``size`` that starts on a cache line."""
+    array = np.empty(size + 16, np.float32)
+    return array[-address(array, 0) % 64 // 4 :]

@@ -1,0 +1,45 @@
+"""Tuning: one optional pass over a shadow that gives the modules it knows a faster forward.
+
+A shadow gives the same results without it, up to rounding.
+"""
+
+from functools import partial
+
+import torch.nn.functional as F
+
+from rollout.internals import torch as torch_internals
+from rollout.kernels.cpu.tuning import tune_for_cpu
+from rollout.kernels.lora import lora_forward
+from rollout.kernels.replacements import Replacements
+from rollout.models import structure
+from rollout.models.copying import has_plain_weight
+from rollout.models.shadow import Shadow
+
+
+def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
+    """Tune ``shadow`` for its device, until ``undo`` is called on the result.
+
+    Args:
+        prepack: Whether a product may keep a copy of its weights in a faster layout.
+    """
+    replacements = Replacements()
+    if _has_global_hooks(shadow):  # a tuned forward skips the calls that would run them
+        return replacements
+    if shadow.device.type == "cpu":
+        tune_for_cpu(shadow, replacements, prepack=prepack)
+    else:
+        _tune_lora_only(shadow, replacements)
+    return replacements
+
+
+def _has_global_hooks(shadow: Shadow) -> bool:
+    has_backward_hooks = shadow.for_training and torch_internals.has_global_backward_hooks()
+    return has_backward_hooks or torch_internals.has_global_forward_hooks()
+
+
+def _tune_lora_only(shadow: Shadow, replacements: Replacements) -> None:
+    for module in shadow.root.modules():
+        lora = shadow.describe(module)
+        if isinstance(lora, structure.LoRA) and has_plain_weight(module):
+            base = partial(F.linear, weight=lora.weight, bias=lora.bias)
+            replacements.add(module, lora_forward(lora, base))

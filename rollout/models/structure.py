@@ -1,0 +1,101 @@
+"""Descriptions of the modules that many model families share.
+
+A shadow says which of its modules compute these functions, and with which weights. A back end in
+``kernels`` may then give such a module a faster forward.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class TransposedLinear:
+    """``F.linear(x, weight, bias)``, where ``weight`` is a transposed view of the parameter."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """``F.linear(x, weight, bias) + scale * up(down(x))``. With a ``magnitude``, it is DoRA."""
+
+    weight: Tensor
+    bias: Tensor | None
+    down: Any
+    up: Any
+    scale: float
+    magnitude: Tensor | None
+    is_enabled: bool
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    """``F.rms_norm(x, weight.shape, weight, eps)``, computed in fp32."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """``down(silu(gate(x)) * up(x))``."""
+
+    silu: nn.Module
+    gate: nn.Module
+    up: nn.Module
+    down: nn.Module
+
+
+@dataclass(frozen=True)
+class SplitRotary:
+    """Rotary embeddings in which feature ``i`` of a head is paired with feature ``i + d / 2``."""
+
+    cos: Tensor  # [t, d]
+    sin: Tensor  # [t, d]
+
+
+@dataclass(frozen=True)
+class InterleavedRotary:
+    """Rotary embeddings in which neighbouring features are paired.
+
+    As the description of a module, the table has a line for every position, and the module is
+    called as ``forward(x [1, t, h, d], input_pos=[1, t])``.
+    """
+
+    table: Tensor  # [t, d / 2, 2]: the cosine and the sine of each pair
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Llama's attention: projections, perhaps a norm on each head, and ``SplitRotary``.
+
+    It is called as ``forward(hidden_states, position_embeddings=(cos, sin))``, and returns its
+    output and ``None``.
+    """
+
+    layer: int
+    head_size: int
+    projections: Sequence[nn.Module]  # q, k, v and output
+    head_norms: Sequence[nn.Module]  # of q and of k, or none
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    """``y = x + attention(attention_norm(x))``, and then ``y + mlp(mlp_norm(y))``."""
+
+    attention_norm: RMSNorm
+    projections: Sequence[Any]  # q, k, v and output
+    head_norms: Sequence[RMSNorm]  # of q and of k, or none
+    head_size: int
+    mlp_norm: RMSNorm
+    mlp: SwiGLU
+    positions_argument: str  # the keyword under which its forward gets the positions
+    # From that argument to the rotation. Layers that rotate alike have equal functions.
+    rotary_at: Callable[[Any], SplitRotary | InterleavedRotary]
+
+
+Description = TransposedLinear | LoRA | RMSNorm | SwiGLU | InterleavedRotary | Attention

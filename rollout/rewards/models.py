@@ -1,0 +1,117 @@
+"""Rewards that a model gives."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from rollout import hub, masks
+from rollout.errors import InputError, OptionError
+from rollout.models import make_shadow
+from rollout.rewards.text import Text, as_messages, as_plain_text
+from rollout.train.scoring import final_values
+
+
+class classifier:
+    """A transformers sequence classifier, which reads text with its own tokenizer.
+
+    Args:
+        model: A name on huggingface.co, or a folder.
+        label: The class whose probability is the reward. A model with one output needs none, and
+            gives that output as it is.
+        with_prompt: Whether it reads the prompt before the completion.
+        chat: Whether it reads them in its chat template. By default, if it has one.
+        batch_size: Texts in one forward.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        label: str | int | None = None,
+        with_prompt: bool = True,
+        chat: bool | None = None,
+        batch_size: int = 32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.tokenizer = hub.tokenizer(model)
+        self.tokenizer.truncation_side = "left"  # the completion is what is judged
+        self.model = hub.load_complete(AutoModelForSequenceClassification, model, "classifier")
+        self.model.to(device).eval()
+        config = self.model.config
+        self.index = _label_index(config.id2label, label)
+        self.with_prompt = with_prompt
+        if chat is None:
+            chat = with_prompt and bool(self.tokenizer.chat_template)
+        self.chat = chat
+        context = getattr(config, "max_position_embeddings", None) or 2**31
+        self.context = min(self.tokenizer.model_max_length, context)
+        # A decoder finds a row's end by its config's pad id, which may not be the tokenizer's.
+        self.pad_id = config.pad_token_id
+        self.batch_size = 1 if self.pad_id is None else batch_size
+
+    @torch.no_grad()
+    def __call__(
+        self, *, prompts: Sequence[Text], completions: Sequence[Text], **_: Any
+    ) -> list[float]:
+        texts = [self._text(*sample) for sample in zip(prompts, completions, strict=True)]
+        rows = self.tokenizer(
+            texts, add_special_tokens=not self.chat, truncation=True, max_length=self.context
+        )["input_ids"]
+        rewards, lengths = torch.zeros(len(rows)), torch.tensor(list(map(len, rows)))
+        for batch in lengths.argsort(stable=True).split(self.batch_size):
+            width, device = int(lengths[batch].max()), self.model.device
+            tokens = masks.pad([rows[i] for i in batch], width, self.pad_id or 0)
+            mask = masks.length_mask(lengths[batch].tolist(), width).long()
+            logits = self.model(tokens.to(device), attention_mask=mask.to(device)).logits.float()
+            rewards[batch] = self._rewards_from(logits).cpu()
+        return rewards.tolist()
+
+    def _rewards_from(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.index is None:
+            return logits[:, 0]
+        is_multi_label = self.model.config.problem_type == "multi_label_classification"
+        if is_multi_label or logits.shape[1] == 1:
+            return logits.sigmoid()[:, self.index]
+        return logits.softmax(-1)[:, self.index]
+
+    def _text(self, prompt: Text, completion: Text) -> str:
+        if self.chat:
+            chat = as_messages(completion, "assistant")
+            if self.with_prompt:
+                chat = as_messages(prompt, "user") + chat
+            return self.tokenizer.apply_chat_template(chat, tokenize=False)
+        if not self.with_prompt:
+            return as_plain_text(completion)
+        separator = "" if isinstance(prompt, str) else "\n"
+        return as_plain_text(prompt) + separator + as_plain_text(completion)
+
+
+class reward_model:
+    """A model with one output and the policy's vocabulary, read at each sample's last token.
+
+    It gets the very ids that were sampled. ``model`` is any that ``rollout.values`` takes.
+    """
+
+    def __init__(self, model: nn.Module, batch_size: int | None = None) -> None:
+        if not any(weight.any() for weight in make_shadow(model, scalar=True).head.parameters()):
+            raise InputError("the model's head is untrained, so every reward would be 0")
+        self.model, self.batch_size = model.requires_grad_(False), batch_size
+
+    def __call__(
+        self, *, prompt_ids: Sequence[list[int]], completion_ids: Sequence[list[int]]
+    ) -> list[float]:
+        rows = [a + b for a, b in zip(prompt_ids, completion_ids, strict=True)]
+        size = self.batch_size or 32
+        batches = (rows[i : i + size] for i in range(0, len(rows), size))
+        return [x for batch in batches for x in final_values(self.model, batch).tolist()]
+
+
+def _label_index(labels: Mapping[int, str], label: str | int | None) -> int | None:
+    if label is None and len(labels) == 1:
+        return None
+    for index, name in labels.items():
+        if label == index or str(label).casefold() == name.casefold():
+            return index
+    raise OptionError("label", f"must be one of {', '.join(labels.values())}, not {label!r}")

@@ -1,0 +1,97 @@
+"""Any optimizer's state as JSON and named tensors, so that a checkpoint needs no pickle.
+
+In the JSON, ``{"tensor": key}``, ``{"dict": ...}``, ``{"tuple": ...}`` and ``{"subclass": ...}``
+stand for what JSON cannot say by itself.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.distributed.fsdp import shard_like
+from rollout.errors import InputTypeError
+from rollout.internals.torch import flatten_subclass, unflatten_subclass
+from rollout.train.updater import Updater
+
+_SET_BY_THE_CONFIG = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")
+
+
+def encode_optimizer(
+    updater: Updater, make_whole: Callable[[Tensor], Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The optimizer's state as JSON, and the tensors to which that refers."""
+    optimizer, tensors, storages = updater.optimizer, {}, set()
+
+    def encode(value: Any, key: str) -> Any:
+        if isinstance(value, Tensor):
+            value = make_whole(value)
+        if (flat := flatten_subclass(value)) is not None:
+            return {"subclass": [_full_name(type(value)), encode(flat, key)]}
+        if isinstance(value, Tensor):
+            storage = value.untyped_storage().data_ptr()
+            if storage in storages:  # safetensors refuses tensors that share memory
+                value = value.clone()
+            storages.add(storage)
+            tensors[key] = value.detach().contiguous()
+            return {"tensor": key}
+        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            return {"dict": {name: encode(x, f"{key}/{name}") for name, x in value.items()}}
+        if isinstance(value, list | tuple):
+            items = [encode(x, f"{key}/{index}") for index, x in enumerate(value)]
+            return {"tuple": items} if isinstance(value, tuple) else items
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise InputTypeError(f"optimizer: a checkpoint cannot hold {key}, a {type(value).__name__}")
+
+    groups = [
+        {key: value for key, value in group.items() if key not in _SET_BY_THE_CONFIG}
+        for group in optimizer.param_groups
+    ]
+    state = {name: encode(optimizer.state.get(x, {}), name) for name, x in updater.weights.items()}
+    return {"groups": encode(groups, "groups"), "state": state}, tensors
+
+
+def decode_optimizer(
+    saved: dict[str, Any], read_tensor: Callable[[str], Tensor], updater: Updater
+) -> None:
+    """Set the optimizer's state. ``load_state_dict`` would cast it to each parameter's dtype."""
+
+    def decode(value: Any, device: torch.device | str) -> Any:
+        match value:
+            case {"tensor": key}:
+                return read_tensor(key).to(device, copy=True)  # the file may be deleted later
+            case {"subclass": [name, flat]}:
+                # Only a class that is loaded already, so that a file cannot make us import one.
+                known = {_full_name(cls): cls for cls in _subclasses(Tensor)}
+                return unflatten_subclass(known[name], *decode(flat, device))
+            case {"dict": items}:
+                return {name: decode(x, device) for name, x in items.items()}
+            case {"tuple": items}:
+                return tuple(decode(items, device))
+            case list():
+                return [decode(x, device) for x in value]
+        return value
+
+    optimizer, names = updater.optimizer, {x: name for name, x in updater.weights.items()}
+    for group, options in zip(optimizer.param_groups, decode(saved["groups"], "cpu"), strict=True):
+        group.update(options)
+        for weight in group["params"]:
+            state = optimizer.state[weight] = decode(saved["state"][names[weight]], weight.device)
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.ndim:
+                    state[key] = shard_like(weight, value)
+            counts_on_device = group.get("fused") or group.get("capturable")
+            if isinstance(state.get("step"), Tensor) and not counts_on_device:
+                state["step"] = state["step"].cpu()
+
+
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

@@ -1,0 +1,93 @@
+"""A fault in the user's own code is shown with its traceback, and bad input without one."""
+
+import pytest
+
+import rollout
+from tests.recipes.conftest import history
+
+
+def inner_helper():
+    return int("not a number")
+
+
+def faulty_reward(*, completions):
+    return inner_helper()
+
+
+def reward_that_misuses_our_api(*, completions):
+    return rollout.score(None, None)
+
+
+class FaultyRewardSetUp:
+    def __init__(self):
+        inner_helper()
+
+
+class FaultyLoss:
+    def __call__(self, *_, **__):
+        return len(inner_helper)
+
+
+def faulty_environment(turn):
+    return inner_helper()
+
+
+async def faulty_coroutine(turn):
+    return inner_helper()
+
+
+def flaky_environment(turn):
+    return inner_helper() if turn.index % 2 else None
+
+
+def shown_on_failure(train, recipe, *keys):
+    with pytest.raises(SystemExit) as stop:
+        train(recipe, "max_generated_tokens=60", *keys)
+    assert stop.value.code == 1
+    return train.capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "frame"),
+    [
+        (f"rewards.0={__name__}.faulty_reward", "faulty_reward"),
+        (f"rewards.0={__name__}.reward_that_misuses_our_api", "reward_that_misuses_our_api"),
+        (f"rewards.0={__name__}.FaultyRewardSetUp", "__init__"),
+        (f"loss={{_component_: {__name__}.FaultyLoss}}", "__call__"),
+        (f"environment={__name__}.faulty_environment", "faulty_environment"),
+        (f"environment={__name__}.faulty_coroutine", "faulty_coroutine"),
+    ],
+)
+def test_a_fault_in_the_users_code_keeps_its_traceback(train, key, frame):
+    shown = shown_on_failure(train, "ppo", "~loss", key)
+    assert "Traceback (most recent call last)" in shown
+    assert f", in {frame}\n" in shown
+    assert shown.splitlines()[-1].startswith("error: ")
+
+
+def test_an_environment_that_fails_at_every_step_shows_its_traceback_once(train):
+    train("grpo", f"environment={__name__}.flaky_environment", "max_generated_tokens=60")
+    assert all(row["environment_errors"] for row in history())
+    assert train.capsys.readouterr().err.count(", in inner_helper\n") == 1
+
+
+def test_a_fault_of_ours_is_not_passed_off_as_bad_input(train, monkeypatch):
+    monkeypatch.setattr("rollout.train.updater.Updater.update", lambda _: inner_helper())
+    with pytest.raises(ValueError, match="not a number"):
+        train("grpo")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("n=0 num_steps=100", "error: n must be at least"),
+        ("batch_size=0 num_steps=100", "error: batch_size must be at least 1"),
+        ("optimizer.lr=-1", "Invalid learning rate"),
+        ("policy_model.name=./absent", "there is no such folder"),
+        ("rewards.first.weight=1", "rewards.first.weight"),
+    ],
+)
+def test_bad_input_has_no_traceback(train, recipe, keys, message):
+    shown = shown_on_failure(train, recipe, *keys.split())
+    assert "Traceback" not in shown
+    assert message in shown

@@ -1,5 +1,5 @@
 """What users are promised. A line of ``fixtures/surface.txt`` may gain an optional argument, and
-must never go. ``python -m tests.test_surface`` prints the present one."""
+must never go. ``python -m tests.test_surface`` prints the lines to add or to update."""
 
 import dataclasses
 import inspect
@@ -112,4 +112,5 @@ def test_pickled_rollouts_open_whole():
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    pinned = (FIXTURES / "surface.txt").read_text().splitlines()
+    print(*(line for line in surface() if line not in pinned), sep="\n")

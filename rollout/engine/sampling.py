@@ -128,9 +128,9 @@ class Sampler:
         if settings.processors:  # what the last one returned may be a tensor that it keeps
             scores = scores.to(torch.float32, copy=True)
         if bans_stops:
-            lines = to_device(too_short, self._device)[:, None]
-            columns = to_device(list(settings.stop_tokens), self._device)
-            scores.index_put_((lines, columns), scores.new_full((), -torch.inf))
+            short_rows = to_device(too_short, self._device)[:, None]
+            stop_ids = to_device(list(settings.stop_tokens), self._device)
+            scores.index_put_((short_rows, stop_ids), scores.new_full((), -torch.inf))
         return scores.index_fill_(1, self._undecodable_ids, -torch.inf)
 
     @cached_property
@@ -174,7 +174,7 @@ def _filtered(scores: Tensor, settings: SamplingSettings) -> Distribution:
 
 
 def _select(logits: Tensor, indices: list[int]) -> Tensor:
-    """These lines of ``logits``. In plain decoding that is all of them, and nothing is copied."""
+    """``logits[indices]``. In plain decoding that is all of them, and nothing is copied."""
     if indices == list(range(len(logits))):
         return logits
     return logits[to_device(indices, logits.device)]

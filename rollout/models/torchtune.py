@@ -113,15 +113,15 @@ class TorchtuneShadow(Shadow):
 
 @dataclass(frozen=True)
 class _RotaryLookup:
-    """Reads the lines of a rotary module's table at ``positions [1, t]``."""
+    """Reads the entries of a rotary module's table at ``positions [1, t]``."""
 
     module: Any
 
     def __call__(self, positions: Tensor) -> structure.SplitRotary | structure.InterleavedRotary:
-        lines = self.module.cache[positions[0]]
+        entries = self.module.cache[positions[0]]
         if type(self.module) in _INTERLEAVED_ROTARIES:
-            return structure.InterleavedRotary(lines)
-        return structure.SplitRotary(*lines.chunk(2, -1))
+            return structure.InterleavedRotary(entries)
+        return structure.SplitRotary(*entries.chunk(2, -1))
 
 
 def _attend(handler: AttentionHandler, spec: AttentionSpec, *qkv: Tensor, **_: Any) -> Tensor:

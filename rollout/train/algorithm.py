@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rollout.result import Rollouts
 
-Targets = dict[str, Tensor]  # such as advantages and returns, each with one line per row
+Targets = dict[str, Tensor]  # such as advantages and returns, each indexed by row first
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Algorithm(Protocol):
         """
 
     def loss(self, out: Rollouts, targets: Targets) -> Loss:
-        """Compute the loss of some of the batch's rows, given their lines of the targets."""
+        """Compute the loss of some of the batch's rows, given the targets of those rows."""
 
     def count(self, out: Rollouts) -> int:
         """The number of tokens or rows that the loss averages over.

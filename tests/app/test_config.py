@@ -4,7 +4,7 @@ from rollout.recipes.generate import Config, generate
 from rollout.app import cli
 from rollout.app.config.loading import load_config
 from rollout.app.config.saved import save
-from rollout.errors import OptionError
+from rollout.errors import BadInput, OptionError
 
 WANDB = "metric_logger=torchtune.training.metric_logging.WandBLogger"
 
@@ -84,8 +84,13 @@ def test_a_text_key_keeps_the_typed_text(text):
     ],
 )
 def test_a_bad_override_is_named(override, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(BadInput, match=message):
         load(*override.split())
+
+
+def test_a_list_in_place_of_a_component_is_named():
+    with pytest.raises(BadInput, match="environment holds the keys of one component, not a list"):
+        load("environment=[1]")
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,7 @@ def on_the_last_two_ranks(rank, name, arguments):
 
     handle = torch.distributed.new_group([1, 2])
     if rank > 0:
+        os.environ["WORLD_SIZE"] = "2"  # a config is checked before any group exists
         module = import_module(f"rollout.recipes.{name}")
         config = load_config(module.Config, arguments[1], arguments[2:])
         getattr(module, name)(config, Group.of(handle))

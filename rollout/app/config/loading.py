@@ -18,6 +18,7 @@ from rollout.app.config.overrides import apply_override
 from rollout.app.config.trees import Tree, as_tree, flatten, is_in_component, read_tree
 from rollout.components import unknown_key
 from rollout.errors import InputError
+from rollout.schema import alternatives
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
 Agree = Callable[[str, Any], Any]  # from a key and this process's value to that of all processes
@@ -72,6 +73,8 @@ def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
                 example = next(other for other in known if other.startswith(f"{key}."))
                 raise InputError(f"config key {key} holds other keys, such as {example}")
             _require_known_keys(value, schema, f"{key}.")
+        elif isinstance(value, list) and dict[str, Any] in alternatives(known[key].type):
+            raise InputError(f"config key {key} holds the keys of one component, not a list")
 
 
 def _choose_folder_and_seed(config: DictConfig, recipe: str, agree: Agree) -> None:

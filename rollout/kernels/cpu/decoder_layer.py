@@ -75,9 +75,9 @@ class FusedLayer:
         rms_norm_into(rows, *self.attention_norm, work.hidden)
         self.qkv(work.hidden, work.qkv)
         for norm, heads in zip(self.head_norms, work.q_and_k_heads, strict=False):
-            lines = heads.copy().reshape(-1, heads.shape[2])
-            rms_norm_into(lines, *norm, lines)
-            heads[:] = lines.reshape(heads.shape)
+            vectors = heads.copy().reshape(-1, heads.shape[2])
+            rms_norm_into(vectors, *norm, vectors)
+            heads[:] = vectors.reshape(heads.shape)
         rotate(work.qk, work.rotated_qk)
         attended = np.ascontiguousarray(attend(*work.attention_inputs).numpy())
         self.output(attended.reshape(len(rows), -1), out)

@@ -4,7 +4,8 @@ tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval tasks=[gsm
 """
 
 import json
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Real
@@ -16,7 +17,8 @@ from rollout import components
 from rollout.app import cli
 from rollout.app.config import saved
 from rollout.app.config.generation import EngineRunConfig
-from rollout.app.data.prompts import local_path, negative_prompts
+from rollout.app.data.chats import negative_prompts
+from rollout.app.data.prompts import local_path
 from rollout.app.loading import Loader
 from rollout.app.output import folder
 from rollout.app.output.logger import Logger
@@ -96,6 +98,7 @@ def eleuther_eval(cfg: Config, group: Group) -> None:
     with (
         folder.locked(cfg.folder),
         closing(Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)) as logger,
+        _naming_num_fewshot(),
     ):
         folder.require_usable(path, resume=False, can_resume=False)
         found = simple_evaluate(
@@ -118,6 +121,17 @@ def eleuther_eval(cfg: Config, group: Group) -> None:
     width = max(map(len, scores), default=0)
     lines = [f"{name:{width}}  {value:.4g}" for name, value in scores.items()]
     say("\n".join(["", *lines, "", f"The results and every sample are in {path}"]))
+
+
+@contextmanager
+def _naming_num_fewshot() -> Iterator[None]:
+    """The harness leaves it to ``random.sample`` to notice that a task has too few examples."""
+    try:
+        yield
+    except ValueError as error:
+        if "Sample larger than population" not in str(error):
+            raise
+        raise InputError("num_fewshot is more than the examples that a task has") from error
 
 
 def _load(cfg: Config, group: Group) -> Any:

@@ -16,13 +16,14 @@ from rollout import components
 from rollout.app import cli
 from rollout.app.config import saved
 from rollout.app.config.generation import GenerationConfig
-from rollout.app.data.prompts import PromptSet, as_chat, negative_prompts, read_prompts
+from rollout.app.data.chats import negative_prompts
+from rollout.app.data.prompts import PromptSet, read_prompts
 from rollout.app.data_parallel import Generation, Steps
 from rollout.app.loading import Loader
 from rollout.app.output.live import LivePrinter
 from rollout.app.output.logger import Logger
 from rollout.app.output.report import Report
-from rollout.app.output.rollout_file import RolloutFile
+from rollout.app.output.rollout_file import RolloutFile, require_writable
 from rollout.app.output.terminal import say
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
@@ -32,7 +33,7 @@ from rollout.engine.row import Row
 from rollout.environments.building import build_environment
 from rollout.errors import InputError
 from rollout.models.stages import Stage
-from rollout.models.tokenizers import wrap_tokenizer
+from rollout.models.tokenizers import Tokenizer
 from rollout.schema import option
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
@@ -81,20 +82,26 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, group: Group) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    dataset, n = (
-        read_prompts(cfg.dataset, with_columns=cfg.environment is not None),
-        cfg.options().n,
-    )
+    dataset = read_prompts(cfg.dataset, with_columns=cfg.environment is not None)
+    n = cfg.options().n
+    if group.is_first:
+        require_writable(cfg.folder, len(dataset.prompts) * n, resume=cfg.resume_from_checkpoint)
+    prompt_format = cfg.prompt_format(cfg.dated(components.build("tokenizer", cfg.tokenizer)))
+    dataset, tokenizer = prompt_format.apply(dataset), prompt_format.tokenizer
     if not group.is_first:  # the first rank alone reads and writes output_dir
         with dataset.locating_errors():
-            for _ in _load(cfg, dataset, group).steps(0, cfg.collective_timeout):
+            for _ in _load(cfg, dataset, tokenizer, group).steps(0, cfg.collective_timeout):
                 pass
         return
     file = RolloutFile(cfg.folder, dataset.prompts, n, resume=cfg.resume_from_checkpoint)
     if file.count:
         saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS)
     with dataset.locating_errors():
-        generation = _load(cfg, dataset, group)
+        generation = _load(cfg, dataset, tokenizer, group)
+
+    # A folder without a saved date is from a release that may have encoded its chats otherwise.
+    if file.count and saved.saved_value(cfg.folder, "chat_template_date"):
+        file.require_same_tokens(generation.request.prompts)
 
     with file.locked(), closing(Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)) as logger:
         if not file.count:
@@ -116,12 +123,13 @@ def generate(cfg: Config, group: Group) -> None:
         report.finish(file.path, step=file.count, show_samples=not cfg.stream)
 
 
-def _load(cfg: Config, dataset: PromptSet, group: Group) -> Generation:
+def _load(cfg: Config, dataset: PromptSet, tokenizer: Tokenizer, group: Group) -> Generation:
     """Load this rank's model, or its stage of it, and check every prompt against it."""
-    tokenizer, chat = wrap_tokenizer(components.build("tokenizer", cfg.tokenizer)), cfg.dataset.chat
-    prompts = as_chat(dataset.prompts, tokenizer, chat)
-    negatives = negative_prompts(cfg.negative_prompts, len(prompts), tokenizer, chat)
-    options = replace(cfg.options(), negative_prompts=negatives)
+    prompts = dataset.inputs
+    negatives = negative_prompts(cfg.negative_prompts, len(prompts), tokenizer, cfg.dataset.chat)
+    options = replace(
+        cfg.options(), negative_prompts=negatives, chat_template_kwargs=dataset.template_kwargs
+    )
     if environment := build_environment(cfg.environment):
         dataset.match_columns([environment])
         options.environment = environment.for_rows(dataset.prompts, dataset.columns)

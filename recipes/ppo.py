@@ -3,6 +3,7 @@
 tune run rollout/recipes/ppo --config smollm2/ppo
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from rollout.components import COMPONENT, Node
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
 from rollout.errors import InputError, user_code
-from rollout.schema import option
+from rollout.schema import checked, option
 from rollout.train.algorithm import Loss, Targets
 from rollout.train.critics import Critic, ValueHead, ValueModel
 from rollout.train.data_parallel import forward_in_batches
@@ -63,6 +64,9 @@ class Config(TrainConfig):
         super().check()
         components.check("loss", self.loss or DEFAULT_LOSS)
         components.require_numbers("loss", self.loss or DEFAULT_LOSS)
+        if self.loss and self.loss[COMPONENT] == DEFAULT_LOSS[COMPONENT]:
+            for name, value in components.arguments(self.loss).items():
+                checked(f"loss.{name}", value, float, also=(math.inf,))
 
     def value_source(self) -> ModelSource | None:
         """The value model, or ``None`` for a head on the policy."""

@@ -1,5 +1,6 @@
 """Rollouts for RLHF, generated inside the trainer's process on its live weights."""
 
+import rollout.startup  # noqa: F401 (it must come before the slow imports)
 from rollout import compat
 from rollout.engine.api import Engine, generate
 from rollout.engine.session import Session

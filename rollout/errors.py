@@ -3,9 +3,21 @@
 A recipe shows a ``BadInput`` as one message. Any other exception keeps its traceback.
 """
 
+import re
 import traceback
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
+
+# What we catch from the user's code. Code that a model wrote may well call ``sys.exit``.
+USER_EXCEPTIONS = (Exception, SystemExit)
+
+# Control codes, halves of surrogate pairs, and line and paragraph separators.
+_UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
+# These change the direction of all the text after them.
+_DIRECTION_OVERRIDES = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
+_ESCAPE = re.compile(r"\\(?:\\|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 class OptionName(str):
@@ -19,11 +31,19 @@ class BadInput(Exception):
     """The base of our input errors. The message is ``parts``, joined."""
 
     def __init__(self, *parts: str) -> None:
-        super().__init__(*parts)
+        super().__init__("".join(parts))
         self.parts = list(parts)
 
     def __str__(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def args(self) -> tuple[str]:  # type: ignore[override]
+        return (str(self),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle would call the class with ``args``, and subclasses take other arguments."""
+        return _empty_error, (type(self),), vars(self)
 
     def prefix(self, *parts: str) -> None:
         """Start the message with ``parts``, such as the file that the input came from."""
@@ -35,6 +55,10 @@ class BadInput(Exception):
             OptionName(names.get(part, part)) if isinstance(part, OptionName) else part
             for part in self.parts
         ]
+
+
+def _empty_error(kind: type[BadInput]) -> BadInput:
+    return kind.__new__(kind)
 
 
 class InputError(BadInput, ValueError):
@@ -50,7 +74,6 @@ class BadOption(BadInput):
 
     def __init__(self, option: str, *problem: str) -> None:
         super().__init__(OptionName(option), " ", *problem)
-        self.args = (option, *problem)  # pickle calls the class with these
         self.option = option
 
 
@@ -67,7 +90,6 @@ class PromptError(InputError):
 
     def __init__(self, index: int, *problem: str) -> None:
         super().__init__(f"prompt {index} ", *problem)
-        self.args = (index, *problem)  # pickle calls the class with these
         self.index = index
 
     def locate(self, where: str) -> None:
@@ -75,8 +97,32 @@ class PromptError(InputError):
         self.parts[0] = f"{where}: the prompt "
 
 
+class PromptTooLong(PromptError):
+    """A prompt that fills the model's context."""
+
+
+class Diverged(InputError):
+    """Training has made the weights useless, or is about to."""
+
+
+class NonFiniteLogits(PromptError, Diverged):
+    """The model's weights give NaN or infinite logits."""
+
+
+class UnknownKeys(InputError):
+    """Config keys that nothing reads. ``problems`` has a line for each, by its dotted name."""
+
+    def __init__(self, problems: Mapping[str, str]) -> None:
+        super().__init__("\n".join(problems.values()))
+        self.problems = dict(problems)
+
+
 class UserCodeError(InputError):
     """The user's own code raised ``__cause__``, whose traceback a recipe shows first."""
+
+
+class WriteError(OSError):
+    """A file of results could not be written. The message names it."""
 
 
 def about_model(problem: str) -> tuple[str, ...]:
@@ -99,7 +145,7 @@ def user_code(label: str) -> Iterator[None]:
     """Blame any exception on the user's code that ``label`` names, such as "the loss"."""
     try:
         yield
-    except Exception as error:
+    except USER_EXCEPTIONS as error:
         raise UserCodeError(f"{label} raised {summarise(error)}") from error
 
 
@@ -119,7 +165,23 @@ def format_traceback(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """``text`` with its control codes spelled out, so a terminal shows them and obeys none."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return "".join(c if _is_safe(c) or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def literal(value: object) -> str:
+    """``repr(value)``, but harmless characters such as a no-break space stay as they are."""
+
+    def restore(escape: re.Match[str]) -> str:
+        digits = escape[0][2:]
+        is_harmless = bool(digits) and _is_safe(chr(int(digits, 16)))
+        return chr(int(digits, 16)) if is_harmless else escape[0]
+
+    return _ESCAPE.sub(restore, repr(value))
+
+
+def _is_safe(character: str) -> bool:
+    is_control = unicodedata.category(character) in _UNSAFE_CATEGORIES
+    return not is_control and character not in _DIRECTION_OVERRIDES
 
 
 def require_version(where: str, found: object, newest: int) -> None:

@@ -127,13 +127,15 @@ def _torchtune_model(name: str, stage: Stage | None = None) -> nn.Module:
     rotaries = {layer.attn.pos_embeddings for layer in model.layers}
     if stage is not None:
         stage.cut_layers(model)
-    weights = _transformers_model(name, stage).state_dict()
+    source = _transformers_model(name, stage)
+    weights = source.state_dict()
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     model.load_state_dict(hf_to_tune(weights, heads, kv_heads, config.hidden_size), assign=True)
     for rotary in rotaries:
         rotary.rope_init()
     model.transformers_config = config  # so that a trained policy can be saved in that format
+    model.generation_config = source.generation_config  # which has its end ids
     return model.eval()
 
 

@@ -13,6 +13,7 @@ from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from difflib import get_close_matches
+from itertools import islice
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
@@ -21,6 +22,8 @@ from rollout.errors import InputTypeError, OptionError, OptionTypeError
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+MAX_LIST_LENGTH = 10**7  # of an option's value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +75,14 @@ def checked(name: str, value: Any, kind: Any, **declaration: Any) -> Any:
 def from_arguments(schema: type[T], arguments: Mapping[str, Any]) -> T:
     """``schema(**arguments)``, with an error that names an unknown or a missing argument."""
     parameters = inspect.signature(schema).parameters
+    problems = []
     for name in arguments:
         if name not in parameters:
             nearest = get_close_matches(name, parameters, n=1)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise InputTypeError(f"unexpected keyword argument {name!r}.{hint}")
+            problems.append(f"unexpected keyword argument {name!r}.{hint}")
+    if problems:
+        raise InputTypeError("\n".join(problems))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise OptionTypeError(name, "is required")
@@ -115,7 +121,20 @@ def help_entry(name: str, text: str) -> str:
 
 def as_python(value: Any) -> Any:
     """A NumPy or tensor value as a Python number or list, and any other as it is."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") and not callable(value) else value
+
+
+def is_nested_deeper(value: Any, limit: int) -> bool:
+    """Whether lists and dicts lie more than ``limit`` levels deep. It does not recurse."""
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, list | tuple | dict)]
+        if not containers:
+            return False
+        level = [
+            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
 
 
 def alternatives(kind: Any) -> list[Any]:
@@ -124,6 +143,7 @@ def alternatives(kind: Any) -> list[Any]:
 
 
 def _checked(name: str, value: Any, kind: Any, declared: Declaration) -> Any:
+    """The first type of a union is the value's. ``int | Sequence[int]`` allows one per prompt."""
     kinds = alternatives(kind)
     if value is None and NoneType in kinds:
         return None
@@ -137,10 +157,10 @@ def _checked(name: str, value: Any, kind: Any, declared: Declaration) -> Any:
         return value
     value = as_python(value)
     may_be_per_prompt = any(get_origin(each) is abc.Sequence for each in kinds[1:])
-    if may_be_per_prompt and _is_list(value):  # as in int | Sequence[int]
+    if may_be_per_prompt and _is_list(value) and not isinstance(value, abc.Set):
         return [
             _checked_as(name, each, kinds[0], declared, f"of prompt {index} ")
-            for index, each in enumerate(value)
+            for index, each in enumerate(_entries(name, value))
         ]
     return _checked_as(name, value, kinds[0], declared)
 
@@ -154,7 +174,7 @@ def _checked_as(name: str, value: Any, kind: Any, declared: Declaration, part: s
         (entry_kind,) = get_args(kind)
         return [
             _checked_as(name, entry, entry_kind, declared, f"(entry {index}) ")
-            for index, entry in enumerate(value)
+            for index, entry in enumerate(_entries(name, value))
         ]
     if kind is bool and not isinstance(value, bool):
         raise OptionTypeError(name, f"{part}must be True or False, not {value!r}")
@@ -178,15 +198,28 @@ def _range_problem(value: Any, kind: type, declared: Declaration) -> str | None:
         return "a finite number"
     limits: dict[str, bool] = {}
     if declared.at_least is not None:
-        limits[f"at least {declared.at_least:g}"] = value >= declared.at_least
+        limits[f"at least {_shown(declared.at_least)}"] = value >= declared.at_least
     if declared.above is not None:
-        limits[f"above {declared.above:g}"] = value > declared.above
+        limits[f"above {_shown(declared.above)}"] = value > declared.above
     if declared.at_most is not None:
-        limits[f"at most {declared.at_most:g}"] = value <= declared.at_most
+        limits[f"at most {_shown(declared.at_most)}"] = value <= declared.at_most
     if all(limits.values()):
         return None
     exceptions = "".join(f", or {each:g}" for each in declared.also)
     return " and ".join(limits) + exceptions
+
+
+def _shown(limit: float) -> str:
+    return str(limit) if isinstance(limit, int) else f"{limit:g}"
+
+
+def _entries(name: str, value: Iterable[Any]) -> list[Any]:
+    """A range or an iterator may stand for more entries than memory can hold."""
+    is_known_too_long = isinstance(value, range) and bool(value[MAX_LIST_LENGTH:])
+    entries = [] if is_known_too_long else list(islice(value, MAX_LIST_LENGTH + 1))
+    if is_known_too_long or len(entries) > MAX_LIST_LENGTH:
+        raise OptionError(name, f"has more than {MAX_LIST_LENGTH:,} entries")
+    return entries
 
 
 def _is_list(value: Any) -> bool:

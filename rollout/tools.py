@@ -10,7 +10,7 @@ from rollout.environments.calling import Turn
 
 __all__ = ["calculator"]
 
-_CALL = re.compile(r"calc\[([^\[\]]*)\Z")
+_CALL = re.compile(r"calc\[([^\[\]]*)\]?\Z")  # include_stop_string keeps the last bracket
 _MAX_CHARACTERS = 200  # with no powers allowed, this also bounds the size of the result
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,

@@ -32,7 +32,8 @@ def test_the_readmes_example_runs():
 
 
 @pytest.mark.parametrize("page", [x for x in list(PAGES)[1:] if blocks(x, "python")])
-def test_a_pages_python_runs(page, tokenizer):
+def test_a_pages_python_runs(page, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {
         "rollout": rollout,
         "torch": torch,
@@ -84,3 +85,21 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_config_key_is_in_the_manual(recipe):
     manual = "".join(TEXT.values())
     assert [key for key in config_keys(recipe) if not re.search(f"`{key}[`:]", manual)] == []
+
+
+def test_the_walk_through_runs_from_its_data_to_its_export(tokenizer, tmp_path, monkeypatch):
+    from rollout.recipes import grpo
+    from transformers import pipeline
+
+    from rollout.app import cli
+
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("gsm8k.md", "python")[0], {})
+    tiny.llama(vocab=tiny.BYTE_VOCAB, context=256).save_pretrained("tiny")
+    tokenizer.save_pretrained("tiny")
+    (words,) = [words for page, words in commands() if page == "gsm8k.md"]
+    small = ["policy_model.name=tiny", "max_generated_tokens=4", "max_steps=1", "n=2", "device=cpu"]
+    cli.run(grpo.grpo, grpo.Config, [*words[words.index("--config") :], *small])
+    chat = pipeline("text-generation", "outputs/gsm8k/policy")
+    (reply,) = chat([{"role": "user", "content": "Hi"}], max_new_tokens=2)
+    assert reply["generated_text"][-1]["role"] == "assistant"

@@ -16,7 +16,7 @@ LEVELS = [
     "kernels result components",
     "models",
     "distributed",
-    "advantages losses masks token_lists schema errors internals",
+    "advantages losses masks token_lists schema errors internals startup",
 ]
 # Who alone may know each library.
 OWNERS = {

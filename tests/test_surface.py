@@ -1,5 +1,5 @@
 """What users are promised. A line of ``fixtures/surface.txt`` may gain an optional argument, and
-must never go. ``python -m tests.test_surface`` prints the lines to add or to update."""
+must never go. ``python -m tests.test_surface`` prints the lines that differ."""
 
 import dataclasses
 import inspect
@@ -113,4 +113,6 @@ def test_pickled_rollouts_open_whole():
 
 if __name__ == "__main__":
     pinned = (FIXTURES / "surface.txt").read_text().splitlines()
-    print(*(line for line in surface() if line not in pinned), sep="\n")
+    present = list(surface())
+    print(*(f"- {line}" for line in pinned if line not in present), sep="\n")
+    print(*(f"+ {line}" for line in present if line not in pinned), sep="\n")

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn, TypeVar
 
+from tqdm import tqdm
+
+from rollout import startup
 from rollout.app.config import saved
 from rollout.app.config.base import RunConfig
 from rollout.app.config.devices import choose_device
@@ -14,7 +17,7 @@ from rollout.app.config.keys import describe_keys, naming_config_keys
 from rollout.app.config.loading import load_config
 from rollout.distributed.groups import ALONE, Group
 from rollout.distributed.watchdog import Job, process_count
-from rollout.errors import BadInput, UserCodeError, format_traceback, printable
+from rollout.errors import BadInput, UserCodeError, WriteError, format_traceback, printable
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
 Recipe = Callable[[ConfigT, Group], None]
@@ -26,6 +29,7 @@ def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | No
     job = Job(_show) if process_count() > 1 else None
     config = None
     try:
+        startup.restore_ctrl_c()
         agree = job.first_ranks_value if job else None
         config = load_config(schema, args.config, args.overrides, agree)
         group = _join(job, config) if job else ALONE
@@ -36,9 +40,12 @@ def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | No
     except (BadInput, OSError) as error:
         if isinstance(error, UserCodeError) and error.__cause__ is not None:
             _show(format_traceback(error.__cause__))
+        message = str(error)
+        if isinstance(error, WriteError) and (advice := _how_to_resume(config)):
+            message += f". What was saved before is whole.{advice}"
         if job:
-            job.fail(str(error))
-        _exit(f"error: {error}", 1)
+            job.fail(message)
+        _exit(f"error: {message}", 1)
     except KeyboardInterrupt as interrupt:
         _exit_interrupted(interrupt, config, job)
     except (Exception, SystemExit) as error:
@@ -62,22 +69,26 @@ def _parser(recipe: Callable[..., None], schema: type[RunConfig]) -> argparse.Ar
 def _join(job: Job, config: RunConfig) -> Group:
     device = choose_device(getattr(config, "device", "cpu"))
     group = job.join(device, config.rank_timeout, config.collective_timeout)
-    saved.require_same_on_all_ranks(config.saved_form, config.resume_from_checkpoint, group)
+    saved.require_same_on_all_ranks(config.saved_form, config.resume_from_checkpoint is True, group)
     return group
 
 
 def _exit_interrupted(
     interrupt: KeyboardInterrupt, config: RunConfig | None, job: Job | None
 ) -> NoReturn:
-    message, status = "Interrupted.", getattr(interrupt, "status", 130)
-    if config is not None and (config.folder / saved.FILE_NAME).exists():
-        message += f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
+    message, status = "Interrupted." + _how_to_resume(config), getattr(interrupt, "status", 130)
     if job is None:
         _exit(message, status)
     if not getattr(interrupt, "on_all_ranks", False):
         job.fail(message, status)
     job.leave()
     _exit(message if job.rank == 0 else "", status)
+
+
+def _how_to_resume(config: RunConfig | None) -> str:
+    if config is None or not (config.folder / saved.FILE_NAME).exists():
+        return ""
+    return f" To go on, add output_dir={config.folder} resume_from_checkpoint=true"
 
 
 class _WarningHandler(logging.Handler):
@@ -91,7 +102,7 @@ class _WarningHandler(logging.Handler):
         identity = getattr(record, "fault", record.getMessage())
         if identity not in self._shown:
             self._shown.add(identity)
-            _show(record.getMessage())
+            tqdm.write(printable(record.getMessage()), file=sys.stderr)  # above any progress bar
 
 
 @contextmanager

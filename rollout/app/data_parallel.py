@@ -3,7 +3,6 @@
 Without pipeline stages, each rank is a pipeline of one stage.
 """
 
-import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -27,6 +26,7 @@ from rollout.engine.prompts import Prompts
 from rollout.engine.request import Request
 from rollout.engine.row import Row
 from rollout.engine.sampling import Sampler
+from rollout.kernels.clock import work_clock
 from rollout.models.tokenizers import Tokenizer
 from rollout.result import Stats, stats_since, stats_sum
 
@@ -129,7 +129,7 @@ class Generation:
         self, steps: Iterable[list[Row]], senders: range, group: Group
     ) -> Iterator[list[Row]]:
         arrivals: SimpleQueue[_Delivery | Exception | None] = SimpleQueue()
-        started, senders_left = time.perf_counter(), len(senders)
+        started, senders_left = work_clock(), len(senders)
 
         def next_arrival() -> list[Row]:
             nonlocal senders_left
@@ -141,7 +141,7 @@ class Generation:
                 arrival = _Delivery([], Stats())
             # The pipelines work at the same time, so their seconds do not add up.
             total = stats_sum([self.stats, arrival.work])
-            vars(self.stats).update(vars(total), seconds=time.perf_counter() - started)
+            vars(self.stats).update(vars(total), seconds=work_clock() - started)
             return [replace(row, settings=self.request.settings) for row in arrival.rows]
 
         for sender in senders:

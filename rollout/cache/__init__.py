@@ -25,7 +25,7 @@ class Cache(Protocol):
         """
 
     def release(self, branch: Branch) -> None:
-        """Free a branch. Any that reuses tokens that it has not computed must be freed first."""
+        """Free a branch. First free any other that depends on this one's unfinished prefill."""
 
     def decode_width(self, branches: int) -> int:
         """The tokens that a decode step computes for so many branches, padding included."""

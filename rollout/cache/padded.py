@@ -166,6 +166,7 @@ class PaddedCache:
     def _prepare_decode(self, spans: Sequence[Span], mask: Tensor) -> ModelInput:
         b, c = self.decode_width(len(spans)), max(map(len, spans))
         self._move_into_first_lines(b, mask)
+        # Each entry is a token's id, position, column and original, as in ``PaddedStep.inputs``.
         inputs = [[(0, 0, column, 0)] * c for column in self._idle_columns(b)]
         logit_indices: list[int] = []
         for span in spans:
@@ -177,7 +178,8 @@ class PaddedCache:
         step.inputs.copy_(torch.tensor(inputs).permute(2, 0, 1))
         tokens, positions, columns, _ = step.inputs
         step.mask.scatter_(1, columns, True)
-        if self._steps.keys() - {(b, 1)}:  # earlier steps may have set the columns of wrong drafts
+        is_plain_so_far = set(self._steps) == {(b, 1)}
+        if not is_plain_so_far:  # an earlier step may have set the columns of wrong drafts
             step.mask &= torch.arange(mask.shape[1], device=self.device) <= columns[:, -1:]
         wanted = torch.tensor(logit_indices, device=self.device)
         return ModelInput(tokens.flatten(), positions.flatten(), wanted)

@@ -11,14 +11,21 @@ from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
 
-from rollout.errors import BadInput, InputError, UserCodeError, summarise
+from rollout.errors import (
+    USER_EXCEPTIONS,
+    BadInput,
+    InputError,
+    UnknownKeys,
+    UserCodeError,
+    summarise,
+)
 
 COMPONENT = "_component_"
 Node = dict[str, Any]  # a config's section: the component's dotted name, and its arguments
 
 # These loggers take **kwargs, and either drop them or hand them to the function named here.
 _KWARGS_GO_TO = {"DiskLogger": None, "TensorBoardLogger": None, "WandBLogger": "wandb.init"}
-# When a component of these packages raises a ValueError or the like, it is refusing the config.
+# When a component of these packages raises while it is built, it is refusing the config.
 _LIBRARIES = ("rollout", "torch", "torchao", "torchtune", "transformers")
 
 
@@ -45,10 +52,11 @@ def check(
         takes_any = False
         if target := _KWARGS_GO_TO[name]:
             known += named_parameters(resolve_name(target))
-    for argument in arguments(node):
-        if argument not in known and not takes_any:
-            problem = unknown_key(f"{key}.{argument}", [f"{key}.{each}" for each in known])
-            raise InputError(f"{problem} {node[COMPONENT]} takes {', '.join(known) or 'nothing'}.")
+    unknown = [f"{key}.{name}" for name in arguments(node) if name not in known]
+    if unknown and not takes_any:
+        known_keys = [f"{key}.{name}" for name in known]
+        takes = f"{node[COMPONENT]} takes {', '.join(known) or 'nothing'}."
+        raise UnknownKeys({each: f"{unknown_key(each, known_keys)} {takes}" for each in unknown})
     if missing := missing_arguments(component, given=[*node, *supplied]):
         raise InputError(
             f"config key {key}.{missing[0]} is missing, and {node[COMPONENT]} needs it"
@@ -75,12 +83,16 @@ def blamed(key: str, node: Node) -> Iterator[None]:
     """Name this component and its config key in any error."""
     try:
         yield
-    except Exception as error:  # it is any code at all
+    except USER_EXCEPTIONS as error:
         label = f"{key} ({node[COMPONENT]})"
-        is_library = node[COMPONENT].partition(".")[0] in _LIBRARIES
-        if is_library and isinstance(error, BadInput | ValueError | TypeError | OSError):
-            raise InputError(f"{label}: {error}") from error
+        if is_from_library(node):
+            explains_itself = isinstance(error, BadInput | ValueError | TypeError | OSError)
+            raise InputError(f"{label}: {error if explains_itself else repr(error)}") from error
         raise UserCodeError(f"{label}: {summarise(error)}") from error
+
+
+def is_from_library(node: Node) -> bool:
+    return node[COMPONENT].partition(".")[0] in _LIBRARIES
 
 
 def resolve(key: str, node: Node) -> Callable[..., Any]:
@@ -90,7 +102,7 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
     name = str(node[COMPONENT])
     try:
         component = resolve_name(name)
-    except Exception as error:  # importing runs any code at all
+    except USER_EXCEPTIONS as error:  # importing runs any code at all
         if _is_wrong_name(error):
             raise InputError(
                 f"{key}.{COMPONENT}: cannot import {name} ({error}). A component is a full dotted "
@@ -155,7 +167,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         raise InputError(f"{function!r} cannot be a component: {error}") from error
 
 
-def _is_wrong_name(error: Exception) -> bool:
+def _is_wrong_name(error: BaseException) -> bool:
     """Whether an import failed for the name itself, and not in the code of a module."""
     frames = traceback.extract_tb(error.__traceback__)
     ran_a_module = any(frame.name == "<module>" for frame in frames)

@@ -34,7 +34,7 @@ class Engine:
 
     def session(self) -> Session:
         """A decode loop that rows can join and leave at any step. Use it in a ``with`` block."""
-        return Session(self._model, self._tokenizer, self._options)
+        return Session(self._model, self._tokenizer, self._options, starts_later=True)
 
     @accepts(Options)
     def generate(self, prompts: Prompts, **options: Any) -> Rollouts:
@@ -46,7 +46,7 @@ class Engine:
             prompts: A list of token-id lists, 1-D tensors, strings or chat message lists, or one
                 ``[b, s]`` tensor.
         """
-        with self.session() as session:
+        with Session(self._model, self._tokenizer, self._options) as session:
             ids = session.add(prompts, **options)
             run_to_end(session)
             return session.take(ids)

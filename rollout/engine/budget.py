@@ -62,3 +62,13 @@ def total_memory(device: torch.device) -> int:
 
         return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return torch.accelerator.get_memory_info(device)[1]
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that can be allocated right now. Only refusals may depend on it, never results."""
+    if device.type == "cpu":
+        import psutil
+
+        return psutil.virtual_memory().available
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached

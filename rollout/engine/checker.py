@@ -8,7 +8,7 @@ from rollout.engine import memory
 from rollout.engine.budget import Budget
 from rollout.engine.noise import prompt_seeds
 from rollout.engine.options import Options
-from rollout.engine.prompts import PromptEncoder, Prompts, TokenIds
+from rollout.engine.prompts import PromptEncoder, Prompts, TokenIds, require_one_per_prompt
 from rollout.engine.request import Request, cache_for_row
 from rollout.engine.row import RowSettings
 from rollout.engine.sampling import sampling_settings
@@ -32,20 +32,21 @@ class RequestChecker:
     ) -> None:
         self._vocab_size, self._context = model.vocab_size, model.context
         self._tokenizer, self._has_private_tokenizer = tokenizer, False
+        self._model_end_ids = model.end_ids
         self._budget, self._layout = budget, layout
         self._memory = memory.MemoryLimit(model)
 
     def check(self, prompts: Prompts, options: Options) -> Request:
         tokenizer = self._tokenizer_for(options)
-        stop_tokens = resolve_stop_tokens(options, tokenizer, self._vocab_size)
-        encoder = PromptEncoder(tokenizer, self._vocab_size, self._context, options.pad_id)
-        ids = encoder.encode_prompts(prompts, options.attention_mask)
+        stop_tokens = resolve_stop_tokens(options, tokenizer, self._model_end_ids, self._vocab_size)
+        encoder = PromptEncoder(tokenizer, self._vocab_size, self._context, options)
+        ids = encoder.encode_prompts(prompts)
         if len(ids) * options.n > sys.maxsize:
             raise OptionError("n", f"is too large: a call has at most {sys.maxsize:,} rows")
         negatives = self._negatives(encoder, ids, options)
         max_new_tokens = self._fit_new_tokens(ids, negatives, options.max_new_tokens)
         seeds = prompt_seeds(options.seed, len(ids))
-        _require_one_per_prompt("seed", seeds, ids)
+        require_one_per_prompt("seed", seeds, len(ids))
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
         settings = RowSettings(
             options=options,
@@ -87,8 +88,7 @@ class RequestChecker:
     ) -> list[TokenIds] | None:
         if options.negative_prompts is None:
             return [prompt[-1:] for prompt in prompts] if options.is_guided else None
-        negatives = encoder.encode_negatives(options.negative_prompts)
-        _require_one_per_prompt("negative_prompts", negatives, prompts)
+        negatives = encoder.encode_negatives(options.negative_prompts, len(prompts))
         return negatives if options.is_guided else None
 
     def _fit_new_tokens(
@@ -99,7 +99,7 @@ class RequestChecker:
     ) -> list[int]:
         """The context cuts a completion. The budget never does, as it must not change results."""
         wanted = [wanted] * len(prompts) if isinstance(wanted, int) else wanted
-        _require_one_per_prompt("max_new_tokens", wanted, prompts)
+        require_one_per_prompt("max_new_tokens", wanted, len(prompts))
         limits, cache_tokens = [], self._budget.cache_tokens
         for index, prompt in enumerate(prompts):
             lengths = [len(prompt)] if negatives is None else [len(prompt), len(negatives[index])]
@@ -137,8 +137,3 @@ def _expected_length(request: Request) -> int:
     if not _can_stop(request):
         return limit
     return min(limit, max(memory.LIKELY_LENGTH, request.settings.options.min_new_tokens))
-
-
-def _require_one_per_prompt(name: str, values: Sequence[object], prompts: Sequence[object]) -> None:
-    if len(values) != len(prompts):
-        raise OptionError(name, f"has {len(values)} entries for {len(prompts)} prompts")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from rollout.models.tokenizers import Tokenizer
 
 _PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_MAX_CHARACTER_TOKENS = 4  # UTF-8 has at most four bytes per character
+_MAX_UNSETTLED_TOKENS = 16
 
 
 class Detokenizer:
@@ -17,25 +19,41 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.text = ""  # the whole characters so far
         self.partial = ""  # what stands for a last character that is still incomplete
-        self._decode = tokenizer.decode
-        # Tokens before ``_settled`` have their final text, of ``_settled_length`` characters.
-        # Those from ``_context`` on are decoded again with each new one.
-        self._context = self._settled = self._settled_length = self._end = 0
+        self._decode, self._ids_without_text = tokenizer.decode, tokenizer.ids_without_text
+        self._seen = self._settled_length = 0  # tokens taken in, and characters that are final
+        self._context: list[int] = []  # the last tokens whose text is final
+        self._unsettled: list[int] = []  # the tokens after those
 
     def update(self, ids: Sequence[int], end: int) -> None:
         """Take in what is new in ``ids[:end]``."""
-        while self._end < end:
-            self._end += 1
-            self._add_token(ids)
+        for token in ids[self._seen : end]:
+            if token not in self._ids_without_text:
+                self._add_token(token)
+        self._seen = max(self._seen, end)
 
-    def _add_token(self, ids: Sequence[int]) -> None:
-        known = self._decode(ids[self._context : self._settled])
-        piece = self._decode(ids[self._context : self._end])[len(known) :]
-        whole = piece.rstrip(_PARTIAL_CHARACTER)
-        self.text, self.partial = self.text[: self._settled_length] + whole, piece[len(whole) :]
-        if piece and not self.partial:
-            self._context, self._settled = self._settled, self._end
-            self._settled_length = len(self.text)
+    def _add_token(self, token: int) -> None:
+        self._unsettled.append(token)
+        piece = self._text_after_context(self._unsettled)
+        whole_length = len(piece.rstrip(_PARTIAL_CHARACTER))
+        settled_tokens = settled_length = 0
+        if piece and whole_length == len(piece):
+            settled_tokens, settled_length = len(self._unsettled), len(piece)
+        elif len(self._unsettled) > _MAX_UNSETTLED_TOKENS:
+            # A run of broken bytes. No later token can change any but the last few of them.
+            settled_tokens = len(self._unsettled) - _MAX_CHARACTER_TOKENS
+            settled_length = len(self._text_after_context(self._unsettled[:settled_tokens]))
+            settled_length = min(settled_length, len(piece))
+        whole_length = max(whole_length, settled_length)
+        if whole_length or len(self.text) > self._settled_length:
+            self.text = self.text[: self._settled_length] + piece[:whole_length]
+        self.partial = piece[whole_length:]
+        if settled_tokens:
+            self._context = self._unsettled[:settled_tokens]
+            self._unsettled = self._unsettled[settled_tokens:]
+            self._settled_length += settled_length
+
+    def _text_after_context(self, tokens: list[int]) -> str:
+        return self._decode(self._context + tokens)[len(self._decode(self._context)) :]
 
 
 def decode_whole(tokenizer: Tokenizer, ids: Sequence[int]) -> str:

@@ -4,8 +4,11 @@ A filter takes ``scores [b, v]`` and its option's value. The scores are the logi
 temperature, shifted so that each row's best is 0. It returns them with ``-inf`` for the tokens that
 it rules out, and must keep at least one.
 
+Some scores may be ``-inf`` already, from an earlier filter, a logits processor or a banned token.
+So a mean or a deviation must be taken over the finite scores alone.
+
 To add one, write its function, list it in ``FILTERS``, and declare an option of the same name in
-``options.py``.
+``options.py``. Filters apply in the order of that list, and each sees what the earlier ones kept.
 """
 
 import math

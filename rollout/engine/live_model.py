@@ -57,6 +57,10 @@ class LiveModel:
             self._gathering = stack.pop_all()
         self._is_loaded = True
 
+    def mark_stale(self) -> None:
+        """The user may change the model before it is loaded, so ``load`` must copy it again."""
+        self._is_stale = True
+
     def tune(self, *, prepack: bool) -> None:
         """Tune the loaded shadows, unless they are tuned in this way already."""
         if self._is_prepacked == prepack:

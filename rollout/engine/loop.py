@@ -1,6 +1,6 @@
 """The decode loop: schedule, forward, sample, record."""
 
-import time
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -15,7 +15,8 @@ from rollout.engine.sampling import SampledToken, Sampler
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Turns
-from rollout.errors import PromptError
+from rollout.errors import NonFiniteLogits, PromptError
+from rollout.kernels.clock import work_clock
 from rollout.result import Stats
 
 
@@ -32,6 +33,9 @@ class DecodeLoop:
 
     def add(self, request: Request, rows: Iterable[Row]) -> None:
         """Queue all the rows of ``request``. An iterator is read only as they are admitted."""
+        if not self.unfinished:
+            self._scheduler.release_finished()
+            self._runner.allow_new_modes()
         self._runner.expect(request)
         self._scheduler.add(rows)
         self.unfinished += len(request)
@@ -65,7 +69,8 @@ class DecodeLoop:
             row = next_token.row
             if result.problem:
                 where = f" (row {row.id}, token {len(row.completion)})"
-                raise PromptError(row.prompt_id, result.problem, where)
+                error = NonFiniteLogits if math.isnan(result.entropy) else PromptError
+                raise error(row.prompt_id, result.problem, where)
             if logits is not None and row.settings.logits_limit is not None:
                 row.settings.logits_limit.count_token(len(row.completion) + 1)
                 row.logits.append(logits[next_token.logit_indices[0]].clone())
@@ -96,11 +101,12 @@ class DecodeLoop:
     def close(self) -> None:
         """Free all memory now, even if a traceback still holds the loop."""
         self._turns.close()
+        self._scheduler.preempt_all()
         self._runner.release()
 
 
 @contextmanager
 def timed(stats: Stats) -> Iterator[None]:
-    start = time.perf_counter()
+    start = work_clock()
     yield
-    stats.seconds += time.perf_counter() - start
+    stats.seconds += work_clock() - start

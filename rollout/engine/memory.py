@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rollout.engine.budget import bytes_per_cached_token, spare_memory
+from rollout.engine.budget import bytes_per_cached_token, free_memory, spare_memory
 from rollout.errors import InputError, OptionName
 from rollout.models.shadow import Shadow
 
@@ -11,6 +11,8 @@ from rollout.models.shadow import Shadow
 LIKELY_LENGTH = 256
 # What a row holds until the result is built, and then in the result.
 _BYTES_PER_ROW, _BYTES_PER_PROMPT_TOKEN, _BYTES_PER_NEW_TOKEN = 700, 25, 60
+_TOKENS_BETWEEN_LOOKS = 64  # at the free memory, which takes a system call
+_LOGITS_ADVICE = "Ask for fewer prompts or tokens (n, max_new_tokens), or leave return_logits out."
 
 
 class MemoryLimit:
@@ -40,11 +42,17 @@ class MemoryLimit:
     def require_logits(self, rows: int, r: int, kept_tokens: int) -> None:
         """The padded logits of the result are a copy of the ``kept_tokens`` that rows hold."""
         v = self._vocab_size
-        self._require(
-            (rows * r + kept_tokens) * v * 4,
-            f"return_logits for {rows:,} rows of {r:,} tokens and a vocabulary of {v:,}",
-            ["Ask for fewer prompts or tokens (n, max_new_tokens), or leave return_logits out."],
-        )
+        what = f"return_logits for {rows:,} rows of {r:,} tokens and a vocabulary of {v:,}"
+        self._require((rows * r + kept_tokens) * v * 4, what, [_LOGITS_ADVICE])
+
+    def require_free_for_logits(self, rows: int, r: int, tokens_to_come: int) -> None:
+        """Refuse logits that are sure not to fit beside all else that is in memory right now."""
+        needed, free = (rows * r + tokens_to_come) * self._vocab_size * 4, free_memory(self._device)
+        if needed > free:
+            raise InputError(
+                f"return_logits for {rows:,} rows of {r:,} tokens needs {needed / 1e9:,.1f} GB "
+                f"more, and the {self._device} has {free / 1e9:,.1f} GB free. {_LOGITS_ADVICE}"
+            )
 
     def _require(self, needed: int, what: str, advice: Sequence[str]) -> None:
         if needed > self._spare:
@@ -60,11 +68,16 @@ class LogitsLimit:
 
     def __init__(self, memory: MemoryLimit, rows: int, length: int, *, can_stop: bool) -> None:
         self._memory, self._rows, self._length = memory, rows, length
-        self._can_stop, self._kept = can_stop, 0
+        self._can_stop, self._kept, self._longest = can_stop, 0, 0
         memory.require_logits(rows, length, 0 if can_stop else rows * length)
+        if not can_stop:
+            memory.require_free_for_logits(rows, length, rows * length)
 
     def count_token(self, length: int) -> None:
         """Count one more kept token, with which its row has ``length`` tokens."""
         if self._can_stop:  # otherwise the first judgement was exact
             self._kept += 1
-            self._memory.require_logits(self._rows, max(length, self._length), self._kept)
+            self._longest = max(self._longest, length)
+            self._memory.require_logits(self._rows, max(self._longest, self._length), self._kept)
+            if self._kept % _TOKENS_BETWEEN_LOOKS == 0:
+                self._memory.require_free_for_logits(self._rows, self._longest, 0)

@@ -5,16 +5,23 @@ checks need no model, so a recipe can run them before it loads one.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from rollout.errors import OptionError, OptionName, OptionTypeError
+from rollout.models.chat import ChatSettings, without_nulls
 from rollout.schema import check_options, checked, option
 
 LogitsProcessor = Callable[[Sequence[Any], Tensor], Tensor]  # (rows, logits [b, v]) to logits
+
+# Arguments of ``apply_chat_template`` that would cut or pad a prompt, or change its form.
+_NOT_FOR_THE_TEMPLATE = (
+    "conversation", "tokenize", "padding", "truncation", "max_length", "return_tensors",
+    "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
+)  # fmt: skip
 
 
 def _check_draft(name: str, value: Any) -> Any:
@@ -30,6 +37,27 @@ def _check_stop_strings(name: str, value: Any) -> list[str]:
     if not all(isinstance(text, str) and text for text in texts):
         raise OptionError(name, f"must be non-empty strings in quotes: {texts!r}")
     return texts
+
+
+def check_template_kwargs(name: str, value: Any) -> Any:
+    """One dict, or a list with a dict or ``None`` per prompt."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [
+            _one_prompts_template_kwargs(name, each) for each in checked(name, value, Sequence[Any])
+        ]
+    return _one_prompts_template_kwargs(name, value)
+
+
+def _one_prompts_template_kwargs(name: str, value: Any) -> dict[str, Any]:
+    value = {} if value is None else value
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise OptionTypeError(
+            name, f"must be a dict of the template's arguments, not {value!r:.80}"
+        )
+    for key in _NOT_FOR_THE_TEMPLATE:
+        if key in value:
+            raise OptionError(name, f"holds {key}, which is no argument of the template itself")
+    return without_nulls(value)
 
 
 @dataclass(kw_only=True)
@@ -83,6 +111,15 @@ class Options:
     attention_mask: Any = option(
         None, in_config=False, help="For a padded tensor of prompts. It alone says what is padding."
     )
+    chat_template_kwargs: Any = option(
+        None,
+        check=check_template_kwargs,
+        help="A dict of arguments for the chat template, such as enable_thinking or tools. The API "
+        "also takes one dict per prompt.",
+    )
+    special_tokens_as_text: bool = option(
+        False, help="Encode a special token's name in a prompt or a reply as ordinary text."
+    )
     min_new_tokens: int = option(
         0,
         at_least=0,
@@ -111,13 +148,19 @@ class Options:
         None,
         at_least=0,
         config_key="stop_token_ids",
-        help="Ids that end a row, and belong to it. The default is the tokenizer's end ids.",
+        help="Ids that end a row, and belong to it. Given a tokenizer, the default is its end "
+        "ids, the model's, and the chat template's end of turn.",
     )
     stop_strings: Sequence[str] | None = option(
         None, check=_check_stop_strings, help="Texts that end a row, also across tokens."
     )
+    include_stop_string: bool = option(False, help="Keep the stop string in the row's text.")
     pad_id: int | None = option(
-        None, in_config=False, help="The filler in the result: by default the tokenizer's, or 0."
+        None,
+        at_least=-(2**63),
+        at_most=2**63 - 1,
+        in_config=False,
+        help="The filler in the result: by default the tokenizer's, or 0.",
     )
     seed: int | Sequence[int] | None = option(
         None,
@@ -128,7 +171,8 @@ class Options:
     logits_processors: Sequence[LogitsProcessor] | None = option(
         None,
         in_config=False,
-        help="Pure callables (rows, logits) -> logits, which run before temperature.",
+        help="Pure callables (rows, logits) -> logits, or transformers' LogitsProcessors. They run "
+        "before temperature.",
     )
     guidance_scale: float = option(
         1.0,
@@ -174,3 +218,8 @@ class Options:
     @property
     def is_guided(self) -> bool:
         return self.guidance_scale != 1
+
+    def chat_settings(self, prompt_index: int) -> ChatSettings:
+        kwargs = self.chat_template_kwargs
+        own_kwargs = kwargs[prompt_index] if isinstance(kwargs, list) else kwargs
+        return ChatSettings(own_kwargs or {}, self.special_tokens_as_text)

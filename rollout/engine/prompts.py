@@ -2,10 +2,10 @@
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.options import Options
 from rollout.errors import (
     BadInput,
     InputError,
@@ -21,7 +22,9 @@ from rollout.errors import (
     OptionName,
     OptionTypeError,
     PromptError,
+    PromptTooLong,
 )
+from rollout.models.chat import ChatSettings, is_message
 from rollout.models.tokenizers import Tokenizer
 from rollout.schema import as_python
 
@@ -33,19 +36,24 @@ _PIECE_CHARACTERS = 2**16
 
 @dataclass(frozen=True)
 class PromptEncoder:
-    """Encodes prompts for one model. ``pad_id`` only serves to spot a forgotten mask."""
+    """Encodes prompts for one model, as the options of one request ask."""
 
     tokenizer: Tokenizer | None
     vocab_size: int
     context: int
-    pad_id: int | None
+    options: Options
 
-    def encode_prompts(self, prompts: Prompts, attention_mask: Any) -> list[TokenIds]:
+    def encode_prompts(self, prompts: Prompts) -> list[TokenIds]:
         """The real tokens of each prompt."""
-        listed = self._as_list(prompts, attention_mask, "Pass attention_mask to say which.")
+        mask = self.options.attention_mask
+        listed = self._as_list(prompts, mask, "Pass attention_mask to say which.")
+        self._require_template_kwargs_fit(listed)
         return [self._encode_prompt(index, prompt) for index, prompt in enumerate(listed)]
 
-    def encode_negatives(self, prompts: Prompts) -> list[TokenIds]:
+    def encode_negatives(self, prompts: Prompts, count: int) -> list[TokenIds]:
+        """The tokens of the negative prompts, of which there must be ``count``."""
+        if hasattr(prompts, "__len__") and not isinstance(prompts, str | bytes | Mapping):
+            require_one_per_prompt("negative_prompts", prompts, count)
         try:
             listed = self._as_list(prompts, None, "Pass them as a list.")
             return [self._encode_prompt(index, prompt) for index, prompt in enumerate(listed)]
@@ -56,27 +64,44 @@ class PromptEncoder:
             raise
 
     def _encode_prompt(self, index: int, prompt: Any) -> TokenIds:
+        settings = self.options.chat_settings(index)
+        if is_surely_longer(prompt, self.tokenizer, settings, self.context):
+            raise self._too_long(index, f"over {self.context}")
         try:
-            if is_surely_longer(prompt, self.tokenizer, self.context):
-                raise self._too_long(f"over {self.context}")
-            ids = _encode(prompt, self.tokenizer)
+            ids = encode(prompt, self.tokenizer, settings)
             if not ids:
                 raise InputError("is empty")
-            if len(ids) >= self.context:
-                raise self._too_long(str(len(ids)))
             _require_in_vocabulary(ids, self.vocab_size)
         except InputError as error:
             raise PromptError(index, *error.parts) from error.__cause__
         except InputTypeError as error:
             hint = "" if isinstance(prompt, Sequence) else ". A single prompt also goes in a list."
             raise InputTypeError(f"prompt {index} {error}{hint}") from None
+        if len(ids) >= self.context:
+            raise self._too_long(index, str(len(ids)))
         return array("i", ids)
 
-    def _too_long(self, length: str) -> InputError:
-        return InputError(
+    def _too_long(self, index: int, length: str) -> PromptTooLong:
+        return PromptTooLong(
+            index,
             f"has {length} tokens, which leaves no room in the model's context of {self.context}. "
-            "Shorten it."
+            "Shorten it.",
         )
+
+    def _require_template_kwargs_fit(self, prompts: Sequence[Any]) -> None:
+        kwargs = self.options.chat_template_kwargs
+        if isinstance(kwargs, list):
+            require_one_per_prompt("chat_template_kwargs", kwargs, len(prompts))
+        has_any = any(kwargs) if isinstance(kwargs, list) else bool(kwargs)
+        others = self.options.environment, self.options.negative_prompts  # they may be messages
+        if (
+            has_any
+            and len(prompts)
+            and all(x is None for x in others)
+            and not any(map(_is_chat, prompts))
+        ):
+            problem = "has no effect, because no prompt is a list of messages"
+            raise OptionError("chat_template_kwargs", problem)
 
     def _as_list(self, prompts: Prompts, mask: Any, advice_on_padding: str) -> Sequence[Any]:
         """The prompts one by one, without any padding."""
@@ -89,23 +114,32 @@ class PromptEncoder:
             raise InputError(f"a tensor of prompts must be [b, s], not {list(prompts.shape)}")
         if mask is not None:
             return _unpad(prompts.cpu(), mask)
-        rows = list(prompts.cpu())
+        rows, pad_id = list(prompts.cpu()), self.options.pad_id
         for index, row in enumerate(rows):
-            if len(row) and self.pad_id in (row[0].item(), row[-1].item()):
+            if len(row) and pad_id in (row[0].item(), row[-1].item()):
                 raise PromptError(
                     index,
-                    f"starts or ends with pad_id ({self.pad_id}), which may be padding or a real "
+                    f"starts or ends with pad_id ({pad_id}), which may be padding or a real "
                     f"token. {advice_on_padding}",
                 )
         return rows
 
 
+def require_one_per_prompt(name: str, values: Sized, prompts: int) -> None:
+    if len(values) != prompts:
+        raise OptionError(name, f"has {len(values)} entries for {prompts} prompts")
+
+
 def encode_reply(
-    reply: Any, turn: list[int], tokenizer: Tokenizer | None, vocab_size: int
+    reply: Any,
+    turn: list[int],
+    tokenizer: Tokenizer | None,
+    settings: ChatSettings,
+    vocab_size: int,
 ) -> list[int]:
     """An environment's reply to the tokens of a ``turn``. It may be empty."""
     try:
-        ids = _encode(reply, tokenizer, after_turn=turn)
+        ids = encode(reply, tokenizer, settings, after_turn=turn)
         _require_in_vocabulary(ids, vocab_size)
     except BadInput as error:
         error.prefix("the reply ")
@@ -113,7 +147,9 @@ def encode_reply(
     return ids
 
 
-def is_surely_longer(prompt: Any, tokenizer: Tokenizer | None, tokens: int) -> bool:
+def is_surely_longer(
+    prompt: Any, tokenizer: Tokenizer | None, settings: ChatSettings, tokens: int
+) -> bool:
     """Whether the prompt is far longer than ``tokens``, found out without encoding all of it.
 
     Megabytes take minutes and gigabytes to encode, so a long text is counted piece by piece. The
@@ -122,21 +158,24 @@ def is_surely_longer(prompt: Any, tokenizer: Tokenizer | None, tokens: int) -> b
     limit = 2 * tokens
     if isinstance(prompt, Tensor | np.ndarray):
         return math.prod(prompt.shape) > limit
-    if isinstance(prompt, list | tuple) and not all(map(_is_message, prompt)):
-        return len(prompt) > limit
+    if isinstance(prompt, Sequence) and not (isinstance(prompt, str | bytes) or _is_chat(prompt)):
+        return any(True for _ in islice(prompt, limit, None))  # the len of a range can overflow
     if tokenizer is None or not isinstance(prompt, str | list | tuple):
         return False
     with suppress(Exception):  # encoding it whole will name the fault
         if len(str(prompt)) > _PIECE_CHARACTERS:
-            text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt)
+            text = prompt if isinstance(prompt, str) else tokenizer.chat_text(prompt, settings)
             starts = range(0, len(text), _PIECE_CHARACTERS)
             counts = (len(tokenizer.encode(text[i : i + _PIECE_CHARACTERS])) for i in starts)
             return any(total > limit for total in accumulate(counts))
     return False
 
 
-def _encode(
-    prompt: Any, tokenizer: Tokenizer | None, after_turn: list[int] | None = None
+def encode(
+    prompt: Any,
+    tokenizer: Tokenizer | None,
+    settings: ChatSettings,
+    after_turn: list[int] | None = None,
 ) -> list[int]:
     """Encode a prompt, or a reply to ``after_turn``. Its errors leave out their subject."""
     prompt = as_python(prompt)
@@ -147,7 +186,7 @@ def _encode(
         )
     if not prompt:
         return []
-    if not isinstance(prompt, str) and not all(map(_is_message, prompt)):
+    if not isinstance(prompt, str) and not _is_chat(prompt):
         return _as_token_ids(prompt)
     if tokenizer is None:
         raise InputError("is text, which needs tokenizer=")
@@ -155,11 +194,11 @@ def _encode(
         raise InputError("is a list of messages, and the tokenizer has no chat template")
     try:
         if isinstance(prompt, str):
-            is_prompt = after_turn is None
-            return tokenizer.encode(prompt) if is_prompt else tokenizer.encode_continuation(prompt)
+            encode_text = tokenizer.encode if after_turn is None else tokenizer.encode_continuation
+            return encode_text(prompt, settings)
         if after_turn is None:
-            return tokenizer.encode_chat(prompt)
-        return tokenizer.encode_chat_reply(prompt, after_turn)
+            return tokenizer.encode_chat(prompt, settings)
+        return tokenizer.encode_chat_reply(prompt, after_turn, settings)
     except Exception as error:  # a chat template raises whatever its author chose
         raise InputError(f"cannot be encoded: {error}") from error
 
@@ -175,10 +214,8 @@ def _as_token_ids(items: Sequence[Any]) -> list[int]:
     return list(map(int, ids))
 
 
-def _is_message(item: Any) -> bool:
-    if isinstance(item, Mapping):
-        return "role" in item and (item.get("content") is not None or "tool_calls" in item)
-    return hasattr(item, "role")
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and all(map(is_message, prompt))
 
 
 def _require_in_vocabulary(ids: list[int], vocab_size: int) -> None:

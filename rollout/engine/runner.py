@@ -36,6 +36,7 @@ class ModelRunner:
         self.drafter = _make_drafter(model, budget, sampler, lockstep=self.cache.lockstep)
         self._expected_steps = 0
         self._modes: _TorchModes | None = None  # those in which the cache was made
+        self._may_change_modes = False
 
     def expect(self, request: Request) -> None:
         """Size the cache for a new request, and note how long it may run."""
@@ -46,6 +47,10 @@ class ModelRunner:
             self.drafter.expect(tokens)
         limits = [request.max_new_tokens[index] for index in request.selected]
         self._expected_steps += max([*limits, sum(limits) * request.n // rows])
+
+    def allow_new_modes(self) -> None:
+        """No row is running, so the next step may start again in its caller's modes."""
+        self._may_change_modes = True
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -59,6 +64,9 @@ class ModelRunner:
             autocast=torch.is_autocast_enabled(device_type),
             autocast_dtype=torch.get_autocast_dtype(device_type),
         )
+        if self._may_change_modes and self._modes not in (None, modes):
+            self._clear_caches()
+        self._may_change_modes = False
         first = self._modes = self._modes or modes
         with ExitStack() as stack:
             if modes != first:
@@ -81,10 +89,13 @@ class ModelRunner:
 
     def release(self) -> None:
         """Free the caches, the graphs and the copies of the weights."""
+        self._clear_caches()
+        self._model.release()
+
+    def _clear_caches(self) -> None:
         self.cache.clear()
         if self.drafter is not None:
             self.drafter.clear()
-        self._model.release()
         self._modes = None
 
 

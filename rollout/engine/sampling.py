@@ -18,6 +18,7 @@ from torch import Tensor
 from rollout.engine.filters import FILTERS
 from rollout.engine.noise import gumbel
 from rollout.engine.options import Options
+from rollout.engine.processors import as_row_processor
 from rollout.engine.row import NextToken, Row, SamplingSettings
 from rollout.errors import InputError
 from rollout.kernels import to_device
@@ -57,7 +58,7 @@ def sampling_settings(options: Options, stop_tokens: frozenset[int]) -> Sampling
         guidance_scale=options.guidance_scale,
         min_new_tokens=options.min_new_tokens,
         stop_tokens=stop_tokens,
-        processors=processors,
+        processors=tuple(map(as_row_processor, processors)),
         processor_ids=tuple(map(id, processors)),
     )
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rollout.cache import Cache
-from rollout.cache.branch import Span
+from rollout.cache.branch import Branch, Span
 from rollout.engine.budget import Budget
 from rollout.engine.row import NextToken, Row
 from rollout.engine.speculation import Drafter
@@ -109,11 +109,9 @@ class Scheduler:
                 continue
             if row not in self._decoding:  # it lost its cache in a pause
                 self._waiting.put_first([row])
-            elif reply := row.replies[-1]:
+            elif row.replies[-1]:
                 for branch in row.branches:
-                    branch.cached = branch.length - len(reply) - 1
-                    # The turn's last token is fed with the reply, but was counted as generated.
-                    self._stats.prefilled -= 1
+                    branch.cached = _end_of_turn(row, branch)
                 self._decoding.remove(row)
                 self._prefilling.append(_Prefill(row, is_reply=True))
 
@@ -187,6 +185,8 @@ class Scheduler:
             start, end = branch.cached, min(branch.length, branch.cached + tokens_left)
             branch.cached, tokens_left = end, tokens_left - (end - start)
             self._stats.prefilled += end - start
+            if prefill.is_reply and start < end and start == _end_of_turn(prefill.row, branch):
+                self._stats.prefilled -= 1  # that token was counted as generated
             if is_last_chunk:  # a branch that ended in an earlier chunk runs its last token again
                 logit_indices.append(batch.add(Span(branch, min(start, end - 1), end, logits=1)))
             elif start < end:
@@ -211,7 +211,8 @@ class Scheduler:
         kept: deque[_Prefill] = deque()
         undone: list[Row] = []
         for prefill in self._prefilling:
-            if not prefill.is_reply and (undone or prefill.row.finish_reason):
+            follows_an_aborted_one = bool(undone)
+            if not prefill.is_reply and (follows_an_aborted_one or prefill.row.finish_reason):
                 undone += prefill.rows
                 continue
             for row in prefill.rows:
@@ -220,7 +221,7 @@ class Scheduler:
             if not prefill.row.finish_reason:
                 prefill.followers = [row for row in prefill.followers if not row.finish_reason]
                 kept.append(prefill)
-        for row in reversed(undone):
+        for row in reversed(undone):  # a row is released before those whose tokens it reuses
             if not row.finish_reason:  # its next admission counts these again
                 self._stats.reused -= sum(branch.cached for branch in row.branches)
             self._release(row)
@@ -234,6 +235,11 @@ class Scheduler:
 
     def _running_rows(self) -> list[Row]:
         return self._decoding + [row for prefill in self._prefilling for row in prefill.rows]
+
+
+def _end_of_turn(row: Row, branch: Branch) -> int:
+    """The position of the last token before the row's newest reply. It is fed with that reply."""
+    return len(branch.prompt) + row.replies[-1].start - 1
 
 
 def _prompts(row: Row) -> list[list[int]]:

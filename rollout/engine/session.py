@@ -40,7 +40,14 @@ class Session:
     leaving ``paused`` gather them, so every rank must do both.
     """
 
-    def __init__(self, model: nn.Module, tokenizer: Any, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        options: EngineOptions,
+        *,
+        starts_later: bool = False,
+    ) -> None:
         self._stats, self._stats_taken = Stats(), Stats()
         with timed(self._stats):
             self._model = LiveModel(model, options)
@@ -49,11 +56,13 @@ class Session:
             self._checker = RequestChecker(policy, self._tokenizer, budget, self._model.layout)
             sampler = Sampler(policy.vocab_size, self._tokenizer, policy.device)
             self._loop = DecodeLoop(self._model, budget, sampler, self._stats)
+        if starts_later:
+            self._model.mark_stale()
         self._events, self._progress = EventMaker(), ProgressBar(self._stats)
         self._rows: dict[int, Row] = {}  # by id, until they are taken
         self._row_count = self._prompt_count = 0
         self._last_request: Request | None = None
-        self._is_paused = False
+        self._is_paused = self._is_stepping = False
         self._end_reason: str | None = None
 
     def __enter__(self) -> Self:
@@ -95,9 +104,10 @@ class Session:
     def abort(self, ids: Sequence[int]) -> None:
         """End these rows with the reason ``"abort"``, keep their tokens, and free their cache.
 
-        A row that has finished stays as it is. An aborted row gets no further event.
+        A row that has finished stays as it is. An aborted row gets no further event. It also works
+        once the session is over, so that ``take`` can return the rows that were unfinished.
         """
-        self._require_open("abort")
+        self._require_between_steps("abort")
         rows = [self._rows[each] for each in set(self._known_ids(ids)) if each in self._rows]
         rows = [row for row in rows if not row.finish_reason]
         self._loop.abort(rows)
@@ -110,6 +120,7 @@ class Session:
         ``prompt_index`` counts the session's prompts, and ``stats`` has the work done since the
         last ``take``. If it raises, no row is removed.
         """
+        self._require_between_steps("take")
         if ids is None:
             rows = [row for row in self._rows.values() if row.finish_reason]
         else:
@@ -137,6 +148,11 @@ class Session:
         self._is_paused = True
         try:
             yield
+        except BaseException:
+            # Going on would need a collective, which ranks whose pause did not fail may not join.
+            if self._model.policy.sharding.is_sharded:
+                self._end("a pause has failed while the weights were sharded")
+            raise
         finally:
             self._is_paused = False
         if self._end_reason is None:
@@ -156,11 +172,14 @@ class Session:
         self._require_running("step")
         if not self.unfinished:
             return []
+        self._is_stepping = True
         try:
             rows = self._loop.step()
         except BaseException:  # the cache may now lack tokens that count as computed
             self._end("a step has failed")
             raise
+        finally:
+            self._is_stepping = False
         self._count_in_progress(rows)
         return rows
 
@@ -188,7 +207,15 @@ class Session:
             rows[each] = self._rows[each]
         return list(rows.values())
 
+    def _require_between_steps(self, action: str) -> None:
+        if self._is_stepping:
+            raise RuntimeError(
+                f"{action}: the session is inside a step. A logits processor or an environment "
+                "cannot call it."
+            )
+
     def _require_open(self, action: str) -> None:
+        self._require_between_steps(action)
         if self._end_reason is not None:
             raise RuntimeError(f"{action}: the session is over, because {self._end_reason}")
 

@@ -8,7 +8,7 @@ from rollout.models.tokenizers import Tokenizer
 
 
 def resolve_stop_tokens(
-    options: Options, tokenizer: Tokenizer | None, vocab_size: int
+    options: Options, tokenizer: Tokenizer | None, model_end_ids: list[int], vocab_size: int
 ) -> frozenset[int]:
     """The ids that end a row, with their defaults. It refuses stops that cannot work."""
     tokens, strings = set(options.stop_tokens or ()), options.stop_strings or ()
@@ -17,6 +17,8 @@ def resolve_stop_tokens(
     if tokenizer is not None:
         if options.stop_tokens is None:
             tokens.update(tokenizer.end_ids)
+            further_ids = (*model_end_ids, *tokenizer.end_of_turn_ids())
+            tokens.update(index for index in further_ids if 0 <= index < vocab_size)
         # Special tokens have no text, so as a string one would never match.
         tokens.update(tokenizer.special_ids[x] for x in strings if x in tokenizer.special_ids)
     if tokens and max(tokens) >= vocab_size:
@@ -36,7 +38,7 @@ class Stopper:
         self._texts: dict[Row, tuple[Detokenizer, int]] = {}
 
     def check(self, row: Row) -> None:
-        row.text = self._text_before_stop_string(row) if row.settings.options.stop_strings else None
+        row.text = self._text_to_stop_string(row) if row.settings.options.stop_strings else None
         if row.text is not None or row.completion[-1] in row.settings.sampling.stop_tokens:
             self.finish(row, "stop")
         elif not row.tokens_left:
@@ -46,10 +48,12 @@ class Stopper:
         self._texts.pop(row, None)
         if row.text is None and row.settings.tokenizer is not None:
             row.text = decode_whole(row.settings.tokenizer, row.completion)
+            if reason == "stop":
+                row.text += _special_stop_string(row, row.settings.tokenizer)
         row.finish_reason = reason
 
-    def _text_before_stop_string(self, row: Row) -> str | None:
-        """The text up to a stop string, if the newest token completes one."""
+    def _text_to_stop_string(self, row: Row) -> str | None:
+        """The text up to the first stop string, if the newest token completes one."""
         options, tokenizer = row.settings.options, row.settings.tokenizer
         assert tokenizer is not None
         if row not in self._texts:
@@ -61,9 +65,18 @@ class Stopper:
         detokenizer.update(row.completion, len(row.completion))
         if len(row.completion) <= options.min_new_tokens:
             return None
-        starts = [
-            detokenizer.text.find(stop, max(turn_start, searched - len(stop) + 1))
-            for stop in options.stop_strings or ()
-        ]
-        found = [start for start in starts if start >= 0]
-        return detokenizer.text[: min(found)] if found else None
+        cuts = []
+        for stop in options.stop_strings or ():
+            start = detokenizer.text.find(stop, max(turn_start, searched - len(stop) + 1))
+            if start >= 0:
+                cuts.append(start + len(stop) if options.include_stop_string else start)
+        return detokenizer.text[: min(cuts)] if cuts else None
+
+
+def _special_stop_string(row: Row, tokenizer: Tokenizer) -> str:
+    """What ``include_stop_string`` adds if a special token, which has no text, stopped the row."""
+    options = row.settings.options
+    if not options.include_stop_string:
+        return ""
+    stops = options.stop_strings or ()
+    return next((x for x in stops if tokenizer.special_ids.get(x) == row.completion[-1]), "")

@@ -56,12 +56,14 @@ class Turns:
     def _append_reply(self, row: Row, reply: Any) -> None:
         """A reply that would leave the policy no token or no turn ends the row instead."""
         tokenizer = row.settings.tokenizer
+        settings = row.settings.options.chat_settings(row.prompt_index)
         if isinstance(reply, Mapping):  # a single message
             reply = [reply]
-        if is_surely_longer(reply, tokenizer, row.branches[0].length + row.tokens_left):
+        if is_surely_longer(reply, tokenizer, settings, row.branches[0].length + row.tokens_left):
             row.finish_reason = "length"
             return
-        tokens = encode_reply(reply, row.completion[row.turn_start :], tokenizer, self._vocab_size)
+        turn = row.completion[row.turn_start :]
+        tokens = encode_reply(reply, turn, tokenizer, settings, self._vocab_size)
         was_last_turn = len(row.replies) + 1 == row.settings.options.max_turns
         if was_last_turn or len(tokens) >= row.tokens_left:
             row.finish_reason = "length"

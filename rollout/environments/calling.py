@@ -1,26 +1,22 @@
 """Calls environments on threads of their own, and collects their answers."""
 
-import asyncio
 import inspect
 import logging
 import math
-import os
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from threading import Lock, Thread
+from threading import Thread
 from typing import Any, Generic, TypeVar
 
+from rollout.components import background
 from rollout.errors import format_traceback, summarise
 
 Key = TypeVar("Key")
-
-_EVENT_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process, as a fork has no threads
-_EVENT_LOOPS_LOCK = Lock()
 
 
 @dataclass(frozen=True)
@@ -45,11 +41,15 @@ class Answer:
 @dataclass(eq=False)
 class _Call:
     timeout: float
-    deadline: float
+    started_at: float
     reply: Any = None
     error: BaseException | None = None
     answered_at: float = math.inf
     wanted: Future[None] = field(default_factory=Future)  # cancelled once nobody waits for it
+
+    @property
+    def deadline(self) -> float:
+        return self.started_at + self.timeout
 
 
 class PendingCalls(Generic[Key]):
@@ -59,12 +59,13 @@ class PendingCalls(Generic[Key]):
         self._calls: dict[Key, _Call] = {}
         self._answered: SimpleQueue[tuple[Key, _Call]] = SimpleQueue()
         self._logged_faults: set[tuple[Any, ...]] = set()
+        self._has_warned_of_delay = False
 
     def start(
         self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float | None
     ) -> None:
         timeout = math.inf if timeout is None else timeout
-        call = self._calls[key] = _Call(timeout, time.monotonic() + timeout)
+        call = self._calls[key] = _Call(timeout, time.monotonic())
         # A daemon thread of its own, since one that never returns must hold up nothing else.
         Thread(target=self._run, args=(key, call, environment, turn), daemon=True).start()
 
@@ -82,6 +83,7 @@ class PendingCalls(Generic[Key]):
         for key, call in done:
             if self._calls.get(key) is call:  # else it has been cancelled or has timed out
                 answers.append((key, self._answer(self._calls.pop(key))))
+        self._warn_of_delay(now)
         return answers
 
     def cancel(self, key: Key) -> None:
@@ -97,7 +99,7 @@ class PendingCalls(Generic[Key]):
         try:
             reply = environment(turn)
             if inspect.isawaitable(reply):
-                task = asyncio.run_coroutine_threadsafe(_awaited(reply), event_loop())
+                task = background.run_in_background(reply)
                 call.wanted.add_done_callback(lambda _: task.cancel())
                 reply = task.result()
             call.reply = reply
@@ -115,6 +117,15 @@ class PendingCalls(Generic[Key]):
             return Answer(error=summarise(call.error))
         return Answer(reply=call.reply)
 
+    def _warn_of_delay(self, now: float) -> None:
+        oldest, seconds = next(iter(self._calls.values()), None), background.PATIENCE_SECONDS
+        if oldest and now - oldest.started_at > seconds and not self._has_warned_of_delay:
+            self._has_warned_of_delay = True
+            logging.getLogger(__name__).warning(
+                f"Still waiting for the environment, after {seconds:g} seconds. "
+                "environment_timeout sets a limit."
+            )
+
     def _log_once(self, error: BaseException) -> None:
         """Log the traceback, unless the same line has raised the same type before."""
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -124,19 +135,3 @@ class PendingCalls(Generic[Key]):
             message = "The environment raised, which ends its row:\n%s"
             logger = logging.getLogger(__name__)
             logger.warning(message, format_traceback(error), extra={"fault": fault})
-
-
-async def _awaited(reply: Awaitable[Any]) -> Any:
-    try:
-        return await reply
-    except (SystemExit, KeyboardInterrupt) as error:  # they would stop the event loop itself
-        raise RuntimeError(repr(error)) from error
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """The process's one event loop. Clients and locks are tied to the loop that they began on."""
-    with _EVENT_LOOPS_LOCK:
-        if os.getpid() not in _EVENT_LOOPS:
-            _EVENT_LOOPS[os.getpid()] = asyncio.new_event_loop()
-            Thread(target=_EVENT_LOOPS[os.getpid()].run_forever, daemon=True).start()
-        return _EVENT_LOOPS[os.getpid()]

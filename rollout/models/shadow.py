@@ -49,6 +49,7 @@ class Shadow(ABC):
 
     def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
         self.name, self.for_training, self.scalar = type(model).__name__, for_training, scalar
+        self.end_ids = _end_ids(model)
         self.sharding = sharding = Sharding(model)
         weights = [x for x in model.parameters() if not stages.is_dropped(x)]
         self.device = sharding.compute_device(weights[0])
@@ -187,3 +188,11 @@ class Shadow(ABC):
 
         with self.head.register_forward_pre_hook(hook, prepend=True):
             yield
+
+
+def _end_ids(model: nn.Module) -> list[int]:
+    """The ids at which transformers' ``generate`` would stop this model."""
+    ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    if ids is None:
+        return []
+    return [int(index) for index in ids] if isinstance(ids, list | tuple) else [int(ids)]

@@ -1,16 +1,20 @@
 """One interface to transformers' and torchtune's tokenizers."""
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from rollout.errors import InputError, OptionTypeError
+from rollout.models.chat import DEFAULT_SETTINGS, ChatSettings, ends_in_answer, plain_messages
 from rollout.token_lists import common_prefix_length
 
 
 class Tokenizer(ABC):
     special_ids: dict[str, int]  # by their text, where the tokenizer names them
+    ids_without_text: set[int | None]  # those that ``decode`` skips
     end_ids: list[int]
     pad_id: int | None
     bos_id: int | None
@@ -22,41 +26,61 @@ class Tokenizer(ABC):
         """The ids that have a text. A model's vocabulary may be padded beyond them."""
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:
         """Encode raw text, with the tokenizer's BOS if it uses one, and no EOS."""
 
     @abstractmethod
-    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
-        """Encode messages in the chat template, up to where the assistant starts writing."""
+    def encode_chat(
+        self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS
+    ) -> list[int]:
+        """Encode messages in the chat template, up to where the assistant starts writing.
+
+        If the last message is the assistant's, that is at the end of its text.
+        """
 
     @abstractmethod
-    def chat_text(self, messages: Sequence[Any]) -> str:
+    def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
         """Roughly the text that ``encode_chat`` encodes, for judging its length."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ``ids``, without special tokens."""
 
-    def encode_continuation(self, text: str) -> list[int]:
+    @abstractmethod
+    def control_tokens(self) -> list[str]:
+        """The texts that, inside a message, would be encoded as tokens of the chat's framing."""
+
+    def end_of_turn_ids(self) -> list[int]:
+        """The token with which the chat template ends an answer, if ``end_ids`` may lack it."""
+        return []
+
+    def control_token_in(self, text: str) -> str | None:
+        found = self._control_token_pattern.search(text)
+        return found[0] if found else None
+
+    def encode_continuation(
+        self, text: str, settings: ChatSettings = DEFAULT_SETTINGS
+    ) -> list[int]:
         """Encode text that follows other text, without a BOS or SentencePiece's leading space."""
-        newline, ids = self.encode("\n"), self.encode("\n" + text)
+        newline, ids = self.encode("\n"), self.encode("\n" + text, settings)
         if ids[: len(newline)] == newline:
             return ids[len(newline) :]
-        return self.encode(text)[len(self.start_ids) :]
+        return self.encode(text, settings)[len(self.start_ids) :]
 
-    def encode_chat_reply(self, messages: Sequence[Any], turn: list[int]) -> list[int]:
+    def encode_chat_reply(
+        self, messages: Sequence[Any], turn: list[int], settings: ChatSettings = DEFAULT_SETTINGS
+    ) -> list[int]:
         """Encode all that the template puts between two turns of the assistant, with ``messages``.
 
         That starts by closing the first turn, as far as its tokens ``turn`` have not done so.
         """
 
         def after(answer: str, replies: Sequence[Any]) -> list[int]:
-            start = [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
-            return self.encode_chat([*start, *replies])
+            return self.encode_chat([*_one_exchange(answer), *replies], settings)
 
         whole = after("A", messages)
-        for index, message in enumerate(messages):
-            if isinstance(message, Mapping) and isinstance(message.get("content"), str):
+        for index, message in enumerate(plain_messages(messages)):
+            if isinstance(message.get("content"), str):
                 changed = {**message, "content": message["content"] + "Z"}
                 if after("A", [*messages[:index], changed, *messages[index + 1 :]]) == whole:
                     raise InputError(f"the chat template leaves out the role {message['role']!r}")
@@ -67,6 +91,12 @@ class Tokenizer(ABC):
     def private_copy(self) -> "Tokenizer":
         """A tokenizer that the user's own threads cannot disturb."""
         return self
+
+    @cached_property
+    def _control_token_pattern(self) -> re.Pattern[str]:
+        matches_nothing = "(?!)"
+        longest_first = sorted(self.control_tokens(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or matches_nothing)
 
     def _already_written(self, framing: list[int], turn: list[int]) -> int:
         """How many of the first tokens of ``framing`` the policy wrote at the end of ``turn``."""
@@ -100,6 +130,7 @@ class TransformersTokenizer(Tokenizer):
         self.inner = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.special_ids = {token.content: index for index, token in added if token.special}
+        self.ids_without_text = set(self.special_ids.values())
         self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.pad_id, self.bos_id = tokenizer.pad_token_id, tokenizer.bos_token_id
         self.has_chat_template = bool(tokenizer.chat_template)
@@ -114,26 +145,58 @@ class TransformersTokenizer(Tokenizer):
     def private_copy(self) -> Tokenizer:
         return TransformersTokenizer(copy.deepcopy(self.inner))  # truncation is shared state
 
-    def encode(self, text: str) -> list[int]:
-        ids = self._encode_plain(text)
+    def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:
+        as_text = {"split_special_tokens": True} if settings.special_tokens_as_text else {}
+        ids = self._encode_plain(text, **as_text)
         has_bos = ids[:1] == self.start_ids  # as a chat that the user has rendered does
         return ids if has_bos else self.start_ids + ids
 
-    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
-        return self._encode_plain(self.chat_text(messages))
+    def encode_chat(
+        self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS
+    ) -> list[int]:
+        output: dict[str, Any] = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        if settings.special_tokens_as_text:
+            output["sanitize_control_tokens"] = True
+        return self._apply_template(messages, settings.template_kwargs, **output)
 
-    def chat_text(self, messages: Sequence[Any]) -> str:
-        chat = [
-            m if isinstance(m, Mapping) else {"role": m.role, "content": m.text_content}
-            for m in messages
+    def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
+        return self._apply_template(messages, settings.template_kwargs, tokenize=False)
+
+    def control_tokens(self) -> list[str]:
+        template = str(self.inner.chat_template)
+        return [
+            token.content
+            for token in self.inner.added_tokens_decoder.values()
+            if token.special or (token.content in template and not token.content.isspace())
         ]
-        return self.inner.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+    def end_of_turn_ids(self) -> list[int]:
+        if not self.has_chat_template:
+            return []
+        closed = {"continue_final_message": False, "add_generation_prompt": False}
+        try:
+            first, second = (self.chat_text(_one_exchange(x), ChatSettings(closed)) for x in "AZ")
+        except Exception:  # a template may insist on arguments or messages that this chat lacks
+            return []
+        closing = first[len(first) - common_prefix_length(first[::-1], second[::-1]) :].lstrip()
+        token = self._control_token_pattern.match(closing)
+        return [self.inner.convert_tokens_to_ids(token[0])] if token else []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _encode_plain(self, text: str) -> list[int]:
-        return self.inner.encode(text, add_special_tokens=False, verbose=False)
+    def _encode_plain(self, text: str, **options: Any) -> list[int]:
+        return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
+
+    def _apply_template(
+        self, messages: Sequence[Any], template_kwargs: Mapping[str, Any], **output: Any
+    ) -> Any:
+        """The user's own arguments may say how the chat ends. Otherwise its last message does."""
+        chat, arguments = plain_messages(messages), dict(template_kwargs)
+        continues = ends_in_answer(chat) and not arguments.get("add_generation_prompt")
+        arguments.setdefault("continue_final_message", continues)
+        arguments.setdefault("add_generation_prompt", not arguments["continue_final_message"])
+        return self.inner.apply_chat_template(chat, **arguments | output)
 
 
 class TorchtuneTokenizer(Tokenizer):
@@ -148,7 +211,7 @@ class TorchtuneTokenizer(Tokenizer):
         self.bos_id = tokenizer.bos_id if _is_id(tokenizer.bos_id) else None
         self.start_ids = [] if self.bos_id is None else [self.bos_id]
         self.has_chat_template = hasattr(tokenizer, "tokenize_messages")
-        self._ids_without_text = {*self.special_ids.values(), tokenizer.bos_id, tokenizer.eos_id}
+        self.ids_without_text = {*self.special_ids.values(), tokenizer.bos_id, tokenizer.eos_id}
 
     def decodable_ids(self) -> set[int]:
         if hasattr(self.inner, "encoder"):  # Qwen
@@ -159,26 +222,58 @@ class TorchtuneTokenizer(Tokenizer):
             plain = self.inner.tokenizer.get_vocab().values()
         return {*plain, *self.special_ids.values()}
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:
+        self._require_stays_text(text, settings)
         return self.inner.encode(text, add_bos=bool(self.start_ids), add_eos=False)
 
-    def encode_chat(self, messages: Sequence[Any]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS
+    ) -> list[int]:
         from torchtune.data import Message
 
-        chat = [Message.from_dict(dict(m)) if isinstance(m, Mapping) else m for m in messages]
-        if chat[-1].role == "assistant" and not chat[-1].text_content:  # torchtune's own idiom
-            chat.pop()
-        # Each tokenizer closes an empty turn in its own way. What two answers share is the prompt.
-        first, _ = self.inner.tokenize_messages([*chat, Message("assistant", "A")])
-        second, _ = self.inner.tokenize_messages([*chat, Message("assistant", "Z")])
-        return _common_start(first, second)
+        plain = plain_messages(messages)
+        if settings.template_kwargs or any(message.get("tool_calls") for message in plain):
+            raise InputError(
+                "a torchtune tokenizer takes no tools, tool calls or chat_template_kwargs. Use the "
+                "model's transformers tokenizer."
+            )
+        self._require_stays_text(self.chat_text(plain), settings)
+        chat = [
+            Message.from_dict(as_dict) if isinstance(original, Mapping) else original
+            for original, as_dict in zip(messages, plain, strict=True)
+        ]
+        answer = chat.pop().text_content if ends_in_answer(plain) else ""
 
-    def chat_text(self, messages: Sequence[Any]) -> str:
-        texts = (m["content"] if isinstance(m, Mapping) else m.text_content for m in messages)
-        return "".join(map(str, texts))
+        def with_answer(text: str) -> list[int]:
+            return self.inner.tokenize_messages([*chat, Message("assistant", text)])[0]
+
+        # Each tokenizer frames an answer in its own way. Two answers differ only inside the frame.
+        first, second = with_answer("A"), with_answer("Z")
+        if not answer.strip():
+            return _common_start(first, second)
+        closed = with_answer(answer)
+        return closed[: len(closed) - len(_common_end(first, second))]
+
+    def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
+        return "\n".join(str(message.get("content", "")) for message in plain_messages(messages))
+
+    def control_tokens(self) -> list[str]:
+        """Llama 3's tokenizer always reads them as text, and Qwen's never does."""
+        return [text for text, index in self.special_ids.items() if index in self.encode(text)[-1:]]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.inner.decode([index for index in ids if index not in self._ids_without_text])
+        return self.inner.decode([index for index in ids if index not in self.ids_without_text])
+
+    def _require_stays_text(self, text: str, settings: ChatSettings) -> None:
+        if settings.special_tokens_as_text and (token := self.control_token_in(text)):
+            raise InputError(
+                f"this torchtune tokenizer cannot encode {token} as text. Use the model's "
+                "transformers tokenizer."
+            )
+
+
+def _one_exchange(answer: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
 
 
 def _common_start(a: list[int], b: list[int]) -> list[int]:

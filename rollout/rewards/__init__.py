@@ -1,9 +1,11 @@
 """Rewards. The names here are ready-made ones, as components for configs.
 
-For the recipes, ``building`` makes a config's rewards, and ``calling`` runs them on a batch.
+For the recipes, ``building`` makes a config's rewards, ``function`` gives each its arguments,
+``calling`` runs them on a batch, and ``results`` checks what they return.
 """
 
 from rollout.rewards.answers import exact_answer
 from rollout.rewards.models import classifier, reward_model
+from rollout.rewards.symbolic import math_answer
 
-__all__ = ["classifier", "exact_answer", "reward_model"]
+__all__ = ["classifier", "exact_answer", "math_answer", "reward_model"]

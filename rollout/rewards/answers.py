@@ -1,10 +1,11 @@
 """Rewards that compare a completion's final answer with the dataset's."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
+from rollout.components.paths import as_structure, cell_at, column_at, paths_in
 from rollout.environments.transcript import Conversation
 from rollout.errors import InputError
 from rollout.rewards.text import Text, as_plain_text
@@ -15,7 +16,11 @@ _NUMBER = re.compile(
     r"(?P<numerator>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<denominator>0*[1-9]\d*))?"
 )
-_MARKED = re.compile(r"####(?P<line>.*)|\\boxed\{(?P<box>(?:[^{}]|\{[^{}]*\})*)\}")
+# A line with a box in it is not itself a mark.
+_MARK_OR_BRACE = re.compile(
+    r"(?<!#)####++(?P<line>(?:(?!\\boxed|####).)*+)$|\\boxed\s*\{|[{}]", re.MULTILINE
+)
+_LABEL = re.compile(r"^[\s*]*(?:the )?(?:final )?answer(?: is\b:?|\**:)[\s*]*", re.IGNORECASE)
 _NUMBER_WITH_UNIT = re.compile(_NUMBER.pattern + r"[%$]?(?: +[^\W\d]+)*")
 # A comma that cannot be separating thousands.
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
@@ -30,6 +35,11 @@ _SPELLINGS = {
 }
 
 
+class _Mark(NamedTuple):
+    text: str
+    is_box: bool  # or else it is the rest of a line after ####
+
+
 class exact_answer:
     """1 if the completion's answer equals that in the dataset's ``column``, and else 0.
 
@@ -42,46 +52,89 @@ class exact_answer:
 
     def check_row(self, row: Mapping[str, Any]) -> None:
         """Refuse a row without a usable answer. A recipe calls this before training starts."""
-        if row[self.column] is None or _expected(row[self.column]) == "":
+        cell = answer_text(cell_at(row, self.column), self.column).strip()
+        if _expected(cell) == "":
             raise InputError(f"the {self.column!r} cell holds no answer")
-        cell = str(row[self.column]).strip()
         if _DECIMAL_COMMA.fullmatch(cell):
             raise InputError(f"the answer {cell} may have a decimal comma. Write it with a point.")
 
     def __call__(self, *, completions: Sequence[Text], **columns: Any) -> list[float]:
-        conversations = columns.get("conversations")
-        if conversations and isinstance(conversations[0], Conversation):
-            # Only the policy's last turn counts, so that a tool's words earn nothing.
-            completions = [conversation[-1:] for conversation in conversations]
-        pairs = zip(completions, columns[self.column], strict=True)
-        return [float(_is_right(as_plain_text(text), _expected(cell))) for text, cell in pairs]
+        answers = [answer_text(cell, self.column) for cell in column_at(columns, self.column)]
+        pairs = zip(last_turns(completions, columns), answers, strict=True)
+        return [float(_is_right(text, _expected(answer))) for text, answer in pairs]
 
 
-def _expected(cell: Any) -> Decimal | str:
+def last_turns(completions: Sequence[Text], columns: Mapping[str, Any]) -> list[str]:
+    """The text to judge. Only the policy's last turn counts, so a tool's words earn nothing."""
+    conversations = columns.get("conversations")
+    if conversations and isinstance(conversations[0], Conversation):
+        completions = [conversation[-1:] for conversation in conversations]
+    return list(map(as_plain_text, completions))
+
+
+def answer_text(cell: Any, column: str) -> str:
+    """A cell as text. It refuses one with several values, whose text no completion would match."""
+    if cell is None or not str(cell).strip():
+        raise InputError(f"the {column!r} cell holds no answer")
+    if isinstance(cell := as_structure(cell), Mapping):
+        paths = list(paths_in(cell, f"{column}.")) or [f"{column}.NAME"]
+        likeliest = next(
+            (x for x in paths if re.search("truth|answer|solution|target", x[len(column) :])),
+            paths[0],
+        )
+        raise InputError(
+            f"the {column!r} cell holds {cell!r:.200}, which is no single answer. Name the entry, "
+            f"as in column: {likeliest}"
+        )
+    if isinstance(cell, list | tuple):
+        is_vector = len(cell) > 1 and all(isinstance(item, int | float) for item in cell)
+        if not is_vector:
+            raise InputError(
+                f"the {column!r} cell holds the list {cell!r:.200}, which is no single answer. To "
+                f"take its first entry, use column: {column}.0"
+            )
+    return format(Decimal(str(cell)), "f") if isinstance(cell, float) else str(cell)
+
+
+def last_marked(text: str) -> str | None:
+    """What the last ``####`` or box marks as the answer."""
+    marks = list(_marks(text))
+    return marks[-1].text if marks else None
+
+
+def _marks(text: str) -> Iterator[_Mark]:
+    """Each ``####`` line and each box, whose braces may be nested, in the order of their ends."""
+    box_starts: list[int | None] = []  # one for each open brace
+    for found in _MARK_OR_BRACE.finditer(text):
+        if found["line"] is not None:
+            yield _Mark(_LABEL.sub("", found["line"]), is_box=False)
+        elif found[0] != "}":
+            box_starts.append(None if found[0] == "{" else found.end())
+        elif box_starts and (start := box_starts.pop()) is not None:
+            yield _Mark(text[start : found.start()], is_box=True)
+
+
+def _expected(cell: str) -> Decimal | str:
     """The answer in a dataset's cell, as a number if it is one."""
-    text = format(Decimal(str(cell)), "f") if isinstance(cell, float) else str(cell)
-    answer = _tidy(text.rpartition("####")[2] if "####" in text else _last_marked(text))
+    cell = cell.rpartition("####")[2]
+    marked = last_marked(cell)
+    answer = _tidy(cell if marked is None else marked)
     number = _NUMBER.fullmatch(answer.removesuffix("%"))
     return _value(number) if number else answer
 
 
 def _is_right(text: str, expected: Decimal | str) -> bool:
     if isinstance(expected, str):
-        return _tidy(_last_marked(text)) == expected
-    for mark in reversed([*_MARKED.finditer(text)]):
-        answer = _tidy((mark["line"] or mark["box"] or "").rpartition("=")[2])
+        marked = last_marked(text)
+        return _tidy(text if marked is None else marked) == expected
+    for mark in reversed(list(_marks(text))):
+        answer = _tidy(mark.text.rpartition("=")[2])
         if number := _NUMBER_WITH_UNIT.fullmatch(answer):
             return _value(number) == expected
-        if mark["box"] is not None:  # any other "####" line is a Markdown heading
+        if mark.is_box:  # any other "####" line is a Markdown heading
             return False
     numbers = [*_NUMBER.finditer(_tidy(text))]
     return bool(numbers) and _value(numbers[-1]) == expected
-
-
-def _last_marked(text: str) -> str:
-    """What the last ``####`` or box marks as the answer, or else the whole text."""
-    marked = [found["line"] or found["box"] or "" for found in _MARKED.finditer(text)]
-    return marked[-1] if marked else text
 
 
 def _tidy(text: str) -> str:

@@ -12,10 +12,17 @@ from rollout import components
 from rollout.components import COMPONENT, Node
 from rollout.components.models import ModelSource
 from rollout.errors import InputError, InputTypeError
-from rollout.rewards.calling import CONVERSATIONS, ID_ARGUMENTS, Reward
+from rollout.rewards.function import (
+    CONVERSATIONS,
+    ID_ARGUMENTS,
+    TEXT_ARGUMENTS,
+    Reward,
+    VerlReward,
+    is_verls,
+)
 from rollout.schema import checked
 
-_RECIPE_KEYS = ("name", "weight")  # in a reward's node, but no arguments of its function
+_RECIPE_KEYS = ("name", "weight", "columns")  # in a reward's node, but no arguments of its function
 
 
 def check_rewards(nodes: Mapping[str, Any]) -> None:
@@ -39,7 +46,7 @@ def build_rewards(
 ) -> list[Reward]:
     rewards = []
     for key, node in nodes.items():
-        function, own_node = components.resolve(key, node), _without_recipe_keys(node)
+        function, own_node = components.resolve(key, node), _without_recipe_keys(key, node)
         if source := _model_source(key, node):
             own_node["model"] = load_model(source)
         if not _is_reward_function(function):
@@ -49,7 +56,11 @@ def build_rewards(
                 raise InputTypeError(f"{key}: {problem}")
         elif arguments := components.arguments(own_node):
             function = partial(function, **arguments)
-        rewards.append(Reward(_name(node), node.get("weight", 1), function, has_turns=has_turns))
+        kind = VerlReward if is_verls(components.named_parameters(function)) else Reward
+        weight, bindings = node.get("weight", 1), _bindings(key, node)
+        reward = kind(_name(node), weight, function, has_turns=has_turns, bindings=bindings)
+        _require_takes_bindings(key, reward)
+        rewards.append(reward)
     return rewards
 
 
@@ -62,19 +73,40 @@ def _check_reward(key: str, node: Node) -> None:
         raise InputError(f"{key}: {node[COMPONENT]} must take an argument named completions")
     components.check(
         key,
-        _without_recipe_keys(node),
+        _without_recipe_keys(key, node),
         supplied=list(parameters) if is_function else ["device"],  # the dataset may hold any
         recipe_keys=_RECIPE_KEYS,
         named_only=is_function,  # its **kwargs are for columns, and would swallow a mistyped key
     )
+    _bindings(key, node)
     if source := _model_source(key, node):
         source.check()
+
+
+def _bindings(key: str, node: Node) -> dict[str, str]:
+    """The node's ``columns``: for some of the reward's arguments, the column that fills them."""
+    if "columns" in _without_recipe_keys(key, node):
+        return {}
+    bindings = node.get("columns") or {}
+    if not (isinstance(bindings, dict) and all(isinstance(x, str) for x in bindings.values())):
+        example = "{solution: reward_model.ground_truth}"
+        raise InputError(f"{key}.columns must give a column for each argument, as in {example}")
+    return bindings
+
+
+def _require_takes_bindings(key: str, reward: Reward) -> None:
+    for name in reward.bindings:
+        if name in (*TEXT_ARGUMENTS, *ID_ARGUMENTS):
+            raise InputError(f"{key}.columns.{name}: that argument comes from the samples")
+        if name not in reward.columns and not reward.takes_all:
+            raise InputError(f"{key}.columns.{name}: {reward.label} takes no such argument")
 
 
 def _is_reward_function(component: Callable[..., Any]) -> bool:
     """Whether it is called on each batch. Any other component is called once, to build a reward."""
     sample_arguments = {"completions", CONVERSATIONS, *ID_ARGUMENTS}
-    names_samples = bool(sample_arguments & set(components.named_parameters(component)))
+    parameters = components.named_parameters(component)
+    names_samples = bool(sample_arguments & set(parameters)) or is_verls(parameters)
     return (names_samples or components.takes_kwargs(component)) and not inspect.isclass(component)
 
 
@@ -90,7 +122,10 @@ def _model_source(key: str, node: Node) -> ModelSource | None:
     return ModelSource(f"{key}.model", node["model"], checkpointer, f"{key}.checkpointer")
 
 
-def _without_recipe_keys(node: Node) -> Node:
-    has_model = isinstance(node.get("model"), dict)
-    recipe_keys = (*_RECIPE_KEYS, "checkpointer") if has_model else _RECIPE_KEYS
-    return {key: value for key, value in node.items() if key not in recipe_keys}
+def _without_recipe_keys(key: str, node: Node) -> Node:
+    recipe_keys = set(_RECIPE_KEYS)
+    if isinstance(node.get("model"), dict):
+        recipe_keys.add("checkpointer")
+    if "columns" in components.named_parameters(components.resolve(key, node)):
+        recipe_keys.remove("columns")  # the component has an argument of that name
+    return {name: value for name, value in node.items() if name not in recipe_keys}

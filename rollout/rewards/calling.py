@@ -1,117 +1,140 @@
-"""Calls the reward functions on a batch, and trusts nothing that they return."""
+"""Calls the reward functions on a batch.
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
+Plain functions run one by one on the main thread, because checkers use ``signal.alarm``.
+Coroutines run beside them, and beside each other.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from threading import Timer
 from typing import Any
 
-from rollout.components.columns import ColumnFunction
-from rollout.errors import InputError, UserCodeError, summarise
-from rollout.schema import as_python
-from rollout.train.data import Sample
-
-TEXT_ARGUMENTS = ("prompts", "completions")
-ID_ARGUMENTS = ("prompt_ids", "completion_ids")  # given only to a function that names them
-CONVERSATIONS = "conversations"  # given only in a run with an environment
-_LARGEST = 1e18  # a reward's square must be finite in fp32
+from rollout.components import background
+from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, summarise
+from rollout.rewards.function import Reward
+from rollout.rewards.results import RewardLog, describe, read_result
+from rollout.train.data import Position, Rewards, Sample
 
 
-class Reward(ColumnFunction):
-    """One of a run's reward functions. Calling it gives one checked number per sample."""
+def compute_rewards(
+    rewards: Sequence[Reward], samples: Sequence[Sample], position: Position
+) -> Rewards:
+    """Each sample's weighted sum and its parts. A reward of ``None`` adds nothing to the sum."""
+    result = Rewards(totals=[0.0] * len(samples))
+    if not samples:  # a rank may have none
+        return result
+    calls = [_Call(reward, samples, position) for reward in rewards]
+    with ExitStack() as stack:
+        for call in calls:
+            stack.callback(call.cancel)
+            with call.watched():
+                call.start()
+        for call in calls:
+            with call.watched():
+                returned = call.wait()
+            _add(result, call, returned)
+    parts = [result.parts[f"reward/{reward.name}"] for reward in rewards]
+    if any(all(score is None for score in scores) for scores in zip(*parts, strict=True)):
+        _warn("Every reward returned None for some samples. Those count as a reward of 0.")
+    return result
 
-    def __init__(
-        self, name: str, weight: float, function: Callable[..., Any], *, has_turns: bool = False
-    ) -> None:
-        provided = [*TEXT_ARGUMENTS, *ID_ARGUMENTS]
-        if has_turns:
-            provided.append(CONVERSATIONS)
-        super().__init__(f"the reward {name}", function, provided)
-        self.name, self.weight = name, weight
 
-    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+class _Call:
+    """One call of one reward."""
+
+    def __init__(self, reward: Reward, samples: Sequence[Sample], position: Position) -> None:
+        self.reward, self.samples, self._position = reward, samples, position
+        self.log = RewardLog()
+        self._future: Future[Any] = Future()
+
+    def start(self) -> None:
+        """Run a plain function to its end, or set a coroutine going."""
+        from_trainer = {
+            "trainer_state": self._trainer_state,
+            "log_metric": lambda: self.log.log_metric,
+            "log_extra": lambda: self.log.log_extra,
+        }
+        returned = self.reward.call(self.samples, from_trainer)
+        if inspect.isawaitable(returned):
+            self._future = background.run_in_background(returned)
+        else:
+            self._future.set_result(returned)
+
+    def wait(self) -> Any:
+        return self._future.result()
+
+    def cancel(self) -> None:
+        self._future.cancel()
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Name the reward if the block is slow, and also its sample if the block raises."""
+        label, seconds = self.reward.label, background.PATIENCE_SECONDS
+        timer = Timer(seconds, _warn, [f"Still waiting for {label}, after {seconds:g} seconds"])
+        timer.daemon = True
+        timer.start()
         try:
-            result = as_python(self._call(samples))
-        except Exception as error:  # it is any code at all
-            culprit = self._find_culprit(samples, error)
-            raise UserCodeError(f"{self.label} raised {summarise(error)}, on {culprit}") from error
-        if not isinstance(result, list | tuple) or len(result) != len(samples):
-            found = f"{len(result)} values" if isinstance(result, list | tuple) else repr(result)
-            raise InputError(
-                f"{self.label} must return a list of {len(samples)} numbers, one per sample, and "
-                f"returned {found:.200}. The first sample is {_describe(samples[0])}"
-            )
-        values = list(map(as_python, result))
-        for value, sample in zip(values, samples, strict=True):
-            if not isinstance(value, Real) or not abs(float(value)) < _LARGEST:
-                raise InputError(
-                    f"{self.label} must be a finite number, and is {value!r:.200} for "
-                    f"{_describe(sample)}"
-                )
-        return list(map(float, values))
+            yield
+        except USER_EXCEPTIONS as error:
+            culprit = self._find_culprit(error)
+            raise UserCodeError(f"{label} raised {summarise(error)}, on {culprit}") from error
+        finally:
+            timer.cancel()
 
-    def explain_missing(self, name: str, row: Mapping[str, Any]) -> str:
-        if name == CONVERSATIONS:
-            return f"{name} needs an environment, or a column of that name"
-        return super().explain_missing(name, row)
+    def _trainer_state(self) -> Any:
+        from transformers import TrainerState  # it is slow to import
 
-    def _call(self, samples: Sequence[Sample]) -> Any:
-        rows = copy.deepcopy(list(map(_arguments, samples)))  # it may write to them
-        offered = dict.fromkeys(name for row in rows for name in row)
-        wanted = [
-            name
-            for name in offered
-            if name in self.parameters or (self.takes_all and name not in ID_ARGUMENTS)
-        ]
-        return self.function(**{name: [row.get(name) for row in rows] for name in wanted})
+        position = self._position
+        return TrainerState(
+            global_step=position.step, max_steps=position.steps, epoch=position.epoch
+        )
 
-    def _find_culprit(self, samples: Sequence[Sample], error: Exception) -> str:
+    def _find_culprit(self, error: BaseException) -> str:
         """Bisect the batch for as long as one part fails in the same way."""
+        samples = self.samples
         while len(samples) > 1:
             parts = samples[: len(samples) // 2], samples[len(samples) // 2 :]
             failing = next((part for part in parts if self._fails_alike(part, error)), None)
             if failing is None:
-                return f"{len(samples)} samples together. The first is {_describe(samples[0])}"
+                return f"{len(samples)} samples together. The first is {describe(samples[0])}"
             samples = failing
-        return _describe(samples[0])
+        return describe(samples[0])
 
-    def _fails_alike(self, samples: Sequence[Sample], error: Exception) -> bool:
+    def _fails_alike(self, samples: Sequence[Sample], error: BaseException) -> bool:
+        call = _Call(self.reward, samples, self._position)
         try:
-            self._call(samples)
-        except Exception as again:
+            call.start()
+            call.wait()
+        except USER_EXCEPTIONS as again:
             return type(again) is type(error)
         return False
 
 
-def compute_rewards(rewards: Sequence[Reward], samples: Sequence[Sample]) -> dict[str, list[float]]:
-    """Each sample's weighted sum under ``reward``, and its parts under ``reward/NAME``."""
-    totals, parts = [0.0] * len(samples), {}
-    for reward in rewards:
-        values = reward(samples) if samples else []  # a rank may have no samples
-        totals = [total + reward.weight * x for total, x in zip(totals, values, strict=True)]
-        parts[f"reward/{reward.name}"] = values
-    return {"reward": totals, **parts}
+def _add(result: Rewards, call: _Call, returned: Any) -> None:
+    reward, samples = call.reward, call.samples
+    scores, others = read_result(reward.label, returned, samples)
+    for index, score in enumerate(scores):
+        result.totals[index] += reward.weight * (score or 0.0)
+    result.parts[f"reward/{reward.name}"] = scores
+    for name, values in others.items():
+        if any(isinstance(value, str) for value in values):
+            result.table_columns[f"{reward.name}/{name}"] = values
+        else:
+            result.parts[f"reward/{reward.name}/{name}"] = values
+    for name, values in call.log.metrics.items():
+        result.logged.setdefault(name, []).extend(values)
+    for name, values in call.log.columns.items():
+        if len(values) != len(samples):
+            raise InputError(
+                f"{reward.label} gave log_extra {len(values)} values for the column {name!r}, and "
+                f"there are {len(samples)} samples"
+            )
+        is_taken = name in result.table_columns
+        result.table_columns[f"{reward.name}/{name}" if is_taken else name] = values
 
 
-def _arguments(sample: Sample) -> dict[str, Any]:
-    """All that a reward can ask for about one sample."""
-    prompt = sample.example.prompt
-    completion: Any = sample.text
-    if not isinstance(prompt, str):  # messages are answered with messages, as in TRL
-        completion = sample.conversation or [{"role": "assistant", "content": sample.text}]
-    arguments = sample.example.columns | {
-        "prompts": prompt,
-        "completions": completion,
-        "prompt_ids": sample.example.tokens,
-        "completion_ids": sample.tokens,
-    }
-    if sample.conversation is not None:
-        arguments[CONVERSATIONS] = sample.conversation
-    return arguments
-
-
-def _describe(sample: Sample) -> str:
-    completion, example = _arguments(sample)["completions"], sample.example
-    return (
-        f"the completion {completion!r:.300} of the prompt {example.prompt!r:.300} "
-        f"({example.where})"
-    )
+def _warn(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

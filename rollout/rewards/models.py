@@ -10,7 +10,8 @@ from transformers import AutoModelForSequenceClassification
 from rollout import hub, masks
 from rollout.errors import InputError, OptionError
 from rollout.models import make_shadow
-from rollout.rewards.text import Text, as_messages, as_plain_text
+from rollout.models.chat import ends_in_answer
+from rollout.rewards.text import Text, as_messages, as_plain_text, joined
 from rollout.train.scoring import final_values
 
 
@@ -80,11 +81,11 @@ class classifier:
         if self.chat:
             chat = as_messages(completion, "assistant")
             if self.with_prompt:
-                chat = as_messages(prompt, "user") + chat
+                chat = joined(as_messages(prompt, "user"), chat)
             return self.tokenizer.apply_chat_template(chat, tokenize=False)
         if not self.with_prompt:
             return as_plain_text(completion)
-        separator = "" if isinstance(prompt, str) else "\n"
+        separator = "" if isinstance(prompt, str) or ends_in_answer(prompt) else "\n"
         return as_plain_text(prompt) + separator + as_plain_text(completion)
 
 

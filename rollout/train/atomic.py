@@ -3,17 +3,31 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
+from rollout.errors import WriteError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name ``path`` in any error from writing. The system's message for a full disk names none."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except (OSError, SafetensorError) as error:
+        raise WriteError(f"cannot write {path}: {error}") from error
+
 
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    _sync(draft)
-    draft.replace(path)
+    with writing(path):
+        draft.write_text(text, encoding="utf-8")
+        _sync(draft)
+        draft.replace(path)
 
 
 @contextmanager
@@ -22,15 +36,15 @@ def folder(path: Path, draft: Path | None = None) -> Iterator[Path]:
     draft = draft or path.with_name(f".{path.name}.new")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        for each in (*draft.rglob("*"), draft):
-            _sync(each)
-        remove(path)
-        draft.rename(path)
-        _sync(path.parent)
-    except (OSError, SafetensorError) as error:
-        raise OSError(f"cannot write {path}: {error}") from error
+        with writing(path):
+            draft.mkdir(parents=True)
+            yield draft
+            _follow_umask(draft)
+            for each in (*draft.rglob("*"), draft):
+                _sync(each)
+            remove(path)
+            draft.rename(path)
+            _sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -41,6 +55,15 @@ def remove(path: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
     if path.exists():
         shutil.rmtree(path.rename(old))
+
+
+def _follow_umask(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. A new folder shows the umask."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with suppress(OSError):  # some mounted file systems have no modes
+                path.chmod(mode)
 
 
 def _sync(path: Path) -> None:

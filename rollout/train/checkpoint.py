@@ -3,6 +3,7 @@
 Tensors are stored whole, so any number of ranks can resume. Every rank calls ``save`` and ``load``.
 """
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from rollout.train.optimizer_state import decode_optimizer, encode_optimizer
 from rollout.train.updater import Updater
 
 VERSION = 1
+_WEIGHTS, _OPTIMIZER, _STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ class Checkpoints:
         found = [path for path, step in steps.items() if step.isdecimal()]
         return sorted(found, key=lambda path: int(steps[path]))
 
-    def save(self, progress: Progress, updater: Updater, *, keep: int) -> None:
-        """Write a checkpoint, and then delete all but the newest ``keep``."""
+    def save(self, progress: Progress, updater: Updater) -> None:
         whole = partial(_whole_on_first, group=self._group)
         optimizer, tensors = encode_optimizer(updater, whole)
         weights = {name: whole(weight).contiguous() for name, weight in updater.weights.items()}
@@ -56,16 +57,47 @@ class Checkpoints:
         for leftover in self.folder.glob(".step_*"):  # of a run that was killed
             shutil.rmtree(leftover)
         state = {"version": VERSION, **asdict(progress), "updates": updater.updates}
+        state["optimizer"] = optimizer
         with atomic.folder(self.folder / f"step_{progress.step:06}") as draft:
-            save_file(weights, draft / "weights.safetensors")
-            save_file(tensors, draft / "optimizer.safetensors")
-            (draft / "state.json").write_text(json.dumps(state | {"optimizer": optimizer}))
-        for old in self.saved()[:-keep]:
+            save_file(weights, draft / _WEIGHTS)
+            save_file(tensors, draft / _OPTIMIZER)
+            (draft / _STATE).write_text(json.dumps(state | {"sha256": _checksums(draft, state)}))
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the newest ``keep``. Call it only once the newest has proved usable."""
+        for old in self.saved()[:-keep] if self._group.is_first else ():
             atomic.remove(old)
 
     def require_can_hold(self, updater: Updater) -> None:
         """Refuse an optimizer whose state a checkpoint cannot hold."""
         encode_optimizer(updater, partial(_whole_on_first, group=self._group))
+
+
+def find(path: Path) -> Path:
+    """The checkpoint ``path``, or the newest one if it is a run's folder or its ``checkpoints``."""
+    if (path / _STATE).is_file():
+        return path
+    found = Checkpoints(path / "checkpoints").saved() or Checkpoints(path).saved()
+    if found:
+        return found[-1]
+    others = ", ".join(other.name for other in Checkpoints(path.parent).saved())
+    hint = f" Its folder has {others}." if others else ""
+    raise InputError(f"resume_from_checkpoint: there is no checkpoint in {path}.{hint}")
+
+
+def run_folder(path: Path) -> Path:
+    """The ``output_dir`` of the run that a checkpoint lies in, or else the checkpoint's folder."""
+    return path.parents[1] if path.parent.name == "checkpoints" else path
+
+
+def verify(path: Path) -> None:
+    """Refuse a checkpoint that has changed since it was written. An older one has no checksums."""
+    with _reading(path):
+        state = _read_state(path)
+        if (expected := state.pop("sha256", None)) is not None:
+            for name, checksum in _checksums(path, state).items():
+                if checksum != expected[name]:
+                    raise _damaged(path, f"the checksum of {name} is wrong")
 
 
 def read_progress(path: Path) -> Progress:
@@ -75,17 +107,20 @@ def read_progress(path: Path) -> Progress:
 
 
 @torch.no_grad()
-def load(path: Path, updater: Updater) -> None:
-    """Set the weights and the optimizer of ``updater`` to those of a checkpoint."""
+def load(path: Path, updater: Updater, *, keep_settings: bool = False) -> None:
+    """Set the weights and the optimizer of ``updater`` to those of a checkpoint.
+
+    With ``keep_settings``, the optimizer keeps its own arguments, such as ``weight_decay``.
+    """
     with _reading(path):
         state = _read_state(path)
-        with safe_open(path / "weights.safetensors", "pt") as file:
+        with safe_open(path / _WEIGHTS, "pt") as file:
             _require_same_shapes(file, updater.weights, path)
             for name, weight in updater.weights.items():
                 weight.copy_(shard_like(weight, file.get_tensor(name)))
         updater.resume_at(state["updates"])
-        with safe_open(path / "optimizer.safetensors", "pt") as file:
-            decode_optimizer(state["optimizer"], file.get_tensor, updater)
+        with safe_open(path / _OPTIMIZER, "pt") as file:
+            decode_optimizer(state["optimizer"], file.get_tensor, updater, keep_settings)
 
 
 def _require_same_shapes(file: Any, weights: dict[str, Tensor], path: Path) -> None:
@@ -107,8 +142,17 @@ def _whole_on_first(tensor: Tensor, group: Group) -> Tensor:
     return whole.cpu() if group.is_first else torch.empty(0)
 
 
+def _checksums(path: Path, state: dict[str, Any]) -> dict[str, str]:
+    """By file. That of the state covers all of it but the checksums themselves."""
+    checksums = {_STATE: hashlib.sha256(json.dumps(state).encode()).hexdigest()}
+    for name in (_WEIGHTS, _OPTIMIZER):
+        with (path / name).open("rb") as file:
+            checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
+
+
 def _read_state(path: Path) -> dict[str, Any]:
-    state = json.loads((path / "state.json").read_bytes())
+    state = json.loads((path / _STATE).read_bytes())
     require_version(f"cannot resume: {path}", state["version"], VERSION)
     return state
 
@@ -120,6 +164,11 @@ def _reading(path: Path) -> Iterator[None]:
     except BadInput:
         raise
     except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
-        has_another = len(Checkpoints(path.parent).saved()) > 1
-        advice = " Remove it to go back to the one before." if has_another else ""
-        raise InputError(f"cannot resume: {path} is damaged ({error!r}).{advice}") from error
+        raise _damaged(path, repr(error)) from error
+
+
+def _damaged(path: Path, problem: str) -> InputError:
+    found = Checkpoints(path.parent).saved()
+    earlier = found[: found.index(path)] if path in found else []
+    advice = f" Remove it to go back to the one before, {earlier[-1]}." if earlier else ""
+    return InputError(f"cannot resume: {path} is damaged ({problem}).{advice}")

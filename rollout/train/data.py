@@ -6,7 +6,7 @@ All randomness is a function of the seed and the step, so a resumed run needs no
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -25,6 +25,7 @@ class Example:
     tokens: list[int]
     columns: dict[str, Any]  # the row's other cells
     where: str  # such as "prompts.csv, line 7"
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,25 @@ class Sample:
     text: str
     tokens: list[int]
     conversation: Conversation | None = None  # with an environment
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come."""
+
+    step: int  # the steps done
+    steps: int  # in the whole run
+    epoch: float  # the passes over the dataset so far
+
+
+@dataclass
+class Rewards:
+    """What the rewards say of a batch. But for ``logged``, each list has one entry per sample."""
+
+    totals: list[float]  # the weighted sums
+    parts: dict[str, list[float | None]] = field(default_factory=dict)  # by their metrics' names
+    table_columns: dict[str, list[Any]] = field(default_factory=dict)  # for the table of samples
+    logged: dict[str, list[float]] = field(default_factory=dict)  # what ``log_metric`` was given
 
 
 def samples_of(

@@ -1,15 +1,15 @@
 """Splits a batch's work among the ranks, and gives each of them the whole batch's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollout.distributed.groups import Group, all_gather
 from rollout.result import Rollouts
-
-Rewards = dict[str, list[float]]  # by their names in the metrics, one number per row
+from rollout.train.data import Rewards
 
 
 def forward_in_batches(
@@ -43,8 +43,28 @@ def gather_rollouts(
     order = prompt_index.argsort(stable=True)
     whole = replace(Rollouts.cat(all_outs), prompt_index=prompt_index)[order]
     whole.stats.seconds = max(each.stats.seconds for each in all_outs)
-    ordered_rewards = {}
-    for name in rewards:
-        values = [value for each in all_rewards for value in each[name]]
-        ordered_rewards[name] = [values[row] for row in order.tolist()]
-    return whole.to(out.tokens.device), ordered_rewards
+    return whole.to(out.tokens.device), _join_rewards(all_rewards, order.tolist())
+
+
+def _join_rewards(by_rank: Sequence[Rewards], order: list[int]) -> Rewards:
+    """The ranks' rewards end to end, and then in ``order``. A rank may lack a part or a column."""
+
+    def ordered(lists: Sequence[list[Any] | None]) -> list[Any]:
+        values: list[Any] = []
+        for own, rewards in zip(lists, by_rank, strict=True):
+            values += own or [None] * len(rewards.totals)
+        return [values[row] for row in order]
+
+    def join(tables: Sequence[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+        names = dict.fromkeys(name for table in tables for name in table)
+        return {name: ordered([table.get(name) for table in tables]) for name in names}
+
+    whole = Rewards(
+        totals=ordered([rewards.totals for rewards in by_rank]),
+        parts=join([rewards.parts for rewards in by_rank]),
+        table_columns=join([rewards.table_columns for rewards in by_rank]),
+    )
+    for rewards in by_rank:
+        for name, values in rewards.logged.items():
+            whole.logged.setdefault(name, []).extend(values)
+    return whole

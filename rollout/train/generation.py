@@ -28,7 +28,10 @@ class BatchGenerator:
 
     def __call__(self, examples: Sequence[Example], n: int, seeds: list[int]) -> Generated:
         """Sample ``n`` completions of each example, with one seed per example."""
-        options = vars(self.options) | {"n": n, "seed": seeds}
+        options = vars(self.options) | {"n": n, "seed": seeds, "chat_template_kwargs": None}
+        if self.environment is not None or self.negative_prompt is not None:
+            # The prompts are encoded already, and these two are not.
+            options["chat_template_kwargs"] = [example.template_kwargs for example in examples]
         if self.negative_prompt is not None:
             options["negative_prompts"] = [self.negative_prompt] * len(examples)
         tokens = [example.tokens for example in examples]

@@ -1,6 +1,5 @@
 """The metrics of a batch. docs/training.md says what each means."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -8,16 +7,19 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rollout.kernels.clock import work_clock
 from rollout.losses import token_mean
 from rollout.result import Rollouts
+from rollout.train.data import Rewards
 
 Metrics = dict[str, float | None]
 
 
-def batch_metrics(
-    out: Rollouts, rewards: dict[str, list[float]], reference: Tensor | None
-) -> Metrics:
-    metrics: Metrics = {name: fmean(values) for name, values in rewards.items()}
+def batch_metrics(out: Rollouts, rewards: Rewards, reference: Tensor | None) -> Metrics:
+    metrics: Metrics = {"reward": fmean(rewards.totals)}
+    for name, values in rewards.parts.items():
+        given = [value for value in values if value is not None]
+        metrics[name] = fmean(given) if given else None
     metrics |= {
         "kl": None if reference is None else (out.logprobs - reference).sum(1).mean().item(),
         "entropy": token_mean(out.entropy, out.response_mask).item(),
@@ -38,8 +40,8 @@ def mean_turns(out: Rollouts) -> float:
 @contextmanager
 def timed(phase: str, metrics: Metrics) -> Iterator[None]:
     """Add the block's duration to ``metrics``, as ``PHASE_seconds``."""
-    start = time.perf_counter()
+    start = work_clock()
     yield
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    metrics[f"{phase}_seconds"] = time.perf_counter() - start
+    metrics[f"{phase}_seconds"] = work_clock() - start

@@ -4,6 +4,7 @@ In the JSON, ``{"tensor": key}``, ``{"dict": ...}``, ``{"tuple": ...}`` and ``{"
 stand for what JSON cannot say by itself.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,7 +55,10 @@ def encode_optimizer(
 
 
 def decode_optimizer(
-    saved: dict[str, Any], read_tensor: Callable[[str], Tensor], updater: Updater
+    saved: dict[str, Any],
+    read_tensor: Callable[[str], Tensor],
+    updater: Updater,
+    keep_settings: bool,
 ) -> None:
     """Set the optimizer's state. ``load_state_dict`` would cast it to each parameter's dtype."""
 
@@ -75,8 +79,9 @@ def decode_optimizer(
         return value
 
     optimizer, names = updater.optimizer, {x: name for name, x in updater.weights.items()}
+    own_settings = inspect.signature(type(optimizer)).parameters if keep_settings else ()
     for group, options in zip(optimizer.param_groups, decode(saved["groups"], "cpu"), strict=True):
-        group.update(options)
+        group.update({key: value for key, value in options.items() if key not in own_settings})
         for weight in group["params"]:
             state = optimizer.state[weight] = decode(saved["state"][names[weight]], weight.device)
             for key, value in state.items():

@@ -17,8 +17,16 @@ from rollout.distributed.groups import Group, all_gather, split_by_cost
 from rollout.errors import InputError
 from rollout.result import Rollouts
 from rollout.train.algorithm import Algorithm, Targets
-from rollout.train.data import Example, Sample, derive_seed, permutation, samples_of
-from rollout.train.data_parallel import Rewards, forward_in_batches, gather_rollouts
+from rollout.train.data import (
+    Example,
+    Position,
+    Rewards,
+    Sample,
+    derive_seed,
+    permutation,
+    samples_of,
+)
+from rollout.train.data_parallel import forward_in_batches, gather_rollouts
 from rollout.train.generation import BatchGenerator, Generated
 from rollout.train.metrics import Metrics, batch_metrics, mean_turns, timed
 from rollout.train.updater import Updater
@@ -65,21 +73,25 @@ class Experience:
 class Trainer:
     algorithm: Algorithm
     generator: BatchGenerator
-    compute_rewards: Callable[[Sequence[Sample]], Rewards]
+    compute_rewards: Callable[[Sequence[Sample], Position], Rewards]
     reference: Callable[[Rollouts], Tensor] | None  # gives the reference model's logprobs
     updater: Updater
     settings: StepSettings
     group: Group
 
     def step(
-        self, examples: Sequence[Example], seed: int, before_update: Callable[[], object]
+        self,
+        examples: Sequence[Example],
+        seed: int,
+        position: Position,
+        before_update: Callable[[], object],
     ) -> tuple[Experience, Metrics]:
         """Train on one batch. No weight changes until ``before_update`` has been called."""
         times: Metrics = {}
         with timed("generate", times):
             own_prompts, generated = self._generate(examples, self.settings.n, seed)
         with timed("reward", times):
-            experience = self._reward(examples, own_prompts, generated)
+            experience = self._reward(examples, own_prompts, generated, position)
         with timed("score", times):
             reference = self._reference_logprobs(experience.out)
             targets = self._targets(experience, reference)
@@ -88,13 +100,15 @@ class Trainer:
             update_metrics = self._update(experience.out, targets, seed)
         return experience, self._describe(experience, reference) | times | update_metrics
 
-    def evaluate(self, examples: Sequence[Example], seed: int) -> tuple[Experience, Metrics]:
+    def evaluate(
+        self, examples: Sequence[Example], seed: int, position: Position
+    ) -> tuple[Experience, Metrics]:
         """Reward one sample of each example, and change nothing."""
         times: Metrics = {}
         with timed("generate", times):
             own_prompts, generated = self._generate(examples, 1, seed)
         with timed("reward", times):
-            experience = self._reward(examples, own_prompts, generated)
+            experience = self._reward(examples, own_prompts, generated, position)
         with timed("score", times):
             reference = self._reference_logprobs(experience.out)
         return experience, self._describe(experience, reference) | times
@@ -109,13 +123,17 @@ class Trainer:
         return own, self.generator([examples[index] for index in own], n, seeds)
 
     def _reward(
-        self, examples: Sequence[Example], own_prompts: list[int], generated: Generated
+        self,
+        examples: Sequence[Example],
+        own_prompts: list[int],
+        generated: Generated,
+        position: Position,
     ) -> Experience:
         """Reward this rank's samples, and gather those of all ranks."""
         own_out = generated.out
         samples = samples_of([examples[i] for i in own_prompts], own_out, generated.conversations)
         kept = [row for row, error in enumerate(own_out.errors) if error is None]
-        own_rewards = self.compute_rewards([samples[row] for row in kept])
+        own_rewards = self.compute_rewards([samples[row] for row in kept], position)
         out, rewards = gather_rollouts(own_out[kept], own_rewards, own_prompts, self.group)
         all_errors = all_gather(own_out.errors, self.group)
         errors = [error for each in all_errors for error in each if error is not None]
@@ -131,7 +149,7 @@ class Trainer:
 
     @torch.no_grad()
     def _targets(self, experience: Experience, reference: Tensor | None) -> Targets:
-        rewards = self.settings.penalty.apply(experience.rewards["reward"], experience.out)
+        rewards = self.settings.penalty.apply(experience.rewards.totals, experience.out)
         return self.algorithm.targets(experience.out, rewards, reference)
 
     def _update(self, out: Rollouts, targets: Targets, seed: int) -> Metrics:

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rollout.distributed.fsdp import gather_whole
-from rollout.errors import InputError
+from rollout.errors import Diverged
 from rollout.internals.torch import name_without_checkpoint_wrappers
+
+# Adam moves a weight by about its rate. Near a typical weight of 0.03, bf16 has steps of 1e-4.
+_LOWEST_BF16_RATE = 1e-4
 
 
 class Updater:
@@ -69,7 +72,7 @@ class Updater:
         gradients: list[Any] = [weight.grad for weight in weights]
         norm = gather_whole(nn.utils.get_total_norm(gradients))
         if not norm.isfinite():
-            raise InputError(
+            raise Diverged(
                 f"the gradient's norm is {float(norm)}, so the run has diverged. Try a lower "
                 "optimizer.lr, or smaller rewards."
             )
@@ -81,6 +84,14 @@ class Updater:
         self.optimizer.zero_grad()
         self._advance(1)
         return {"grad_norm": float(norm), "lr": rate}
+
+    def rounds_updates_away(self) -> bool:
+        """Whether a bf16 weight has a rate so low that most of its updates change nothing."""
+        return any(
+            float(group.get("initial_lr", group["lr"])) < _LOWEST_BF16_RATE
+            and any(weight.dtype == torch.bfloat16 for weight in group["params"])
+            for group in self.optimizer.param_groups
+        )
 
     def resume_at(self, updates: int) -> None:
         """Go on from loaded ``weights``. The schedule is replayed, so it needs no saved state."""

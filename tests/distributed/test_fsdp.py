@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -178,6 +179,12 @@ def runs_a_session_across_an_update(rank):
     for prompt, completion in zip(prompts, out.completions, strict=True):
         assert completion[2:] == oracle.greedy(plain, prompt + completion[:2], 4)
     assert all(isinstance(weight, DTensor) for weight in model.parameters())
+
+    with rollout.Engine(model).session() as session:
+        with suppress(KeyError), session.paused():
+            raise KeyError
+        with pytest.raises(RuntimeError, match="a pause has failed"):  # and waits for no rank
+            session.step()
 
 
 def test_a_session_gathers_new_weights_after_a_pause_on_every_rank():

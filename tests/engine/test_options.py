@@ -1,4 +1,6 @@
+import pickle
 from math import inf, nan
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -46,3 +48,19 @@ def test_numbers_may_come_from_numpy_and_torch(llama):
         temperature=np.float32(0.5),
     )
     assert other.completions == plain.completions
+
+
+def test_an_errors_first_argument_is_its_message_also_after_pickling(llama):
+    with pytest.raises(ValueError, match="max_new_tokens") as caught:
+        rollout.generate(llama, [[1]], max_new_tokens=0)
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert error.args == ("max_new_tokens must be at least 1, not 0",)
+        assert error.option == "max_new_tokens"
+
+
+def test_a_mock_is_called_and_a_set_is_no_list_of_seeds(llama):
+    processor = Mock(side_effect=lambda _, logits: logits)
+    rollout.generate(llama, [[1]], max_new_tokens=2, logits_processors=[processor])
+    assert processor.call_count == 2
+    with pytest.raises(TypeError, match="seed must be an integer"):
+        rollout.generate(llama, [[1], [2]], max_new_tokens=2, seed={1, 2})

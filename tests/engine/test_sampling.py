@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rollout
+from rollout.engine.filters import FILTERS
 from tests import oracle, tiny
 
 LOGITS = [2.0, 1.0, 0.0, -1.0]
@@ -162,3 +163,19 @@ def test_nan_logits_name_the_prompt(model, layout, temperature):
 def test_a_faulty_processor_is_named(processor, message, temperature):
     with pytest.raises(ValueError, match=message):
         sample(LOGITS, 1, logits_processors=[processor], temperature=temperature)
+
+
+FILTER_VALUES = {"top_k": 3, "top_p": 0.5, "min_p": 0.3}  # each must rule some tokens out
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_filter_treats_tokens_that_are_ruled_out_already_as_absent(name):
+    scores = torch.randn(4, 20) * 3
+    scores -= scores.amax(-1, keepdim=True)
+    banned = torch.full((4, 2), -torch.inf)
+    apply, value = FILTERS[name].apply, FILTER_VALUES[name]
+    expected = apply(scores.clone(), value)
+    assert expected.isinf().any()
+    assert torch.equal(
+        apply(torch.cat([banned, scores], 1), value), torch.cat([banned, expected], 1)
+    )

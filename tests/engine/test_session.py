@@ -376,3 +376,55 @@ def test_a_model_that_changes_its_vocabulary_in_a_pause_is_refused(llama):
         session.paused(),
     ):
         llama.resize_token_embeddings(50)
+
+
+def test_rows_that_were_unfinished_at_the_end_can_be_aborted_and_taken(llama, layout):
+    prompts = tiny.prompts(5, 3, 4)
+    with rollout.Engine(llama, layout=layout, max_batch_size=2).session() as session:
+        ids = session.add(prompts, max_new_tokens=9)
+        session.step()
+        session.step()
+    session.abort(ids)
+    out = session.take(ids)
+    assert (out.finish_reasons, out.lengths.tolist()) == (["abort"] * 3, [2, 2, 0])
+    oracle.assert_matches(llama, prompts[:2], out[:2])
+
+
+def test_a_session_takes_the_model_as_it_is_when_it_starts(llama):
+    session, prompts = rollout.Engine(llama).session(), tiny.prompts(4)
+    llama.load_state_dict(tiny.randomize(tiny.llama(), seed=5).state_dict(), assign=True)
+    with session:
+        session.add(prompts, max_new_tokens=3)
+        finish(session)
+    oracle.assert_matches(llama, prompts, session.take())
+
+
+def test_a_processor_cannot_call_its_session(llama):
+    with rollout.Engine(llama).session() as session:
+        session.add([[1]], max_new_tokens=3, logits_processors=[lambda *_: session.abort([0])])
+        with pytest.raises(RuntimeError, match="abort: the session is inside a step"):
+            session.step()
+
+
+def test_autocast_does_not_outlast_its_rows(llama, layout):
+    prompts = tiny.prompts(6)
+    with rollout.Engine(llama, layout=layout).session() as session:
+        session.add(prompts, max_new_tokens=2)
+        with torch.autocast("cpu", torch.bfloat16):
+            finish(session)
+        later = session.add(prompts, max_new_tokens=4)
+        finish(session)
+    out = session.take(later)
+    expected = oracle.logprobs(llama, prompts[0], out.completions[0])
+    torch.testing.assert_close(out.logprobs[0], expected, atol=2e-4, rtol=0)
+
+
+def test_no_take_counts_a_negative_number_of_tokens(llama):
+    options = {"stop_tokens": [9], "logits_processors": [tiny.script([9])]}
+    with rollout.Engine(llama).session() as session:
+        session.add([[1]], max_new_tokens=5, environment=lambda _: [7, 8], **options)
+        counts = [session.take([]).stats.prefilled]
+        while session.unfinished:
+            session.step()
+            counts.append(session.take([]).stats.prefilled)
+    assert (min(counts), sum(counts)) == (0, 3)

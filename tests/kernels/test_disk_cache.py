@@ -13,6 +13,7 @@ import rollout
 pytest.importorskip("numba")
 
 # The kernel is in matvec.py, and adds with ``accumulate``, which is in another file.
+COMPILING = "Compiling the CPU kernels. That takes up to a minute, the first time only.\n"
 PRODUCT = """
 import numpy, torch
 from rollout.kernels.cpu.jit.matvec import matvec_product
@@ -39,11 +40,11 @@ def run_product(folder, **variables):
 
 
 def test_a_kernel_is_compiled_again_when_a_file_that_it_uses_changes(kernels, tmp_path):
-    assert run_product(tmp_path) == (3, "")
+    assert run_product(tmp_path) == (3, COMPILING)
     assert list(kernels.glob("__pycache__/matvec.*.nbi")), "the kernel is cached"
     (helper,) = (path for path in kernels.glob("*.py") if "def accumulate" in path.read_text())
     helper.write_text(helper.read_text().replace("builder.fadd", "builder.fsub"))
-    assert run_product(tmp_path) == (-3, "")
+    assert run_product(tmp_path) == (-3, COMPILING)
 
 
 def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from rollout.recipes import grpo, ppo
+from rollout.recipes import generate, grpo, ppo
 from safetensors.torch import load_file
 
 from rollout.app import cli
@@ -10,6 +10,7 @@ from tests import tiny
 from tests.recipes import toy
 
 LETTERS, DIGITS = "abcdefghijklmnopqrstuvwxyz", "0123456789"
+TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,38 @@ def folder(tmp_path_factory, tokenizer):
 @pytest.fixture(params=["ppo", "grpo"])
 def recipe(request):
     return request.param
+
+
+@pytest.fixture
+def arguments(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.txt").write_text("\n".join(TEXTS))
+    keys = "dataset.source=prompts.txt output_dir=out n=2 max_generated_tokens=12 device=cpu"
+    return [f"model.name={folder}", *keys.split(), f"stop_token_ids={list(range(20))}"]
+
+
+@pytest.fixture
+def run(arguments):
+    """Runs the generate recipe."""
+
+    def run(*overrides, config="smollm2/generate"):
+        cli.run(generate.generate, generate.Config, ["--config", config, *arguments, *overrides])
+
+    return run
+
+
+@pytest.fixture
+def fails(run, capsys):
+    """Run, and return the one message that the run stops with."""
+
+    def fails(*overrides):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            run(*overrides)
+        assert stop.value.code == 1
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return fails
 
 
 class Runner:

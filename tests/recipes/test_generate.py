@@ -17,40 +17,10 @@ from rollout.app import cli
 from rollout.app.output.rollout_file import RolloutFile
 from rollout.errors import printable
 from tests import oracle, tiny
+from tests.recipes.conftest import TEXTS
 
-TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]
 TUNE = [str(Path(sys.executable).with_name("tune")), "run", "rollout/recipes/generate"]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-@pytest.fixture
-def arguments(folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("prompts.txt").write_text("\n".join(TEXTS))
-    keys = "dataset.source=prompts.txt output_dir=out n=2 max_generated_tokens=12 device=cpu"
-    return [f"model.name={folder}", *keys.split(), f"stop_token_ids={list(range(20))}"]
-
-
-@pytest.fixture
-def run(arguments):
-    def run(*overrides, config="smollm2/generate"):
-        cli.run(recipe.generate, recipe.Config, ["--config", config, *arguments, *overrides])
-
-    return run
-
-
-@pytest.fixture
-def fails(run, capsys):
-    """Run, and return the one message that the run stops with."""
-
-    def fails(*overrides):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            run(*overrides)
-        assert stop.value.code == 1
-        return capsys.readouterr().err.splitlines()[-1]
-
-    return fails
 
 
 def rows(folder="out"):

@@ -1,5 +1,7 @@
 """A fault in the user's own code is shown with its traceback, and bad input without one."""
 
+import re
+
 import pytest
 
 import rollout
@@ -91,3 +93,21 @@ def test_bad_input_has_no_traceback(train, recipe, keys, message):
     shown = shown_on_failure(train, recipe, *keys.split())
     assert "Traceback" not in shown
     assert message in shown
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "optimizer.betas=[0.9]",
+        "optimizer.betas=[0.9,0.9,0.9]",
+        "lr_scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau",
+        "lr_scheduler=torch.optim.lr_scheduler.OneCycleLR lr_scheduler.max_lr=1 "
+        "lr_scheduler.total_steps=5",
+        "loss.epsilon=null",
+        "cudnn_deterministic_mode=[1]",
+    ],
+)
+def test_a_value_that_a_library_cannot_use_is_one_line_before_the_model_loads(train, keys):
+    shown = shown_on_failure(train, "ppo", *keys.split(), "policy_model.name=./absent")
+    assert shown.startswith("error: " + re.split("[.=]", keys)[0])
+    assert "Traceback" not in shown

@@ -199,7 +199,7 @@ def test_the_profiler_writes_a_trace(train):
         ("ppo", ["min_response_length=7"], "every sample would get the penalty"),
         ("ppo", ["dtype=fp16"], "train in bf16 or fp32"),
         ("ppo", ["eval.holdout=6"], "leaves none of the 6 prompts"),
-        ("ppo", ["eval.split=test"], "the very ones to train on"),
+        ("ppo", ["eval.split=test"], "a file has no splits"),
         ("ppo", [EXACT], "data.jsonl, line 1: for the reward exact_answer, there is no column"),
         (
             "ppo",

@@ -12,7 +12,7 @@ from rollout.recipes import grpo, ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
-from rollout.app.output import export
+from rollout.app.output.export import Exporter
 from rollout.train import step
 from tests import oracle, tiny
 from tests.recipes import toy
@@ -139,9 +139,9 @@ def test_kl_is_from_the_first_weights_and_the_saved_policy_is_the_trained_one(
     keys, kept, real = (
         (library, *lora, rewards("spy"), "optimizer.lr=2e-2", "n=8"),
         [],
-        export.export,
+        Exporter.export,
     )
-    monkeypatch.setattr(export, "export", lambda *x: (kept.append(copy.deepcopy(x[0])), real(*x)))
+    monkeypatch.setattr(Exporter, "export", lambda *x: (kept.append(copy.deepcopy(x[1])), real(*x)))
     train(recipe, *keys, "max_steps=2")
     trained = AutoModelForCausalLM.from_pretrained("out/policy")
     assert AutoTokenizer.from_pretrained("out/policy").encode("a") == [tiny.BOS, 64, tiny.EOS]

@@ -39,12 +39,61 @@ PROMPTS, COMPLETIONS = ["The film", "I", "A much longer prompt"], [" was good", 
         ("It is 1/0", "1", 0),
         ("", "#### 0", 0),
         ("Not Paris", "Paris", 0),
+        (r"#### Answer: \boxed{B}", "B", 1),
+        (r"#### Answer: \boxed{4} of 5", "4", 1),
+        (r"#### Answer: \boxed{A}", "B", 0),
+        ("#### **Final answer:** B", "B", 1),
+        (r"So \boxed{\frac{\sqrt{3}}{2}}", r"\frac{\sqrt{3}}{2}", 1),
+        (r"\boxed {B}", r"#### \boxed{B}", 1),
+        (r"\boxed{[1, 2]}", [1, 2], 1),
     ],
 )
 def test_exact_answer(completion, cell, expected):
     as_messages = [{"role": "assistant", "content": completion}]
     found = rewards.exact_answer("gold")(completions=[completion, as_messages], gold=[cell] * 2)
     assert found == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [
+        ({"style": "rule", "ground_truth": "4"}, "gold.ground_truth"),
+        ('{"style": "rule", "ground_truth": "4"}', "gold.ground_truth"),
+        (["4", "four"], "gold.0"),
+    ],
+)
+def test_a_cell_with_several_values_is_refused_with_a_path_that_works(cell, advice):
+    with pytest.raises(ValueError, match=f"column: {advice}$"):
+        rewards.exact_answer("gold")(completions=["4"], gold=[cell])
+    assert rewards.exact_answer(advice)(completions=["4"], gold=[cell]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("completion", "cell", "expected"),
+    [
+        (r"So it is $\boxed{0.5}$.", r"\frac{1}{2}", 1),
+        (r"\boxed{\{3, 1, 2\}}", r"\{1,2,3\}", 1),
+        (r"\boxed{(x+1)^2}", "x^2 + 2x + 1", 1),
+        (r"\boxed{\sqrt{8}}", r"Thus $\boxed{2\sqrt{2}}$", 1),
+        ("That took 3 steps.\n#### 1/4", "Half of a half.\n#### 0.25", 1),
+        ("She makes 18 dollars", 18, 1),
+        (r"\boxed{[0, 1)}", "$[0, 1)$", 1),
+        (r"\boxed{[0, 1]}", "$[0, 1)$", 0),
+        (r"\boxed{2}", r"2\pi", 0),
+        ("", "0", 0),
+    ],
+)
+def test_math_answer(completion, cell, expected):
+    assert rewards.math_answer()(completions=[completion], answer=[cell]) == [expected]
+
+
+def test_a_classifier_reads_a_continued_answer_as_one_message(tmp_path, tokenizer):
+    save_classifier(tmp_path, tokenizer, num_labels=1)
+    question = {"role": "user", "content": "?"}
+    start, end, whole = ({"role": "assistant", "content": x} for x in ("It is", " 4", "It is 4"))
+    reward = rewards.classifier(str(tmp_path))
+    found = reward(prompts=[[question, start], [question]], completions=[[end], [whole]])
+    assert found[0] == found[1]
 
 
 def save_classifier(folder, tokenizer, model_type="llama", **settings):

@@ -60,7 +60,7 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, monkey
     step(model, updater)
     for allowed in range(100):
         store, calls = Checkpoints(tmp_path / str(allowed)), iter(range(allowed))
-        store.save(Progress(1, 0, ""), updater, keep=1)
+        store.save(Progress(1, 0, ""), updater)
 
         def dying(real, calls=calls):
             def call(*args, **kwargs):
@@ -74,37 +74,40 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path, monkey
             for name in ("fsync", "rename", "unlink", "rmdir", "mkdir"):
                 patch.setattr(os, name, dying(getattr(os, name)))
             try:
-                store.save(Progress(2, 0, ""), updater, keep=1)
+                store.save(Progress(2, 0, ""), updater)
+                store.prune(keep=1)
                 break
             except Killed:
                 pass
         assert store.saved()
         for path in store.saved():
+            checkpoint.verify(path)
             checkpoint.load(path, make()[1])
-        store.save(Progress(3, 0, ""), updater, keep=1)
+        store.save(Progress(3, 0, ""), updater)
+        store.prune(keep=1)
         assert [path.name for path in store.folder.iterdir()] == ["step_000003"]
     assert 8 < allowed < 99
 
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     store, (_, updater) = Checkpoints(tmp_path), make()
-    store.save(Progress(1, 0, ""), updater, keep=1)
+    store.save(Progress(1, 0, ""), updater)
     monkeypatch.setattr(checkpoint, "save_file", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(OSError, match=r"cannot write .*step_000002.* No space"):
-        store.save(Progress(2, 0, ""), updater, keep=1)
+        store.save(Progress(2, 0, ""), updater)
     assert [path.name for path in tmp_path.iterdir()] == ["step_000001"]
 
 
 @pytest.mark.parametrize("name", ["state.json", "weights.safetensors", "optimizer.safetensors"])
 def test_a_damaged_checkpoint_is_named(tmp_path, name):
-    Checkpoints(tmp_path).save(Progress(1, 0, ""), make()[1], keep=1)
+    Checkpoints(tmp_path).save(Progress(1, 0, ""), make()[1])
     os.truncate(tmp_path / "step_000001" / name, 9)
     with pytest.raises(ValueError, match="step_000001 is damaged"):
         checkpoint.load(tmp_path / "step_000001", make()[1])
 
 
 def test_another_version_or_model_is_refused(tmp_path):
-    Checkpoints(tmp_path).save(Progress(1, 0, ""), make()[1], keep=1)
+    Checkpoints(tmp_path).save(Progress(1, 0, ""), make()[1])
     path = tmp_path / "step_000001"
     with pytest.raises(ValueError, match=r"policy.bias is \[64\] in .* and \[3\] in the model"):
         checkpoint.load(path, Updater({"policy": torch.nn.Linear(64, 3)}, OPTIMIZERS["sgd"]))

@@ -39,7 +39,7 @@ def assert_resumes(folder, *arguments, **options):
     options["make_schedule"] = lambda x: torch.optim.lr_scheduler.MultiStepLR(x, [1, 3], 0.5)
     (model, updater), (resumed, again) = make(*arguments, **options), make(*arguments, **options)
     step(model, updater, 2)
-    Checkpoints(folder).save(Progress(2, 0, ""), updater, keep=1)
+    Checkpoints(folder).save(Progress(2, 0, ""), updater)
     checkpoint.load(folder / "step_000002", again)
     assert step(model, updater, 2) == step(resumed, again, 2)
     assert torch.equal(model.weight, resumed.weight)

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from rollout.app.config.trees import Tree
 from rollout.distributed.watchdog import RANK_TIMEOUT
@@ -15,9 +15,14 @@ class RunConfig:
     """A recipe's schema is a subclass, which adds keys and extends ``check``."""
 
     recipe: ClassVar[str]
+    can_start_from_checkpoint: ClassVar[bool] = False
 
     output_dir: str | None = option(None, help="By default, a new dated folder under outputs/.")
-    resume_from_checkpoint: bool = option(False, help="Go on with the run in output_dir.")
+    resume_from_checkpoint: Any = option(
+        False,
+        help="true goes on with the run in output_dir. In training, the path of a checkpoint "
+        "starts a new output_dir from it.",
+    )
     seed: int | None = option(None, help="By default, one is drawn and saved.")
     rank_timeout: float = option(
         RANK_TIMEOUT, at_least=1, at_most=1e6, help="Seconds until a silent rank ends the job."
@@ -45,3 +50,9 @@ class RunConfig:
     @property
     def folder(self) -> Path:
         return Path(str(self.output_dir)).expanduser()
+
+    @property
+    def origin(self) -> Path | None:
+        """The checkpoint of another run from which this one starts."""
+        path = self.resume_from_checkpoint
+        return Path(path) if isinstance(path, str) else None

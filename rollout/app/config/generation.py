@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from omegaconf import MISSING
@@ -10,6 +11,7 @@ from rollout import components
 from rollout.app.config import devices
 from rollout.app.config.base import RunConfig
 from rollout.app.config.keys import option_values, with_keys_of
+from rollout.app.data.chats import PromptFormat, with_fixed_date
 from rollout.app.data.prompts import DatasetConfig
 from rollout.components.models import ModelSource
 from rollout.engine.live_model import require_compilable
@@ -17,6 +19,7 @@ from rollout.engine.options import EngineOptions, Options
 from rollout.environments.building import check_environment
 from rollout.errors import InputError
 from rollout.kernels.reference.attention import require_masked_kernel
+from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import option
 
 
@@ -110,11 +113,41 @@ class GenerationConfig(EngineRunConfig):
     environment: dict[str, Any] | None = option(
         None, help="The component that answers the policy between its turns."
     )
+    chat_template_date: str | None = option(
+        None, help="The date that a chat template takes for today. By default, the run's first day."
+    )
 
     def check(self) -> None:
         super().check()
         options = self.options()
+        if isinstance(options.chat_template_kwargs, list):
+            raise InputError(
+                "chat_template_kwargs holds other keys, as in "
+                "chat_template_kwargs.enable_thinking=false"
+            )
+        self._date()
         if self.environment is not None:
             check_environment(self.environment)
         elif options.max_turns or options.environment_timeout:
             raise InputError("max_turns and environment_timeout have no effect with no environment")
+
+    def dated(self, tokenizer: Any) -> Any:
+        """``tokenizer`` as the run uses it, with a template that prints the run's date."""
+        return with_fixed_date(tokenizer, self._date())
+
+    def prompt_format(self, dated_tokenizer: Any) -> PromptFormat:
+        options, has_own_keys = self.options(), isinstance(self.dataset, DatasetConfig)
+        return PromptFormat(
+            tokenizer=wrap_tokenizer(dated_tokenizer),
+            dataset=self.dataset if has_own_keys else DatasetConfig(),
+            template_kwargs=options.chat_template_kwargs or {},
+            special_tokens_as_text=options.special_tokens_as_text,
+            has_environment=self.environment is not None,
+        )
+
+    def _date(self) -> datetime:
+        try:
+            return datetime.fromisoformat(str(self.chat_template_date))
+        except ValueError:
+            problem = f"must be a date such as 2026-01-31, not {self.chat_template_date!r}"
+            raise InputError(f"chat_template_date {problem}") from None

@@ -1,49 +1,100 @@
 """From a YAML file and overrides to a checked config."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollout.app.config import saved
 from rollout.app.config.base import RunConfig
 from rollout.app.config.keys import naming_config_keys, schema_fields
 from rollout.app.config.overrides import apply_override
-from rollout.app.config.trees import Tree, as_tree, flatten, is_in_component, read_tree
+from rollout.app.config.trees import (
+    Tree,
+    as_tree,
+    explain,
+    flatten,
+    is_in_component,
+    leaves,
+    read_tree,
+    remove_key,
+)
 from rollout.components import unknown_key
-from rollout.errors import InputError
+from rollout.errors import BadInput, InputError, UnknownKeys
 from rollout.schema import alternatives
+from rollout.train import checkpoint
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
 Agree = Callable[[str, Any], Any]  # from a key and this process's value to that of all processes
+_BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "0"), False
+)
 
 
 def load_config(
     schema: type[ConfigT], name: str, overrides: Sequence[str], agree: Agree | None = None
 ) -> ConfigT:
     """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
-    try:
+    with _naming_the_key(name):
         written = OmegaConf.create(read_tree(_find(name, schema.recipe)))
         for override in overrides:
             apply_override(written, override, schema)
-        schema = schema.for_tree(as_tree(written))
-        _require_known_keys(as_tree(written), schema)
-        merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), written))
-        _choose_folder_and_seed(merged, schema.recipe, agree or (lambda _, value: value))
+    tree, mistyped = as_tree(written), list[str]()
+    while (
+        True
+    ):  # an unknown key is left out and the check runs again, so that all are named at once
+        try:
+            config = _checked_config(schema, tree, name, agree or (lambda _, value: value))
+        except BadInput as error:
+            if isinstance(error, UnknownKeys):
+                mistyped.append(str(error))
+                if all(remove_key(tree, key) for key in error.problems):
+                    continue
+            if not mistyped:
+                raise
+        if mistyped:
+            raise InputError("\n".join(mistyped))
+        return config
+
+
+def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) -> ConfigT:
+    schema = schema.for_tree(tree)
+    if problems := _unknown_keys(tree, schema):
+        raise UnknownKeys(problems)
+    _require_no_missing_marks(tree)
+    with _naming_the_key(name):
+        merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), tree))
+        _fill_in_open_keys(merged, schema, agree)
         config = cast(ConfigT, OmegaConf.to_object(merged))
         config.saved_form = saved.saved_form(merged)
-    except OmegaConfBaseException as error:
-        problem = str(error).splitlines()[0]
-        raise InputError(f"config key {error.full_key or name}: {problem}") from error
     with naming_config_keys():
         config.check()
     return config
+
+
+@contextmanager
+def _naming_the_key(config_name: str) -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise InputError(f"config key {error.full_key or config_name}: {explain(error)}") from error
+
+
+def _require_no_missing_marks(tree: Tree) -> None:
+    """OmegaConf would put a default in the place of ``???``, or blame another key for it."""
+    for key, value in leaves(tree):
+        if value == MISSING:
+            raise InputError(
+                f"config key {key} is ???, which marks a missing value. Set it. If you mean that "
+                "text, write \\??? with a backslash, in single quotes."
+            )
 
 
 def _find(name: str, recipe: str) -> Path:
@@ -59,34 +110,52 @@ def _find(name: str, recipe: str) -> Path:
     return bundled[name.removesuffix(".yaml")]
 
 
-def _require_known_keys(tree: Tree, schema: type, prefix: str = "") -> None:
-    known = schema_fields(schema)
+def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
+    """A message for each key that the schema lacks. It raises for a section of the wrong shape."""
+    known, problems = schema_fields(schema), {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key not in known or "." in str(name):
             # The arguments that the config gives its components are worth suggesting too.
             written = flatten({top: x for top, x in tree.items() if top in known})
             arguments = [other for other in written if is_in_component(other, written)]
-            raise InputError(unknown_key(key, [*known, *arguments]))
-        if is_dataclass(known[key].type):
+            problems[key] = unknown_key(key, [*known, *arguments])
+        elif is_dataclass(known[key].type):
             if not isinstance(value, dict):
                 example = next(other for other in known if other.startswith(f"{key}."))
                 raise InputError(f"config key {key} holds other keys, such as {example}")
-            _require_known_keys(value, schema, f"{key}.")
+            problems |= _unknown_keys(value, schema, f"{key}.")
         elif isinstance(value, list) and dict[str, Any] in alternatives(known[key].type):
             raise InputError(f"config key {key} holds the keys of one component, not a list")
+    return problems
 
 
-def _choose_folder_and_seed(config: DictConfig, recipe: str, agree: Agree) -> None:
-    """Fill these in where they are left open, so that the saved config repeats the run."""
+def _fill_in_open_keys(config: DictConfig, schema: type[RunConfig], agree: Agree) -> None:
+    """Choose what the config leaves open, so that the saved config repeats the run."""
+    resume = config.resume_from_checkpoint = _resume_value(config.resume_from_checkpoint, schema)
     if not config.output_dir:
-        if config.resume_from_checkpoint:
+        if resume is True:
             raise InputError("resume_from_checkpoint needs the output_dir of the run to resume")
-        dated = f"outputs/{recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+        dated = f"outputs/{schema.recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
         config.output_dir = agree("output_dir", dated)
-    if config.seed is None:
-        path = Path(config.output_dir).expanduser() / saved.FILE_NAME
-        resumes = config.resume_from_checkpoint and path.is_file()
-        config.seed = agree(
-            "seed", read_tree(path).get("seed") if resumes else secrets.randbits(31)
-        )
+    new_values = {"seed": secrets.randbits(31), "chat_template_date": f"{datetime.now():%Y-%m-%d}"}
+    earlier_run = Path(config.output_dir).expanduser()
+    if isinstance(resume, str):
+        earlier_run = checkpoint.run_folder(Path(resume))
+        new_values["seed"] = checkpoint.read_progress(Path(resume)).seed
+    for key, new_value in new_values.items():
+        if key in config and config[key] is None:
+            earlier_value = saved.saved_value(earlier_run, key) if resume else None
+            config[key] = agree(key, new_value if earlier_value is None else earlier_value)
+
+
+def _resume_value(value: Any, schema: type[RunConfig]) -> bool | str:
+    """A boolean in any of OmegaConf's spellings, or the path of a checkpoint."""
+    if isinstance(value, int):
+        return bool(value)
+    if str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if not (schema.can_start_from_checkpoint and isinstance(value, str) and value):
+        or_path = ", or the path of a checkpoint" if schema.can_start_from_checkpoint else ""
+        raise InputError(f"resume_from_checkpoint must be true or false{or_path}, not {value!r}")
+    return str(checkpoint.find(Path(value).expanduser()).absolute())

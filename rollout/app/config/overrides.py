@@ -8,7 +8,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollout.app.config.keys import schema_fields
-from rollout.app.config.trees import as_tree
+from rollout.app.config.trees import MAX_DEPTH, as_tree, explain, require_shallow_yaml
 from rollout.components import COMPONENT
 from rollout.errors import InputError
 
@@ -20,6 +20,8 @@ _LIST_OR_QUOTED = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)
 
 def apply_override(config: DictConfig, override: str, schema: type) -> None:
     key, equals, text = override.partition("=")
+    if key.count(".") + key.count("[") >= MAX_DEPTH:
+        raise InputError(f"config key {key:.80}...: it is nested more than {MAX_DEPTH} levels deep")
     try:
         if key.startswith("~"):
             _remove(config, key[1:])
@@ -28,8 +30,10 @@ def apply_override(config: DictConfig, override: str, schema: type) -> None:
         else:
             problem = f"must be key=value, with no space around =, not {override!r}"
             raise InputError(f"an override {problem}")
-    except (InputError, OmegaConfBaseException):
+    except InputError:
         raise
+    except OmegaConfBaseException as error:
+        raise InputError(f"config key {key}: {explain(error)}") from error
     except (ValueError, TypeError) as error:  # OmegaConf's, for a path that leads nowhere
         raise InputError(f"config key {key}: {str(error).splitlines()[0]}") from error
 
@@ -72,6 +76,7 @@ def _names_a_component(config: DictConfig, key: str, kind: Any, text: str) -> bo
 
 def _parse(key: str, text: str) -> Any:
     try:
+        require_shallow_yaml(text, f"config key {key}")
         return as_tree(OmegaConf.from_dotlist([f"value={text}"]))["value"]
     except yaml.YAMLError as error:
-        raise InputError(f"config key {key}: cannot read {text!r} as YAML") from error
+        raise InputError(f"config key {key}: cannot read {text!r:.200} as YAML") from error

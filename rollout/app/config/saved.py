@@ -3,24 +3,40 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rollout.app.config.trees import Tree, as_tree, flatten, is_in_component, map_text, read_tree
+from rollout.app.config import env_hashes
+from rollout.app.config.trees import (
+    Tree,
+    as_tree,
+    flatten,
+    is_in_component,
+    looks_missing,
+    map_text,
+    read_tree,
+)
 from rollout.distributed.groups import Group, all_gather
 from rollout.errors import InputError
 from rollout.train import atomic
 
 FILE_NAME = "config.yaml"
 # Texts that are saved unresolved: the environment holds secrets, and a repeat of the run has
-# another output_dir. A resolver whose name is itself looked up may be oc.env too.
-_UNRESOLVED = re.compile(r"\$\{\s*(oc\.env|output_dir)|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
+# another output_dir. A resolver whose name is itself looked up may be oc.env too, as in
+# ${${name}:KEY}.
+_FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
+_UNRESOLVED = re.compile(_FROM_ENVIRONMENT.pattern + r"|\$\{\s*output_dir")
 _HIDDEN_OPENING = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
 _ALWAYS_FREE = ("output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout")
 
 
 def saved_form(config: DictConfig) -> Tree:
-    """The config with its interpolations resolved, so that it repeats the run, but no secret."""
+    """The config with its interpolations resolved, so that it repeats the run, but no secret.
+
+    ``name: ${model.name}`` becomes the name, and ``key: ${oc.env:KEY}`` stays as it is. To that
+    end, the ``${`` of the second kind is hidden while OmegaConf resolves the rest.
+    """
 
     def hide(text: str) -> str:
         return text.replace("${", _HIDDEN_OPENING) if _UNRESOLVED.search(text) else text
@@ -29,17 +45,24 @@ def saved_form(config: DictConfig) -> Tree:
     # A number is no secret, even if it comes from the environment.
     tree |= {key: config[key] for key in tree if isinstance(config[key], int | float)}
     resolved = OmegaConf.to_container(OmegaConf.create(map_text(tree, hide)), resolve=True)
-    restored = map_text(resolved, lambda text: _escape(text).replace(_HIDDEN_OPENING, "${"))
+    restored = map_text(resolved, lambda text: escape(text).replace(_HIDDEN_OPENING, "${"))
     return restored | {"resume_from_checkpoint": False}
 
 
 def save(tree: Tree, folder: Path) -> None:
+    env_hashes.save(_values_from_environment(tree), folder)
     atomic.write_text(folder / FILE_NAME, OmegaConf.to_yaml(tree))
+
+
+def saved_value(folder: Path, key: str) -> Any:
+    """The value of a dotted key in the folder's config, or ``None`` if either is missing."""
+    path = folder / FILE_NAME
+    return flatten(read_tree(path)).get(key) if path.is_file() else None
 
 
 def as_literal(tree: Tree) -> DictConfig:
     """``tree`` as a config in which nothing is looked up, for a logger that would resolve it."""
-    return OmegaConf.create(map_text(tree, _escape))
+    return OmegaConf.create(map_text(tree, escape))
 
 
 def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str]) -> None:
@@ -49,15 +72,24 @@ def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str]) -> None:
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
     before, now = flatten(read_tree(path)), flatten(tree)
     # Any other new key comes from a later release, and its default changes nothing.
-    added = [key for key in now if key not in before and is_in_component(key, now)]
+    added = [key for key in now if key not in before and _is_in_open_section(key, now)]
     exempt = {*free, *_ALWAYS_FREE}
-    for key in (*before, *added):
-        is_exempt = key in exempt or key.partition(".")[0] in exempt
-        if now.get(key) != before.get(key) and not is_exempt:
+
+    def is_fixed(key: str) -> bool:
+        return key not in exempt and key.partition(".")[0] not in exempt
+
+    for key in filter(is_fixed, (*before, *added)):
+        if now.get(key) != before.get(key):
             raise InputError(
                 f"cannot resume: {key} is {now.get(key)!r}, and was {before.get(key)!r}. To go on "
                 f"as before, use --config {path}"
             )
+    values = {key: x for key, x in _values_from_environment(tree).items() if is_fixed(key)}
+    if changed := env_hashes.changed_keys(values, folder):
+        raise InputError(
+            f"cannot resume: {changed[0]} is {now[changed[0]]}, and that environment variable has "
+            "another value than when the run began"
+        )
 
 
 def require_same_on_all_ranks(tree: Tree, resumes: bool, group: Group) -> None:
@@ -76,6 +108,23 @@ def require_same_on_all_ranks(tree: Tree, resumes: bool, group: Group) -> None:
                 )
 
 
-def _escape(text: str) -> str:
-    """Write each ``${`` so that OmegaConf reads it as text."""
+def _is_in_open_section(key: str, flat: Tree) -> bool:
+    """Whether the user chooses the keys of the section that ``key`` lies in."""
+    return is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
+
+
+def _values_from_environment(tree: Tree) -> Tree:
+    """The resolved value of each key that reads an environment variable."""
+    keys = [key for key, value in flatten(tree).items() if _FROM_ENVIRONMENT.search(str(value))]
+    if not keys:
+        return {}
+    config = OmegaConf.create(tree | {"output_dir": ""})  # a run's folder may be moved
+    resolved = flatten(cast(Tree, OmegaConf.to_container(config, resolve=True)))
+    return {key: resolved.get(key) for key in keys}
+
+
+def escape(text: str) -> str:
+    """Write ``???`` and each ``${`` so that OmegaConf reads them as text."""
+    if looks_missing(text):
+        return "\\" + text
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -14,7 +14,7 @@ from rollout.app.data.splits import EvalConfig
 from rollout.app.training.policy import LoraConfig
 from rollout.components import COMPONENT, Node
 from rollout.components.models import ModelSource
-from rollout.errors import InputError
+from rollout.errors import InputError, OptionError
 from rollout.rewards.building import check_rewards
 from rollout.schema import option
 
@@ -26,12 +26,22 @@ FREE_KEYS = (
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
     "environment", "environment_timeout",
 )  # fmt: skip
+# What may also change when a new folder starts from another run's checkpoint.
+OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights")
 _NO_EFFECT = "A key of torchtune's, with no effect here."
 KL_HELP = "The weight of the KL from the reference. At 0, no reference is loaded."
 
 
+def _check_cudnn_mode(name: str, value: Any) -> Any:
+    if value not in (0, 1, 2, "default", "warn", "error"):
+        raise OptionError(name, f"must be default, warn or error, or 0, 1 or 2, not {value!r}")
+    return value
+
+
 @dataclass(kw_only=True)
 class TrainConfig(GenerationConfig):
+    can_start_from_checkpoint = True
+
     policy_model: dict[str, Any] = option(MISSING, help="The component that builds the policy.")
     checkpointer: dict[str, Any] | None = option(None, help="It loads the policy's weights.")
     ref_policy_checkpointer: dict[str, Any] | None = option(
@@ -68,7 +78,7 @@ class TrainConfig(GenerationConfig):
     )
     fp32_master_weights: bool = option(False, help="In bf16, add the updates up in fp32 copies.")
     enable_activation_checkpointing: bool = option(False, help="Save memory in the backward pass.")
-    cudnn_deterministic_mode: Any = option(None, help="As in torchtune.")
+    cudnn_deterministic_mode: Any = option(None, check=_check_cudnn_mode, help="As in torchtune.")
 
     eval: EvalConfig = field(default_factory=EvalConfig)
     save_every_n_steps: int | None = option(100, at_least=1, help="Steps between checkpoints.")

@@ -1,20 +1,20 @@
 """The prompts that a config's ``dataset`` names."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rollout.app.data import tables
+from rollout.app.data import cells, tables
+from rollout.app.data.cells import Prompt
 from rollout.components.columns import ColumnFunction
-from rollout.errors import InputError, OptionError, PromptError
-from rollout.models.tokenizers import Tokenizer
+from rollout.errors import BadInput, InputError, OptionError, PromptError, PromptTooLong
 from rollout.schema import option
 
-Prompt = str | list[dict[str, Any]]
 BUNDLED = "rollout://"  # before the name of a file that comes with the package
 
 
@@ -40,6 +40,13 @@ class DatasetConfig:
     name: str | None = option(None, help="The subset, for load_dataset.")
     split: str = option("train", help="The split, for load_dataset.")
     limit: int | None = option(None, at_least=1, help="Use only this many of the first prompts.")
+    system_prompt: str | None = option(None, help="A system message for each row that has none.")
+    prefill: bool = option(
+        False, help="Train on chats that end with the start of the assistant's answer."
+    )
+    max_prompt_tokens: int | None = option(
+        None, at_least=1, help="Leave out the rows whose prompts have more tokens."
+    )
 
 
 @dataclass(frozen=True)
@@ -50,11 +57,18 @@ class PromptSet:
     prompts: list[Prompt] = field(default_factory=list)  # as typed
     places: list[str] = field(default_factory=list)  # such as "line 7"
     columns: list[dict[str, Any]] = field(default_factory=list)  # the other cells, if asked for
-    tokens: list[list[int]] = field(default_factory=list)  # if the dataset encodes its prompts
+    template_kwargs: list[dict[str, Any]] = field(default_factory=list)
+    inputs: list[Any] = field(default_factory=list)  # for the engine: text, messages or token ids
+    advice_if_too_long: str = ""
 
     def __getitem__(self, rows: slice) -> "PromptSet":
-        prompts, places = self.prompts[rows], self.places[rows]
-        return PromptSet(self.source, prompts, places, self.columns[rows], self.tokens[rows])
+        return self.select(range(len(self.prompts))[rows])
+
+    def select(self, indices: Sequence[int]) -> "PromptSet":
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        filled = {name: x for name, x in values.items() if isinstance(x, list) and x}
+        selected: dict[str, Any] = {name: [x[i] for i in indices] for name, x in filled.items()}
+        return replace(self, **selected)
 
     def where(self, index: int) -> str:
         return f"{self.source}, {self.places[index]}"
@@ -66,11 +80,14 @@ class PromptSet:
             yield
         except PromptError as error:
             error.locate(self.where(error.index))
+            if isinstance(error, PromptTooLong):
+                error.parts.append(self.advice_if_too_long)
             raise
 
     def match_columns(self, functions: Sequence[ColumnFunction]) -> None:
         """Spell the columns as the functions do, and refuse a row that one of them cannot use."""
-        wanted = [name for function in functions for name in function.columns]
+        paths = [path for function in functions for path in function.paths()]
+        wanted = [*paths, *(path.partition(".")[0] for path in paths)]
         for index, row in enumerate(self.columns):
             for name in wanted:
                 alike = [other for other in row if tables.same_name(other, name)]
@@ -78,27 +95,6 @@ class PromptSet:
                     row[name] = row.pop(alike[0])
             for function in functions:
                 function.check_row(row, self.where(index))
-
-
-def as_chat(prompts: list[Prompt], tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:
-    """The prompts for the engine: with ``chat``, each text becomes a user's message."""
-    if chat is True and not tokenizer.has_chat_template:
-        raise InputError("the tokenizer has no chat template, so set dataset.chat=false")
-    if not (chat and tokenizer.has_chat_template):
-        return prompts
-    return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
-
-
-def negative_prompts(
-    texts: str | list[Prompt] | None, count: int, tokenizer: Tokenizer, chat: bool | str
-) -> list[Prompt] | None:
-    """A config's ``negative_prompts``, as one for each of ``count`` prompts and in their form."""
-    if texts is None:
-        return None
-    negatives = [texts] * count if isinstance(texts, str) else texts
-    if len(negatives) != count:
-        raise OptionError("negative_prompts", f"has {len(negatives)} entries for {count} prompts")
-    return as_chat(list(negatives), tokenizer, chat)
 
 
 def local_path(name: str) -> Path:
@@ -111,15 +107,29 @@ def read_prompts(config: DatasetConfig, *, with_columns: bool = False) -> Prompt
     source = BUNDLED + "prompts.txt" if config.source is None else config.source
     if source.startswith(BUNDLED):
         source = str(local_path(source))
-    result = PromptSet(source)
-    for place, record in islice(_records(source, config), config.limit):
-        name = _prompt_column(record, config.column, f"{source}, {place}")
-        result.prompts.append(_prompt(record[name], config.column, f"{source}, {place}"))
+    advice = " To leave out long rows, set dataset.max_prompt_tokens."
+    result = PromptSet(source, advice_if_too_long=advice)
+    limit = min(config.limit or sys.maxsize, sys.maxsize)
+    for place, record in islice(_records(source, config), limit):
+        try:
+            cells.require_shallow(record)
+            name = cells.prompt_column(record, config.column)
+            result.prompts.append(cells.read_prompt(record, name))
+            result.template_kwargs.append(cells.read_template_kwargs(record))
+        except BadInput as error:
+            error.prefix(f"{source}, {place}: ")
+            raise
         result.places.append(place)
         if with_columns:  # a trailing comma in a header makes a column with no name
             others = {key.strip(): x for key, x in record.items() if key.strip() and key != name}
             result.columns.append(others)
+    if not result.prompts:
+        raise InputError(f"dataset: {source} holds no prompts")
     return result
+
+
+def is_file(config: DatasetConfig) -> bool:
+    return config.source is None or local_path(config.source).is_file()
 
 
 def _records(source: str, config: DatasetConfig) -> tables.Records:
@@ -141,34 +151,3 @@ def _records(source: str, config: DatasetConfig) -> tables.Records:
         raise InputError(
             f"dataset.source: {source} is not a file, and does not load as a dataset: {error}"
         ) from error
-
-
-def _prompt_column(record: dict[str, Any], column: str, where: str) -> str:
-    """The record's own spelling of ``column``."""
-    names = [column] if column in record else [x for x in record if tables.same_name(x, column)]
-    if len(names) != 1:
-        raise InputError(
-            f"{where}: there is no single column {column!r} (dataset.column). The columns are "
-            f"{', '.join(map(repr, record))}."
-        )
-    return names[0]
-
-
-def _prompt(cell: Any, column: str, where: str) -> Prompt:
-    if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
-        raise InputError(f"{where}: the {column!r} cell is empty")
-    if isinstance(cell, str):
-        return cell
-    if not isinstance(cell, list) or not all(map(_is_message, cell)):
-        raise InputError(
-            f"{where}: the {column!r} cell must hold text, or a list of messages that each have a "
-            f"role and text as content. It holds {cell!r:.200}."
-        )
-    # Arrow gives every message the keys of all the others.
-    return [{key: value for key, value in m.items() if value is not None} for m in cell]
-
-
-def _is_message(item: Any) -> bool:
-    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
-        return False
-    return isinstance(item.get("content"), str) or bool(item.get("tool_calls"))

@@ -1,10 +1,12 @@
 """A training run's prompts: those that it learns from, and those held out."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout import components
-from rollout.app.data.prompts import DatasetConfig, PromptSet, read_prompts
+from rollout.app.data.chats import PromptFormat
+from rollout.app.data.prompts import DatasetConfig, PromptSet, is_file, local_path, read_prompts
 from rollout.components import Node
 from rollout.errors import InputError
 from rollout.models.tokenizers import TransformersTokenizer, wrap_tokenizer
@@ -35,24 +37,52 @@ class EvalConfig:
 
 
 def read_splits(
-    dataset: Dataset, evaluation: EvalConfig, tokenizer: Any
+    dataset: Dataset, evaluation: EvalConfig, tokenizer: Any, prompt_format: PromptFormat
 ) -> tuple[PromptSet, PromptSet]:
     """The prompts to train on, and those to evaluate on."""
-    prompts = _read(dataset, tokenizer)
-    if not prompts.prompts:
-        raise InputError(f"dataset: {prompts.source} holds no prompts")
+    if isinstance(dataset, DatasetConfig):
+        _require_other_rows(dataset, evaluation)
+    prompts = prompt_format.apply(_read(dataset, tokenizer))
     elsewhere = {"source": evaluation.source, "split": evaluation.split}
     if changes := {key: value for key, value in elsewhere.items() if value}:
-        held_out = _read(_changed(dataset, changes), tokenizer)
-        if not held_out.prompts or held_out.prompts == prompts.prompts:  # a file has no splits
-            raise InputError(f"eval: {changes} gives no prompts, or the very ones to train on")
-        return prompts, held_out[: evaluation.limit]
+        held_out = prompt_format.apply(_read(_changed(dataset, changes), tokenizer))
+        if held_out.prompts == prompts.prompts:
+            raise InputError(f"eval: {changes} gives the very prompts to train on")
+        held_out = held_out[: evaluation.limit]
+        _warn_of_overlap(prompts, held_out)
+        return prompts, held_out
     total, count = len(prompts.prompts), int(evaluation.holdout)
     if evaluation.holdout < 1:
         count = min(int(evaluation.holdout * total), evaluation.limit or total)
     if count >= total:
         raise InputError(f"eval.holdout leaves none of the {total} prompts to train on")
     return prompts[: total - count], prompts[total - count :][: evaluation.limit]
+
+
+def _require_other_rows(dataset: DatasetConfig, evaluation: EvalConfig) -> None:
+    """Refuse keys that would evaluate on the rows that are trained on."""
+    if not is_file(dataset):
+        if evaluation.source is None and evaluation.split == dataset.split:
+            raise InputError(f"eval.split is {dataset.split}, which is also the split to train on")
+        return
+    advice = "Give another file as eval.source, or hold out some rows with eval.holdout."
+    if evaluation.split and not evaluation.source:
+        raise InputError(
+            f"eval.split: dataset.source is a file, and a file has no splits. {advice}"
+        )
+    if evaluation.source and dataset.source:
+        path = local_path(evaluation.source)
+        if path.is_file() and path.samefile(local_path(dataset.source)):
+            raise InputError(f"eval.source is the file to train on. {advice}")
+
+
+def _warn_of_overlap(training: PromptSet, held_out: PromptSet) -> None:
+    trained_on = set(map(repr, training.prompts))
+    if shared := [i for i, prompt in enumerate(held_out.prompts) if repr(prompt) in trained_on]:
+        logging.getLogger(__name__).warning(
+            f"{len(shared)} of the {len(held_out.prompts)} prompts to evaluate on are also trained "
+            f"on. The first is {held_out.where(shared[0])}."
+        )
 
 
 def _changed(dataset: Dataset, changes: dict[str, Any]) -> Dataset:
@@ -66,10 +96,12 @@ def _read(dataset: Dataset, tokenizer: Any) -> PromptSet:
         return _read_torchtune_datasets(components.by_key("dataset", dataset), tokenizer)
     prompts = read_prompts(dataset, with_columns=True)
     for index, prompt in enumerate(prompts.prompts):
-        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        ends_with_answer = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+        if ends_with_answer and not dataset.prefill:
             raise InputError(
                 f"{prompts.where(index)}: the chat ends with the assistant's answer, which the "
-                "policy would see. Move it to another column."
+                "policy would see. Move it to another column. If the policy is to continue it, set "
+                "dataset.prefill=true."
             )
     return prompts
 
@@ -86,10 +118,13 @@ def _read_torchtune_datasets(nodes: dict[str, Node], tokenizer: Any) -> PromptSe
             for index in range(len(rows)):
                 row = dict(rows[index])
                 tokens = [int(token) for token in row.pop("tokens")]
-                result.tokens.append(tokens)
+                result.inputs.append(tokens)
+                result.template_kwargs.append({})
                 result.prompts.append(wrapped.decode(tokens))
                 result.columns.append({k: x for k, x in row.items() if k not in ("labels", "mask")})
                 result.places.append(f"row {index + 1}{suffix}")
+    if not result.prompts:
+        raise InputError("dataset holds no prompts")
     return result
 
 

@@ -4,7 +4,6 @@ The loaders of ``datasets`` turn ``007`` into 7 and ``NA`` into nothing, and can
 """
 
 import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -17,9 +16,14 @@ from rollout.errors import InputError
 # Each record comes with where it stands, such as "line 7".
 Records = Iterator[tuple[str, dict[str, Any]]]
 
+MAX_DEPTH = 100  # of the lists and objects in one cell
+MAX_CSV_LINE = 2**25  # characters
+
+_LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")  # with its end, as it was typed
 _DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _ROWS_ABOVE_HEADER = 50
+_HEADER_CHARACTERS = 2**20
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -30,9 +34,10 @@ class _Header(NamedTuple):
     delimiter: str
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, newline: str | None = None) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -63,6 +68,11 @@ def read_json(path: Path, column: str) -> Records:
                 f"{path}, line {error.lineno}: the value that starts on line {line} is not valid "
                 f"JSON: {error.msg}"
             ) from error
+        except RecursionError:
+            problem = f"a value is nested more than {MAX_DEPTH} levels deep"
+            raise InputError(f"{path}, line {line}: {problem}") from None
+        except ValueError as error:  # Python reads no integer of thousands of digits
+            raise InputError(f"{path}, line {line}: {error}") from error
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"item {number}" if isinstance(value, list) else f"line {line}"
             yield place, item if isinstance(item, dict) else {column: item}
@@ -70,7 +80,13 @@ def read_json(path: Path, column: str) -> Records:
 
 def read_csv(path: Path, column: str) -> Records:
     """The rows below the first one that names ``column``. That row also shows the delimiter."""
-    lines = io.StringIO(read_text(path)).readlines()
+    lines = _LINE.findall(read_text(path, newline=""))
+    for number, text in enumerate(lines, 1):
+        if len(text) > MAX_CSV_LINE:
+            raise InputError(
+                f"{path}, line {number} has {len(text):,} characters, and a line of a CSV file may "
+                f"have {MAX_CSV_LINE:,}"
+            )
     csv.field_size_limit(2**31 - 1)
     found = [header for each in _DELIMITERS if (header := _find_header(path, lines, each, column))]
     if not found:
@@ -113,7 +129,8 @@ def read_csv(path: Path, column: str) -> Records:
 
 def _find_header(path: Path, lines: list[str], delimiter: str, column: str) -> _Header | None:
     """The header, if the file has one under this delimiter."""
-    reader = csv.reader(lines, delimiter=delimiter)
+    # No header is long, so a long row is not worth parsing once for each delimiter.
+    reader = csv.reader((line[:_HEADER_CHARACTERS] for line in lines), delimiter=delimiter)
     rows = [(reader.line_num, row) for row in islice(filter(_filled, reader), _ROWS_ABOVE_HEADER)]
     for index, (line, row) in enumerate(rows):
         if not _count(row, column):

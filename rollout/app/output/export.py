@@ -3,20 +3,24 @@
 import copy
 import json
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torchtune import training
 from torchtune.models.convert_weights import tune_to_hf
 from torchtune.modules import TransformerDecoder, peft
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rollout import hub
+from rollout.app.output import export_check
 from rollout.distributed.fsdp import Sharding
-from rollout.distributed.groups import Group
+from rollout.distributed.groups import Group, run_on_first
+from rollout.errors import Diverged, InputError
+from rollout.internals.torch import name_without_checkpoint_wrappers
 from rollout.models.copying import copy_tree
 from rollout.train import atomic
 
@@ -33,51 +37,108 @@ def has_transformers_config(policy: nn.Module, checkpointer: Any) -> bool:
     )
 
 
-def export(policy: nn.Module, tokenizer: Any, checkpointer: Any, path: Path, group: Group) -> None:
-    """Write the policy to ``path``. Every rank must call this, and the first one writes.
+@dataclass(frozen=True)
+class Exporter:
+    tokenizer: Any
+    checkpointer: Any  # the policy's, if it has one
+    sample_tokens: list[int]  # on which the export is compared with the trained policy
 
-    Adapters are merged into ``policy``, which cannot be trained afterwards.
-    """
-    whole: nn.Module | None = policy
-    if (sharding := Sharding(policy)).is_sharded:
-        whole = sharding.gather_to_cpu(copy_tree(policy, for_training=False), keep=group.is_first)
-    if group.is_first:
-        _write(whole, tokenizer, checkpointer, path)
+    def export(self, policy: nn.Module, path: Path, group: Group) -> None:
+        """Write the policy to ``path``. Every rank must call this, and the first one writes.
 
+        ``policy`` is moved to the CPU and its adapters are merged, so it cannot be trained further.
+        """
+        whole: Any = policy
+        if (sharding := Sharding(policy)).is_sharded:
+            copied = copy_tree(policy, for_training=False)
+            whole = sharding.gather_to_cpu(copied, keep=group.is_first)
+        run_on_first(lambda: self._write_and_check(whole, path), group)
 
-def _write(policy: Any, tokenizer: Any, checkpointer: Any, path: Path) -> None:
-    if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
-        policy.to("cpu", torch.float32)  # in bf16, the sum would round most of an adapter away
-    with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
+    def _write_and_check(self, policy: Any, path: Path) -> None:
+        policy.to("cpu")
+        if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
+            policy.to(torch.float32)  # in bf16, the sum would round most of an adapter away
+        tokens = self.sample_tokens[-export_check.MAX_TOKENS :]
+        expected = export_check.predictions(policy, tokens)
+        if expected.isnan().any():
+            raise Diverged("the last update made the policy's logits NaN, so it is not exported")
+        with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
+            self._write(policy, draft)
+            error = export_check.difference(expected, _read_back(draft, policy, tokens))
+            if not error <= export_check.TOLERANCE:
+                kept = path.with_name(f"{path.name}_unverified")
+                atomic.remove(kept)
+                draft.rename(kept)
+                raise InputError(
+                    f"the exported policy is {error:.3g} nats off the trained one, so it is in "
+                    f"{kept} and not in {path}. Does the config.json beside the first weights "
+                    "describe the model that policy_model builds? The checkpoints are intact."
+                )
+
+    def _write(self, policy: Any, folder: Path) -> None:
         source = None  # the name that the policy was loaded from
         if not isinstance(policy, TransformerDecoder):
             if hasattr(policy, "merge_and_unload"):
-                policy.save_pretrained(draft / "adapter", save_embedding_layers=False)
-                policy = policy.merge_and_unload()
-            policy.save_pretrained(draft)
+                policy.save_pretrained(folder / "adapter", save_embedding_layers=False)
+                policy = _merge_peft(policy)
+            policy.save_pretrained(folder)
             source = policy.name_or_path
-        elif isinstance(checkpointer, training.FullModelHFCheckpointer):
+        elif isinstance(self.checkpointer, training.FullModelHFCheckpointer):
             # This also copies the config and the tokenizer that lie beside the first weights.
-            checkpointer.save_checkpoint({training.MODEL_KEY: _merged(policy)}, _DRAFT_EPOCH)
+            self.checkpointer.save_checkpoint({training.MODEL_KEY: _merged(policy)}, _DRAFT_EPOCH)
         elif config := copy.deepcopy(getattr(policy, "transformers_config", None)):
             sizes = config.num_attention_heads, config.num_key_value_heads, config.hidden_size
-            _save_weights(tune_to_hf(_merged(policy), *sizes), draft)
-            config.save_pretrained(draft)
+            _save_weights(tune_to_hf(_merged(policy), *sizes), folder)
+            config.save_pretrained(folder)
             source = config.name_or_path
             with suppress(OSError):  # the source has none
-                GenerationConfig.from_pretrained(source).save_pretrained(draft)
+                GenerationConfig.from_pretrained(source).save_pretrained(folder)
         else:
-            _save_weights(_merged(policy), draft)
-        _record_dtype(draft / "config.json", policy)
-        if hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(draft)
+            _save_weights(_merged(policy), folder)
+        _record_dtype(folder / "config.json", policy)
+        if hasattr(self.tokenizer, "save_pretrained"):
+            self.tokenizer.save_pretrained(folder)
         elif source:  # torchtune's tokenizers cannot save themselves
-            hub.tokenizer(source).save_pretrained(draft)
+            hub.tokenizer(source).save_pretrained(folder)
+
+
+def _read_back(folder: Path, policy: nn.Module, tokens: list[int]) -> Tensor:
+    """The predictions of the saved policy, loaded as its user would load it."""
+    if (folder / "config.json").exists():
+        return export_check.predictions(AutoModelForCausalLM.from_pretrained(folder), tokens)
+    # torchtune's own format has no description of the model, so the trained one takes its weights.
+    policy.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
+    with peft.disable_adapter(policy):
+        return export_check.predictions(policy, tokens)
+
+
+def _merge_peft(policy: Any) -> Any:
+    """If the head and the embedding share a weight, an adapter on one must not change the other."""
+    head, was_tied = (
+        policy.get_output_embeddings(),
+        getattr(policy.config, "tie_word_embeddings", False),
+    )
+    head = getattr(head, "base_layer", head)
+    if was_tied and type(head) is nn.Linear:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    merged = policy.merge_and_unload()
+    if was_tied:
+        head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+        merged.config.tie_word_embeddings = torch.equal(head.weight, embedding.weight)
+        if merged.config.tie_word_embeddings:
+            head.weight = embedding.weight
+    return merged
 
 
 def _merged(policy: nn.Module) -> dict[str, Tensor]:
     """A torchtune model's weights, with any adapters added to them."""
     weights = {name: weight.cpu() for name, weight in policy.state_dict().items()}
+    for name, layer in policy.named_modules():
+        if isinstance(layer, peft.DoRALinear) and layer.bias is not None:
+            # Its forward scales the bias as it does the weight, and torchtune's merge does not.
+            adapted = layer.weight + layer.scaling * layer.lora_b.weight @ layer.lora_a.weight
+            key = f"{name_without_checkpoint_wrappers(name)}.bias"
+            weights[key] = (layer.bias * layer.magnitude / adapted.norm(dim=1)).detach()
     for layer in policy.modules():
         if isinstance(layer, peft.LoRALinear | peft.DoRALinear):
             is_dora = isinstance(layer, peft.DoRALinear)

@@ -2,10 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rollout.errors import InputError, require_version
+from rollout.train import atomic
 
 VERSION = 1
 
@@ -14,38 +16,48 @@ def count_rows(path: Path) -> int:
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
+def copy_rows(source: Path, target: Path, last_step: int) -> None:
+    """Give a run that starts from another's checkpoint that run's rows up to ``last_step``."""
+    lines = [line for line, _ in _read(source, last_step)]
+    if lines:
+        atomic.write_text(target, b"".join(lines).decode())
+
+
 class History:
     """One such file. Opening it drops the rows after ``last_step``, which a resume makes again."""
 
     def __init__(self, path: Path, last_step: int) -> None:
-        self.path, size = path, 0
-        self.rows: list[dict[str, Any]] = []
-        if not path.exists():
-            return
-        for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
-            if not line.endswith(b"\n"):  # cut short by a crash
-                break
-            row = self._parse(line, number)
-            if row["step"] > last_step:
-                break
-            self.rows.append(row)
-            size += len(line)
-        os.truncate(path, size)
+        self.path, kept = path, list(_read(path, last_step))
+        self.rows = [row for _, row in kept]
+        if path.exists():
+            os.truncate(path, sum(len(line) for line, _ in kept))
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         row = {"version": VERSION, "step": step, **values}
-        with self.path.open("a", encoding="utf-8") as file:
+        with atomic.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, default=str) + "\n")
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of its rows
         self.rows.append(row)
 
-    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
-        where = f"cannot resume: {self.path}, line {number}"
-        try:
-            row = json.loads(line)
-            version, row["step"] = row["version"], int(row["step"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{where} is damaged") from error
-        require_version(where, version, VERSION)
-        return row
+
+def _read(path: Path, last_step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Each whole line up to ``last_step``, with its row."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        if not line.endswith(b"\n"):  # cut short by a crash
+            return
+        row = _parse(line, f"cannot resume: {path}, line {number}")
+        if row["step"] > last_step:
+            return
+        yield line, row
+
+
+def _parse(line: bytes, where: str) -> dict[str, Any]:
+    try:
+        row = json.loads(line)
+        version, row["step"] = row["version"], int(row["step"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{where} is damaged") from error
+    require_version(where, version, VERSION)
+    return row

@@ -1,6 +1,8 @@
 """What a training run tells its files, its metric logger and the terminal."""
 
+import logging
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,10 +16,12 @@ from rollout.app.output.logger import Logger
 from rollout.app.output.plot import save_curves
 from rollout.app.output.terminal import labelled, prompt_text, say
 from rollout.errors import printable
+from rollout.train.atomic import writing
 from rollout.train.metrics import Metrics
 from rollout.train.step import Experience
 
 LOGGED_SAMPLES, SHOWN_SAMPLES = 16, 3
+_PHASES = ("generate", "reward", "score", "update")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +40,23 @@ class Monitor:
         self.metrics = History(folder / "metrics.jsonl", last_step=step)
         # With no checkpoint, even the evaluation at step 0 is made again.
         self.evaluations = History(folder / "eval.jsonl", last_step=step if step else -1)
+        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics.rows}):
+            logging.getLogger(__name__).warning(
+                f"{self.metrics.path} lacks {_describe_steps(missing)}, which the checkpoint has "
+                "done. The run goes on, and the file keeps that gap."
+            )
         self._bar = tqdm(total=max(settings.steps, step), initial=step, unit="step")
         self._latest_samples: list[dict[str, Any]] = []
 
     def add_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         settings, stats = self._settings, experience.out.stats
-        seconds = sum(value or 0 for key, value in metrics.items() if key.endswith("_seconds"))
+        seconds = sum(metrics[f"{phase}_seconds"] or 0 for phase in _PHASES)
         metrics = metrics | {
             "seconds": seconds,
             "tokens_per_second": stats.generated / seconds,
             "generate_tokens_per_second": stats.generated / stats.seconds,
         }
+        metrics = _with_logged(metrics, experience)
         self.metrics.add(step, metrics)
         self._show_step(step, experience, metrics)
         if step % settings.log_every == 0:
@@ -58,7 +68,7 @@ class Monitor:
             self._logger.log_table("samples", self._latest_samples, step)
 
     def add_evaluation(self, step: int, experience: Experience, metrics: Metrics) -> None:
-        samples = _sample_table(experience)
+        samples, metrics = _sample_table(experience), _with_logged(metrics, experience)
         self._show_errors(step, experience.errors)
         self.evaluations.add(step, {**metrics, "samples": samples})
         self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
@@ -68,7 +78,8 @@ class Monitor:
     def finish(self) -> None:
         """Save the curves, and show what has changed."""
         self.close()  # before the summary, which wandb's last lines would push off the screen
-        save_curves(self.metrics.rows, self.evaluations.rows, self._folder / "curves.png")
+        with writing(self._folder / "curves.png"):
+            save_curves(self.metrics.rows, self.evaluations.rows, self._folder / "curves.png")
         tables = {"Reply": self._latest_samples}
         if rows := self.evaluations.rows:
             tables = {"Before": rows[0]["samples"], "After": rows[-1]["samples"]}
@@ -89,7 +100,7 @@ class Monitor:
 
     def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         self._show_errors(step, experience.errors)
-        rewards = experience.rewards["reward"]
+        rewards = experience.rewards.totals
         if step == 1 and len(rewards) > 1 and len(set(rewards)) == 1:
             self._bar.write(f"Every sample got the reward {rewards[0]}. Is that right?")
         shown = [key for key in ("reward", "kl", "response_length") if metrics[key] is not None]
@@ -102,18 +113,37 @@ class Monitor:
             self._bar.write(printable(f"Step {step}: {left_out}. The first: {errors[0]:.300}"))
 
 
+def _with_logged(metrics: Metrics, experience: Experience) -> Metrics:
+    """Add the means of what rewards gave ``log_metric``. A name that is taken gets a prefix."""
+    taken = {*metrics, "version", "step", "samples"}
+    return metrics | {
+        f"logged/{name}" if name in taken else name: fmean(values)
+        for name, values in experience.rewards.logged.items()
+    }
+
+
+def _describe_steps(steps: list[int]) -> str:
+    """Such as "steps 2 to 4, 7"."""
+    runs = []
+    for _, pairs in groupby(enumerate(steps), key=lambda pair: pair[1] - pair[0]):
+        run = [step for _, step in pairs]
+        runs.append(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]))
+    return f"{'steps' if len(steps) > 1 else 'step'} {', '.join(runs)}"
+
+
 def _sample_table(experience: Experience) -> list[dict[str, Any]]:
     """Some samples from all over the batch."""
-    stride = max(1, len(experience.samples) // LOGGED_SAMPLES)
-    rewards, reasons = experience.rewards["reward"], experience.out.finish_reasons
-    rows = list(zip(experience.samples, rewards, reasons, strict=True))
-    return [
-        {
+    count, table = len(experience.samples), []
+    for index in range(0, count, max(1, count // LOGGED_SAMPLES))[:LOGGED_SAMPLES]:
+        sample = experience.samples[index]
+        row = {
             "prompt": prompt_text(sample.example.prompt),
             "completion": sample.text,
-            "reward": reward,
+            "reward": experience.rewards.totals[index],
             "tokens": len(sample.tokens),
-            "finish_reason": finish_reason,
+            "finish_reason": experience.out.finish_reasons[index],
         }
-        for sample, reward, finish_reason in rows[::stride][:LOGGED_SAMPLES]
-    ]
+        for name, values in experience.rewards.table_columns.items():
+            row[f"logged/{name}" if name in row else name] = values[index]
+        table.append(row)
+    return table

@@ -20,7 +20,8 @@ _PANELS = {
 
 def save_curves(metrics: Rows, evaluations: Rows, path: Path) -> None:
     figure = Figure(figsize=(12, 6), layout="constrained")
-    names = dict.fromkeys(key for row in metrics for key in row if key.startswith("reward/"))
+    keys = dict.fromkeys(key for row in metrics for key in row if key.startswith("reward/"))
+    names = [key for key in keys if key.rpartition("/")[0] not in keys]  # no reward's other numbers
     for axes, (key, title) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
         curves = [("training", metrics, key, ".-"), ("held out", evaluations, key, "o--")]
         if key == "reward" and len(names) > 1:

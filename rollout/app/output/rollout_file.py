@@ -1,9 +1,11 @@
 """``rollouts.jsonl``: one line per sample, in prompt order, written as the samples end."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +13,65 @@ from rollout.app.data.prompts import Prompt
 from rollout.app.output import folder
 from rollout.engine.row import Row
 from rollout.errors import InputError, require_version
+from rollout.models.chat import without_nulls
+from rollout.train.atomic import writing
 
 VERSION = 1
+_NAME = "rollouts.jsonl"
 _SHORTEST_LINE = 140  # bytes
 Record = dict[str, Any]
+
+
+def require_writable(output: Path, rows: int, *, resume: bool) -> None:
+    """The checks that need no tokenizer: the folder is usable, and its disk holds the rows."""
+    folder.require_usable(output / _NAME, resume=resume)
+    nearest = next(path for path in (output / _NAME).absolute().parents if path.exists())
+    least, size = rows * _SHORTEST_LINE, shutil.disk_usage(nearest).total
+    if 0 < size < least:  # some file systems report no size
+        raise InputError(
+            f"{rows:,} rows need over {least // 10**9:,} GB in output_dir, whose disk has "
+            f"{size / 1e9:,.1f} GB. Lower n or dataset.limit."
+        )
 
 
 class RolloutFile:
     """Making one writes nothing. It refuses a folder that this run must not write to."""
 
     def __init__(self, output: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
-        self.path, self.prompts, self.n, self.resume = output / "rollouts.jsonl", prompts, n, resume
+        self.path, self.prompts, self.n, self.resume = output / _NAME, prompts, n, resume
         self._inspect()
-        self._require_disk()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with folder.locked(self.path.parent):
             self._inspect()  # another run may have been here while the model loaded
-            self.path.touch()
+            with writing(self.path):
+                self.path.touch()
             yield
+
+    def require_same_tokens(self, prompt_tokens: Sequence[Sequence[int]]) -> None:
+        """Refuse to resume if the saved rows' prompts are encoded differently now."""
+        with self.path.open("rb") as file:
+            for row, line in enumerate(islice(file, self.count)):
+                if json.loads(line).get("prompt_tokens") != list(prompt_tokens[row // self.n]):
+                    raise InputError(
+                        f"cannot resume: the prompt in {self.path}, line {row + 1} has other "
+                        "tokens now, so the tokenizer or the row's other columns have changed"
+                    )
 
     def append(self, rows: Iterable[Row]) -> Iterator[Record]:
         """Write ``rows``, which may come in any order, and yield each record once it is written."""
         waiting: dict[int, Row] = {}
-        with self.path.open("ab") as file:
-            file.truncate(self._whole_bytes)
-            for row in rows:
-                if row.index >= self.count:  # a resumed run repeats its last prompt's samples
-                    waiting[row.index] = row
-                while self.count in waiting:
-                    record = self._record(waiting.pop(self.count))
+        os.truncate(self.path, self._whole_bytes)
+        for row in rows:
+            if row.index >= self.count:  # a resumed run repeats its last prompt's samples
+                waiting[row.index] = row
+            while self.count in waiting:
+                record = self._record(waiting.pop(self.count))
+                with writing(self.path), self.path.open("ab") as file:
                     file.write(json.dumps(record, default=str).encode() + b"\n")
-                    file.flush()
-                    self.count += 1
-                    yield record
+                self.count += 1
+                yield record
 
     def _record(self, row: Row) -> Record:
         record: Record = {
@@ -70,16 +96,6 @@ class RolloutFile:
         if self.resume:
             self._count_rows()
 
-    def _require_disk(self) -> None:
-        rows = len(self.prompts) * self.n
-        nearest = next(path for path in self.path.absolute().parents if path.exists())
-        least, size = rows * _SHORTEST_LINE, shutil.disk_usage(nearest).total
-        if 0 < size < least:  # some file systems report no size
-            raise InputError(
-                f"{rows:,} rows need over {least // 10**9:,} GB in output_dir, whose disk has "
-                f"{size / 1e9:,.1f} GB. Lower n or dataset.limit."
-            )
-
     def _count_rows(self) -> None:
         with self.path.open("rb") as file:
             for line in file:
@@ -93,7 +109,10 @@ class RolloutFile:
         where, index = f"cannot resume: {self.path}, line {self.count + 1}", self.count // self.n
         try:
             record = json.loads(line)
-            version, found = record["version"], (record["prompt_index"], record["prompt"])
+            version, found = (
+                record["version"],
+                (record["prompt_index"], without_nulls(record["prompt"])),
+            )
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{where} is damaged") from error
         require_version(where, version, VERSION)

@@ -1,4 +1,4 @@
-"""The ``output_dir`` of a training run."""
+"""The ``output_dir`` of a training run, and the checkpoint that the run starts from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,24 +7,28 @@ from pathlib import Path
 from rollout.app.config import saved
 from rollout.app.config.trees import Tree
 from rollout.app.output import folder
-from rollout.app.output.history import count_rows
+from rollout.app.output.history import copy_rows, count_rows
 from rollout.app.output.terminal import say
 from rollout.errors import InputError
-from rollout.train import checkpoint
+from rollout.train import atomic, checkpoint
 from rollout.train.checkpoint import Checkpoints
+
+_ORIGIN_KEY = "resume_from_checkpoint"  # the saved config keeps a path there
+_METRICS, _EVALUATIONS = "metrics.jsonl", "eval.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingFolder:
     path: Path
-    resumes: bool
+    resumes: bool  # whether it goes on with the run in this folder
+    origin: Path | None  # or else another run's checkpoint, from which it starts
     config: Tree  # in the form in which it is saved
     free_keys: Sequence[str]  # those that may differ from the saved config's
-    save_every: int | None
+    optimizer_keys: Sequence[str]  # those that may also differ from the origin's
 
     @property
     def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / _METRICS
 
     @property
     def checkpoints(self) -> Path:
@@ -35,30 +39,71 @@ class TrainingFolder:
         return self.path / "policy"
 
     def inspect(self) -> Path | None:
-        """Refuse a folder that this run must not write to. Returns the checkpoint to resume."""
+        """Refuse a folder that this run must not write to. Returns the checkpoint to start from."""
         folder.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
-        found, steps = Checkpoints(self.checkpoints).saved(), count_rows(self.metrics)
-        was_due = self.save_every is not None and steps > self.save_every
-        if found:
+        if found := Checkpoints(self.checkpoints).saved():
             checkpoint.read_progress(found[-1])
-        elif was_due or any(self.policy.glob("*")):
+            saved.require_as_saved(self.config, self.path, free=self.free_keys)
+            return found[-1]
+        origin = self._origin()
+        first_step = 0 if origin is None else checkpoint.read_progress(origin).step
+        steps = count_rows(self.metrics)
+        self._require_nothing_to_lose(steps - first_step)
+        if steps:
+            saved.require_as_saved(self.config, self.path, free=self.free_keys)
+        if origin is not None:
+            self._require_continues(origin)
+        return origin
+
+    def claim(self) -> Path | None:
+        """``inspect`` again, under the folder's lock, and mark a new folder as this run's."""
+        start = self.inspect()
+        if start is not None:
+            checkpoint.verify(start)
+        if start is None or start.parent != self.checkpoints:
+            with atomic.writing(self.metrics):
+                self.metrics.write_bytes(b"")
+            self.save_config()
+            if start is not None:
+                step = checkpoint.read_progress(start).step
+                for name in (_METRICS, _EVALUATIONS):
+                    copy_rows(checkpoint.run_folder(start) / name, self.path / name, step)
+            if self.resumes:
+                say("The run ended before its first checkpoint, so it starts again")
+        return start
+
+    def save_config(self) -> None:
+        origin = self._origin()
+        saved.save(
+            self.config | {_ORIGIN_KEY: origin is not None and saved.escape(str(origin))}, self.path
+        )
+
+    def _origin(self) -> Path | None:
+        """The other run's checkpoint from which this folder's run starts, or once started."""
+        if not self.resumes:
+            return self.origin
+        path = saved.saved_value(self.path, _ORIGIN_KEY)
+        return Path(path) if isinstance(path, str) else None
+
+    def _require_nothing_to_lose(self, steps: int) -> None:
+        """With no checkpoint, the run starts again. That is wrong if it must have saved one."""
+        save_every = saved.saved_value(self.path, "save_every_n_steps") if steps > 0 else None
+        was_due = isinstance(save_every, int) and steps > save_every
+        if was_due or any(self.policy.glob("*")):
             raise InputError(
                 f"cannot resume: there is no checkpoint in {self.checkpoints}, and starting again "
                 "would replace the results beside it. Choose another output_dir."
             )
-        if found or steps:
-            saved.require_as_saved(self.config, self.path, free=self.free_keys)
-        return found[-1] if found else None
 
-    def claim(self) -> Path | None:
-        """``inspect`` again, under the folder's lock, and mark a new folder as this run's."""
-        last_checkpoint = self.inspect()
-        if last_checkpoint is None:
-            self.metrics.touch()
-            self.save_config()
-            if self.resumes:
-                say("The run ended before its first checkpoint, so it starts again")
-        return last_checkpoint
-
-    def save_config(self) -> None:
-        saved.save(self.config, self.path)
+    def _require_continues(self, origin: Path) -> None:
+        """A checkpoint that was moved out of its run's folder has no config to compare with."""
+        source = checkpoint.run_folder(origin)
+        if not (source / saved.FILE_NAME).exists():
+            return
+        saved.require_as_saved(self.config, source, free=[*self.free_keys, *self.optimizer_keys])
+        before, now = saved.saved_value(source, "optimizer._component_"), self.config["optimizer"]
+        if before != now["_component_"]:
+            raise InputError(
+                f"cannot resume: {origin} holds the state of {before}. The optimizer's settings "
+                "may change, but not its class."
+            )

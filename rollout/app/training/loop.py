@@ -12,10 +12,10 @@ from rollout.app.output.monitor import Monitor
 from rollout.app.output.terminal import say
 from rollout.app.training.signals import Signals, Stopped
 from rollout.distributed.groups import require_equal, run_on_first
-from rollout.errors import InputError
+from rollout.errors import Diverged, InputError, NonFiniteLogits
 from rollout.train import checkpoint
 from rollout.train.checkpoint import Checkpoints, Progress
-from rollout.train.data import Example, batch_at, derive_seed, fingerprint
+from rollout.train.data import Example, Position, batch_at, derive_seed, fingerprint
 from rollout.train.step import Trainer
 
 
@@ -50,17 +50,23 @@ class TrainingLoop:
         require_equal("the dataset's tokens", both, self._group)
         self.step = self._saved_step = 0
         self._updates_in_whole_steps = 0
+        self._usable: Path | None = None  # the newest checkpoint that a finite update has followed
         self._monitor: Monitor | None = None
 
     def resume(self, path: Path) -> None:
-        """Go on from a checkpoint."""
+        """Go on from a checkpoint of this run, or start from one of another."""
+        is_own = path.parent == self._checkpoints.folder
         if not path.exists():
             raise InputError(f"cannot resume: every machine must be able to read {path}")
         progress = checkpoint.read_progress(path)
         if progress.prompts != self._fingerprint:
             raise InputError(f"cannot resume: the dataset's prompts are not those of {path}")
-        checkpoint.load(path, self._trainer.updater)
-        self.step = self._saved_step = progress.step
+        checkpoint.load(path, self._trainer.updater, keep_settings=not is_own)
+        self.step = progress.step
+        if is_own:
+            self._saved_step = progress.step
+            # A checkpoint is saved only after updates have followed the one before it.
+            self._usable = next(reversed(self._checkpoints.saved()[:-1]), None)
         say(f"Resuming from {path}")
         if progress.step >= self._settings.steps:
             say(f"It has done {progress.step} steps already. To train on, raise max_steps.")
@@ -71,16 +77,34 @@ class TrainingLoop:
             while self.step < settings.steps and self.kl_past_limit() is None:
                 if self.step == 0 or _is_due(self.step, settings.evaluate_every):
                     self._evaluate()
+                follows_checkpoint = self.step == self._saved_step
                 self._take_step()
+                if follows_checkpoint:
+                    self.trust_newest_checkpoint()
                 if _is_due(self.step, settings.save_every):
                     self._save()
                 after_step()
         except BaseException as error:  # such as a signal, or a reward that failed
             if self._can_save_after(error):
                 self._save()
+            if isinstance(error, Diverged) and self._usable is not None:
+                error.parts.append(
+                    f"\nThe last checkpoint that proved usable is {self._usable}. To go on from "
+                    f"it, add resume_from_checkpoint={self._usable} with a new output_dir and a "
+                    "lower optimizer.lr."
+                )
             raise
         self._save()
         self._evaluate()
+
+    def trust_newest_checkpoint(self) -> None:
+        """A finite update has followed it, or the run has ended well. Only now do older ones go."""
+        self._checkpoints.prune(self._settings.keep_checkpoints)
+        self._usable = next(reversed(self._checkpoints.saved()), None)
+
+    def sample_tokens(self) -> list[int]:
+        """Some real text, as token ids."""
+        return max(self._examples[:100], key=lambda example: len(example.tokens)).tokens
 
     def kl_past_limit(self) -> float | None:
         """The last step's KL, if that is above ``max_kl``. Every rank must ask."""
@@ -96,7 +120,10 @@ class TrainingLoop:
         batch = batch_at(self._examples, self.step, settings.batch_size, order_seed)
         with ExitStack() as stack:  # once weights change, a signal waits until the step is recorded
             experience, metrics = self._trainer.step(
-                batch, seed, before_update=lambda: stack.enter_context(self._signals.deferred())
+                batch,
+                seed,
+                self._position(),
+                before_update=lambda: stack.enter_context(self._signals.deferred()),
             )
             if self.step == 0:
                 self._checkpoints.require_can_hold(updater)
@@ -108,7 +135,8 @@ class TrainingLoop:
         """Evaluate with the same random numbers each time, so that only the policy differs."""
         done = self._ask_monitor(lambda monitor: [row["step"] for row in monitor.evaluations.rows])
         if self._held_out and self.step not in done:
-            results = self._trainer.evaluate(self._held_out, self._seed_generators("evaluate"))
+            seed = self._seed_generators("evaluate")
+            results = self._trainer.evaluate(self._held_out, seed, self._position())
             self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, *results))
 
     def _save(self) -> None:
@@ -117,11 +145,16 @@ class TrainingLoop:
         with self._signals.deferred():
             self._saved_step = self.step  # a save that fails is not tried again
             progress = Progress(self.step, self._settings.seed, self._fingerprint)
-            keep = self._settings.keep_checkpoints
-            self._checkpoints.save(progress, self._trainer.updater, keep=keep)
+            self._checkpoints.save(progress, self._trainer.updater)
+
+    def _position(self) -> Position:
+        epoch = self.step * self._settings.batch_size / len(self._examples)
+        return Position(self.step, self._settings.steps, epoch)
 
     def _can_save_after(self, error: BaseException) -> bool:
-        """Saving needs every rank, and weights that are those of a whole step."""
+        """Saving needs every rank, and the weights of a whole step that still give logits."""
+        if isinstance(error, NonFiniteLogits):
+            return False
         has_all_ranks = self._group.size == 1 or (isinstance(error, Stopped) and error.on_all_ranks)
         return has_all_ranks and self._trainer.updater.updates_begun == self._updates_in_whole_steps
 

@@ -14,6 +14,8 @@ from rollout.distributed.groups import Group
 from rollout.errors import InputError
 from rollout.train.updater import Updater
 
+_TRIED_UPDATES = 10_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
@@ -35,17 +37,22 @@ class OptimizerSettings:
         )
 
     def try_out(self, device: torch.device, group: Group) -> None:
-        """Build it for one small layer, so that a bad value is refused before the models load."""
+        """Run it on one small layer, so that a bad value is refused before the models load."""
         layer = nn.Linear(64, 64 * group.size, bias=False, device=device)
-        optimizer = self.make_updater({"policy": shard(layer, device, group)}).optimizer
-        if group.size == 1:
-            return
+        updater = self.make_updater({"policy": shard(layer, device, group)})
+        optimizer, layer.weight.grad = updater.optimizer, torch.ones_like(layer.weight)
         problem = f"optimizer: {self.optimizer[COMPONENT]} does not work on sharded weights"
-        layer.weight.grad = torch.ones_like(layer.weight)
         try:
-            optimizer.step()
-        except Exception as error:  # it is any code at all
-            raise InputError(f"{problem}: {error}") from error
+            with components.blamed("optimizer", self.optimizer):
+                optimizer.step()
+        except InputError as error:
+            if group.size > 1:
+                error.prefix(f"{problem}, or with these arguments. ")
+            raise
+        if self.schedule is not None and updater.schedule is not None:
+            with components.blamed("lr_scheduler", self.schedule):
+                for _ in range(min(self.updates, _TRIED_UPDATES)):
+                    updater.schedule.step()
         for state in optimizer.state[layer.weight].values():
             if is_shard(state) and type(state.to_local()) is not torch.Tensor:
                 raise InputError(f"{problem}: its quantised state depends on the number of ranks")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchtune import training
 from torchtune.modules import TransformerDecoder, TransformerSelfAttentionLayer, peft
 
+from rollout.engine.budget import total_memory
 from rollout.errors import InputError
 from rollout.result import Rollouts
 from rollout.schema import option
@@ -41,6 +42,7 @@ def with_adapters(model: nn.Module, lora: LoraConfig) -> nn.Module:
     if lora.rank is not None:
         if _adapters_off(model):
             raise InputError("lora.rank: policy_model has adapters already")
+        _require_adapters_fit(model, lora)
         add = _add_torchtune_lora if isinstance(model, TransformerDecoder) else _add_peft_lora
         model = add(model, lora.rank, lora.alpha or 2 * lora.rank, lora.modules)
     if adapters := peft.get_adapter_params(model):
@@ -84,6 +86,28 @@ def _adapters_off(model: Any) -> Callable[[], AbstractContextManager[None]] | No
     return partial(peft.disable_adapter, model) if peft.get_adapter_params(model) else None
 
 
+def _require_adapters_fit(model: nn.Module, lora: LoraConfig) -> None:
+    """A trained weight takes at least 8 bytes, with its gradient and the optimizer's state."""
+    widths = (
+        sum(module.weight.shape)
+        for path, module in _linear_layers(model).items()
+        if not lora.modules or path.rpartition(".")[2] in lora.modules
+    )
+    needed, device = 8 * (lora.rank or 0) * sum(widths), next(model.parameters()).device
+    if needed > total_memory(device):
+        raise InputError(
+            f"lora.rank ({lora.rank}) needs over {needed // 10**9:,} GB, and the {device} has "
+            f"{total_memory(device) / 1e9:,.1f} GB"
+        )
+
+
+def _linear_layers(root: nn.Module) -> dict[str, Any]:
+    modules = root.named_modules()
+    return {
+        path: module for path, module in modules if type(module).__name__ in ("Linear", "Conv1D")
+    }
+
+
 def _add_peft_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
     import peft as huggingface_peft
 
@@ -107,10 +131,6 @@ def _add_torchtune_lora(model: Any, rank: int, alpha: float, names: list[str] | 
 
 
 def _require_linear_layers(root: nn.Module, names: list[str] | None) -> None:
-    known = {
-        path.rpartition(".")[2]
-        for path, module in root.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D")
-    }
+    known = {path.rpartition(".")[2] for path in _linear_layers(root)}
     if unknown := [name for name in names or () if str(name) not in known]:
         raise InputError(f"lora.modules: {unknown[0]} is not one of {', '.join(sorted(known))}")

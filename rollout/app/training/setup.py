@@ -4,6 +4,7 @@ This is the one place that reads the whole config. Each part gets only its own s
 """
 
 import ctypes
+import logging
 import math
 import platform
 from collections.abc import Callable, Iterator
@@ -17,11 +18,13 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from rollout import components
-from rollout.app.config.training import FREE_KEYS, TrainConfig
-from rollout.app.data.prompts import DatasetConfig, PromptSet, as_chat, negative_prompts
+from rollout.app.config.training import FREE_KEYS, OPTIMIZER_KEYS, TrainConfig
+from rollout.app.data.chats import negative_prompts
+from rollout.app.data.prompts import PromptSet
 from rollout.app.data.splits import read_splits
 from rollout.app.loading import Loader
 from rollout.app.output import export, folder
+from rollout.app.output.export import Exporter
 from rollout.app.output.logger import Logger
 from rollout.app.output.monitor import Monitor, MonitorSettings
 from rollout.app.output.terminal import say
@@ -38,7 +41,6 @@ from rollout.engine.checker import RequestChecker
 from rollout.engine.live_model import LiveModel
 from rollout.environments.building import build_environment
 from rollout.models import make_shadow
-from rollout.models.tokenizers import wrap_tokenizer
 from rollout.result import Rollouts
 from rollout.rewards.building import build_rewards
 from rollout.rewards.calling import compute_rewards
@@ -56,10 +58,11 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None
     """Train the policy that ``cfg`` names, and export it. Every rank of ``group`` calls this."""
     output = TrainingFolder(
         path=cfg.folder,
-        resumes=cfg.resume_from_checkpoint,
+        resumes=cfg.resume_from_checkpoint is True,
+        origin=cfg.origin,
         config=cfg.saved_form,
         free_keys=FREE_KEYS,
-        save_every=cfg.save_every_n_steps,
+        optimizer_keys=OPTIMIZER_KEYS,
     )
     run_on_first(output.inspect, group)
     setup = _Setup(cfg, group)
@@ -79,7 +82,9 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None
         with setup.profiling() as after_step:
             loop.run(monitor, after_step)
         kl = loop.kl_past_limit()
-        export.export(setup.policy, setup.tokenizer, setup.checkpointer, output.policy, group)
+        exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens())
+        exporter.export(setup.policy, output.policy, group)
+        loop.trust_newest_checkpoint()
         if monitor is not None:
             monitor.finish()
         say(f"The policy is in {output.policy}")
@@ -98,8 +103,10 @@ class _Setup:
         self._optimizer_settings = self._make_optimizer_settings()
         self._optimizer_settings.try_out(self._loader.device, group)
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
-        self._wrapped_tokenizer = wrap_tokenizer(self.tokenizer)
-        self._datasets = read_splits(cfg.dataset, cfg.eval, self.tokenizer)
+        self._dated_tokenizer = cfg.dated(self.tokenizer)
+        prompt_format = cfg.prompt_format(self._dated_tokenizer)
+        self._wrapped_tokenizer = prompt_format.tokenizer
+        self._datasets = read_splits(cfg.dataset, cfg.eval, self.tokenizer, prompt_format)
 
     @property
     def checkpointer(self) -> Any:
@@ -158,6 +165,11 @@ class _Setup:
             say(f"These keys have no effect here: {', '.join(ignored)}")
         if not export.has_transformers_config(self.policy, self.checkpointer):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
+        if self._trainer.updater.rounds_updates_away():
+            logging.getLogger(__name__).warning(
+                "In bf16, a learning rate this low leaves most weights as they are, because their "
+                "updates are rounded away. Set fp32_master_weights=true."
+            )
         trained = sum(weight.numel() for weight in self._trainer.updater.weights.values())
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
         say(
@@ -169,7 +181,7 @@ class _Setup:
 
     def _make_trainer(self, make_algorithm: MakeAlgorithm) -> Trainer:
         cfg, loader = self._cfg, self._loader
-        environment = build_environment(cfg.environment)
+        environment = self._environment = build_environment(cfg.environment)
         rewards = build_rewards(
             cfg.reward_nodes(), loader.load_reward_model, loader.device, has_turns=bool(environment)
         )
@@ -178,7 +190,9 @@ class _Setup:
         algorithm, reference = self._load_models(make_algorithm)
         negatives = self._negatives(1)
         generator = BatchGenerator(
-            engine=Engine(self.policy, tokenizer=self.tokenizer, **vars(self._engine_options)),
+            engine=Engine(
+                self.policy, tokenizer=self._dated_tokenizer, **vars(self._engine_options)
+            ),
             options=self._options,
             negative_prompt=negatives[0] if negatives else None,
             environment=environment,
@@ -226,19 +240,28 @@ class _Setup:
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""
-        prompts: Any = dataset.tokens
-        if isinstance(self._cfg.dataset, DatasetConfig):
-            prompts = as_chat(dataset.prompts, self._wrapped_tokenizer, self._cfg.dataset.chat)
         model = LiveModel(self.policy, self._engine_options)
         budget = plan_budget(model.policy, self._engine_options)
         checker = RequestChecker(model.policy, self._wrapped_tokenizer, budget, model.layout)
-        options = replace(self._options, negative_prompts=self._negatives(len(prompts)))
+        environment = self._environment
+        options = replace(
+            self._options,
+            negative_prompts=self._negatives(len(dataset.inputs)),
+            chat_template_kwargs=dataset.template_kwargs,
+            environment=environment.for_rows([], []) if environment else None,  # it is not called
+        )
         with dataset.locating_errors():
-            request = checker.check(prompts, options)
+            request = checker.check(dataset.inputs, options)
         advice = ["Lower batch_size, n or max_generated_tokens."]
         checker.require_result_fits(request, self._cfg.samples_per_step, advice)
         return [
-            Example(dataset.prompts[i], ids.tolist(), dataset.columns[i], dataset.where(i))
+            Example(
+                dataset.prompts[i],
+                ids.tolist(),
+                dataset.columns[i],
+                dataset.where(i),
+                dataset.template_kwargs[i],
+            )
             for i, ids in enumerate(request.prompts)
         ]
 

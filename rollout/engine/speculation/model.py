@@ -19,6 +19,8 @@ _DECAY = 0.95
 _MIN_SPEED_UP = 1.05
 # Relative to the policy's. A costlier draft model could never pay, but the user has asked for it.
 _MAX_RELATIVE_COST = 0.4
+# Until the first miss, a longer draft always looks better, and one miss would waste all of it.
+_LONGEST_DRAFT = 32
 
 
 class ModelDrafter:
@@ -45,7 +47,8 @@ class ModelDrafter:
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._take_back_misses()
-        if length := self._best_length(width):
+        longest = min(self._max_tokens, _LONGEST_DRAFT, max(row.tokens_left for row in rows))
+        if length := self._best_length(width, longest):
             self._draft([row for row in rows if self._catch_up(row)], length)
         return [self._drafts[row][1] if row in self._drafts else [] for row in rows]
 
@@ -53,7 +56,7 @@ class ModelDrafter:
         self._cache.clear()
         self._mirrors, self._drafts = {}, {}
 
-    def _best_length(self, width: int) -> int:
+    def _best_length(self, width: int, longest: int) -> int:
         """The length that gives the most tokens for its cost, at the hit rate so far, or 0."""
         hit_rate, plain_cost = (self._hits + 1) / (self._tries + 1), self._overhead + width
 
@@ -62,7 +65,7 @@ class ModelDrafter:
             tokens = sum(hit_rate**depth for depth in range(length + 1))
             return tokens * plain_cost / cost
 
-        best = max(range(1, self._max_tokens + 1), key=speed_up)
+        best = max(range(1, longest + 1), key=speed_up)
         return best if speed_up(best) > _MIN_SPEED_UP else 0
 
     def _draft(self, rows: list[Row], length: int) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from torch import Tensor
+
+from rollout.kernels.clock import compilation
 
 Array = np.ndarray
 
@@ -36,6 +40,36 @@ def use_torch_threads() -> int:
 
 
 use_torch_threads()  # loading a parallel kernel counts as a first use too
+
+
+class _CompilationListener(event.Listener):
+    """Says that our kernels are compiling, and times it. Loading one from the disk is no event."""
+
+    def __init__(self) -> None:
+        self._starts: list[float] = []  # a kernel's helpers compile inside it. Numba holds a lock
+        self._has_announced = False
+
+    def on_start(self, compile_event: Any) -> None:
+        if self._is_ours(compile_event):
+            self._starts.append(time.perf_counter())
+            if not self._has_announced:
+                self._has_announced = True
+                logging.getLogger(__name__).warning(
+                    "Compiling the CPU kernels. That takes up to a minute, the first time only."
+                )
+
+    def on_end(self, compile_event: Any) -> None:
+        if self._is_ours(compile_event):
+            start = self._starts.pop()
+            if not self._starts:
+                compilation.seconds += time.perf_counter() - start
+
+    def _is_ours(self, compile_event: Any) -> bool:
+        return str(compile_event.data["dispatcher"].py_func.__module__).startswith(__package__)
+
+
+_LISTENER = _CompilationListener()
+event.register("numba:compile", _LISTENER)
 
 
 def kernel(

@@ -1,0 +1,94 @@
+"""Chat messages, in the form in which a template can be trusted to render them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout.errors import InputError
+
+Message = dict[str, Any]
+
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """How one prompt, and any reply in its rows, is encoded."""
+
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    special_tokens_as_text: bool = False
+
+
+DEFAULT_SETTINGS = ChatSettings()
+
+
+def is_message(item: Any) -> bool:
+    """Whether ``item`` is a message as a dict, or one of torchtune's."""
+    if isinstance(item, Mapping):
+        return "role" in item and (item.get("content") is not None or "tool_calls" in item)
+    return hasattr(item, "role")
+
+
+def plain_messages(messages: Sequence[Any]) -> list[Message]:
+    """Copies of the messages as dicts, with no nulls, and with text parts joined.
+
+    Many templates render a list of parts as an empty turn, or as Python's text for the list.
+    """
+    chat = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            message = {"role": message.role, "content": message.content}
+        message = without_nulls(message)
+        if "content" in message:
+            message["content"] = _plain_content(message["content"], message.get("role"), index)
+        chat.append(message)
+    return chat
+
+
+def ends_in_answer(chat: Sequence[Message]) -> bool:
+    """Whether the last message is the start of an answer, which the policy is to continue."""
+    last = chat[-1]
+    return last["role"] == "assistant" and "content" in last and not last.get("tool_calls")
+
+
+def without_nulls(value: Any) -> Any:
+    """A copy without the keys whose value is ``None``, at any depth.
+
+    Arrow, and so Parquet and ``datasets``, gives each dict in a column the keys of all the others.
+    """
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def _plain_content(content: Any, role: Any, index: int) -> Any:
+    if isinstance(content, str):
+        return content
+    is_list = isinstance(content, list)
+    if role == "tool" and not (is_list and content and all(map(_is_part, content))):
+        return content  # a tool's result may be any JSON value
+    if isinstance(content, int | float):
+        return str(content)
+    if not is_list:
+        problem = f"must be text or a list of text parts, not a {type(content).__name__}"
+        raise InputError(f"the content of message {index} {problem}")
+    return "".join(_text_of_part(part, index) for part in content)
+
+
+def _is_part(item: Any) -> bool:
+    media = ("image", "image_url", "audio", "input_audio", "video")
+    return isinstance(item, dict) and item.get("type") in (*_TEXT_PART_TYPES, *media)
+
+
+def _text_of_part(part: Any, index: int) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+    if kind not in _TEXT_PART_TYPES:
+        raise InputError(f"message {index} has a part of type {kind!r}, and only text is supported")
+    text = part.get("text", part.get("content"))  # the second is torchtune's name
+    if not isinstance(text, str):
+        raise InputError(f"message {index} has a part with no text, whose keys are {list(part)}")
+    return text

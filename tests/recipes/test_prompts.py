@@ -93,7 +93,7 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of):
     rows = [
         {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
         {"prompt": [own, HI], "tools": "hammer"},
-        {"prompt": "Hi", "Tools": json.dumps([TOOL]), "chat_template_kwargs": json.dumps(QUIET)},
+        {"prompt": "Hi", "Tools": json.dumps([TOOL]), "Chat template kwargs": json.dumps(QUIET)},
     ]
     qwen = with_template("qwen3")
     assert prompts_of(3, write(rows), "dataset.system_prompt=Think", "dataset.chat=true") == [
@@ -107,6 +107,11 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of):
     ("row", "keys", "message"),
     [
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, [], "line 1: .*'image'"),
+        (
+            {"prompt": [{"role": "User", "content": "Hi"}]},
+            [],
+            "line 1: .*leaves out the role 'User'",
+        ),
         ({"prompt": [HI], "tools": '[{"type": '}, [], "line 1: the 'tools' cell is not valid JSON"),
         ({"prompt": [HI], "chat_template_kwargs": [1]}, [], "line 1: .*must hold names"),
         ({"prompt": [HI], "chat_template_kwargs": {"padding": 1}}, [], "line 1: .*holds padding"),

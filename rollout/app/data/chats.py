@@ -11,9 +11,10 @@ from rollout.app.data.prompts import DatasetConfig, Prompt, PromptSet
 from rollout.app.output.terminal import say
 from rollout.engine.prompts import encode, is_surely_longer
 from rollout.errors import BadInput, InputError, OptionError
-from rollout.models.chat import ChatSettings
+from rollout.models.chat import ChatSettings, Message
 from rollout.models.tokenizers import Tokenizer
 
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _CALL_FOR_THE_DATE = re.compile(
     r"""strftime_now\(\s*(?P<quote>['"])(?P<format>.*?)(?P=quote)\s*\)"""
 )
@@ -59,6 +60,7 @@ class PromptFormat:
         rows = replace(rows, template_kwargs=self._template_kwargs(rows))
         if self.dataset.max_prompt_tokens is not None:
             rows = self._without_long_prompts(rows, self.dataset.max_prompt_tokens)
+        self._check_roles(rows)
         if not self.special_tokens_as_text:
             self._warn_of_control_tokens(rows)
         return rows
@@ -111,6 +113,33 @@ class PromptFormat:
         except BadInput as error:
             error.prefix(f"{rows.where(index)}: the prompt ")
             raise
+
+    def _check_roles(self, rows: PromptSet) -> None:
+        """Many templates skip a role that they do not know. Each role's first message is tried."""
+        seen: set[str] = set()
+        for index, prompt in enumerate(rows.inputs):
+            for place, message in enumerate(prompt if _is_chat(prompt) else ()):
+                role = message["role"]
+                if role in seen or not isinstance(message.get("content"), str):
+                    continue
+                seen.add(role)
+                if self._is_left_out(prompt, place, ChatSettings(rows.template_kwargs[index])):
+                    problem = f"{rows.where(index)}: the chat template leaves out the role {role!r}"
+                    if role not in _USUAL_ROLES:
+                        raise InputError(
+                            f"{problem}. The usual ones are {', '.join(_USUAL_ROLES)}."
+                        )
+                    _warn(problem)
+
+    def _is_left_out(self, chat: list[Message], place: int, settings: ChatSettings) -> bool:
+        def encoded(content: str) -> list[int]:
+            short = [{**x, "content": content if i == place else "?"} for i, x in enumerate(chat)]
+            return encode(short, self.tokenizer, settings)
+
+        try:
+            return encoded("A") == encoded("Z")
+        except BadInput:  # encoding the real chat will name the fault
+            return False
 
     def _warn_of_control_tokens(self, rows: PromptSet) -> None:
         """Plain text may be a chat rendered on purpose, and an answer may hold ``<think>``."""

@@ -46,7 +46,9 @@ def read_text(path: Path, newline: str | None = None) -> str:
 
 
 def same_name(name: object, column: str) -> bool:
-    return str(name).strip().casefold() == column.strip().casefold()
+    """Whether a header, as someone typed it, spells ``column``."""
+    first, second = (text.strip().casefold().replace(" ", "_") for text in (str(name), column))
+    return first == second
 
 
 def read_lines(path: Path, column: str) -> Records:

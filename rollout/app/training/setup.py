@@ -282,7 +282,7 @@ class _Setup:
             n=self._options.n,
             max_new_tokens=cast(int, self._options.max_new_tokens),
             epochs=cfg.ppo_epochs,
-            minibatch_rows=cfg.ppo_batch_size or cfg.samples_per_step,
+            minibatch_rows=min(cfg.ppo_batch_size or cfg.samples_per_step, cfg.samples_per_step),
             accumulation=cfg.gradient_accumulation_steps,
             forward_rows=cfg.forward_batch_size,
             penalty=Penalty(

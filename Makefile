@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # The install compiles no bytecode, so each process would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
+# torch's CUDA build brings its own Triton. Beside a CPU build, test with the one that it would bring.
+TRITON_FOR_A_CPU_BUILD = $(if $(shell find .venv/lib -maxdepth 3 -name triton),,"triton==3.7.1; sys_platform == 'linux'")
 
 .PHONY: demo ppo grpo test benchmark benchmark-training
 
@@ -33,5 +35,5 @@ benchmark-training: .venv/.bench
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(PIP) --editable '.[$*]'
+	$(PIP) --editable '.[$*]' $(TRITON_FOR_A_CPU_BUILD)
 	@touch $@

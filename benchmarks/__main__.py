@@ -17,13 +17,16 @@ from benchmarks.measure import in_new_process, measure, medians
 from rollout import hub
 
 SCALED = ("ragged", "grouped")
-CASES = (*workloads.NAMES, "cache", *(f"{name}-scale" for name in SCALED))
+CASES = (*workloads.NAMES, "cache", "capped", *(f"{name}-scale" for name in SCALED))
 
 
 def plan(case: str) -> Iterator[tuple[str, str, int | None, str]]:
     """The case's runs: a label, the workload, how many times its prompts, and the engine."""
     if case == "cache":
         yield from ((case, "uniform", None, engine) for engine in CACHE_CHECK)
+    elif case == "capped":
+        for engine in ("rollout-transformers", "rollout-padded"):
+            yield from ((name, name, None, engine) for name in ("capped-low", "capped-high"))
     elif case.endswith("-scale"):
         name = case.removesuffix("-scale")
         yield from ((f"{name} x{times}", name, times, "rollout-transformers") for times in (1, 10))

@@ -30,10 +30,8 @@ class Setup:
 
 
 class Ours:
-    def __init__(
-        self, load: Callable[[str], nn.Module], layout: str, setup: Setup, compile: bool = False
-    ) -> None:
-        self.model, self.layout, self.compile = _loaded(load, setup), layout, compile
+    def __init__(self, load: Callable[[str], nn.Module], layout: str, setup: Setup) -> None:
+        self.model, self.layout = _loaded(load, setup), layout
         self.lengths: list[list[int]] = []  # of each prompt's completions, in the last run
 
     def __call__(self, work: Workload) -> int:
@@ -41,7 +39,6 @@ class Ours:
             self.model,
             work.prompts,
             layout=self.layout,
-            compile=self.compile,
             max_batch_size=work.max_batch_size,
             max_cache_tokens=work.max_cache_tokens,
             max_new_tokens=work.new_tokens,
@@ -77,7 +74,7 @@ def torchtune(setup: Setup) -> Run:
                     max_generated_tokens=work.new_tokens,
                     pad_id=pad_id,
                     temperature=work.temperature,
-                    stop_tokens=work.stops,
+                    stop_tokens=list(work.stops),
                 )
             for row, scores in zip(out[:, p:], logits, strict=True):
                 _logprobs(scores, row, work)
@@ -93,7 +90,7 @@ def transformers(use_cache: bool, setup: Setup) -> Run:
     def run(work: Workload) -> int:
         total = 0
         sampling = {"do_sample": True, "temperature": work.temperature, "top_k": 0, "top_p": 1.0}
-        model.generation_config.eos_token_id = work.stop
+        model.generation_config.eos_token_id = list(work.stops) or None
         for tokens, mask, pad_id in _batches(work, setup):
             recorder = LogprobRecorder(work)
             out = model.generate(
@@ -108,6 +105,30 @@ def transformers(use_cache: bool, setup: Setup) -> Run:
             recorder(out, None)
             total += _real_tokens(out[:, tokens.shape[1] :], work)
         return total
+
+    return run
+
+
+def continuous_batching(setup: Setup) -> Run:
+    """That of transformers. It sizes its cache and records its graphs in each call, as we do."""
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    model: Any = _loaded(hub.transformers_model, setup)
+
+    def run(work: Workload) -> int:
+        sampling = {"do_sample": True, "temperature": work.temperature, "top_k": 0}
+        config = GenerationConfig(
+            max_new_tokens=work.new_tokens,
+            eos_token_id=list(work.stops) or -1,
+            **(sampling if work.temperature else {}),
+        )
+        # On a CPU it would take nearly all of the machine's memory.
+        share = None if setup.device == "cuda" else 0.1
+        batching = ContinuousBatchingConfig(return_logprobs=True, max_memory_percent=share)
+        results = model.generate_batch(work.rows, config, batching, progress_bar=False).values()
+        if len(results) < len(work.rows) or any(result.error for result in results):
+            raise RuntimeError("transformers' continuous batching did not finish every row")
+        return sum(len(result.generated_tokens) for result in results)
 
     return run
 
@@ -157,7 +178,7 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
             include_prompt_in_result=False,
             sampling_topk=0 if work.temperature else 1,
             sampling_temperature=work.temperature or 1.0,
-            end_token=work.stops,
+            end_token=list(work.stops),
             return_end_token=True,
             return_scores=True,
         )
@@ -178,7 +199,7 @@ def vllm(setup: Setup) -> Run:
             n=work.n,
             temperature=work.temperature,
             max_tokens=work.new_tokens,
-            stop_token_ids=work.stops,
+            stop_token_ids=list(work.stops),
             ignore_eos=True,
             logprobs=0,
             detokenize=False,
@@ -213,8 +234,11 @@ def _logprobs(logits: Tensor, tokens: Tensor, work: Workload) -> Tensor:
 
 
 def _real_tokens(responses: Tensor, work: Workload) -> int:
-    rows = responses.tolist()
-    return sum(row.index(work.stop) + 1 if work.stop in row else len(row) for row in rows)
+    total = 0
+    for row in responses.tolist():
+        ends = (place + 1 for place, token in enumerate(row) if token in work.stops)
+        total += next(ends, len(row))
+    return total
 
 
 OURS: dict[str, Callable[[Setup], Run]] = {
@@ -231,8 +255,8 @@ CACHE_CHECK: dict[str, Callable[[Setup], Run]] = {
     "rollout-padded": partial(Ours, hub.transformers_model, "padded"),
     "no-cache": partial(transformers, False),
 }
-OURS_ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
-    f"rollout-{layout}-graphs": partial(Ours, hub.transformers_model, layout, compile=True)
-    for layout in ("padded", "packed")
+ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
+    "transformers-continuous": continuous_batching,
+    "vllm": vllm,
 }
-ENGINES = OURS | PEERS | CACHE_CHECK | OURS_ON_A_GPU | {"vllm": vllm}
+ENGINES = OURS | PEERS | CACHE_CHECK | ON_A_GPU

@@ -1,6 +1,6 @@
-"""The CUDA tests, then the generation benchmark beside transformers and, if installed, vLLM.
+"""The CUDA tests, then generation beside transformers and vLLM, and then a GRPO step.
 
-It needs torch and transformers, and no data or network.
+It needs torch and transformers, and no data or network. vLLM runs if it is installed.
 """
 
 import argparse
@@ -9,7 +9,11 @@ import random
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -17,10 +21,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import report
 from benchmarks.engines import Setup
+from benchmarks.grpo_step import SCORERS, measure_step
+from benchmarks.limit import measure_rates
 from benchmarks.measure import in_new_process, measure
 from benchmarks.workloads import Workload
 from rollout import hub
 
+ENGINES = ("rollout-transformers", "transformers", "transformers-continuous")
 LLAMA_3_2_1B = {
     "vocab_size": 128_256,
     "hidden_size": 2048,
@@ -49,6 +56,7 @@ def synthetic(vocab: int, new_tokens: int) -> dict[str, Workload]:
         "grouped": Workload([shared + ids(rng.randint(32, 116)) for _ in range(8)], new_tokens, 8),
         "single": Workload(ragged[:1], new_tokens),
         "long": Workload(ragged[:16], 8 * new_tokens),
+        "wide": Workload([ids(rng.randint(100, 1024)) for _ in range(256)], 4 * new_tokens),
     }
 
 
@@ -61,12 +69,21 @@ def save_model(name: str | None, folder: Path) -> int:
     return len(model.get_input_embeddings().weight)  # type: ignore[operator]
 
 
+@contextmanager
+def noting_failure(what: str, failures: list[str]) -> Iterator[None]:
+    """The other figures are still wanted."""
+    try:
+        yield
+    except Exception as error:
+        failures.append(f"{what} failed: {error!r}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--model", help="by default, random weights in Llama 3.2 1B's shapes")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--cases", nargs="+", choices=list(synthetic(1, 2)))
+    parser.add_argument("--cases", nargs="+", choices=[*synthetic(1, 2), "grpo"])
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks/gpu"))
     args = parser.parse_args()
@@ -75,25 +92,29 @@ def main() -> None:
 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     root = Path(__file__).parents[1]
-    engines, results, failures = ["rollout-transformers", "transformers"], [], []
+    engines, results, failures = list(ENGINES), [], []
     if args.device == "cuda":
         if subprocess.run([sys.executable, "-m", "tests.cuda"], cwd=root).returncode:
             failures.append("Some CUDA checks failed. They are listed before the figures.")
-        engines += ["rollout-padded-graphs", "rollout-packed-graphs"]
         engines += ["vllm"] * bool(find_spec("vllm"))
     args.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         vocab = in_new_process(save_model, args.model, Path(scratch))
-        setup = Setup(scratch, args.device, 64, Path(scratch), getattr(torch, args.dtype))
+        setup = Setup(scratch, args.device, 256, Path(scratch), getattr(torch, args.dtype))
         workloads = synthetic(vocab, args.new_tokens)
-        for name in args.cases or workloads:
-            for engine in engines:
-                try:
-                    results.append(in_new_process(measure, name, workloads[name], engine, setup))
-                    print(f"{name:8} {engine:22} {results[-1].rate:8.1f} tokens/s", flush=True)
-                except Exception as error:  # the other engines' figures are still wanted
-                    failures.append(f"{engine} failed on {name}: {error!r}")
-    report.write(results, args.output, args.device)
+        cases = args.cases or [*workloads, "grpo"]
+        rates = in_new_process(measure_rates, setup.dtype, args.device)
+        for name, engine in product([name for name in cases if name != "grpo"], engines):
+            with noting_failure(f"{engine} on {name}", failures):
+                results.append(in_new_process(measure, name, workloads[name], engine, setup, rates))
+                print(f"{name:8} {engine:24} {results[-1].rate:8.1f} tokens/s", flush=True)
+        steps = {}
+        grouped = workloads["grouped"]
+        batch = replace(grouped, prompts=grouped.prompts[:4])  # the peer must hold all its logits
+        for scorer in SCORERS if "grpo" in cases else ():
+            with noting_failure(f"the GRPO step with {scorer}", failures):
+                steps[scorer] = in_new_process(measure_step, batch, scorer, setup)
+    report.write(results, args.output, args.device, [report.steps_table(steps)] if steps else [])
     sys.exit("\n".join(failures) or 0)
 
 

@@ -26,7 +26,7 @@ from rollout.app import cli
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "benchmarks.kills",
+        "benchmarks.endurance",
         "rollout.recipes.generate",
         "rollout.recipes.grpo",
         "rollout.models.transformers",
@@ -39,7 +39,7 @@ _PATIENCE_SECONDS = 300
 _KEYS = {
     "generate": (
         "--config transformers/generate model.name=model dataset.limit=24 n=2 "
-        "max_generated_tokens=12 engine.max_batch_size=4"
+        "max_generated_tokens=96 engine.max_batch_size=4"
     ),
     "grpo": (
         "--config smollm2/grpo policy_model.name=model max_steps=6 batch_size=2 n=2 "
@@ -134,9 +134,8 @@ def trials(recipe: str, ranks: int, kills: int, rng: random.Random, scratch: Pat
         shutil.rmtree(output, ignore_errors=True)
         while run(recipe, ranks, output, kill_after=rng.uniform(0, seconds)) is None:
             counts.update(["kills", phase_at_kill(recipe, output)])
-            if (
-                counts["kills"] == kills or rng.random() < 0.75
-            ):  # else the resumed run is killed too
+            # A quarter of the resumed runs are killed too.
+            if counts["kills"] == kills or rng.random() < 0.75:
                 run(recipe, ranks, output)
                 break
         counts["runs"] += 1

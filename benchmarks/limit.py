@@ -20,8 +20,10 @@ class Rates:
 
 
 @torch.no_grad()
-def measure_rates(dtype: torch.dtype) -> Rates:
+def measure_rates(dtype: torch.dtype, device: str = "cpu") -> Rates:
     """The best of several tries, with whichever library is the fastest."""
+    if device == "cuda":
+        return _gpu_rates(dtype)
     x, layers = (
         torch.randn(2048, 2048, dtype=dtype),
         [linear.Weights(torch.randn(2048, 2048, dtype=dtype), None)],
@@ -36,6 +38,13 @@ def measure_rates(dtype: torch.dtype) -> Rates:
         flops=2 * 2048**3 / min(_least_time(partial(f, x)) for f in products if f),
         bandwidth=large.nbytes / min(map(_least_time, reads)),
     )
+
+
+def _gpu_rates(dtype: torch.dtype) -> Rates:
+    square = torch.randn(8192, 8192, dtype=dtype, device="cuda")
+    large = torch.ones(2**30, device="cuda")  # 4 GB
+    product_time = _least_time(lambda: (square @ square)[0, 0].item())
+    return Rates(2 * 8192**3 / product_time, large.nbytes / _least_time(lambda: large.sum().item()))
 
 
 def limit_seconds(

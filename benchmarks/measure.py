@@ -46,13 +46,13 @@ def measure(
     """Given the machine's ``rates`` from just before, it takes the better of those and new ones."""
     torch.manual_seed(0)
     run = ENGINES[engine](setup)
-    peak_mb = _watch_memory(setup.device)  # before the warm-up, whose lazy imports count too
-    run(work if setup.device == "cuda" else work.warm_up())  # a GPU compiles for some shapes
+    peak_mb = watch_memory(setup.device)  # before the warm-up, whose lazy imports count too
+    run(work.with_other_shapes() if setup.device == "cuda" else work.warm_up())
     start = time.perf_counter()
     tokens = run(work)  # a Python int, so the device has finished
     seconds, peak, share = time.perf_counter() - start, peak_mb(), None
     if rates is not None and isinstance(run, Ours):
-        best = Rates(*map(max, astuple(rates), astuple(measure_rates(setup.dtype))))
+        best = Rates(*map(max, astuple(rates), astuple(measure_rates(setup.dtype, setup.device))))
         share = limit_seconds(run.model, best, work.prompts, run.lengths) / seconds
     return Measurement(name, engine, tokens, seconds, peak, share)
 
@@ -70,7 +70,7 @@ def medians(results: Sequence[Measurement]) -> list[Measurement]:
     return found
 
 
-def _watch_memory(device: str) -> Callable[[], float]:
+def watch_memory(device: str) -> Callable[[], float]:
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -7,22 +7,39 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
+from benchmarks.grpo_step import Step
 from benchmarks.measure import Measurement
 
 Grid = dict[str, dict[str, Measurement]]  # by workload, then by engine
 
 
-def write(results: Sequence[Measurement], folder: Path, device: str) -> None:
+def write(
+    results: Sequence[Measurement], folder: Path, device: str, more: Sequence[str] = ()
+) -> None:
     grid: Grid = {}
     for result in results:
         grid.setdefault(result.workload, {})[result.engine] = result
-    compared = {name: row for name, row in grid.items() if name in workloads.NAMES}
+    compared = {name: row for name, row in grid.items() if name in (*workloads.NAMES, "wide")}
     sections = [_machine(device), _measurements(results), _ratios(compared), *_checks(grid)]
-    text = "\n\n".join(sections) + "\n"
+    text = "\n\n".join([*sections, *more]) + "\n"
     (folder / "results.md").write_text(text)
     print("\n" + text)
     if compared and find_spec("matplotlib"):
         _chart(compared, folder / "results.png", _machine(device))
+
+
+def steps_table(steps: dict[str, Step]) -> str:
+    phases = list(next(iter(steps.values())).seconds)
+    rows = [
+        [
+            name,
+            *(f"{x:.2f} s" for x in step.seconds.values()),
+            round(step.peak_mb),
+            f"{step.mean_logprob_gap:.4f}",
+        ]
+        for name, step in steps.items()
+    ]
+    return _table(["a GRPO step, scored by", *phases, "peak MB", "mean logprob gap"], rows)
 
 
 def _machine(device: str) -> str:
@@ -80,6 +97,12 @@ def _checks(grid: Grid) -> list[str]:
     if len(cache := grid.get("cache", {})) == 2:
         ratio = cache["rollout-padded"].rate / cache["no-cache"].rate
         lines.append(f"On uniform, the padded layout is {ratio:.1f} times as fast as no cache.")
+    for engine, high in grid.get("capped-high", {}).items():
+        low = grid["capped-low"][engine]
+        lines.append(
+            f"On capped, {engine} takes {high.seconds / low.seconds:.2f} times as long with the "
+            f"high cap, for {high.tokens} tokens against {low.tokens}."
+        )
     for name in workloads.NAMES:
         for engine, many in grid.get(f"{name} x10", {}).items():
             few = grid[f"{name} x1"][engine]

@@ -15,7 +15,7 @@ class Workload:
     prompts: list[list[int]]
     new_tokens: int
     n: int = 1
-    stop: int | None = None
+    stops: tuple[int, ...] = ()
     temperature: float = 0.7
     max_batch_size: int | None = None
     max_cache_tokens: int | None = None
@@ -24,12 +24,13 @@ class Workload:
     def rows(self) -> list[list[int]]:
         return [prompt for prompt in self.prompts for _ in range(self.n)]
 
-    @property
-    def stops(self) -> list[int]:
-        return [] if self.stop is None else [self.stop]
-
     def warm_up(self) -> "Workload":
         return replace(self, prompts=[p[-8:] for p in self.prompts[:2]], new_tokens=3, n=1)
+
+    def with_other_shapes(self) -> "Workload":
+        """A GPU's warm-up. It compiles the kernels, and has none of the timed run's sizes."""
+        prompts = [prompt[3:] for prompt in self.prompts]
+        return replace(self, prompts=[*prompts, prompts[0][1:]], new_tokens=5)
 
 
 def data_folder(name: str) -> Path:
@@ -57,25 +58,29 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
         return [chat(row["prompt"]) for row in islice(cycle(rows), count)]
 
     train, test = read(data / "gsm8k_train.jsonl"), read(data / "gsm8k_test.jsonl")
-    stop, scale = tokenizer.eos_token_id, times or 1
+    stops, scale = (tokenizer.eos_token_id,), times or 1
     match name:
         case "uniform":
             workload = Workload([prompt[-32:] for prompt in instructions(32 * scale)], 64)
         case "ragged":
-            workload = Workload(instructions(64 * scale), 128, stop=stop)
+            workload = Workload(instructions(64 * scale), 128, stops=stops)
         case "grouped":
             shots = [row[key] for row in train[:2] for key in ("question", "answer")]
             prompts = [chat(*shots, row["question"]) for row in test[: 8 * scale]]
-            workload = Workload(prompts, 128, n=8, stop=stop)
+            workload = Workload(prompts, 128, n=8, stops=stops)
         case "single":
             workload = Workload(instructions(scale), 128)
         case "long":
             workload = Workload(instructions(16 * scale), 1024)
+        case "capped-low" | "capped-high":  # a full stop or a new line ends a row, too
+            stops += (*tokenizer.encode("."), *tokenizer.encode("\n"))
+            cap = 128 if name == "capped-low" else 4096
+            workload = Workload(instructions(32), cap, stops=stops, max_cache_tokens=8192)
         case "repeat":
             shown = train[0]["question"]
             asked = [f"Repeat: {test[i]['question']}" for i in (4, 8)] * scale
             prompts = [chat(f"Repeat: {shown}", shown, question) for question in asked]
-            workload = Workload(prompts, 128, stop=stop, temperature=0.0)
+            workload = Workload(prompts, 128, stops=stops, temperature=0.0)
         case _:
             raise ValueError(f"unknown workload {name!r}; the workloads are {', '.join(NAMES)}")
     # A budget that the unscaled ``ragged`` and ``grouped`` already reserve, or nearly.

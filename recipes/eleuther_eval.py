@@ -16,6 +16,7 @@ from omegaconf import MISSING
 from rollout import components
 from rollout.app import cli
 from rollout.app.config import saved
+from rollout.app.config.budgets import fix_budgets
 from rollout.app.config.generation import EngineRunConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import local_path
@@ -26,6 +27,7 @@ from rollout.app.output.terminal import say
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
 from rollout.distributed.watchdog import process_count
+from rollout.engine.live_model import LiveModel
 from rollout.errors import InputError
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import option
@@ -144,12 +146,15 @@ def _load(cfg: Config, group: Group) -> Any:
     loader, options = Loader(cfg.device, cfg.dtype, cfg.folder, group), cfg.options()
     model = loader.load(cfg.model_source())
     engine_options = cfg.engine.options(default_batch_size=cfg.batch_size)
+    engine_options = loader.with_draft(engine_options, cfg.engine.draft_source())
+    live_model = LiveModel(model, engine_options)
+    cfg.keep_budgets(fix_budgets(cfg.budgets, live_model, group, is_guided=options.is_guided))
     chat = cfg.apply_chat_template
     negatives = negative_prompts(cfg.negative_prompts, 1, wrap_tokenizer(tokenizer), chat)
     return RolloutLM(
         model,
         tokenizer,
-        loader.with_draft(engine_options, cfg.engine.draft_source()),
+        cfg.budgets.as_defaults_of(engine_options),
         max_length=cfg.max_seq_length,
         seed=int(cfg.seed or 0),
         stop_tokens=options.stop_tokens,

@@ -15,6 +15,7 @@ from omegaconf import MISSING
 from rollout import components
 from rollout.app import cli
 from rollout.app.config import saved
+from rollout.app.config.budgets import fix_budgets
 from rollout.app.config.generation import GenerationConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet, read_prompts
@@ -28,6 +29,7 @@ from rollout.app.output.terminal import say
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
 from rollout.distributed.watchdog import process_count
+from rollout.engine.live_model import LiveModel
 from rollout.engine.progress import ProgressBar
 from rollout.engine.row import Row
 from rollout.environments.building import build_environment
@@ -139,6 +141,9 @@ def _load(cfg: Config, dataset: PromptSet, tokenizer: Tokenizer, group: Group) -
     loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
     model = loader.load(cfg.model_source(), stage=stage)
     engine_options = loader.with_draft(cfg.engine.options(), cfg.engine.draft_source())
+    live_model = LiveModel(model, engine_options)
+    cfg.keep_budgets(fix_budgets(cfg.budgets, live_model, group, is_guided=options.is_guided))
+    engine_options = cfg.budgets.as_defaults_of(engine_options)
     return Generation(model, tokenizer, engine_options, prompts, options, group, stages)
 
 

@@ -17,6 +17,7 @@ from rollout.distributed.groups import Group
 from rollout.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
 from rollout.schema import option
 from rollout.train.algorithm import Loss, Targets
+from rollout.train.passes import Passes
 
 
 @dataclass(kw_only=True)
@@ -44,7 +45,9 @@ class GRPO:
     def __post_init__(self) -> None:
         self.models = {"policy": self.policy}
 
-    def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
+    def targets(
+        self, out: Rollouts, rewards: Tensor, reference: Tensor | None, passes: Passes
+    ) -> Targets:
         advantages = group_advantages(rewards, out.prompt_index, scale=self.scale_advantages)
         targets = {"advantages": advantages[:, None]}  # [b, 1], the same for all of a row's tokens
         return targets if reference is None else targets | {"reference": reference}

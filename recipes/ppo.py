@@ -24,7 +24,8 @@ from rollout.errors import InputError, user_code
 from rollout.schema import checked, option
 from rollout.train.algorithm import Loss, Targets
 from rollout.train.critics import Critic, ValueHead, ValueModel
-from rollout.train.data_parallel import forward_in_batches
+from rollout.train.data_parallel import forward_in_passes
+from rollout.train.passes import Passes
 
 DEFAULT_LOSS = {COMPONENT: "torchtune.rlhf.loss.PPOLoss", "epsilon": 0.2}
 
@@ -99,19 +100,19 @@ class PPO:
     gamma: float
     lmbda: float
     whiten_rewards: bool
-    forward_rows: int | None
-    group: Group
 
     def __post_init__(self) -> None:
         self.models = {"policy": self.policy, "value": self.critic.module}
 
-    def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
+    def targets(
+        self, out: Rollouts, rewards: Tensor, reference: Tensor | None, passes: Passes
+    ) -> Targets:
         mask = out.response_mask
         kl = torch.zeros_like(out.logprobs) if reference is None else out.logprobs - reference
         rewards = token_rewards(rewards, self.kl_coeff * kl, mask)  # [b, r]
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        values = forward_in_batches(self.critic.values, out, self.forward_rows, self.group)
+        values = forward_in_passes(self.critic.values, out, passes)
         advantages = gae(rewards, values, mask, self.gamma, self.lmbda)
         return {
             "advantages": whiten(advantages, mask),
@@ -156,8 +157,6 @@ def ppo(cfg: Config, group: Group) -> None:
             gamma=cfg.gamma,
             lmbda=cfg.lmbda,
             whiten_rewards=cfg.whiten_rewards,
-            forward_rows=cfg.forward_batch_size,
-            group=group,
         )
 
     train(cfg, make_algorithm, group)

@@ -20,8 +20,8 @@ _PER_TOKEN_FIELDS = ("response_mask", "logprobs", "sampling_logprobs", "entropy"
 class Stats:
     """Counts of real tokens, never padding.
 
-    ``prefilled + reused`` is the rows' prompts and replies, and whatever a pause made them compute
-    again.
+    ``prefilled + reused`` is the rows' prompts and replies. ``recomputed`` is what rows computed
+    a second time, after a pause or after they were set aside for lack of memory.
     """
 
     prefilled: int = 0
@@ -30,6 +30,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     seconds: float = 0.0
+    recomputed: int = 0
 
     @property
     def acceptance_rate(self) -> float:

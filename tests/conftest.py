@@ -1,6 +1,7 @@
 import gc
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,6 +37,19 @@ def small_prefill(monkeypatch):
         "rollout.engine.session.plan_budget",
         lambda *arguments: replace(plan_budget(*arguments), prefill_tokens=tokens),
     )
+
+
+@pytest.fixture
+def run_ahead(monkeypatch):
+    """Makes the loop start each forward early, as it does on a GPU."""
+    monkeypatch.setattr("rollout.engine.budget.cuda", SimpleNamespace(is_gpu=lambda device: True))
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """With these, short rows already grow and are set aside."""
+    monkeypatch.setattr("rollout.cache.branch.PAGE", 2)
+    monkeypatch.setattr("rollout.cache.paged.PAGE", 2)
 
 
 @pytest.fixture(params=["packed", "padded"])

@@ -11,7 +11,7 @@ from tests import cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("name", cuda.CHECKS)
 def test_on_a_gpu(name):
-    cuda.CHECKS[name]()
+    cuda.run_one(cuda.CHECKS[name])
 
 
 def test_the_runner_goes_on_after_a_failure_and_counts_it(capsys):

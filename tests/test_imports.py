@@ -27,7 +27,7 @@ OWNERS = {
     "datasets": "app",
     "wandb": "app",
     "numba": "kernels",
-    "triton": "kernels cache",
+    "triton": "kernels",
 }
 FILES = {
     ".".join(["rollout", *path.relative_to(top).with_suffix("").parts]): path

@@ -13,6 +13,12 @@ pytest.importorskip("torchtune")
 ROOT = Path(__file__).parents[1]
 
 
+def test_the_constraints_leave_to_torch_what_its_cuda_build_pins():
+    """Its CPU build needs none of these, so a clash would show only on a machine with a GPU."""
+    lines = (ROOT / "constraints.txt").read_text().lower().splitlines()
+    assert [line for line in lines if line.startswith(("triton", "nvidia-", "cuda-"))] == []
+
+
 def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     unbuilt = shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__")

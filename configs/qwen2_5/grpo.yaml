@@ -33,7 +33,6 @@ temperature: 1.0
 batch_size: 32  # prompts a step
 n: 8  # samples a prompt
 ppo_batch_size: 128  # samples an update
-gradient_accumulation_steps: 4
 
 kl_coeff: 0.0  # so no reference is loaded
 epsilon: 0.2

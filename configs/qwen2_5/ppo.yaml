@@ -33,7 +33,6 @@ temperature: 1.0
 batch_size: 256  # prompts a step
 ppo_batch_size: 64  # samples an update
 ppo_epochs: 2
-gradient_accumulation_steps: 2
 
 penalise_no_eos: true
 reward_penalty: 0.0

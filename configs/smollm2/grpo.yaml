@@ -37,7 +37,6 @@ optimizer:
   lr: 1e-4
   weight_decay: 0.0
 clip_grad_norm: 1.0
-gradient_accumulation_steps: 1
 
 eval:
   holdout: 0.25

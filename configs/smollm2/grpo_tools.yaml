@@ -40,7 +40,6 @@ optimizer:
   lr: 2e-5
   weight_decay: 0.0
 clip_grad_norm: 1.0
-gradient_accumulation_steps: 1
 
 eval:
   holdout: 28

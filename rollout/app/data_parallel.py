@@ -60,7 +60,7 @@ class Generation:
         self._group, self._stages, self.stats = group, stages, Stats()
         self.model = LiveModel(model, engine_options)
         policy = self.model.policy
-        self._budget = plan_budget(policy, engine_options)
+        self._budget = plan_budget(self.model, engine_options)
         if stages > 1:
             self._budget = common_budget(self._budget, group)
             groups.require_equal("engine.layout", self.model.layout, group)

@@ -5,24 +5,28 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Demand, Span
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput
 
 
 class Cache(Protocol):
     lockstep: bool  # whether all rows finish their prefill before any of them decodes
+    max_tokens: int
 
-    def expect(self, tokens: int) -> None:
-        """A hint that it may soon hold so many tokens, so that it need not grow in small steps."""
+    def expect(self, demand: Demand) -> None:
+        """A hint, so that it need not enlarge its buffers in small steps."""
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
-        """Reserve all that one row's branches can need, or return false if that does not fit.
+        """Make room for the tokens that one row's branches have, or return false.
 
-        It sets each branch's ``cached`` to the tokens that it can reuse. ``leaders`` are the
-        branches of a row that has the same prompts and is still in its prefill. That row's logits
-        will serve both, so the whole prompt may then count as cached.
+        It sets each branch's ``capacity``, and its ``cached`` to the tokens that it can reuse.
+        ``leaders`` are the branches of a row that has the same prompts and is still in its prefill.
+        That row's logits will serve both, so the whole prompt may then count as cached.
         """
+
+    def grow(self, branch: Branch, tokens: int) -> bool:
+        """Raise the branch's ``capacity`` to at least ``tokens``, or return false."""
 
     def release(self, branch: Branch) -> None:
         """Free a branch. First free any other that depends on this one's unfinished prefill."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from rollout.cache.branch import Span
-from rollout.kernels import to_device
+from rollout.kernels.transfers import to_device
 from rollout.models.shadow import ModelInput
 
 

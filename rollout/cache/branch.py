@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+PAGE = 32  # a branch grows by at least so many tokens at a time
+
 
 @dataclass(eq=False, slots=True)
 class Branch:
@@ -16,6 +18,8 @@ class Branch:
     completion: list[int]
     max_new_tokens: int
     cached: int = 0  # how many of its first tokens prefill need not compute
+    capacity: int = 0  # how many tokens the cache has made room for
+    counted: int = 0  # how many of its first tokens the stats have as prefilled or reused
 
     @property
     def length(self) -> int:
@@ -26,26 +30,46 @@ class Branch:
         """The most tokens that it can come to hold. Its last token is never fed to the model."""
         return len(self.prompt) + self.max_new_tokens - 1
 
+    @property
+    def likely_cached(self) -> int:
+        """The tokens to plan for at admission: it may write as much again as it has written."""
+        return min(self.length + max(len(self.completion), PAGE), self.max_cached)
+
     def tokens(self, start: int, end: int) -> list[int]:
         """A slice of the prompt and the completion, end to end."""
         p = len(self.prompt)
         return self.prompt[start:end] + self.completion[max(start - p, 0) : max(end - p, 0)]
 
+    def span(self, start: int, end: int, *, logits: int) -> "Span":
+        return Span(self, start, self.tokens(start, end), logits)
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)  # a step makes one per row, and a frozen one takes three times as long
 class Span:
-    """The positions of a branch from ``start`` up to ``end``, which one forward computes."""
+    """The tokens of a branch from position ``start`` on, which one forward computes.
+
+    They may go past the branch's end, with a draft or with the placeholder of a token that is still
+    being sampled.
+    """
 
     branch: Branch
     start: int
-    end: int
+    tokens: Sequence[int]
     logits: int  # how many of its last positions must give their logits
     is_decode: bool = False  # whether it is the newest sampled token, perhaps with a draft
-    draft: Sequence[int] = ()  # guessed tokens past the branch's end
 
     def __len__(self) -> int:
-        return self.end - self.start
+        return len(self.tokens)
 
     @property
-    def tokens(self) -> list[int]:
-        return [*self.branch.tokens(self.start, self.end), *self.draft]
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that a cache may soon be asked to hold."""
+
+    tokens: int
+    branches: int
+    longest: int  # the tokens of one branch

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.cache.batching import concatenate
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Demand, Span
 from rollout.kernels.reference.attention import causal_attention, masked_attention
 from rollout.masks import length_mask
 from rollout.models.attention import AttentionSpec
@@ -54,14 +55,15 @@ class PaddedStep:
 class PaddedCache:
     """Each branch has one line of ``[b, kv, s, d]``, and every prompt ends at the same column.
 
-    The mask is allocated once per batch. A decode step sets one column of it in each live line::
+    A decode step sets one column of the mask in each live line::
 
         after prefill    step 1       step 2, the second row has stopped
         1 1 1 0 0        1 1 1 1 0    1 1 1 1 1
         0 0 1 0 0        0 0 1 1 0    0 0 1 1 0
 
     Every decode step runs all lines over all columns, so nothing in it waits for the host. The next
-    batch starts when this one's last branch is released.
+    batch starts when this one's last branch is released. When the columns run out, the live lines
+    move into buffers with twice as many for the completions.
 
     Args:
         shrinks: When the live branches fit in a smaller power of two, shrink the batch to that.
@@ -86,22 +88,36 @@ class PaddedCache:
         self._prompt_width = self._response_width = 0
         self._prefill_spans: Sequence[Span] = ()
 
-    def expect(self, tokens: int) -> None:
+    def expect(self, demand: Demand) -> None:
         """Each batch is allocated for its own rows, so the hint is of no use."""
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         p = max(self._prompt_width, *(len(branch.prompt) for branch in branches))
-        r = max(self._response_width, branches[0].max_new_tokens - 1)
+        r = max(self._response_width, branches[0].likely_cached - len(branches[0].prompt))
         is_under_way = self.mask is not None
         if is_under_way or (len(self._lines) + len(branches)) * (p + r) > self.max_tokens:
             return False
         self._prompt_width, self._response_width = p, r
         for branch in branches:
             self._lines[branch] = len(self._lines)
+            branch.capacity = len(branch.prompt) + r
         if leaders is not None:
             for branch, leader in zip(branches, leaders, strict=True):
                 self._prompt_sources[branch] = self._lines[leader]
                 branch.cached = len(branch.prompt)
+        return True
+
+    def grow(self, branch: Branch, tokens: int) -> bool:
+        r = tokens - len(branch.prompt)
+        if r > self._response_width:
+            # A released line stays if its prompt has yet to be copied.
+            kept = sorted({*self._lines.values(), *self._prompt_sources.values()})
+            affordable = self.max_tokens // len(kept) - self._prompt_width
+            if r > affordable:
+                return False
+            longest = max(each.max_new_tokens - 1 for each in self._lines)
+            self._widen(kept, min(max(r, 2 * self._response_width), longest, affordable))
+        branch.capacity = len(branch.prompt) + self._response_width
         return True
 
     def release(self, branch: Branch) -> None:
@@ -152,13 +168,34 @@ class PaddedCache:
 
     def _prompt_mask(self) -> Tensor:
         lengths = [len(branch.prompt) for branch in self._lines]
-        p, s = self._prompt_width, self._prompt_width + self._response_width
         if self._compiled:
             lengths += [1] * (_MIN_COMPILED_LINES - len(lengths))
-            s += -s % _COMPILED_COLUMN_MULTIPLE
-        mask = torch.zeros(len(lengths), s, dtype=torch.bool, device=self.device)
-        mask[:, :p] = length_mask(lengths, p, left=True)
+        mask = torch.zeros(len(lengths), self._columns(), dtype=torch.bool, device=self.device)
+        mask[:, : self._prompt_width] = length_mask(lengths, self._prompt_width, left=True)
         return mask
+
+    def _columns(self) -> int:
+        s = self._prompt_width + self._response_width
+        return s + -s % _COMPILED_COLUMN_MULTIPLE if self._compiled else s
+
+    def _widen(self, kept: list[int], response_width: int) -> None:
+        """Move the ``kept`` lines into new buffers, with more columns."""
+        self._response_width = response_width
+        if self.mask is None:
+            return
+        new_line = {line: place for place, line in enumerate(kept)}
+        for table in (self._lines, self._prompt_sources):
+            table.update({branch: new_line[line] for branch, line in table.items()})
+        if self._compiled:
+            kept = kept + kept[:1] * (_MIN_COMPILED_LINES - len(kept))
+        self.step = None
+        self.graphs.clear()
+        self._steps.clear()
+        more = self._columns() - self.mask.shape[1]
+        self.mask = F.pad(self.mask[kept], (0, more))
+        for layer, (keys, values) in self.layers.items():
+            padding = (0, 0, 0, more)
+            self.layers[layer] = F.pad(keys[kept], padding), F.pad(values[kept], padding)
 
     def _column(self, branch: Branch, position: int) -> int:
         return self._prompt_width - len(branch.prompt) + position
@@ -178,8 +215,7 @@ class PaddedCache:
         step.inputs.copy_(torch.tensor(inputs).permute(2, 0, 1))
         tokens, positions, columns, _ = step.inputs
         step.mask.scatter_(1, columns, True)
-        is_plain_so_far = set(self._steps) == {(b, 1)}
-        if not is_plain_so_far:  # an earlier step may have set the columns of wrong drafts
+        if self._shrinks:  # an earlier step may have set the columns of wrong drafts
             step.mask &= torch.arange(mask.shape[1], device=self.device) <= columns[:, -1:]
         wanted = torch.tensor(logit_indices, device=self.device)
         return ModelInput(tokens.flatten(), positions.flatten(), wanted)

@@ -1,6 +1,6 @@
 """The paged cache, which is ``layout="packed"``.
 
-It computes and stores no padding, and rows come and go at every step.
+It computes and stores no padding, rows come and go at every step, and each takes pages as it grows.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from rollout.cache.batching import concatenate
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import PAGE, Branch, Demand, Span
+from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
+from rollout.kernels import cuda
 from rollout.kernels.block_table import BlockTable
+from rollout.kernels.cuda import checks
 from rollout.kernels.paged_attention import paged_attention, store
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput
@@ -23,86 +26,155 @@ class PagedCache:
     A branch may reuse a prefix that is computed in the same forward as its own tokens. That works
     because a layer stores all of a forward's keys before any token attends, and because the
     scheduler runs prefills in the order of admission.
+
+    The Triton kernels read ``device_table``. Without one, each forward builds a ``BlockTable``.
     """
 
     lockstep = False
-    spare_slots = 0  # at the end of each pool, for a subclass's own use
 
     def __init__(self, max_tokens: int, device: torch.device) -> None:
         self.max_tokens, self.device = max_tokens, device
         self.tree = PrefixTree(capacity=0)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # the pools, made on first use
+        self.device_table = DeviceTable(device) if cuda.runs_triton(device) else None
         self._pool_size = 0
         self._reservations: dict[Branch, Reservation] = {}
-        self._slots: dict[Branch, Tensor] = {}  # on the host, one per position that it can reach
+        self._slots: dict[Branch, Tensor] = {}  # the same slots, as a tensor on the host
+        self._likely_growth: int | None = None  # of the running branches, once it is worked out
+        self._spans: Sequence[Span] = ()
+        self._block_table: BlockTable | None = None
 
-    def expect(self, tokens: int) -> None:
-        self.tree.capacity = max(self.tree.capacity, min(tokens, self.max_tokens))
+    def expect(self, demand: Demand) -> None:
+        self._raise_capacity(demand.tokens)
+        if self.device_table is not None:
+            self.device_table.expect(demand.branches, demand.longest)
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+        """It leaves room for the running rows' likely growth, or it would soon be set aside."""
         needs = [_need(branch, has_leader=leaders is not None) for branch in branches]
-        if shortfall := self.tree.shortfall(needs):
-            if self.tree.capacity + shortfall > self.max_tokens:
-                return False
-            self.expect(max(self.tree.capacity + shortfall, 2 * self.tree.capacity))
+        cost = sum(map(self.tree.cost, needs))
+        if self._likely_growth is None:
+            self._likely_growth = sum(max(x.likely_cached - x.capacity, 0) for x in self._slots)
+        if cost + self._likely_growth > self._room():
+            return False
+        self._make_available(cost)
         for branch, need in zip(branches, needs, strict=True):
             reservation = self._reservations[branch] = self.tree.reserve(need)
-            self._slots[branch] = torch.tensor(reservation.slots)
-            branch.cached = reservation.reused
+            branch.cached, branch.capacity = reservation.reused, 0
+            self._take_up_new_slots(branch)
+        return True
+
+    def grow(self, branch: Branch, tokens: int) -> bool:
+        """It takes a whole page, or as much of one as is left."""
+        lacking, room = tokens - branch.capacity, self._room()
+        if lacking > room:
+            return False
+        count = min(max(lacking, PAGE), branch.max_cached - branch.capacity, room)
+        self._make_available(count)
+        self.tree.extend(self._reservations[branch], count)
+        self._take_up_new_slots(branch)
         return True
 
     def release(self, branch: Branch) -> None:
         self.tree.release(self._reservations.pop(branch), computed=branch.cached)
         del self._slots[branch]
+        self._likely_growth = None
+        if self.device_table is not None:
+            self.device_table.release(branch)
 
     def decode_width(self, branches: int) -> int:
         return branches
 
     def prepare(self, spans: Sequence[Span]) -> ModelInput:
-        self._grow_pools()
-        contexts = [self._slots[span.branch][: span.end] for span in spans]
-        self._table = BlockTable.build(contexts, list(map(len, spans)), self.device)
+        self._start_forward(spans)
+        if self.device_table is not None:
+            self.device_table.prepare(spans)
         return concatenate(spans, self.device)
 
+    def prepare_fixed(self, spans: Sequence[Span]) -> ModelInput:
+        """``prepare`` for a decode step that a graph replays. It needs a ``device_table``."""
+        assert self.device_table is not None
+        self._start_forward(spans)
+        return self.device_table.prepare_fixed(spans)
+
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self._pools(spec, k, v)
-        store(keys, values, self._table.own_slots, k, v)
-        return paged_attention(spec, q.transpose(0, 1), keys, values, self._table)
+        if spec.layer not in self.layers:
+            self.layers[spec.layer] = self._new_pool(k), self._new_pool(v)
+            shape = len(q), len(k), q.shape[2], spec.softcap
+            if self.device_table and not checks.attention_works(q.device, q.dtype, *shape):
+                self.device_table = None
+        keys, values = self.layers[spec.layer]
+        if self.device_table is not None:
+            return self.device_table.attend(spec, q, k, v, keys, values)
+        table = self._block_table = self._block_table or self._build_block_table()
+        store(keys, values, table.own_slots, k, v)
+        return paged_attention(spec, q.transpose(0, 1), keys, values, table)
 
     def clear(self) -> None:
         self.tree = PrefixTree(self.tree.capacity)
+        self._spans, self._block_table, self._likely_growth = (), None, None
         for table in (self.layers, self._reservations, self._slots):
             table.clear()
+        if self.device_table is not None:
+            self.device_table.clear()
 
-    def _pools(self, spec: AttentionSpec, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if spec.layer not in self.layers:
-            self.layers[spec.layer] = self._new_pool(k), self._new_pool(v)
-        return self.layers[spec.layer]
+    def limit(self, max_tokens: int) -> None:
+        """Change ``max_tokens``. It may be lowered only while the cache is clear."""
+        self.max_tokens = max_tokens
+        self.tree.capacity = min(self.tree.capacity, max_tokens)
+
+    def _room(self) -> int:
+        """How many more slots branches can take, if the pools grow to their limit."""
+        return self.tree.available + self.max_tokens - self.tree.capacity
+
+    def _make_available(self, slots: int) -> None:
+        if (shortfall := slots - self.tree.available) > 0:
+            self._raise_capacity(max(self.tree.capacity + shortfall, 2 * self.tree.capacity))
+
+    def _raise_capacity(self, tokens: int) -> None:
+        self.tree.capacity = max(self.tree.capacity, min(tokens, self.max_tokens))
+
+    def _take_up_new_slots(self, branch: Branch) -> None:
+        """Record the slots that the branch's reservation has gained."""
+        new = self._reservations[branch].slots[branch.capacity :]
+        earlier = [self._slots[branch]] if branch.capacity else []
+        self._slots[branch] = torch.cat([*earlier, torch.tensor(new)])
+        if self.device_table is not None:
+            self.device_table.write(branch, branch.capacity, new)
+        branch.capacity += len(new)
+
+    def _start_forward(self, spans: Sequence[Span]) -> None:
+        self._spans, self._block_table, self._likely_growth = spans, None, None
+        if self._pool_size != self.tree.capacity:
+            self._resize_pools()
+
+    def _build_block_table(self) -> BlockTable:
+        contexts = [self._slots[span.branch][: span.end] for span in self._spans]
+        return BlockTable.build(contexts, list(map(len, self._spans)), self.device)
 
     def _new_pool(self, like: Tensor) -> Tensor:
         return like.new_empty(len(like), self._pool_size, like.shape[2])
 
-    def _grow_pools(self) -> bool:
-        """Make the pools as large as the tree has become. Returns whether they had to change."""
-        if self._pool_size == self.tree.capacity + self.spare_slots:
-            return False
-        old_size, self._pool_size = self._pool_size, self.tree.capacity + self.spare_slots
+    def _resize_pools(self) -> None:
+        """Make the pools as large as the tree has become."""
+        old_size, self._pool_size = self._pool_size, self.tree.capacity
         if not self.layers:
-            return True
-        # On a CPU, a slot takes memory only once it is written, so the reserved ones are skipped.
-        parts = [slots[: branch.length] for branch, slots in self._slots.items()]
-        used = torch.cat([torch.tensor(self.tree.slots_in_tree(), dtype=torch.long), *parts])
+            return
+        if self.device_table is not None:
+            self.device_table.graphs.clear()  # they point into the old pools
+        # On a CPU, a slot takes memory only once it is written, so only the used ones are copied.
+        in_tree = torch.tensor(self.tree.slots_in_tree(), dtype=torch.long)
+        used = torch.cat([in_tree, *self._slots.values()])
         used = used[used < old_size].unique().to(self.device)
         for layer, (keys, values) in self.layers.items():
             self.layers[layer] = (
                 self._new_pool(keys).index_copy_(1, used, keys[:, used]),
                 self._new_pool(values).index_copy_(1, used, values[:, used]),
             )
-        return True
 
 
 def _need(branch: Branch, *, has_leader: bool) -> Need:
     # The first sample comes from the prompt's last token, which must then run even if it is cached.
     needs_prompt_logits = not (has_leader or branch.completion)
     reusable = len(branch.prompt) - 1 if needs_prompt_logits else len(branch.prompt)
-    return Need(branch.prompt, branch.max_cached, reusable)
+    return Need(branch.prompt, branch.likely_cached, reusable)

@@ -1,7 +1,7 @@
 """Which slot of the paged cache holds which token."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,17 +41,19 @@ class PrefixTree:
         # its parent, and a branch frees its last token first, so children come before parents.
         self._evictable: OrderedDict[int, None] = OrderedDict()
 
-    def shortfall(self, needs: Iterable[Need]) -> int:
-        """How many more slots it would need in order to reserve all of these."""
-        available = self.capacity - self._first_unused + len(self._free) + len(self._evictable)
-        for need in needs:
-            found = self._find(need.prompt[: need.reusable])
-            # Reusing a slot costs nothing if it is in use, and else takes it from the evictable.
-            available -= need.slots - sum(slot not in self._evictable for slot in found)
-        return max(-available, 0)
+    @property
+    def available(self) -> int:
+        """How many slots no branch uses."""
+        return self.capacity - self._first_unused + len(self._free) + len(self._evictable)
+
+    def cost(self, need: Need) -> int:
+        """How many of the available slots a reservation would take."""
+        found = self._find(need.prompt[: need.reusable])
+        # Reusing a slot costs nothing if it is in use, and else takes it from the evictable.
+        return need.slots - sum(slot not in self._evictable for slot in found)
 
     def reserve(self, need: Need) -> Reservation:
-        """Reserve a branch's slots, for which there must be no ``shortfall``."""
+        """Reserve a branch's slots, whose ``cost`` must be ``available``."""
         slots = self._find(need.prompt[: need.reusable])
         reused = len(slots)
         for slot in slots:
@@ -67,6 +69,10 @@ class PrefixTree:
             self._edges[slot], self._users[slot] = edge, 1
             in_tree += 1
         return Reservation(slots, reused, in_tree)
+
+    def extend(self, reservation: Reservation, count: int) -> None:
+        """Add ``count`` slots, which must be available, for the positions that follow."""
+        reservation.slots.extend(self._allocate(count))
 
     def release(self, reservation: Reservation, computed: int) -> None:
         """Give the slots back. Only the first ``computed`` hold keys, and may be found again."""

@@ -34,7 +34,8 @@ class Engine:
 
     def session(self) -> Session:
         """A decode loop that rows can join and leave at any step. Use it in a ``with`` block."""
-        return Session(self._model, self._tokenizer, self._options, starts_later=True)
+        arguments = self._model, self._tokenizer, self._options
+        return Session(*arguments, starts_later=True, is_open_ended=True)
 
     @accepts(Options)
     def generate(self, prompts: Prompts, **options: Any) -> Rollouts:
@@ -65,7 +66,8 @@ class Engine:
         The arguments are checked now. Weights must not change until the stream ends or is dropped.
         """
         options |= {"attention_mask": attention_mask, "progress": progress}
-        return stream_events(self.session(), prompts, from_arguments(Options, options))
+        session = Session(self._model, self._tokenizer, self._options, starts_later=True)
+        return stream_events(session, prompts, from_arguments(Options, options))
 
 
 @accepts(EngineOptions, and_others=True)

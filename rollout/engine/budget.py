@@ -1,11 +1,11 @@
 """How much a session may hold at once."""
 
-import os
 from dataclasses import dataclass
 
-import torch
-
+from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
+from rollout.kernels import cuda
+from rollout.kernels.device_memory import free_memory, total_memory
 from rollout.models.shadow import Shadow
 
 
@@ -16,34 +16,57 @@ class Budget:
     cache_tokens: int
     prefill_tokens: int  # in one forward, which bounds its activations
     can_copy_weights: bool  # whether there is memory for prepacked copies of the weights
+    can_run_ahead: bool  # whether a second forward may be queued behind the one that runs
 
     def rows_with(self, branches_per_row: int) -> int:
         """How many rows can run at once, if each has so many branches."""
         return min(self.rows, self.branches // branches_per_row)
 
 
-def plan_budget(model: Shadow, options: EngineOptions) -> Budget:
-    """The caller's limits, with defaults from the device's total memory and the model's size.
+def plan_budget(model: LiveModel, options: EngineOptions, reserved: int = 0) -> Budget:
+    """The caller's limits, with defaults from the device's memory and the model's size.
 
-    Free memory would suit better, but it varies between runs, and the rounding would vary with it.
+    Args:
+        reserved: Bytes that the caller will allocate later, such as an optimizer's state.
     """
-    on_cpu, spare = model.device.type == "cpu", spare_memory(model)
+    policy = model.policy
+    on_cpu = policy.device.type == "cpu"
+    spare = memory_to_plan_with(model, reserved)
     if options.max_batch_size is not None:
         rows, branches = options.max_batch_size, 2 * options.max_batch_size
     else:
         # The sampler holds about eight fp32 copies of a step's logits, and gets a sixteenth.
-        affordable = spare // 16 // (8 * 4 * model.vocab_size)
+        affordable = spare // 16 // (8 * 4 * policy.vocab_size)
         rows = min(max(affordable, 1), 128 if on_cpu else 512)
         branches = max(rows, 2)
-    default_cache_tokens = max(spare // 4 // bytes_per_cached_token(model), 1)
-    copy_bytes = model.weight_bytes * 4 // model.dtype.itemsize  # they may be prepacked as fp32
+    models = [policy] if model.draft is None else [policy, model.draft]
+    cache_bytes = spare // 4 if on_cpu else spare // 2
+    default_cache_tokens = max(cache_bytes // sum(map(bytes_per_cached_token, models)), 1)
+    copy_bytes = policy.weight_bytes * 4 // policy.dtype.itemsize  # they may be prepacked as fp32
     return Budget(
         rows=rows,
         branches=branches,
         cache_tokens=options.max_cache_tokens or default_cache_tokens,
         prefill_tokens=512 if on_cpu else 8192,
         can_copy_weights=on_cpu and copy_bytes <= spare // 3,
+        can_run_ahead=cuda.is_gpu(policy.device),
     )
+
+
+def memory_to_plan_with(model: LiveModel, reserved: int = 0) -> int:
+    """A GPU's free bytes, so that all else on it counts. On a CPU, those that the weights leave.
+
+    A CPU's free memory changes with every other program, and the rounding would change with it.
+    """
+    policy = model.policy
+    if policy.device.type == "cpu":
+        available = spare_memory(policy)
+    else:
+        available = free_memory(policy.device)
+        if policy.sharding.is_sharded and not model.is_loaded:  # the whole weights are yet to come
+            available = max(available - policy.weight_bytes, 0)
+    # ``reserved`` is an estimate, which is far too high for some optimizers.
+    return max(available - reserved, available // 8)
 
 
 def spare_memory(model: Shadow) -> int:
@@ -53,22 +76,3 @@ def spare_memory(model: Shadow) -> int:
 
 def bytes_per_cached_token(model: Shadow) -> int:
     return 2 * len(model.own_layers) * model.kv_width * model.dtype.itemsize
-
-
-def total_memory(device: torch.device) -> int:
-    """The device's bytes. The processes that torchrun starts on one machine share its CPU's."""
-    if device.type == "cpu":
-        import psutil  # a GPU does without it
-
-        return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return torch.accelerator.get_memory_info(device)[1]
-
-
-def free_memory(device: torch.device) -> int:
-    """The bytes that can be allocated right now. Only refusals may depend on it, never results."""
-    if device.type == "cpu":
-        import psutil
-
-        return psutil.virtual_memory().available
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached

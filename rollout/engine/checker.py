@@ -119,11 +119,11 @@ class RequestChecker:
     def _require_step_fits(self, request: Request) -> None:
         """The default budget always passes. Packed prompts may be shared, and count as nothing."""
         rows = self._budget.rows_with(request.branches_per_row)
+        length = _expected_length(request)
         if self._layout == "packed":
-            length = _expected_length(request)
             tokens = request.largest_sum((min(x, length) for x in request.max_new_tokens), rows)
         else:
-            tokens = request.max_cached(rows)
+            tokens = request.max_cached(rows, length)
         self._memory.require_step(min(rows, len(request)), min(tokens, self._budget.cache_tokens))
 
 

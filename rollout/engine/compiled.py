@@ -1,6 +1,6 @@
-"""``compile=True``: the decode step as one graph, which a GPU replays."""
+"""``compile=True`` with the padded layout: the decode step as one graph, which a GPU replays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rollout.cache.padded import PaddedStep
 from rollout.errors import InputError, OptionName
 from rollout.internals import torch as torch_internals
-from rollout.kernels.cuda.graphs import Graph
+from rollout.kernels.cuda import graphs
+from rollout.kernels.reference.attention import attention_backends
 from rollout.models.shadow import ModelInput, Shadow
 
 
@@ -23,16 +24,14 @@ class CompiledDecode:
         self.shadow = shadow
 
     def logits(self, inputs: ModelInput, cache: Any) -> Tensor:
-        """``[k, v]``, for the decode step that a padded or a resident cache has prepared."""
+        """``[k, v]``, for the decode step that a padded cache has prepared."""
         step = cache.step
         shape = tuple(step.inputs.shape)
         if shape not in cache.graphs:
-            if isinstance(step, PaddedStep):
-                _mark_dynamic(step)
-                run = partial(self._run, step, torch_internals.allowed_attention_backends())
-            else:  # the packed layout's step is recorded as it is, around its own kernel
-                run = partial(self.shadow.all_logits, step.tokens, step.positions, step.attend)
-            cache.graphs[shape] = _record(run, self.shadow.device, list(cache.graphs.values()))
+            _mark_dynamic(step)
+            run = partial(self._run, step, attention_backends())
+            others = list(cache.graphs.values())
+            cache.graphs[shape] = graphs.record(run, self.shadow.device, others)
         # Indexing copies, so the next replay cannot change the result.
         return cache.graphs[shape]()[inputs.logit_indices]
 
@@ -67,12 +66,3 @@ def _mark_dynamic(step: PaddedStep) -> None:
     for pair in step.layers.values():
         for stored in pair:
             torch_internals.mark_dynamic(stored, [0, 2])
-
-
-def _record(
-    run: Callable[[], Tensor], device: torch.device, others: Sequence[Callable[[], Tensor]]
-) -> Callable[[], Tensor]:
-    """Record a CUDA graph. Its warm-up is harmless, as it only writes this step's keys again."""
-    if device.type != "cuda":
-        return run
-    return Graph(run, device, share_with=next((x for x in others if isinstance(x, Graph)), None))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_FIRST_CANDIDATES = 256
+from rollout.kernels.sampling import top_p_threshold
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -28,17 +28,7 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 
 def top_p(scores: Tensor, p: float) -> Tensor:
     """Keep the fewest best tokens whose probability reaches ``p``, and any that tie with them."""
-    v = scores.shape[1]
-    log_total = scores.logsumexp(-1, keepdim=True)
-    # A full sort is slow on a CPU, and a few candidates nearly always hold enough.
-    k = min(_FIRST_CANDIDATES, v) if scores.is_cpu else v
-    while True:
-        best = scores.topk(k).values
-        is_short = (best - log_total).exp().cumsum(-1) < p
-        if k == v or not is_short[:, -1].any():
-            last_kept = is_short.sum(-1, keepdim=True).clamp(max=k - 1)
-            return _keep_from(scores, best.gather(1, last_kept))
-        k = min(8 * k, v)
+    return _keep_from(scores, top_p_threshold(scores, p))
 
 
 def min_p(scores: Tensor, p: float) -> Tensor:

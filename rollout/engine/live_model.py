@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rollout.engine.compiled import CompiledDecode
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, OptionError, OptionName, about_model, model_named
+from rollout.kernels import cuda
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
-from rollout.models.attention import Attend
-from rollout.models.shadow import ModelInput, Shadow
+from rollout.models.shadow import Shadow
 
 
 class LiveModel:
@@ -24,6 +24,7 @@ class LiveModel:
     is derived from the weights lasts only from ``load`` to ``release``.
     """
 
+    layout: str
     policy: Shadow
     draft: Shadow | None
     compiled: CompiledDecode | None
@@ -31,17 +32,13 @@ class LiveModel:
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         self._model, self.options = model, options
         self._make_shadows()
-        self.layout = options.layout
-        if self.layout == "auto":  # only the CPU has a proven kernel that reads the paged cache
-            is_packed = self.policy.device.type == "cpu" and not options.compile
-            self.layout = "packed" if is_packed else "padded"
-        self._is_loaded = self._is_stale = False
+        self.is_loaded = self._is_stale = False
         self._is_prepacked: bool | None = None  # None while it is not tuned
         self._gathering, self._tuning = ExitStack(), ExitStack()
 
     def load(self) -> None:
         """Take up the weights as they are now. With FSDP2, every rank must call this."""
-        if self._is_loaded:
+        if self.is_loaded:
             return
         if self._is_stale:
             self._remake_shadows()
@@ -55,7 +52,7 @@ class LiveModel:
                 for shadow in shadows:
                     stack.callback(shadow.close)
             self._gathering = stack.pop_all()
-        self._is_loaded = True
+        self.is_loaded = True
 
     def mark_stale(self) -> None:
         """The user may change the model before it is loaded, so ``load`` must copy it again."""
@@ -76,18 +73,16 @@ class LiveModel:
         self._tuning.close()
         self._gathering.close()
         torch.clear_autocast_cache()
-        self._is_loaded, self._is_stale, self._is_prepacked = False, True, None
-
-    def draft_logits(self, inputs: ModelInput, attend: Attend) -> Tensor:
-        assert self.draft is not None
-        return self.draft.logits(inputs, attend)
+        self.is_loaded, self._is_stale, self._is_prepacked = False, True, None
 
     def _make_shadows(self) -> None:
         options = self.options
         self.policy = make_shadow(self._model)
         require_masked_kernel(self.policy.device, self.policy.dtype)
         require_compilable(options, self.policy.device)
-        self.compiled = CompiledDecode(make_shadow(self._model)) if options.compile else None
+        self.layout = _choose_layout(options, self.policy.device)
+        is_compiled = options.compile and self.layout == "padded"
+        self.compiled = CompiledDecode(make_shadow(self._model)) if is_compiled else None
         is_model = isinstance(options.draft, nn.Module)
         self.draft = _draft_shadow(options.draft, self.policy) if is_model else None
 
@@ -100,6 +95,14 @@ class LiveModel:
             if old != new:
                 self.policy = before
                 raise InputError(*about_model(f"its {name} changed from {old} to {new} in a pause"))
+
+
+def _choose_layout(options: EngineOptions, device: torch.device) -> str:
+    """``auto`` is packed wherever a kernel reads the paged cache in place."""
+    if options.layout != "auto":
+        return options.layout
+    has_cpu_kernel = device.type == "cpu" and not options.compile
+    return "packed" if has_cpu_kernel or cuda.runs_triton(device) else "padded"
 
 
 def require_compilable(options: EngineOptions, device: torch.device) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from rollout.engine.live_model import LiveModel
 from rollout.engine.request import Request
 from rollout.engine.row import NextToken, Row
 from rollout.engine.runner import ModelRunner
-from rollout.engine.sampling import SampledToken, Sampler
+from rollout.engine.sampling import SampledToken, Sampler, Sampling
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Turns
@@ -20,8 +21,19 @@ from rollout.kernels.clock import work_clock
 from rollout.result import Stats
 
 
+class _Forward(NamedTuple):
+    """A forward that has been given to the device."""
+
+    next_tokens: list[NextToken]
+    logits: Tensor
+
+
 class DecodeLoop:
-    """Runs the rows that it is given, a step at a time, and counts its work in ``stats``."""
+    """Runs the rows that it is given, a step at a time, and counts its work in ``stats``.
+
+    On a GPU, a step starts the next step's forward before it waits for its own tokens. So the
+    device is busy while the host records those. A row that has stopped wastes one token there.
+    """
 
     def __init__(self, model: LiveModel, budget: Budget, sampler: Sampler, stats: Stats) -> None:
         self.unfinished = 0
@@ -30,10 +42,16 @@ class DecodeLoop:
         self._sampler, self._stats = sampler, stats
         self._stopper, self._turns = Stopper(), Turns(model.policy.vocab_size)
         self._policy_version = 0
+        self._ahead: _Forward | None = None  # the next step's forward, if it has been started
+
+    def expect_anything(self) -> None:
+        """Requests of any size may come at any time."""
+        self._runner.expect_anything()
 
     def add(self, request: Request, rows: Iterable[Row]) -> None:
         """Queue all the rows of ``request``. An iterator is read only as they are admitted."""
         if not self.unfinished:
+            self._ahead = None
             self._scheduler.release_finished()
             self._runner.allow_new_modes()
         self._runner.expect(request)
@@ -48,17 +66,26 @@ class DecodeLoop:
         return rows
 
     def _decode(self) -> list[Row]:
-        batch = self._scheduler.schedule()
-        if batch.spans:
-            logits = self._runner.forward(batch.spans)
-            wanted = batch.next_tokens
+        forward, self._ahead = self._ahead or self._schedule_and_forward(), None
+        changed = []
+        if forward is not None:
+            wanted = [each for each in forward.next_tokens if each.is_wanted]
+            changed = [each.row for each in wanted]
             while wanted:  # one round, and another for the rows whose draft was right
-                sampled = self._sampler.sample(wanted, logits)
-                wanted = self._record(wanted, sampled, logits)
-        answered = self._turns.collect_replies(wait=not batch.spans)
+                sampling = self._sampler.start(wanted, forward.logits)
+                if self._runner.runs_ahead:
+                    self._ahead = self._schedule_and_forward(sampling)
+                wanted = self._record(wanted, sampling.wait(), forward.logits)
+        answered = self._turns.collect_replies(wait=forward is None)
         self._scheduler.resume(answered)
-        changed = [each.row for each in batch.next_tokens] + answered
-        return list(dict.fromkeys(changed))
+        return list(dict.fromkeys(changed + answered))
+
+    def _schedule_and_forward(self, sampling: Sampling | None = None) -> _Forward | None:
+        """Start a forward, if there is anything to compute. It may read ``sampling``'s tokens."""
+        batch = self._scheduler.schedule(sampling.placeholders() if sampling else None)
+        if not batch.spans:
+            return None
+        return _Forward(batch.next_tokens, self._runner.forward(batch.spans, sampling))
 
     def _record(
         self, wanted: Sequence[NextToken], sampled: Sequence[SampledToken], logits: Tensor | None
@@ -75,13 +102,13 @@ class DecodeLoop:
                 row.settings.logits_limit.count_token(len(row.completion) + 1)
                 row.logits.append(logits[next_token.logit_indices[0]].clone())
             row.append_token(*result, self._policy_version)
-            self._stats.generated += 1
             self._stopper.check(row)
             self._turns.ask_if_stopped(row)
             if next_token.draft and next_token.draft[0] == result.token:
                 self._stats.accepted += 1
                 if not (row.finish_reason or row.is_waiting):
                     following.append(next_token.following())
+        self._stats.generated += len(sampled)
         return following
 
     def abort(self, rows: Sequence[Row]) -> None:
@@ -94,14 +121,17 @@ class DecodeLoop:
 
     def pause(self) -> None:
         """Free all that depends on the weights. The next step computes the running rows again."""
-        self._scheduler.preempt_all()
-        self._runner.release()
+        self._release()
         self._policy_version += 1
 
     def close(self) -> None:
         """Free all memory now, even if a traceback still holds the loop."""
         self._turns.close()
-        self._scheduler.preempt_all()
+        self._release()
+
+    def _release(self) -> None:
+        self._ahead = None
+        self._scheduler.set_all_aside()
         self._runner.release()
 
 

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from rollout.engine.budget import bytes_per_cached_token, free_memory, spare_memory
+from rollout.engine.budget import bytes_per_cached_token, spare_memory
 from rollout.errors import InputError, OptionName
+from rollout.kernels.device_memory import free_memory
 from rollout.models.shadow import Shadow
 
 # If rows can stop, their limit may be far above any real length. They count as this long.

@@ -67,7 +67,7 @@ class EngineOptions:
     layout: str = option(
         "auto",
         choices=("auto", "padded", "packed"),
-        help="The cache's layout. auto is packed on a CPU, and padded elsewhere or with compile.",
+        help="The cache's layout. auto is packed on a CPU and on CUDA, and padded elsewhere.",
     )
     max_batch_size: int | None = option(
         None,
@@ -77,13 +77,13 @@ class EngineOptions:
     max_cache_tokens: int | None = option(
         None,
         at_least=1,
-        help="The most tokens in the cache. The default is a quarter of the memory that the "
-        "weights leave.",
+        help="The most tokens in the cache. The default takes half of a GPU's free memory, or a "
+        "quarter of what the weights leave of a CPU's.",
     )
     compile: bool = option(
         False,
-        help="Compile the decode step, which a GPU replays as a CUDA graph. With the packed "
-        "layout, it needs CUDA and Triton.",
+        help="Compile the padded layout's decode step, and on a CPU choose that layout. The packed "
+        "layout replays CUDA graphs without it.",
     )
     draft: nn.Module | str | None = option(
         None,

@@ -54,7 +54,12 @@ class Pipeline:
         model.policy.receive_hidden = link.receive_from_previous
         rows = budget.rows_with(request.branches_per_row)
         count = min(link.stages, rows, budget.cache_tokens // max(request.largest_row(), 1))
-        part = replace(budget, rows=rows // count, cache_tokens=budget.cache_tokens // count)
+        part = replace(
+            budget,
+            rows=rows // count,
+            cache_tokens=budget.cache_tokens // count,
+            can_run_ahead=False,  # the earlier stages lack the tokens, and all must schedule alike
+        )
         loop_class = _LastStageLoop if link.is_last else _EarlierStageLoop
         self._loops: list[DecodeLoop] = []
         for micro_batch, share in enumerate(request.split(count)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.engine.options import LogitsProcessor
-from rollout.kernels import to_device
+from rollout.kernels.transfers import to_device
 
 
 def as_row_processor(processor: Callable[..., Any]) -> LogitsProcessor:

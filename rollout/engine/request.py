@@ -1,5 +1,6 @@
 """A request: the checked prompts and options of one ``generate``, ``stream`` or ``add`` call."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -57,12 +58,16 @@ class Request:
         )
         return [replace(self, selected=indices) for indices in split_by_cost(costs, parts)]
 
-    def max_cached(self, rows: int) -> int:
-        """The most cached tokens that any ``rows`` rows can need at once, if they share nothing."""
-        needs = (
-            sum(length + self.max_new_tokens[i] - 1 for length in self._prompt_lengths(i))
-            for i in self.selected
-        )
+    def max_cached(self, rows: int, new_tokens: int = sys.maxsize) -> int:
+        """The most cached tokens that any ``rows`` rows can need at once, if they share nothing.
+
+        Args:
+            new_tokens: Count no row as having more than these.
+        """
+        needs = []
+        for i in self.selected:
+            new = min(self.max_new_tokens[i], new_tokens)
+            needs.append(sum(length + new - 1 for length in self._prompt_lengths(i)))
         return self.largest_sum(needs, rows)
 
     def largest_row(self) -> int:

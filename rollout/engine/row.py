@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +54,7 @@ class Row:
     settings: RowSettings
     noise_key: int
     branches: list[Branch]  # its own, and with guidance that of the negative prompt
+    completion: list[int] = field(init=False)  # that of its branches
     # These have one entry per token of the completion. An array takes an eighth of a list's memory.
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     sampling_logprobs: "array[float]" = field(default_factory=lambda: array("f"))
@@ -66,13 +67,12 @@ class Row:
     is_waiting: bool = False  # for its environment
     error: str | None = None  # of its environment
 
+    def __post_init__(self) -> None:
+        self.completion = self.branches[0].completion
+
     @property
     def prompt(self) -> list[int]:
         return self.branches[0].prompt
-
-    @property
-    def completion(self) -> list[int]:
-        return self.branches[0].completion
 
     @property
     def tokens_left(self) -> int:
@@ -112,13 +112,22 @@ class Row:
         self.text = None
 
 
-class NextToken(NamedTuple):
+@dataclass(slots=True)
+class NextToken:
     """A token that is to be sampled from the logits of a forward."""
 
     row: Row
     logit_indices: Sequence[int]  # which of those logits, for each of the row's branches
+    position: int  # in the completion
     draft: Sequence[int] = ()  # guesses at this token and the ones after it
+
+    @property
+    def is_wanted(self) -> bool:
+        """False if the row has stopped, or gained a reply, since the forward was scheduled."""
+        row = self.row
+        return not (row.finish_reason or row.is_waiting) and len(row.completion) == self.position
 
     def following(self) -> "NextToken":
         """The token after this one. Its logits are right only if the draft of this one was."""
-        return NextToken(self.row, [index + 1 for index in self.logit_indices], self.draft[1:])
+        logit_indices = [index + 1 for index in self.logit_indices]
+        return NextToken(self.row, logit_indices, self.position + 1, self.draft[1:])

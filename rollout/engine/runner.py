@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout.cache import Cache
-from rollout.cache.branch import Span
+from rollout.cache.branch import Demand, Span
 from rollout.cache.padded import PaddedCache
 from rollout.cache.paged import PagedCache
-from rollout.engine.budget import Budget
+from rollout.engine.budget import Budget, bytes_per_cached_token, plan_budget, spare_memory
 from rollout.engine.live_model import LiveModel
+from rollout.engine.replay import paged_logits
 from rollout.engine.request import Request
-from rollout.engine.sampling import Sampler
+from rollout.engine.sampling import Sampler, Sampling
 from rollout.engine.speculation import Drafter, step_overhead
 from rollout.engine.speculation.lookup import LookupDrafter
 from rollout.engine.speculation.model import ModelDrafter
 
 # Prepacking the weights costs about as much as this many decode steps save.
 _STEPS_TO_REPAY_PREPACKING = 16
+# An open session's block table starts no larger than this, which is 256 MB.
+_LIKELY_BRANCHES, _LIKELY_LONGEST_BRANCH = 1024, 2**16
 
 
 class _TorchModes(NamedTuple):
@@ -34,19 +38,32 @@ class ModelRunner:
         self._model, self._budget = model, budget
         self.cache = _make_cache(model, budget)
         self.drafter = _make_drafter(model, budget, sampler, lockstep=self.cache.lockstep)
-        self._expected_steps = 0
+        # Whether a forward may start before the tokens of the one before it have been read.
+        is_paged = isinstance(self.cache, PagedCache)
+        self.runs_ahead = budget.can_run_ahead and is_paged and self.drafter is None
+        self._expected_steps = self._largest_row = 0
+        self._keeps_logits = self._was_released = False
         self._modes: _TorchModes | None = None  # those in which the cache was made
         self._may_change_modes = False
 
     def expect(self, request: Request) -> None:
         """Size the cache for a new request, and note how long it may run."""
         rows = self._budget.rows_with(request.branches_per_row)
-        tokens = request.max_cached(rows)
-        self.cache.expect(tokens)
-        if self.drafter is not None:
-            self.drafter.expect(tokens)
+        self._largest_row = max(self._largest_row, request.largest_row())
+        self.cache.max_tokens = max(self.cache.max_tokens, self._largest_row)
+        branches = min(rows, len(request)) * request.branches_per_row
+        self._expect(Demand(request.max_cached(rows), branches, request.largest_row()))
+        self._keeps_logits |= request.settings.options.return_logits
         limits = [request.max_new_tokens[index] for index in request.selected]
         self._expected_steps += max([*limits, sum(limits) * request.n // rows])
+
+    def expect_anything(self) -> None:
+        """Graphs point into the cache, so it takes its whole budget now, and never has to move."""
+        if isinstance(self.cache, PagedCache) and self.cache.device_table is not None:
+            tokens = self._budget.cache_tokens
+            branches = min(self._budget.branches, _LIKELY_BRANCHES)
+            longest = min(self._model.policy.context, tokens, _LIKELY_LONGEST_BRANCH)
+            self._expect(Demand(min(tokens, branches * longest), branches, longest))
 
     def allow_new_modes(self) -> None:
         """No row is running, so the next step may start again in its caller's modes."""
@@ -76,12 +93,22 @@ class ModelRunner:
                 )
             stack.enter_context(torch.no_grad())
             self._model.load()
+            if self._was_released:
+                self._fit_cache_to_memory()
             is_long = self._expected_steps >= _STEPS_TO_REPAY_PREPACKING
             self._model.tune(prepack=is_long and self._budget.can_copy_weights)
             yield
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        """``[k, v]``: the logits that the spans ask for, in order."""
+    def forward(self, spans: Sequence[Span], sampling: Sampling | None = None) -> Tensor:
+        """``[k, v]``: the logits that the spans ask for, in order.
+
+        Args:
+            sampling: It has the tokens for which the spans hold placeholders.
+        """
+        if isinstance(self.cache, PagedCache):
+            logits = paged_logits(self._model.policy, self.cache, spans, sampling)
+            # Kept logits are read after the next forward has started.
+            return logits.clone() if self._keeps_logits and self.runs_ahead else logits
         inputs, compiled = self.cache.prepare(spans), self._model.compiled
         if compiled is not None and all(span.is_decode for span in spans):
             return compiled.logits(inputs, self.cache)
@@ -91,6 +118,23 @@ class ModelRunner:
         """Free the caches, the graphs and the copies of the weights."""
         self._clear_caches()
         self._model.release()
+        self._was_released = True
+
+    def _expect(self, demand: Demand) -> None:
+        """The caller's own limit may be far above the memory, and so may the rows' caps."""
+        policy = self._model.policy
+        affordable = spare_memory(policy) // 2 // bytes_per_cached_token(policy)
+        demand = replace(demand, tokens=min(demand.tokens, affordable))
+        self.cache.expect(demand)
+        if self.drafter is not None:
+            self.drafter.expect(demand)
+
+    def _fit_cache_to_memory(self) -> None:
+        """A pause may leave less memory free, as an optimizer's first step does."""
+        self._was_released = False
+        if isinstance(self.cache, PagedCache):
+            affordable = plan_budget(self._model, self._model.options).cache_tokens
+            self.cache.limit(max(min(affordable, self._budget.cache_tokens), self._largest_row))
 
     def _clear_caches(self) -> None:
         self.cache.clear()
@@ -104,10 +148,6 @@ def _make_cache(model: LiveModel, budget: Budget) -> Cache:
     if model.layout == "padded":
         shrinks = options.draft is not None  # drafts pay only once the batch has become small
         return PaddedCache(budget.cache_tokens, device, shrinks=shrinks, compiled=options.compile)
-    if options.compile:
-        from rollout.cache.resident import ResidentCache  # it imports Triton
-
-        return ResidentCache(budget.cache_tokens, device)
     return PagedCache(budget.cache_tokens, device)
 
 

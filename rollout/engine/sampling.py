@@ -10,8 +10,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +23,8 @@ from rollout.engine.options import Options
 from rollout.engine.processors import as_row_processor
 from rollout.engine.row import NextToken, Row, SamplingSettings
 from rollout.errors import InputError
-from rollout.kernels import to_device
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
+from rollout.kernels.transfers import Download, to_device
 from rollout.models.tokenizers import Tokenizer
 
 
@@ -63,34 +65,58 @@ def sampling_settings(options: Options, stop_tokens: frozenset[int]) -> Sampling
     )
 
 
+class Sampling:
+    """Tokens that the device may still be sampling.
+
+    Args:
+        table: ``[b, 4]`` in int32: each token, and the bits of the floats of ``SampledToken``.
+        lines: For each of ``wanted``, its line of that table.
+    """
+
+    def __init__(self, wanted: Sequence[NextToken], table: Tensor, lines: Sequence[int]) -> None:
+        self._wanted, self._table, self._lines = wanted, table, lines
+        self._download = Download(table)
+
+    def wait(self) -> list[SampledToken]:
+        """One for each of ``wanted``. This is the step's one wait for the device."""
+        table = self._download.wait().numpy()[self._lines]
+        tokens, floats = table[:, 0].tolist(), table[:, 1:].view(np.float32).T.tolist()
+        return list(map(SampledToken, tokens, *floats))
+
+    def placeholders(self) -> dict[Row, int]:
+        """For each row, a negative number that can stand for its token in the next forward."""
+        return {each.row: -1 - line for each, line in zip(self._wanted, self._lines, strict=True)}
+
+    def fill_placeholders(self, tokens: Tensor) -> None:
+        """Replace those in ``tokens [t]``, on the device."""
+        sampled = self._table[:, 0][(-1 - tokens).clamp_(min=0)]
+        tokens.copy_(torch.where(tokens < 0, sampled, tokens))
+
+
 class Sampler:
     """Samples each row's next token. It has no state: a row's noise comes from the row alone."""
 
     def __init__(self, vocab_size: int, tokenizer: Tokenizer | None, device: torch.device) -> None:
         self._vocab_size, self._tokenizer, self._device = vocab_size, tokenizer, device
 
-    def sample(self, wanted: Sequence[NextToken], logits: Tensor) -> list[SampledToken]:
+    def start(self, wanted: Sequence[NextToken], logits: Tensor) -> Sampling:
         """One token for each of ``wanted``, from the forward's ``logits [k, v]``, which stay."""
         groups: dict[SamplingSettings, list[int]] = defaultdict(list)
-        for place, next_token in enumerate(wanted):
-            groups[next_token.row.settings.sampling].append(place)
+        done = 0
+        for settings, run in groupby(each.row.settings.sampling for each in wanted):
+            start, done = done, done + len(list(run))
+            groups[settings] += range(start, done)
         parts = [
             self._sample_group(settings, [wanted[place] for place in places], logits)
             for settings, places in groups.items()
         ]
-        table = torch.cat(parts).cpu()  # the step's one read from the device
-        tokens, floats = table[:, 0].tolist(), table[:, 1:].view(torch.float32).tolist()
         order = [place for places in groups.values() for place in places]
-        found = {
-            place: SampledToken(token, *values)
-            for place, token, values in zip(order, tokens, floats, strict=True)
-        }
-        return [found[place] for place in range(len(wanted))]
+        return Sampling(wanted, torch.cat(parts), lines=np.argsort(order).tolist())
 
     def _sample_group(
         self, settings: SamplingSettings, wanted: Sequence[NextToken], all_logits: Tensor
     ) -> Tensor:
-        """``[b, 4]`` in int32: each token, and the bits of the three floats of ``SampledToken``."""
+        """The rows' lines of ``Sampling``'s table."""
         rows = [each.row for each in wanted]
         logits = scores = _select(all_logits, [each.logit_indices[0] for each in wanted])
         if len(wanted[0].logit_indices) > 1:
@@ -111,11 +137,11 @@ class Sampler:
 
     def _process(self, settings: SamplingSettings, rows: Sequence[Row], logits: Tensor) -> Tensor:
         """The logits after processors and bans, or the very same tensor if there are none."""
-        too_short = [
-            i for i, row in enumerate(rows) if len(row.completion) < settings.min_new_tokens
-        ]
-        bans_stops = bool(too_short and settings.stop_tokens)
-        if not (settings.processors or bans_stops or len(self._undecodable_ids)):
+        too_short = []
+        if settings.min_new_tokens and settings.stop_tokens:
+            minimum = settings.min_new_tokens
+            too_short = [i for i, row in enumerate(rows) if len(row.completion) < minimum]
+        if not (settings.processors or too_short or len(self._undecodable_ids)):
             return logits
         scores = logits.to(torch.float32, copy=True)
         for index, processor in enumerate(settings.processors):
@@ -128,7 +154,7 @@ class Sampler:
                 )
         if settings.processors:  # what the last one returned may be a tensor that it keeps
             scores = scores.to(torch.float32, copy=True)
-        if bans_stops:
+        if too_short:
             short_rows = to_device(too_short, self._device)[:, None]
             stop_ids = to_device(list(settings.stop_tokens), self._device)
             scores.index_put_((short_rows, stop_ids), scores.new_full((), -torch.inf))
@@ -157,8 +183,9 @@ def draw(distribution: Distribution, rows: Sequence[Row]) -> Tensor:
     inverse CDF, it lets rounding change the token only on a near tie.
     """
     weights, v = distribution.segment_weights, distribution.scores.shape[1]
-    counters = to_device([(row.noise_key, len(row.completion)) for row in rows], weights.device)
-    noise = gumbel(counters[:, 0], counters[:, 1], SEGMENT + weights.shape[1])
+    counters = [row.noise_key for row in rows], [len(row.completion) for row in rows]
+    keys, positions = to_device(counters, weights.device)
+    noise = gumbel(keys, positions, SEGMENT + weights.shape[1])
     token_noise, segment_noise = noise[:, :SEGMENT], noise[:, SEGMENT:]
     first = (weights.log() + segment_noise).argmax(-1) * SEGMENT
     candidates = first[:, None] + torch.arange(SEGMENT, device=weights.device)

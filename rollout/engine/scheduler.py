@@ -4,19 +4,23 @@ A row moves through three states::
 
     waiting ──admit──▶ prefilling ──first token──▶ decoding ──▶ finished
        ▲                    ▲──────── a reply ────────┤
-       └───────────────────── a pause ────────────────┘
+       └──── a pause, or set aside in a full cache ───┘
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rollout.cache import Cache
 from rollout.cache.branch import Branch, Span
 from rollout.engine.budget import Budget
+from rollout.engine.queue import WaitingRows
 from rollout.engine.row import NextToken, Row
 from rollout.engine.speculation import Drafter
 from rollout.result import Stats
+
+# The rows whose next token the device is still sampling, each with a placeholder for that token.
+InFlight = Mapping[Row, int]
 
 
 @dataclass
@@ -34,9 +38,9 @@ class Batch:
         return self._logit_count - span.logits
 
 
-@dataclass
+@dataclass(eq=False)
 class _Prefill:
-    """A row that is reading its prompt, a reply, or after a pause all of its tokens."""
+    """A row that is reading its prompt, a reply, or all of its tokens again."""
 
     row: Row
     # Rows with the same prompt. They compute nothing, and sample from this row's logits.
@@ -48,55 +52,33 @@ class _Prefill:
         return [self.row, *self.followers]
 
 
-class _WaitingRows:
-    """A queue that makes rows only as they reach its front, and skips those that were aborted."""
-
-    def __init__(self) -> None:
-        self._front: deque[Row] = deque()
-        self._sources: deque[Iterator[Row]] = deque()
-
-    def extend(self, rows: Iterable[Row]) -> None:
-        self._sources.append(iter(rows))
-
-    def put_first(self, rows: Sequence[Row]) -> None:
-        self._front.extendleft(reversed(rows))
-
-    def peek(self) -> Row | None:
-        while self._front or self._sources:
-            if not self._front:
-                if (row := next(self._sources[0], None)) is None:
-                    self._sources.popleft()
-                else:
-                    self._front.append(row)
-            elif self._front[0].finish_reason:
-                self._front.popleft()
-            else:
-                return self._front[0]
-        return None
-
-    def pop(self) -> None:
-        self._front.popleft()
-
-
 class Scheduler:
-    """Admits rows in order, as the budget allows. Only a pause takes a running row's cache."""
+    """Admits rows in order, as the budget allows.
+
+    When the cache is full, the rows that were admitted last are set aside: they lose their cache,
+    keep their tokens, and go back to the front of the queue.
+    """
 
     def __init__(self, cache: Cache, drafter: Drafter | None, budget: Budget, stats: Stats) -> None:
         self._cache, self._drafter, self._budget, self._stats = cache, drafter, budget, stats
-        self._waiting = _WaitingRows()
+        self._waiting = WaitingRows()
+        self._running: dict[Row, None] = {}  # in the order of admission
+        # Each running row is in one of these.
         self._prefilling: deque[_Prefill] = deque()
         self._decoding: list[Row] = []  # with those that wait for their environment
 
     def add(self, rows: Iterable[Row]) -> None:
         self._waiting.extend(rows)
 
-    def schedule(self) -> Batch:
+    def schedule(self, in_flight: InFlight | None = None) -> Batch:
         """The next forward. It is empty if every unfinished row waits for its environment."""
+        in_flight = in_flight or {}
         self._release_finished_decoding()
-        self._admit()
+        if self._make_room(in_flight):
+            self._admit()
         batch = Batch()
         if not (self._cache.lockstep and self._prefilling):
-            self._add_decodes(batch)
+            self._add_decodes(batch, in_flight)
         tokens_left = self._budget.prefill_tokens
         while tokens_left and self._prefilling:
             tokens_left = self._add_prefill(batch, tokens_left)
@@ -107,11 +89,11 @@ class Scheduler:
         for row in rows:
             if row.finish_reason:
                 continue
-            if row not in self._decoding:  # it lost its cache in a pause
+            if row not in self._running:  # it has lost its cache meanwhile
                 self._waiting.put_first([row])
             elif row.replies[-1]:
-                for branch in row.branches:
-                    branch.cached = _end_of_turn(row, branch)
+                for branch in row.branches:  # the turn's last token is fed with the reply
+                    branch.cached = len(branch.prompt) + row.replies[-1].start - 1
                 self._decoding.remove(row)
                 self._prefilling.append(_Prefill(row, is_reply=True))
 
@@ -120,34 +102,71 @@ class Scheduler:
         self._release_finished_decoding()
         self._release_aborted_prefills()
 
-    def preempt_all(self) -> None:
-        """Send the running rows back to the queue. The caller clears the cache.
-
-        A row that waits for its environment joins the queue when ``resume`` gets it.
-        """
-        running = self._running_rows()
-        self._decoding.clear()
-        self._prefilling.clear()
-        for row in running:
+    def set_all_aside(self) -> None:
+        """Send the running rows back to the queue. The caller clears the cache."""
+        for row in self._running:
             for branch in row.branches:
-                branch.cached = 0
-        self._waiting.put_first([row for row in running if not row.is_waiting])
+                branch.cached = branch.capacity = 0
+        self._waiting.put_first(list(self._running))
+        for rows in (self._running, self._decoding, self._prefilling):
+            rows.clear()
+
+    def _make_room(self, in_flight: InFlight) -> bool:
+        """Let each row hold its tokens, oldest first. Returns false if any had to be set aside."""
+        before = len(self._running)
+        nearly_full = [
+            row
+            for row in self._running
+            for branch in row.branches
+            if len(branch.prompt) + len(branch.completion) >= branch.capacity
+        ]
+        for row in nearly_full:
+            more = 1 if row in in_flight else 0
+            while row in self._running and not self._grow(row, more):
+                self._set_youngest_aside()
+        if len(self._running) == before:
+            return True
+        return not (self._running or in_flight)  # then the step would have nothing to do
+
+    def _grow(self, row: Row, more: int) -> bool:
+        """Make room for the row's tokens and ``more``, or return false."""
+        for branch in row.branches:
+            tokens = branch.length + more
+            # A row's very last token is never stored.
+            is_short = tokens > branch.capacity and branch.capacity < branch.max_cached
+            if is_short and not self._cache.grow(branch, min(tokens, branch.max_cached)):
+                return False
+        return True
+
+    def _set_youngest_aside(self) -> None:
+        """No other row can depend on the tokens of the one that was admitted last."""
+        row = next(reversed(self._running))
+        prefill = next((each for each in self._prefilling if row in each.rows), None)
+        if prefill is None:
+            self._decoding.remove(row)
+        elif row is prefill.row:
+            self._prefilling.remove(prefill)
+        else:
+            prefill.followers.remove(row)
+        self._release(row)
+        self._waiting.put_first([row])
 
     def _admit(self) -> None:
         """Move rows from the queue into the cache, until one does not fit."""
-        if self._waiting.peek() is None:
+        if len(self._running) >= self._budget.rows or self._waiting.peek() is None:
             return
-        running = self._running_rows()
-        rows, branches = len(running), sum(len(row.branches) for row in running)
+        branches = sum(len(row.branches) for row in self._running)
         while (row := self._waiting.peek()) is not None:
-            rows, branches = rows + 1, branches + len(row.branches)
-            if rows > self._budget.rows or branches > self._budget.branches:
+            branches += len(row.branches)
+            if len(self._running) >= self._budget.rows or branches > self._budget.branches:
                 return
             leader = self._leader_for(row)
             if not self._cache.admit(row.branches, leader.row.branches if leader else None):
                 return
             self._waiting.pop()
-            self._stats.reused += sum(branch.cached for branch in row.branches)
+            self._running[row] = None
+            for branch in row.branches:
+                self._stats.reused += _count_new(row, branch, branch.cached)
             if leader and all(branch.cached == branch.length for branch in row.branches):
                 leader.followers.append(row)
             else:
@@ -161,20 +180,29 @@ class Scheduler:
         both_are_new = not (row.completion or newest.row.completion)
         return newest if both_are_new and _prompts(row) == _prompts(newest.row) else None
 
-    def _add_decodes(self, batch: Batch) -> None:
+    def _add_decodes(self, batch: Batch, in_flight: InFlight) -> None:
         rows = [row for row in self._decoding if not row.is_waiting]
-        drafts: Sequence[Sequence[int]] = [()] * len(rows)
-        if rows and self._drafter is not None:
-            width = self._cache.decode_width(sum(len(row.branches) for row in rows))
-            drafts = self._drafter.propose(rows, width)
-        for row, draft in zip(rows, drafts, strict=True):
-            count, logit_indices = 1 + len(draft), []
+        for row, draft in zip(rows, self._drafts(rows), strict=True):
+            position, newest = len(row.completion), row.completion[-1:]
+            if row in in_flight:
+                position, newest = position + 1, [in_flight[row]]
+                if position == row.branches[0].max_new_tokens:  # the token in flight is its last
+                    continue
+            tokens, logit_indices = [*newest, *draft], []
             for branch in row.branches:
-                start = branch.length - 1
-                span = Span(branch, start, start + count, logits=count, is_decode=True, draft=draft)
-                logit_indices.append(batch.add(span))
-            batch.next_tokens.append(NextToken(row, logit_indices, draft))
-            self._stats.drafted += len(draft)
+                start = len(branch.prompt) + position - 1
+                logit_indices.append(batch.add(Span(branch, start, tokens, len(tokens), True)))
+            batch.next_tokens.append(NextToken(row, logit_indices, position, draft))
+
+    def _drafts(self, rows: Sequence[Row]) -> Sequence[Sequence[int]]:
+        """A draft for each row. No row is set aside to make room for one."""
+        if not rows or self._drafter is None:
+            return [()] * len(rows)
+        width = self._cache.decode_width(sum(len(row.branches) for row in rows))
+        proposals = zip(rows, self._drafter.propose(rows, width), strict=True)
+        drafts = [draft if self._grow(row, len(draft)) else [] for row, draft in proposals]
+        self._stats.drafted += sum(map(len, drafts))
+        return drafts
 
     def _add_prefill(self, batch: Batch, tokens_left: int) -> int:
         """Add up to ``tokens_left`` tokens of the oldest prefill, and return how many are left."""
@@ -184,24 +212,25 @@ class Scheduler:
         for branch in branches:
             start, end = branch.cached, min(branch.length, branch.cached + tokens_left)
             branch.cached, tokens_left = end, tokens_left - (end - start)
-            self._stats.prefilled += end - start
-            if prefill.is_reply and start < end and start == _end_of_turn(prefill.row, branch):
-                self._stats.prefilled -= 1  # that token was counted as generated
+            computed_before = max(branch.counted, _end_of_sampled(prefill.row, branch) - 1)
+            self._stats.recomputed += max(min(end, computed_before) - start, 0)
+            self._stats.prefilled += _count_new(prefill.row, branch, end)
             if is_last_chunk:  # a branch that ended in an earlier chunk runs its last token again
-                logit_indices.append(batch.add(Span(branch, min(start, end - 1), end, logits=1)))
+                logit_indices.append(batch.add(branch.span(min(start, end - 1), end, logits=1)))
             elif start < end:
-                batch.add(Span(branch, start, end, logits=0))
+                batch.add(branch.span(start, end, logits=0))
         if is_last_chunk:
             self._prefilling.popleft()
             self._decoding += prefill.rows
-            batch.next_tokens += [NextToken(row, logit_indices) for row in prefill.rows]
+            position = len(prefill.row.completion)
+            batch.next_tokens += [NextToken(row, logit_indices, position) for row in prefill.rows]
         return tokens_left
 
     def _release_finished_decoding(self) -> None:
-        for row in self._decoding:
-            if row.finish_reason:
+        if finished := [row for row in self._decoding if row.finish_reason]:
+            self._decoding = [row for row in self._decoding if not row.finish_reason]
+            for row in finished:
                 self._release(row)
-        self._decoding = [row for row in self._decoding if not row.finish_reason]
 
     def _release_aborted_prefills(self) -> None:
         """Rows admitted after an aborted one may count on prompt tokens that it never computed.
@@ -222,24 +251,30 @@ class Scheduler:
                 prefill.followers = [row for row in prefill.followers if not row.finish_reason]
                 kept.append(prefill)
         for row in reversed(undone):  # a row is released before those whose tokens it reuses
-            if not row.finish_reason:  # its next admission counts these again
-                self._stats.reused -= sum(branch.cached for branch in row.branches)
             self._release(row)
         self._prefilling = kept
         self._waiting.put_first(undone)
 
     def _release(self, row: Row) -> None:
+        del self._running[row]
         for branch in reversed(row.branches):  # the second may reuse tokens of the first
             self._cache.release(branch)
-            branch.cached = 0
-
-    def _running_rows(self) -> list[Row]:
-        return self._decoding + [row for prefill in self._prefilling for row in prefill.rows]
+            branch.cached = branch.capacity = 0
 
 
-def _end_of_turn(row: Row, branch: Branch) -> int:
-    """The position of the last token before the row's newest reply. It is fed with that reply."""
-    return len(branch.prompt) + row.replies[-1].start - 1
+def _count_new(row: Row, branch: Branch, end: int) -> int:
+    """How many of the branch's first ``end`` tokens the stats do not have yet. Then they do."""
+    new = max(end - max(branch.counted, _end_of_sampled(row, branch)), 0)
+    branch.counted = max(branch.counted, end)
+    return new
+
+
+def _end_of_sampled(row: Row, branch: Branch) -> int:
+    """The branch's length up to and including the row's last sampled token, or 0 if it has none."""
+    if not row.completion:
+        return 0
+    ends_with_reply = row.turn_start == len(row.completion)
+    return len(branch.prompt) + row.replies[-1].start if ends_with_reply else branch.length
 
 
 def _prompts(row: Row) -> list[list[int]]:

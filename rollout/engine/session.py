@@ -47,17 +47,20 @@ class Session:
         options: EngineOptions,
         *,
         starts_later: bool = False,
+        is_open_ended: bool = False,
     ) -> None:
         self._stats, self._stats_taken = Stats(), Stats()
         with timed(self._stats):
             self._model = LiveModel(model, options)
-            policy, budget = self._model.policy, plan_budget(self._model.policy, options)
+            policy, budget = self._model.policy, plan_budget(self._model, options)
             self._tokenizer = None if tokenizer is None else wrap_tokenizer(tokenizer)
             self._checker = RequestChecker(policy, self._tokenizer, budget, self._model.layout)
             sampler = Sampler(policy.vocab_size, self._tokenizer, policy.device)
             self._loop = DecodeLoop(self._model, budget, sampler, self._stats)
         if starts_later:
             self._model.mark_stale()
+        if is_open_ended:
+            self._loop.expect_anything()
         self._events, self._progress = EventMaker(), ProgressBar(self._stats)
         self._rows: dict[int, Row] = {}  # by id, until they are taken
         self._row_count = self._prompt_count = 0

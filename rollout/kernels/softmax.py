@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.kernels import cpu
-from rollout.kernels.reference import softmax as reference
+from rollout.kernels.sampling import segment_sums
 
 # The sampler cuts the vocabulary into segments of this many tokens. Changing the number changes
 # the tokens that every seed gives.
@@ -75,9 +74,6 @@ class Distribution:
     def __init__(self, scores: Tensor, temperature: float) -> None:
         self.scores, self.temperature = scores, temperature
         self._highest = scores.amax(-1, keepdim=True).float()  # [b, 1]
-        segment_sums = reference.segment_sums
-        if cpu.HAS_NUMBA and scores.is_cpu:
-            from rollout.kernels.cpu.jit.rowwise import segment_sums
         # [b, segments], and [b]: the sum of each weight times its log
         self.segment_weights, self._weighted_logs = segment_sums(
             scores, self._highest, temperature, SEGMENT

@@ -8,6 +8,7 @@ from functools import partial
 import torch.nn.functional as F
 
 from rollout.internals import torch as torch_internals
+from rollout.kernels import cuda
 from rollout.kernels.cpu.tuning import tune_for_cpu
 from rollout.kernels.lora import lora_forward
 from rollout.kernels.replacements import Replacements
@@ -25,10 +26,14 @@ def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
     replacements = Replacements()
     if _has_global_hooks(shadow):  # a tuned forward skips the calls that would run them
         return replacements
-    if shadow.device.type == "cpu":
+    if cuda.runs_triton(shadow.device) and not shadow.for_training:
+        from rollout.kernels.cuda.tuning import tune_for_cuda
+
+        tune_for_cuda(shadow, replacements)
+    if shadow.device.type == "cpu" and not cuda.is_gpu(shadow.device):
         tune_for_cpu(shadow, replacements, prepack=prepack)
     else:
-        _tune_lora_only(shadow, replacements)
+        _tune_lora(shadow, replacements)
     return replacements
 
 
@@ -37,7 +42,7 @@ def _has_global_hooks(shadow: Shadow) -> bool:
     return has_backward_hooks or torch_internals.has_global_forward_hooks()
 
 
-def _tune_lora_only(shadow: Shadow, replacements: Replacements) -> None:
+def _tune_lora(shadow: Shadow, replacements: Replacements) -> None:
     for module in shadow.root.modules():
         lora = shadow.describe(module)
         if isinstance(lora, structure.LoRA) and has_plain_weight(module):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rollout.distributed.fsdp import Sharding
 from rollout.errors import InputError, about_model
+from rollout.internals import torch as torch_internals
 from rollout.models import stages, structure, token_mixing
 from rollout.models.attention import Attend, AttentionHandler
 from rollout.models.copying import copy_tree
@@ -62,6 +63,11 @@ class Shadow(ABC):
         self.has_head = len(self.layers) - 1 in self.own_layers
         self.attention = AttentionHandler()
         self._unknown_code = token_mixing.UnknownCode(self.root)
+        # A replay runs no Python. So all the code must be known to do the same work at each step,
+        # and to read no value on the host.
+        self.can_be_replayed = len(self.own_layers) == len(self.layers) and not (
+            self._unknown_code.is_present or torch_internals.has_global_forward_hooks()
+        )
         sharding.attach(copies, self.layers if for_training else None)
 
     @abstractmethod

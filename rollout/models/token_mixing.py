@@ -38,6 +38,11 @@ class UnknownCode:
                     for key, hook in unknown.items():
                         table[key] = partial(self._run_watched, hook)
 
+    @property
+    def is_present(self) -> bool:
+        """Whether there is any, counting hooks that have changed nothing so far."""
+        return bool(self._names or self._watched)
+
     def stop_watching_hooks(self) -> None:
         for table, originals in self._watched:
             table.update(originals)

@@ -59,6 +59,8 @@ class TransformersShadow(Shadow):
             for name, buffer in buffers.items():
                 if "inv_freq" in name and buffer is not None:  # longrope overwrites it in place
                     buffers[name] = buffer.clone()
+        if config.model_type in _TYPES_WITH_EXPERTS or _rotaries_that_read_positions(config):
+            self.can_be_replayed = False
         if for_training:
             self._keep_checkpointing(layers_of(original))
 
@@ -90,8 +92,7 @@ class TransformersShadow(Shadow):
 
     def prepare_to_compile(self) -> None:
         super().prepare_to_compile()
-        kinds = {rope.get("rope_type") for rope in _rotary_settings(self.config)}
-        if unsupported := kinds & {"dynamic", "longrope"}:
+        if unsupported := _rotaries_that_read_positions(self.config):
             raise InputError(
                 OptionName("compile"),
                 f"=True: {self.name} has {unsupported.pop()} rotary embeddings, which read the "
@@ -237,6 +238,11 @@ def _rotary_settings(config: Any) -> list[dict[str, Any]]:
     """The model's rotary settings, and those of each kind of layer if it has such."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
+
+
+def _rotaries_that_read_positions(config: Any) -> set[str]:
+    """The model's kinds of rotary embeddings that read the highest position on the host."""
+    return {"dynamic", "longrope"} & {rope.get("rope_type") for rope in _rotary_settings(config)}
 
 
 def _kv_width(config: Any) -> int:

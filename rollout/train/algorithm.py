@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from rollout.result import Rollouts
+from rollout.train.passes import Passes
 
 Targets = dict[str, Tensor]  # such as advantages and returns, each indexed by row first
 
@@ -20,10 +21,13 @@ class Loss:
 class Algorithm(Protocol):
     models: dict[str, nn.Module]  # all that it trains, the policy first
 
-    def targets(self, out: Rollouts, rewards: Tensor, reference: Tensor | None) -> Targets:
+    def targets(
+        self, out: Rollouts, rewards: Tensor, reference: Tensor | None, passes: Passes
+    ) -> Targets:
         """Compute what the loss needs, from ``rewards [b]`` and ``reference`` logprobs ``[b, r]``.
 
-        It is called once per step, on the whole batch and without gradients.
+        It is called once per step, on the whole batch and without gradients. ``passes`` is for
+        ``forward_in_passes``, if it runs a model.
         """
 
     def loss(self, out: Rollouts, targets: Targets) -> Loss:

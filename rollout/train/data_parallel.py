@@ -10,21 +10,15 @@ from torch import Tensor
 from rollout.distributed.groups import Group, all_gather
 from rollout.result import Rollouts
 from rollout.train.data import Rewards
+from rollout.train.passes import Passes
 
 
-def forward_in_batches(
-    forward: Callable[[Rollouts], Tensor], out: Rollouts, rows: int | None, group: Group
+def forward_in_passes(
+    forward: Callable[[Rollouts], Tensor], out: Rollouts, passes: Passes
 ) -> Tensor:
-    """``forward(out)``, split among the ranks and run on so many ``rows`` at a time.
-
-    The result has no gradient.
-    """
-    by_rank = torch.arange(len(out)).tensor_split(group.size)
-    own, most = by_rank[group.rank], len(by_rank[0])
-    size = rows or most
-    # A sharded model needs as many calls on each rank, so some may be on no rows.
-    parts = [forward(out[own[start : start + size]]) for start in range(0, most, size)]
-    return torch.cat(all_gather(torch.cat(parts).cpu(), group)).to(out.tokens.device)
+    """``forward(out)``, split among the ranks and into passes. The result has no gradient."""
+    own = torch.cat([forward(out[rows]) for rows in passes.for_forward(out)])
+    return torch.cat(all_gather(own.cpu(), passes.group)).to(out.tokens.device)
 
 
 def gather_rollouts(

@@ -9,7 +9,8 @@ from torch import nn
 from rollout.kernels.softmax import log_softmax
 from rollout.models import make_shadow
 from rollout.token_lists import common_prefix_length
-from rollout.train.scoring import LOGITS_PER_CHUNK, as_sequences, hidden_states
+from rollout.train.head import tokens_per_chunk
+from rollout.train.scoring import as_sequences, hidden_states
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its continuation
 # A forward takes no further context once it has this many distinct tokens, or this many pairs.
@@ -62,7 +63,7 @@ def _run(model: nn.Module, pairs: list[Pair]) -> list[tuple[float, bool]]:
     ]
     hidden, to_logits = hidden_states(shadow, sequences, wanted)
     targets = hidden.new_tensor([x for _, tail in pairs for x in tail], dtype=torch.long)
-    size, parts = max(1, LOGITS_PER_CHUNK // shadow.vocab_size), []
+    size, parts = tokens_per_chunk(shadow), []
     for states, tokens in zip(hidden.split(size), targets.split(size), strict=True):
         logprobs = log_softmax(to_logits(states))
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]

@@ -8,23 +8,32 @@ In sorted order, each sequence adds only what follows its common prefix with the
 
 A token attends to what precedes it on its path. Autograd sums all that reaches a shared token, so
 its gradient is that of the separate sequences.
+
+With flash attention, a layer makes one call. A sequence's queries are the tokens that it adds, and
+its keys are a copy of its whole path. Otherwise a layer makes several calls, some under a mask.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.kernels.cuda import checks, flash
 from rollout.kernels.reference.attention import causal_attention, grouped_attention
+from rollout.kernels.transfers import to_device
 from rollout.models.attention import AttentionSpec
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.
 QUERIES_PER_CALL = 96
 # A sequence that adds more than this gets no stored mask, which would grow with its square.
 QUERIES_PER_MASK = 256
+# Sharing makes flash attention copy every key, which is estimated to cost as much as computing this
+# fraction of the tokens. If it would save fewer, nothing is shared.
+MIN_FLASH_SAVING = 1 / 16
 
 
 class _Suffix(NamedTuple):
@@ -68,33 +77,65 @@ class Packing:
     """Packs ``sequences``, which are ``[length, 2]`` arrays of (token, position). None is empty."""
 
     def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
+        self._is_flash_offered = flash.is_offered(device)
+        line = self._lay_out(sequences, shares=True)
+        saving = 1 - len(line) / sum(map(len, sequences))
+        if self._is_flash_offered and 0 < saving < MIN_FLASH_SAVING:
+            line = self._lay_out(sequences, shares=False)
+        self.tokens, self.positions = to_device(line.T, device)
+
+    def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend along the paths. ``Attend`` has the shapes."""
+        if self._can_use_flash(spec, q, k):
+            lengths, key_index = self._flash_plan
+            k, v = (_gather(x, key_index).transpose(0, 1) for x in (k, v))
+            return flash.attention(spec, q.transpose(0, 1), k, v, lengths)
+        calls, key_index = self._masked_plan
+        k, v = _gather(k, key_index), _gather(v, key_index)
+        key_counts = [len(call.keys) for call in calls]
+        queries = q.split_with_sizes([call.queries for call in calls], dim=1)
+        keys, values = k.split_with_sizes(key_counts, dim=1), v.split_with_sizes(key_counts, dim=1)
+        inputs = zip(calls, queries, keys, values, strict=True)
+        return torch.cat([call.attend(spec, *qkv) for call, *qkv in inputs])
+
+    def _lay_out(self, sequences: Sequence[np.ndarray], *, shares: bool) -> np.ndarray:
+        """Set the paths and the suffixes, and return the line ``[t, 2]``."""
         # paths[i] says where each token of sequence i stands in the line.
         self.paths = [np.arange(0)] * len(sequences)
-        parts, suffixes, size = [], [], 0
+        self._suffixes: list[_Suffix] = []
+        parts, size = [], 0
         previous, path = sequences[0][:0], np.arange(0)
         for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
             sequence = sequences[index]
-            shared = _common_length(previous, sequence)
+            shared = _common_length(previous, sequence) if shares else 0
             new = len(sequence) - shared
             path = self.paths[index] = np.concatenate([path[:shared], np.arange(size, size + new)])
             if new:
                 parts.append(sequence[shared:])
-                suffixes.append(_Suffix(path, new))
+                self._suffixes.append(_Suffix(path, new))
             previous, size = sequence, size + new
-        self.tokens, self.positions = torch.tensor(np.concatenate(parts).T.copy(), device=device)
-        self._calls = [self._plan_call(group) for group in _grouped(suffixes)]
-        keys = torch.cat([call.keys for call in self._calls])
-        self._keys = keys if len(keys) > size else None  # with nothing shared, they are in order
+        return np.concatenate(parts)
 
-    def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attend along the paths. ``Attend`` has the shapes."""
-        if self._keys is not None:  # one gather, or each call's backward would fill all of k and v
-            k, v = (x.transpose(0, 1).index_select(0, self._keys).transpose(0, 1) for x in (k, v))
-        key_counts = [len(call.keys) for call in self._calls]
-        queries = q.split_with_sizes([call.queries for call in self._calls], dim=1)
-        keys, values = k.split_with_sizes(key_counts, dim=1), v.split_with_sizes(key_counts, dim=1)
-        inputs = zip(self._calls, queries, keys, values, strict=True)
-        return torch.cat([call.attend(spec, *qkv) for call, *qkv in inputs])
+    def _can_use_flash(self, spec: AttentionSpec, q: Tensor, k: Tensor) -> bool:
+        if not (self._is_flash_offered and flash.suits(spec, q)):
+            return False
+        return checks.flash_works(q.device, q.dtype, len(q), len(k), q.shape[2])
+
+    @cached_property
+    def _flash_plan(self) -> tuple[flash.Lengths, Tensor | None]:
+        paths, queries = zip(*self._suffixes, strict=True)
+        device = self.tokens.device
+        lengths = flash.Lengths(queries, list(map(len, paths)), device)
+        return lengths, self._unless_in_order(to_device(np.concatenate(paths), device))
+
+    @cached_property
+    def _masked_plan(self) -> tuple[list[_AttentionCall], Tensor | None]:
+        calls = [self._plan_call(group) for group in _grouped(self._suffixes)]
+        return calls, self._unless_in_order(torch.cat([call.keys for call in calls]))
+
+    def _unless_in_order(self, key_index: Tensor) -> Tensor | None:
+        """With nothing shared, each key is used once and needs no gathering."""
+        return key_index if len(key_index) > len(self.tokens) else None
 
     def _plan_call(self, suffixes: list[_Suffix]) -> _AttentionCall:
         paths, lengths = zip(*suffixes, strict=True)
@@ -107,6 +148,15 @@ class Packing:
             mask = torch.tensor(is_on_path & is_not_later, device=device)
         index = torch.tensor(keys, device=device)
         return _AttentionCall(queries, index, mask, self.positions[index])
+
+
+def _gather(x: Tensor, index: Tensor | None) -> Tensor:
+    """``x[:, index]``. It is one gather, or each call's backward pass would fill all of ``x``."""
+    if index is None:
+        return x
+    # The backward pass adds up the gradients of a shared key's copies, and must do so in fp32.
+    source = x.float() if x.requires_grad else x
+    return source.transpose(0, 1).index_select(0, index).to(x.dtype).transpose(0, 1)
 
 
 def _common_length(a: np.ndarray, b: np.ndarray) -> int:

@@ -10,20 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from rollout.errors import InputError, OptionTypeError
 from rollout.internals import torch as torch_internals
 from rollout.kernels.softmax import chosen_logprobs
+from rollout.kernels.transfers import to_device
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import wrappers
 from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts
+from rollout.train.head import in_chunks
 from rollout.train.packing import Packing
-
-# Logits that exist at once, in the forward pass and again in the backward pass: 64 MB in fp32.
-LOGITS_PER_CHUNK = 2**24
 
 
 @dataclass(frozen=True)
@@ -137,9 +135,7 @@ def hidden_states(
         sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
     packing = Packing(sequences, shadow.device)
     indices = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
-    inputs = ModelInput(
-        packing.tokens, packing.positions, torch.tensor(indices, device=shadow.device)
-    )
+    inputs = ModelInput(packing.tokens, packing.positions, to_device(indices, shadow.device))
     shadow.follow_gathered_weights()
     tune(shadow)
     return shadow.hidden_states(inputs, packing.attend)
@@ -152,12 +148,7 @@ def _logprobs(states: _States, temperature: float, entropy: bool) -> Sequence[Te
     def read(hidden: Tensor, sampled: Tensor) -> Tensor:
         return chosen_logprobs(to_logits(hidden).float(), sampled, temperature, entropy)
 
-    rows = max(1, LOGITS_PER_CHUNK // states.shadow.vocab_size)
-    # The backward pass starts with the last chunk, so that one is full and is not computed again.
-    edges = list(range(len(sampled) - rows, 0, -rows))[::-1]
-    *earlier, last = zip(hidden.tensor_split(edges), sampled.tensor_split(edges), strict=True)
-    parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in earlier]
-    return torch.cat([*parts, read(*last)]).unbind(1)
+    return in_chunks(states.shadow, read, hidden, sampled).unbind(1)
 
 
 def _values(states: _States) -> Sequence[Tensor]:

@@ -26,9 +26,10 @@ from rollout.train.data import (
     permutation,
     samples_of,
 )
-from rollout.train.data_parallel import forward_in_batches, gather_rollouts
+from rollout.train.data_parallel import forward_in_passes, gather_rollouts
 from rollout.train.generation import BatchGenerator, Generated
 from rollout.train.metrics import Metrics, batch_metrics, mean_turns, timed
+from rollout.train.passes import Passes
 from rollout.train.updater import Updater
 
 
@@ -54,8 +55,6 @@ class StepSettings:
     max_new_tokens: int
     epochs: int  # passes over a step's samples
     minibatch_rows: int  # per update
-    accumulation: int  # backward passes per update
-    forward_rows: int | None  # per forward without gradients
     penalty: Penalty
 
 
@@ -77,6 +76,7 @@ class Trainer:
     reference: Callable[[Rollouts], Tensor] | None  # gives the reference model's logprobs
     updater: Updater
     settings: StepSettings
+    passes: Passes
     group: Group
 
     def step(
@@ -145,12 +145,12 @@ class Trainer:
     def _reference_logprobs(self, out: Rollouts) -> Tensor | None:
         if self.reference is None:
             return None
-        return forward_in_batches(self.reference, out, self.settings.forward_rows, self.group)
+        return forward_in_passes(self.reference, out, self.passes)
 
     @torch.no_grad()
     def _targets(self, experience: Experience, reference: Tensor | None) -> Targets:
         rewards = self.settings.penalty.apply(experience.rewards.totals, experience.out)
-        return self.algorithm.targets(experience.out, rewards, reference)
+        return self.algorithm.targets(experience.out, rewards, reference, self.passes)
 
     def _update(self, out: Rollouts, targets: Targets, seed: int) -> Metrics:
         """Update the weights on each minibatch, and return the mean of the updates' metrics."""
@@ -160,11 +160,9 @@ class Trainer:
 
     def _update_once(self, out: Rollouts, targets: Targets, rows: Tensor) -> dict[str, float]:
         ranks, whole_count = self.group.size, self.algorithm.count(out[rows])
-        by_rank = rows.tensor_split(ranks)
-        passes = min(self.settings.accumulation, len(by_rank[0]))
         totals: dict[str, float] = defaultdict(float)
         gap = 0.0
-        for part in by_rank[self.group.rank].tensor_split(passes):
+        for part in self.passes.for_update(out, rows):
             weight = self.algorithm.count(out[part]) / whole_count
             if not len(part):  # it must still join the collectives, so it runs a row at weight 0
                 part = rows[:1]

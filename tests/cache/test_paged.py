@@ -46,7 +46,7 @@ def test_a_slot_never_serves_two_different_prefixes():
         prompt = [rng.randrange(2) for _ in range(rng.randint(1, 6))]
         total = len(prompt) + rng.randrange(4)
         need = Need(prompt, total, len(prompt) - rng.randrange(2))
-        if tree.shortfall([need]):
+        if tree.cost(need) > tree.available:
             assert live
             tree.release(live.pop(rng.randrange(len(live)))[0], computed=tree.capacity)
             continue

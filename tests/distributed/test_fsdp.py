@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import rollout
 from rollout.distributed import fsdp
 from rollout.models.stages import layers_of
-from rollout.train import scoring
+from rollout.train import head
 from tests import oracle, tiny
 from tests.distributed import launch
 
@@ -72,7 +72,7 @@ WAYS = {
 
 
 def follows_the_plain_model(rank):
-    scoring.LOGITS_PER_CHUNK = 4 * tiny.VOCAB  # so the ranks' heads run unequally often
+    head.LOGITS_PER_CHUNK = 4 * tiny.VOCAB  # so the ranks' heads run unequally often
     for way, (build, spread) in WAYS.items():
         print(way, flush=True)
         plain, model = build(), spread(build())

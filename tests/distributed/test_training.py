@@ -44,7 +44,11 @@ def assert_same_run(output, expected):
     ("recipe", "count", "more"),
     [
         ("ppo", 2, ["batch_size=5", "n=1", "whiten_rewards=true", "gradient_accumulation_steps=3"]),
-        ("grpo", 2, ["batch_size=3", "n=3", "forward_batch_size=2", TORCHTUNE]),
+        (
+            "grpo",
+            2,
+            ["batch_size=3", "n=3", "forward_batch_size=2", "max_tokens_per_pass=30", TORCHTUNE],
+        ),
         (
             "grpo",
             3,

@@ -45,7 +45,7 @@ def recorded(monkeypatch):
 
     def use(record):
         monkeypatch.setattr(compiled, "_compiled", lambda: compiled.decode)
-        monkeypatch.setattr(compiled, "_record", lambda run, *_: record(run))
+        monkeypatch.setattr("rollout.kernels.cuda.graphs.record", lambda run, *_: record(run))
 
     return use
 

@@ -100,8 +100,10 @@ def assert_row_is_right(out, index, prompts, options, versions, tokenizer):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_rows_that_join_leave_and_pause_at_random_are_each_as_they_are_alone(
-    seed, tokenizer, small_prefill
+    seed, tokenizer, small_prefill, request
 ):
+    for fixture in ["small_pages"] * (seed % 4 > 0) + ["run_ahead"] * (seed % 2):
+        request.getfixturevalue(fixture)
     rng = random.Random(seed)
     model = copy.deepcopy(family(rng.choice(["llama", "gpt2", "mistral", "torchtune"])))
     stems, versions = tiny.prompts(14, 14, seed=seed), [copy.deepcopy(model)]
@@ -110,7 +112,7 @@ def test_rows_that_join_leave_and_pause_at_random_are_each_as_they_are_alone(
         tokenizer=tokenizer,
         layout=rng.choice(["packed", "packed", "padded"]),
         max_batch_size=rng.choice([None, None, 2, 5]),
-        max_cache_tokens=rng.choice([None, 60, 150]),
+        max_cache_tokens=rng.choice([None, 60, 60, 150]),
         draft=rng.choice([None, None, "lookup", tiny.nearly(model)]),
     )
     small_prefill(rng.choice([1, 4, 9, 512]))
@@ -118,10 +120,10 @@ def test_rows_that_join_leave_and_pause_at_random_are_each_as_they_are_alone(
     with engine.session() as session:
         for action in ["add", *rng.choices(["add", "abort", "pause", "step"], [3, 4, 2, 16], k=24)]:
             if action == "add":
-                request = random_request(rng, stems)
-                ids = session.add(request[0], **request[1])
+                prompts, options = random_request(rng, stems)
+                ids = session.add(prompts, **options)
                 assert ids == list(range(len(requests), len(requests) + len(ids)))
-                requests |= {each: (index, *request) for index, each in enumerate(ids)}
+                requests |= {each: (index, prompts, options) for index, each in enumerate(ids)}
             elif action == "abort":
                 ids = rng.sample(list(requests), min(len(requests), rng.randint(1, 2)))
                 aborted |= {x for x in ids if not (events[x] and events[x][-1].finish_reason)}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("numba")
 from rollout.kernels.cpu.jit.rowwise import RMSNorm, SwiGLU, rms_norm, rotate, segment_sums, swiglu
-from rollout.kernels.reference import softmax as reference
+from rollout.kernels.reference import sampling as reference
 
 
 def inputs(shape):

@@ -21,7 +21,7 @@ def gradients(model, loss):
 
 @pytest.mark.parametrize("hold", [lambda model: model, checkpointed], ids=["plain", "checkpointed"])
 def test_values_and_gradients_are_the_oracles(library, hold, monkeypatch):
-    monkeypatch.setattr("rollout.train.scoring.LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
+    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
     model, plain = hold(tiny.llama(library)), tiny.llama(library)
     out = generate(model)
     logprobs, entropy = rollout.score(model, out, return_entropy=True)
@@ -162,7 +162,7 @@ def test_bf16_gradients_are_as_close_to_fp32_as_the_models_own(library):
 
 
 def test_each_distinct_prefix_is_computed_once_and_the_head_runs_in_chunks(llama, monkeypatch):
-    monkeypatch.setattr("rollout.train.scoring.LOGITS_PER_CHUNK", 10 * tiny.VOCAB)
+    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 10 * tiny.VOCAB)
     out, tokens, logits = grouped(llama), [], []
     layers(llama)[1].mlp.register_forward_hook(lambda *x: tokens.append(x[2].shape[:-1].numel()))
     llama.lm_head.register_forward_hook(lambda *x: logits.append(x[2].shape[:-1].numel()))

@@ -1,11 +1,12 @@
 """From the names that a config uses to torch's devices, dtypes and attention backends."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollout.errors import InputError, OptionError
+from rollout.kernels.reference.attention import avoiding_cudnn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ATTENTION_BACKENDS = {
@@ -30,7 +31,7 @@ def attention_backend(name: str) -> AbstractContextManager[None]:
     """A context in which attention runs on that backend. torch's own names work too."""
     short_name = name.lower().removesuffix("_attention")
     if short_name == "auto":
-        return nullcontext()
+        return avoiding_cudnn()  # this also reaches a reward model's own attention
     if short_name not in _ATTENTION_BACKENDS:
         problem = f"must be auto or one of {', '.join(_ATTENTION_BACKENDS)}, not {name!r}"
         raise OptionError("attention_backend", problem)

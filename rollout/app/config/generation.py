@@ -1,7 +1,7 @@
 """The config keys that say how to generate. Most of them come from the engine's own options."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from omegaconf import MISSING
 from rollout import components
 from rollout.app.config import devices
 from rollout.app.config.base import RunConfig
+from rollout.app.config.budgets import Budgets
 from rollout.app.config.keys import option_values, with_keys_of
 from rollout.app.data.chats import PromptFormat, with_fixed_date
 from rollout.app.data.prompts import DatasetConfig
@@ -65,6 +66,7 @@ class EngineRunConfig(RunConfig):
         None, help="For guidance: one text for all prompts, or in generate a list of one each."
     )
     engine: EngineConfig = field(default_factory=EngineConfig)
+    budgets: Budgets = field(default_factory=Budgets)
     attention_backend: str = option("auto", help="Or math, flash, efficient or cudnn.")
     device: str = option("auto", help="auto is CUDA if there is one.")
     dtype: str = option("fp32", choices=tuple(devices.DTYPES), help="fp32, bf16 or fp16.")
@@ -98,6 +100,10 @@ class EngineRunConfig(RunConfig):
         # An evaluation has no key for the length, because each of its tasks sets that.
         values: dict[str, Any] = {"max_new_tokens": 1} | option_values(self, Options)
         return Options(**values, seed=self.seed)
+
+    def keep_budgets(self, budgets: Budgets) -> None:
+        """Make them part of the config, and of the form in which it is saved."""
+        self.budgets, self.saved_form["budgets"] = budgets, asdict(budgets)
 
     def require_one_negative_prompt(self) -> None:
         if isinstance(self.negative_prompts, list):

@@ -147,6 +147,10 @@ def _fill_in_open_keys(config: DictConfig, schema: type[RunConfig], agree: Agree
         if key in config and config[key] is None:
             earlier_value = saved.saved_value(earlier_run, key) if resume else None
             config[key] = agree(key, new_value if earlier_value is None else earlier_value)
+    if resume and "budgets" in config and config.budgets.made_for is None:
+        for name in list(config.budgets):
+            key = f"budgets.{name}"
+            config.budgets[name] = agree(key, saved.saved_value(earlier_run, key))
 
 
 def _resume_value(value: Any, schema: type[RunConfig]) -> bool | str:

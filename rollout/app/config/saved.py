@@ -28,7 +28,9 @@ FILE_NAME = "config.yaml"
 _FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
 _UNRESOLVED = re.compile(_FROM_ENVIRONMENT.pattern + r"|\$\{\s*output_dir")
 _HIDDEN_OPENING = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
-_ALWAYS_FREE = ("output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout")
+_ALWAYS_FREE = (
+    "output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout", "budgets",
+)  # fmt: skip
 
 
 def saved_form(config: DictConfig) -> Tree:

@@ -24,7 +24,7 @@ FREE_KEYS = (
     "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
     "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
-    "environment", "environment_timeout",
+    "environment", "environment_timeout", "max_tokens_per_pass",
 )  # fmt: skip
 # What may also change when a new folder starts from another run's checkpoint.
 OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights")
@@ -66,7 +66,14 @@ class TrainConfig(GenerationConfig):
     ppo_batch_size: int | None = option(
         None, at_least=1, help="Samples per update. By default, all."
     )
-    gradient_accumulation_steps: int = option(1, at_least=1, help="Backward passes per update.")
+    max_tokens_per_pass: int | None = option(
+        None,
+        at_least=1,
+        help="The most tokens in one forward of scoring or of an update. By default, what fits.",
+    )
+    gradient_accumulation_steps: int = option(
+        1, at_least=1, help="The fewest backward passes per update."
+    )
     forward_batch_size: int | None = option(
         None, at_least=1, help="Samples at once in generation and in forwards without gradients."
     )

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torchtune import training
 from torchtune.modules import TransformerDecoder, TransformerSelfAttentionLayer, peft
 
-from rollout.engine.budget import total_memory
 from rollout.errors import InputError
+from rollout.kernels.device_memory import total_memory
 from rollout.result import Rollouts
 from rollout.schema import option
 from rollout.train.scoring import score

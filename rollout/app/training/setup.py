@@ -7,6 +7,7 @@ import ctypes
 import logging
 import math
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -31,6 +32,7 @@ from rollout.app.output.terminal import say
 from rollout.app.output.training_folder import TrainingFolder
 from rollout.app.training import policy
 from rollout.app.training.loop import LoopSettings, TrainingLoop
+from rollout.app.training.memory import fix_training_budgets
 from rollout.app.training.optimizer import OptimizerSettings
 from rollout.app.training.signals import Signals
 from rollout.distributed import fsdp
@@ -48,6 +50,7 @@ from rollout.train.algorithm import Algorithm
 from rollout.train.checkpoint import Checkpoints
 from rollout.train.data import Example, derive_seed
 from rollout.train.generation import BatchGenerator
+from rollout.train.passes import Passes
 from rollout.train.scoring import score
 from rollout.train.step import Penalty, StepSettings, Trainer
 
@@ -74,7 +77,7 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None
         loop = setup.make_loop(make_algorithm, Checkpoints(output.checkpoints, group), signals)
         if last_checkpoint is not None:
             loop.resume(last_checkpoint)
-            run_on_first(output.save_config, group)
+        run_on_first(output.save_config, group)  # it now has the budgets
         setup.announce()
         monitor = None
         if group.is_first:
@@ -99,6 +102,7 @@ class _Setup:
         self._cfg, self._group, self._options = cfg, group, cfg.options()
         self._loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
         self._shard = partial(fsdp.shard, device=self._loader.device, group=group)
+        self._largest_row = 0  # in cached tokens, of the prompts that have been encoded
         self._step_settings = self._make_step_settings()
         self._optimizer_settings = self._make_optimizer_settings()
         self._optimizer_settings.try_out(self._loader.device, group)
@@ -188,11 +192,11 @@ class _Setup:
         for dataset in self._datasets:
             dataset.match_columns([*rewards, environment] if environment else rewards)
         algorithm, reference = self._load_models(make_algorithm)
+        self._fix_budgets(algorithm)
+        engine_options = cfg.budgets.as_defaults_of(self._engine_options)
         negatives = self._negatives(1)
         generator = BatchGenerator(
-            engine=Engine(
-                self.policy, tokenizer=self._dated_tokenizer, **vars(self._engine_options)
-            ),
+            engine=Engine(self.policy, tokenizer=self._dated_tokenizer, **vars(engine_options)),
             options=self._options,
             negative_prompt=negatives[0] if negatives else None,
             environment=environment,
@@ -205,8 +209,29 @@ class _Setup:
             reference=reference,
             updater=self._optimizer_settings.make_updater(algorithm.models),
             settings=self._step_settings,
+            passes=Passes(
+                group=self._group,
+                tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
+                forward_rows=cfg.forward_batch_size,
+                accumulation=cfg.gradient_accumulation_steps,
+            ),
             group=self._group,
         )
+
+    def _fix_budgets(self, algorithm: Algorithm) -> None:
+        cfg = self._cfg
+        budgets = fix_training_budgets(
+            cfg.budgets,
+            LiveModel(self.policy, self._engine_options),
+            algorithm.models,
+            self._group,
+            is_guided=self._options.is_guided,
+            is_checkpointed=cfg.enable_activation_checkpointing,
+            fp32_copies=cfg.fp32_master_weights,
+        )
+        # The prompts were checked before the other models were loaded, so they must still fit.
+        cache_tokens = max(budgets.max_cache_tokens or 0, self._largest_row)
+        cfg.keep_budgets(replace(budgets, max_cache_tokens=cache_tokens))
 
     def _load_models(
         self, make_algorithm: MakeAlgorithm
@@ -241,7 +266,7 @@ class _Setup:
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""
         model = LiveModel(self.policy, self._engine_options)
-        budget = plan_budget(model.policy, self._engine_options)
+        budget = plan_budget(model, self._engine_options)
         checker = RequestChecker(model.policy, self._wrapped_tokenizer, budget, model.layout)
         environment = self._environment
         options = replace(
@@ -252,6 +277,7 @@ class _Setup:
         )
         with dataset.locating_errors():
             request = checker.check(dataset.inputs, options)
+        self._largest_row = max(self._largest_row, request.largest_row())
         advice = ["Lower batch_size, n or max_generated_tokens."]
         checker.require_result_fits(request, self._cfg.samples_per_step, advice)
         return [
@@ -283,8 +309,6 @@ class _Setup:
             max_new_tokens=cast(int, self._options.max_new_tokens),
             epochs=cfg.ppo_epochs,
             minibatch_rows=min(cfg.ppo_batch_size or cfg.samples_per_step, cfg.samples_per_step),
-            accumulation=cfg.gradient_accumulation_steps,
-            forward_rows=cfg.forward_batch_size,
             penalty=Penalty(
                 value=cfg.reward_penalty,
                 min_length=cfg.min_response_length or 0,

@@ -10,12 +10,13 @@ from typing import Protocol
 
 import torch
 
+from rollout.cache.branch import Demand
 from rollout.engine.row import Row
 
 
 class Drafter(Protocol):
-    def expect(self, tokens: int) -> None:
-        """A hint that the rows may soon have so many tokens."""
+    def expect(self, demand: Demand) -> None:
+        """A hint at how many tokens the rows may soon have."""
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         """A draft for each decoding row. Without drafts, the forward has ``width`` tokens."""

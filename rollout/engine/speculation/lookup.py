@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from rollout.cache.branch import Demand
 from rollout.engine.row import Row
 
 # For each length of match, longest first: a first estimate of how often its guess is right.
@@ -69,7 +70,7 @@ class LookupDrafter:
         # The last step's guesses, each with its row and where in the completion they start.
         self._unchecked: list[tuple[Row, int, list[_Guess]]] = []
 
-    def expect(self, tokens: int) -> None:
+    def expect(self, demand: Demand) -> None:
         """The indexes grow by themselves, so the hint is of no use."""
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Demand, Span
 from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
+from rollout.engine.replay import paged_logits
 from rollout.engine.row import NextToken, Row
 from rollout.engine.sampling import Sampler
 from rollout.engine.speculation import step_overhead
@@ -42,14 +43,14 @@ class ModelDrafter:
         self._drafts: dict[Row, tuple[int, list[int]]] = {}
         self._hits = self._tries = 0.0
 
-    def expect(self, tokens: int) -> None:
-        self._cache.expect(tokens)
+    def expect(self, demand: Demand) -> None:
+        self._cache.expect(demand)
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._take_back_misses()
         longest = min(self._max_tokens, _LONGEST_DRAFT, max(row.tokens_left for row in rows))
         if length := self._best_length(width, longest):
-            self._draft([row for row in rows if self._catch_up(row)], length)
+            self._draft([row for row in rows if self._catch_up(row, length)], length)
         return [self._drafts[row][1] if row in self._drafts else [] for row in rows]
 
     def clear(self) -> None:
@@ -76,9 +77,9 @@ class ModelDrafter:
                 return
             mirrors = [self._mirrors[row] for row in rows]
             branches = [mirror.branches[0] for mirror in mirrors]
-            logits = self._forward([Span(x, x.cached, x.length, logits=1) for x in branches])
-            wanted = [NextToken(mirror, [index]) for index, mirror in enumerate(mirrors)]
-            results, going_on = self._sampler.sample(wanted, logits), []
+            logits = self._forward(list(map(_rest_of, branches)))
+            wanted = [NextToken(x, [index], len(x.completion)) for index, x in enumerate(mirrors)]
+            results, going_on = self._sampler.start(wanted, logits).wait(), []
             for row, mirror, result in zip(rows, mirrors, results, strict=True):
                 if result.problem:  # the policy may well have none
                     continue
@@ -88,20 +89,26 @@ class ModelDrafter:
                     going_on.append(row)
             rows = going_on
 
-    def _catch_up(self, row: Row) -> bool:
-        """Give the row's mirror its tokens. Returns whether it can draft."""
+    def _catch_up(self, row: Row, draft_length: int) -> bool:
+        """Give the row's mirror its tokens, and room for a draft. Returns whether it can draft."""
         # The row's last token needs no draft, and the draft model's context may be the shorter one.
         limit = min(row.branches[0].max_new_tokens - 1, self._context - len(row.prompt))
         if len(row.completion) >= limit:
             return False
         if row not in self._mirrors:
-            branch = Branch(row.prompt, [], limit)
+            branch = Branch(row.prompt, list(row.completion), limit)
             if not self._cache.admit([branch], leaders=None):
                 return False
             self._mirrors[row] = replace(row, branches=[branch])
-        completion = self._mirrors[row].completion
-        completion += row.completion[len(completion) :]
-        return True
+        branch = self._mirrors[row].branches[0]
+        branch.completion += row.completion[len(branch.completion) :]
+        tokens = min(branch.length + draft_length - 1, branch.max_cached)
+        if tokens > branch.capacity and not self._cache.grow(branch, tokens):
+            self._drop_mirror(row)
+        return row in self._mirrors
+
+    def _drop_mirror(self, row: Row) -> None:
+        self._cache.release(self._mirrors.pop(row).branches[0])
 
     def _prefill(self, branches: list[Branch]) -> None:
         """Compute all but the last token of the branches that are far behind, in chunks.
@@ -113,7 +120,7 @@ class ModelDrafter:
             start, end = branch.cached, branch.length - 1
             is_far_behind = start < len(branch.prompt) or end - start > 1
             while is_far_behind and start < end:
-                span = Span(branch, start, min(end, start + tokens_left), logits=0)
+                span = branch.span(start, min(end, start + tokens_left), logits=0)
                 spans.append(span)
                 start, tokens_left = span.end, tokens_left - len(span)
                 if not tokens_left:
@@ -125,10 +132,11 @@ class ModelDrafter:
     def _forward(self, spans: list[Span]) -> Tensor:
         for span in spans:
             span.branch.cached = span.end
-        return self._model.draft_logits(self._cache.prepare(spans), self._cache.attend)
+        assert self._model.draft is not None
+        return paged_logits(self._model.draft, self._cache, spans)
 
     def _take_back_misses(self) -> None:
-        """Count the last step's hits, cut the mirrors back to them, and free finished rows."""
+        """Count the last step's hits, cut the mirrors back to them, and free needless mirrors."""
         self._hits, self._tries = self._hits * _DECAY, self._tries * _DECAY
         for row, (start, draft) in self._drafts.items():
             sampled = row.completion[start:]
@@ -139,5 +147,12 @@ class ModelDrafter:
             del branch.completion[start + hits :]
             branch.cached = min(branch.cached, branch.length - 1)  # it may gain no other token
         self._drafts = {}
-        for row in [row for row in self._mirrors if row.finish_reason]:
-            self._cache.release(self._mirrors.pop(row).branches[0])
+        for row in list(self._mirrors):
+            if not row.branches[0].capacity:  # it has finished, or been set aside
+                self._drop_mirror(row)
+
+
+def _rest_of(branch: Branch) -> Span:
+    """The span that brings a mirror up to date, and gives the logits of its next token."""
+    tokens = branch.tokens(branch.cached, branch.length)
+    return Span(branch, branch.cached, tokens, logits=1, is_decode=len(tokens) == 1)

@@ -35,7 +35,7 @@ def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -
     for module in (shadow.root if shadow.has_head else shadow.layers).modules():
         if shadow.for_training:
             if _is_plain_linear(module):
-                replacements.add(module, _training_linear(Weights(module.weight, module.bias)))
+                replacements.add(module, _training_module(module))
             continue
         for names in _SIBLINGS:
             _share_product([getattr(module, name, None) for name in names], replacements, prepack)
@@ -104,14 +104,19 @@ def _decoding_linear(layer: Weights, prepack: bool) -> Forward:
 
 def _training_linear(layer: Weights) -> Forward:
     """It has a backward pass, and never copies the weight."""
-    product = linear.training_product(layer)
+    return partial(_apply_product, linear.training_product(layer), layer)
 
-    def forward(x: Tensor) -> Tensor:
-        if product and x.ndim > 1 and _suits_products(x, layer.weight.dtype):
-            return LinearFunction.apply(product, x, *layer)
-        return F.linear(x, *layer)
 
-    return forward
+def _training_module(module: Any) -> Forward:
+    """It looks the weights up at each call, because ``train/head.py`` swaps the head's."""
+    product = linear.training_product(Weights(module.weight, module.bias))
+    return lambda x: _apply_product(product, Weights(module.weight, module.bias), x)
+
+
+def _apply_product(product: linear.Product | None, layer: Weights, x: Tensor) -> Tensor:
+    if product and x.ndim > 1 and _suits_products(x, layer.weight.dtype):
+        return LinearFunction.apply(product, x, *layer)
+    return F.linear(x, *layer)
 
 
 def _is_plain_linear(module: Any) -> bool:

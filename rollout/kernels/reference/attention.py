@@ -3,17 +3,45 @@
 Shapes: ``c`` queries, ``s`` keys, ``h`` query heads, ``kv`` key/value heads, ``d`` head size.
 """
 
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from rollout.errors import OptionError
+from rollout.internals.torch import allowed_attention_backends
+from rollout.kernels import cuda
+from rollout.kernels.cuda import flash
 from rollout.models.attention import AttentionSpec
 
 QUERY_CHUNK = 512
+_DEFAULT_BACKENDS = {
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.MATH,
+}
+
+
+def attention_backends() -> list[SDPBackend]:
+    """Those that the caller's ``sdpa_kernel`` allows. If it has chosen none, all but cuDNN.
+
+    torch prefers cuDNN on the H100 and later. That plans again for every new shape, and has given
+    NaN gradients under a mask.
+    """
+    allowed = allowed_attention_backends()
+    if set(allowed) >= _DEFAULT_BACKENDS:
+        allowed.remove(SDPBackend.CUDNN_ATTENTION)
+    return allowed
+
+
+def avoiding_cudnn() -> AbstractContextManager[None]:
+    return sdpa_kernel(attention_backends())
 
 
 def require_masked_kernel(device: torch.device, dtype: torch.dtype) -> None:
@@ -47,7 +75,7 @@ def grouped_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask
     shape = q.shape
     q = q.reshape(*k.shape[:2], -1, shape[3])
     if spec.softcap is None:
-        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=spec.scale)
+        out = _sdpa(q, k, v, attn_mask=mask, scale=spec.scale)
     else:
         scores = (q.float() @ k.float().mT * (spec.scale / spec.softcap)).tanh() * spec.softcap
         scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
@@ -76,12 +104,20 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
 
 def _unmasked_causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # Of the fused kernels on a GPU, flash alone takes grouped heads, and it takes no fp32.
-    if q.is_cuda and (q.dtype == torch.float32 or not torch.backends.cuda.flash_sdp_enabled()):
+    if q.is_cuda and (q.dtype == torch.float32 or not flash.is_offered(q.device)):
         k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
-    out = F.scaled_dot_product_attention(
+    out = _sdpa(
         q[None], k[None], v[None], is_causal=True, scale=spec.scale, enable_gqa=len(q) != len(k)
     )
     return out.squeeze(0).transpose(0, 1)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """It chooses at each call, because a checkpointed one runs again in the backward pass."""
+    if not cuda.is_gpu(q.device) or torch.compiler.is_compiling():  # a compiled step has chosen
+        return F.scaled_dot_product_attention(q, k, v, **options)
+    with avoiding_cudnn():
+        return F.scaled_dot_product_attention(q, k, v, **options)
 
 
 def _chunk(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+"""What a training run will need of its device, as estimates for its budgets."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from rollout.app.config.budgets import Budgets, fix_budgets
+from rollout.distributed.groups import Group
+from rollout.engine.budget import memory_to_plan_with
+from rollout.engine.live_model import LiveModel
+from rollout.train.passes import activation_bytes
+
+
+def fix_training_budgets(
+    saved: Budgets,
+    policy: LiveModel,
+    trained: Mapping[str, nn.Module],
+    group: Group,
+    *,
+    is_guided: bool,
+    is_checkpointed: bool,
+    fp32_copies: bool,
+) -> Budgets:
+    """Call it when every model is loaded, and before there is an optimizer.
+
+    Args:
+        trained: The models that get gradients, with the policy under the name ``policy``.
+    """
+    weights = [x for model in trained.values() for x in model.parameters() if x.requires_grad]
+    count = sum(weight.numel() for weight in weights) // group.size
+    weight_bytes = sum(weight.numel() * weight.dtype.itemsize for weight in weights) // group.size
+    # Adam has two numbers per weight. With fp32 copies, it and the gradient's sum are in fp32.
+    optimizer_bytes = 12 * count if fp32_copies else 2 * weight_bytes
+    gradient_bytes = weight_bytes + (4 * count if fp32_copies else 0)
+    bytes_per_token = sum(
+        activation_bytes(model, scalar=name != "policy", is_checkpointed=is_checkpointed)
+        for name, model in trained.items()
+        if not isinstance(model, nn.Linear)  # a value head keeps nothing of its own
+    )
+    # The other half is for the head's logits, the backward pass and fragmentation.
+    for_activations = memory_to_plan_with(policy, optimizer_bytes + gradient_bytes) // 2
+    return fix_budgets(
+        saved,
+        policy,
+        group,
+        is_guided=is_guided,
+        reserved=optimizer_bytes,
+        tokens_per_pass=max(for_activations // bytes_per_token, 1),
+        settings=f"{optimizer_bytes:,} of optimizer state, {bytes_per_token:,} per trained token",
+    )

@@ -1,0 +1,104 @@
+"""The output head in training, which runs on a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rollout.internals.torch import parameter_table
+from rollout.kernels.device_memory import total_memory
+from rollout.models.shadow import Shadow
+
+# Logits that exist at once, in the forward pass and again in the backward pass.
+LOGITS_PER_CHUNK = 2**24  # on a CPU: 64 MB in fp32
+_GPU_BYTES_PER_LOGIT = 320  # of its total memory. On 80 GB, a chunk is 1 GB in fp32
+
+
+def tokens_per_chunk(shadow: Shadow) -> int:
+    logits = LOGITS_PER_CHUNK
+    if shadow.device.type != "cpu":
+        logits = total_memory(shadow.device) // _GPU_BYTES_PER_LOGIT
+    return max(1, logits // shadow.vocab_size)
+
+
+def in_chunks(
+    shadow: Shadow, read: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, tokens: Tensor
+) -> Tensor:
+    """``read(hidden [k, e], tokens [k])``, which calls the head, with few logits alive at once."""
+    size = tokens_per_chunk(shadow)
+    # The backward pass starts with the last chunk, so that one is full and is not computed again.
+    edges = list(range(len(tokens) - size, 0, -size))[::-1]
+    if not edges:
+        return read(hidden, tokens)
+    *earlier, last = zip(hidden.tensor_split(edges), tokens.tensor_split(edges), strict=True)
+    gradient_sums = _GradientSums(shadow.head)
+
+    def read_chunk(*chunk: Tensor) -> Tensor:
+        with gradient_sums.collecting():
+            return read(*chunk)
+
+    parts = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*parts, read_chunk(*last)])
+
+
+class _GradientSums:
+    """Adds up the chunks' gradients for a module's weights in fp32, and rounds them once.
+
+    Autograd adds gradients in the dtype of the tensor that they meet at. In bf16, a late chunk's
+    would be rounded away. So they meet at an fp32 stand-in for each weight, which takes no memory.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = []
+        for each in module.modules():
+            table = parameter_table(each)
+            for name, weight in table.items():
+                if _needs_fp32_sum(weight):
+                    self._places.append((table, name, weight, _StandIn.apply(weight)))
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """In this context, what the module computes sends its gradients to the stand-ins."""
+        originals = [table[name] for table, name, _, _ in self._places]
+        try:
+            for table, name, weight, stand_in in self._places:
+                table[name] = _Borrow.apply(stand_in, weight.detach())
+            yield
+        finally:
+            for (table, name, _, _), original in zip(self._places, originals, strict=True):
+                table[name] = original
+
+
+def _needs_fp32_sum(weight: Tensor | None) -> bool:
+    if weight is None or not (weight.requires_grad and torch.is_grad_enabled()):
+        return False
+    # Under autocast, the chunks would share one cached cast of an fp32 weight, and meet there.
+    return weight.dtype != torch.float32 or torch.is_autocast_enabled(weight.device.type)
+
+
+class _StandIn(torch.autograd.Function):
+    """fp32 zeros of the weight's shape. Their gradient becomes the weight's."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.dtype = weight.dtype
+        return weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.to(ctx.dtype)
+
+
+class _Borrow(torch.autograd.Function):
+    """The weight's values. Their gradient becomes the stand-in's."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, values: Tensor) -> Tensor:
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.float(), None

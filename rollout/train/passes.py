@@ -1,0 +1,86 @@
+"""Splits a batch into passes: forwards, each perhaps with a backward, that fit in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import torch
+from torch import Tensor, nn
+
+from rollout.distributed.groups import Group
+from rollout.models import make_shadow
+from rollout.result import Rollouts
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The limits on one pass of one rank. A row that is longer than ``tokens`` runs alone."""
+
+    group: Group
+    tokens: int
+    forward_rows: int | None = None  # without gradients
+    accumulation: int = 1  # the fewest backward passes per update
+
+    def for_forward(self, out: Rollouts) -> list[Tensor]:
+        """This rank's rows of ``out``, for each forward without gradients."""
+        by_rank = torch.arange(len(out)).tensor_split(self.group.size)
+        size = self.forward_rows or len(by_rank[0])
+        return self._own(out, [rows.split(size) for rows in by_rank])
+
+    def for_update(self, out: Rollouts, rows: Tensor) -> list[Tensor]:
+        """This rank's part of ``rows``, for each backward pass."""
+        by_rank = rows.tensor_split(self.group.size)
+        count = min(self.accumulation, len(by_rank[0]))
+        return self._own(out, [own.tensor_split(count) for own in by_rank])
+
+    def _own(self, out: Rollouts, parts_by_rank: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """A sharded model needs as many passes on each rank, so some may have no rows."""
+        sizes = _RowSizes(out)
+        by_rank = [
+            [each for part in parts for each in sizes.split(part, self.tokens)]
+            for parts in parts_by_rank
+        ]
+        passes = zip_longest(*by_rank, fillvalue=torch.arange(0))
+        return [of_ranks[self.group.rank] for of_ranks in passes]
+
+
+class _RowSizes:
+    def __init__(self, out: Rollouts) -> None:
+        self._prompts = out.prompt_index.tolist()
+        self._prompt_tokens = out.attention_mask[:, : out.prompt_length].sum(1).tolist()
+        self._completion_tokens = out.lengths.tolist()
+
+    def split(self, rows: Tensor, limit: int) -> list[Tensor]:
+        """Runs of ``rows`` with at most ``limit`` tokens. Neighbours share their prompt's."""
+        cuts, tokens, previous_prompt = [], 0, None
+        for place, row in enumerate(rows.tolist()):
+            own = self._completion_tokens[row]
+            alone = self._prompt_tokens[row] + own
+            tokens += own if self._prompts[row] == previous_prompt else alone
+            if tokens > limit and place > 0:
+                cuts.append(place)
+                tokens = alone
+            previous_prompt = self._prompts[row]
+        return list(rows.tensor_split(cuts))
+
+
+def activation_bytes(model: nn.Module, *, scalar: bool, is_checkpointed: bool) -> int:
+    """An estimate of what a token keeps for the backward pass.
+
+    A layer keeps less than twice the inputs and outputs of its matrix products.
+    """
+    shadow = make_shadow(model, scalar=scalar)
+    by_layer = [2 * _features(layer) for layer in shadow.layers]
+    if is_checkpointed:  # each layer keeps its input, and one at a time runs again
+        return (len(by_layer) * shadow.hidden_size + 2 * max(by_layer)) * shadow.dtype.itemsize
+    return sum(by_layer) * shadow.dtype.itemsize
+
+
+def _features(layer: nn.Module) -> int:
+    """The inputs and outputs of one token's products with the layer's weights."""
+    experts_per_token = max(getattr(module, "top_k", 1) for module in layer.modules())
+    total = 0
+    for weight in layer.parameters():
+        is_stack_of_experts = weight.ndim == 3
+        total += sum(weight.shape[-2:]) * (experts_per_token if is_stack_of_experts else 1)
+    return total

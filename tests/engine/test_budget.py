@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+import rollout
+from rollout.cache.paged import PagedCache
+from rollout.engine import budget
+from rollout.engine.live_model import LiveModel
+from rollout.engine.options import EngineOptions
+from rollout.kernels import device_memory
+from tests import oracle, tiny
+
+BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # keys and values, layers, features, fp32
+
+
+@pytest.mark.parametrize(("text", "expected"), [("1000000\n", 10**6), ("max\n", None)])
+def test_a_containers_limit_counts_on_a_cpu(text, expected, tmp_path, monkeypatch):
+    cpu, limit = torch.device("cpu"), tmp_path / "memory.max"
+    monkeypatch.setattr(device_memory, "CONTAINER_LIMITS", [limit])
+    whole_machine = device_memory.total_memory(cpu)
+    limit.write_text(text)
+    assert device_memory.total_memory(cpu) == (expected or whole_machine)
+
+
+def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeypatch):
+    monkeypatch.setattr(budget, "free_memory", lambda device: 1000 * BYTES_PER_TOKEN)
+
+    def cache_tokens(reserved=0, **options):
+        model = LiveModel(llama, EngineOptions(**options))
+        model.policy.device = torch.device("cuda")
+        return budget.plan_budget(model, model.options, reserved * BYTES_PER_TOKEN).cache_tokens
+
+    assert cache_tokens() == 500
+    assert cache_tokens(reserved=400) == 300
+    assert cache_tokens(draft=llama) == 250
+
+
+def test_the_cache_shrinks_if_a_pause_leaves_less_memory(llama, small_pages, monkeypatch):
+    prompts, pools = tiny.prompts(9, 2, 5), []
+    attend = PagedCache.attend
+
+    def watch(cache, *arguments):
+        result = attend(cache, *arguments)
+        pools.append(cache.layers[0][0].shape[1])
+        return result
+
+    monkeypatch.setattr(PagedCache, "attend", watch)
+    with rollout.Engine(llama).session() as session:
+        session.add(prompts, max_new_tokens=20)
+        session.step()
+        with session.paused():
+            monkeypatch.setattr(budget, "memory_to_plan_with", lambda *_: 4 * 40 * BYTES_PER_TOKEN)
+        while session.unfinished:
+            session.step()
+        oracle.assert_matches(llama, prompts, session.take())
+    assert list(dict.fromkeys(pools)) == [16 + 3 * 19, 40]

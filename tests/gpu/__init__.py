@@ -1,0 +1,1 @@
+"""What can be shown of the GPU's path without a GPU. ``tests/cuda.py`` has the rest."""

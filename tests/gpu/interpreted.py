@@ -1,0 +1,164 @@
+"""The GPU's kernels and its whole loop on a CPU. ``test_triton`` runs these in the interpreter."""
+
+import pytest
+import torch
+
+import rollout
+from rollout.kernels import cuda
+from rollout.kernels.cuda import checks, graphs, paged_attention, rowwise, sampling
+from tests import oracle, tiny
+from tests.engine.test_turns import OFTEN, reply_of
+from tests.gpu import twins
+from tests.gpu.replaying import Recording
+from tests.tiny import ALTERNATING, SETTINGS, nearly
+
+PROMPTS = [[5, 6, 7, 8, 9, 1], [5, 6, 7, 8, 2], [3]]
+OPTIONS = {"max_new_tokens": [3, 5, 4], "seed": 0}
+ONE_KEY_HEAD = {"num_key_value_heads": 1}  # the interpreter runs one program at a time
+
+
+@pytest.fixture(autouse=True)
+def recordings(as_gpu, monkeypatch):
+    """The size of each step that is recorded. Steps of up to 4 tokens have their keys split."""
+    sizes = []
+
+    def record(step, device, others):
+        recording = Recording(step)
+        sizes.append(len(recording.output))
+        return recording
+
+    monkeypatch.setattr(graphs, "record", record)
+    monkeypatch.setattr("rollout.cache.device_table.bucket", lambda t: t + t % 2)
+    monkeypatch.setattr(paged_attention, "processor_count", lambda device: 1)
+    monkeypatch.setattr(paged_attention, "_MAX_SPLITS", 2)
+    return sizes
+
+
+def run(model, prompts=PROMPTS, *, engine=None, **options):
+    """On the GPU's path, with the oracle's logprobs and the CPU's tokens."""
+    out = rollout.generate(model, prompts, **(engine or {}), **OPTIONS | options)
+    oracle.assert_matches(model, prompts, out)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "DEVICE_TYPE", "cuda")
+        assert out.completions == rollout.generate(model, prompts, **OPTIONS | options).completions
+    return out
+
+
+@pytest.fixture
+def no_fallback(caplog):
+    yield
+    assert not caplog.get_records("call")
+
+
+@pytest.fixture
+def llama():
+    return tiny.hf("llama", **ONE_KEY_HEAD)
+
+
+@pytest.mark.parametrize("case", twins.ATTENTION_CASES)
+def test_attention_equals_its_twin(case, monkeypatch):
+    monkeypatch.setattr(paged_attention, "processor_count", lambda device: 132)
+    twins.assert_attention_equals_its_twin(*case, "cpu")
+
+
+def test_the_samplers_kernels_equal_their_twins():
+    twins.assert_top_p_keeps_what_a_sort_keeps("cpu")
+    twins.assert_random_numbers_have_the_same_bits("cpu")
+
+
+def test_sizes_that_are_no_power_of_two_pass_the_checks_in_half_precision():
+    cpu, half = torch.device("cpu"), torch.float16
+    assert checks.norm_works(cpu, half, 72)
+    assert checks.swiglu_works(cpu, half)
+    assert checks.rotation_works(cpu, half, 9, 3, 24, True)
+    assert checks.attention_works(cpu, half, 3, 1, 24, None)
+    assert checks.sampling_works(cpu, half)
+
+
+MODELS = {
+    "qwen3": lambda: tiny.hf("qwen3", **SETTINGS["qwen3"], **ONE_KEY_HEAD),
+    "gemma2": lambda: tiny.hf("gemma2", **SETTINGS["gemma2"], **ONE_KEY_HEAD, attention="eager"),
+    "torchtune llama with LoRA": lambda: tiny.tune("llama3_2", lora=True, num_kv_heads=1),
+    "torchtune qwen2": lambda: tiny.tune("qwen2"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_replayed_steps_match_the_oracle(name, recordings, no_fallback):
+    assert run(MODELS[name]()).stats.reused == 4
+    assert recordings == [4, 2]
+
+
+def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fallback):
+    model = tiny.hf("qwen2", **ALTERNATING, use_sliding_window=True, **ONE_KEY_HEAD)
+    options = {"max_new_tokens": 7, "top_p": 0.9, "return_logits": True}
+    out = run(model, engine={"max_cache_tokens": 18}, **options)
+    assert out.stats.recomputed
+    chosen = out.logits.log_softmax(2).gather(2, out.responses[:, :, None])[:, :, 0]
+    torch.testing.assert_close(chosen, out.logprobs)
+    assert len(recordings) == len(set(recordings))
+
+
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_guidance_turns_and_drafts_together(llama, has_draft, small_pages, no_fallback):
+    engine = {"draft": nearly(llama) if has_draft else None, "max_cache_tokens": 30}
+    options = {"guidance_scale": 1.2, "environment": reply_of, "stop_tokens": OFTEN}
+    out = run(llama, PROMPTS[:2], engine=engine, max_new_tokens=9, **options)
+    assert bool(out.stats.accepted) == has_draft
+    assert out.lengths.sum() > out.response_mask.sum()
+
+
+def test_a_session_records_once_until_it_pauses(llama, recordings, no_fallback):
+    with rollout.Engine(llama).session() as session:
+        for prompts, expected in (([[1]], [2]), (tiny.prompts(20, 3), [2]), ([[2]], [2, 2])):
+            if len(expected) == 2:
+                with session.paused():
+                    tiny.randomize(llama, seed=2)
+            session.add(prompts, max_new_tokens=3)
+            while session.unfinished:
+                session.step()
+            out = session.take()
+            out.prompt_index -= out.prompt_index[0].item()
+            oracle.assert_matches(llama, prompts, out)
+            assert recordings == expected
+
+
+def test_a_model_with_a_hook_is_not_replayed_so_the_hook_runs_at_every_step(llama, recordings):
+    calls = []
+    llama.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    out = rollout.generate(llama, PROMPTS[2:], max_new_tokens=4)
+    assert (len(calls), recordings) == (4, [])
+    oracle.assert_matches(llama, PROMPTS[2:], out)
+
+
+def test_a_step_that_cannot_be_recorded_runs_plainly(llama, fresh_checks, caplog, monkeypatch):
+    monkeypatch.setattr(rowwise, "swiglu", lambda a, b: a * a.sigmoid() * b + 0 * a.sum().item())
+    run(llama, PROMPTS[2:], max_new_tokens=4)
+    (record,) = caplog.records
+    assert "cannot be recorded as a CUDA graph" in record.message
+
+
+@pytest.mark.parametrize("fault", ["differs", "does not build"])
+def test_faulty_kernels_are_reported_once_and_not_used(
+    llama, fault, fresh_checks, caplog, monkeypatch
+):
+    def spoil(module, name):
+        real = getattr(module, name)
+
+        def faulty(*args):
+            if fault == "does not build":
+                raise RuntimeError("ptxas failed")
+            return torch.utils._pytree.tree_map(lambda x: x * 1.001, real(*args))
+
+        monkeypatch.setattr(module, name, faulty)
+
+    spoil(paged_attention, "attention")
+    spoil(sampling, "segment_sums")
+    for name in ("rotate", "swiglu"):
+        spoil(rowwise, name)
+    run(llama, PROMPTS[2:], max_new_tokens=3)
+    spoil(rowwise, "add_and_norm")
+    checks.norm_works.cache_clear()
+    run(llama, PROMPTS[2:], max_new_tokens=3)
+    reported = [record.message.split()[1] for record in caplog.records]
+    assert sorted(reported) == ["activation", "attention", "norm", "rotary", "sampling"]

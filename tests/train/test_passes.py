@@ -1,0 +1,45 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import rollout
+from rollout.train.passes import Passes, activation_bytes
+from tests import tiny
+
+
+def passes_of(out, rank=0, ranks=1, **limits):
+    passes = Passes(SimpleNamespace(rank=rank, size=ranks), **limits)
+    return [rows.tolist() for rows in passes.for_update(out, torch.arange(len(out)))]
+
+
+def test_a_prompt_counts_once_a_pass_and_every_rank_makes_as_many_passes(llama):
+    out = rollout.generate(llama, tiny.prompts(10, 40), max_new_tokens=5, n=3)
+    assert passes_of(out, tokens=80) == [[0, 1, 2, 3, 4, 5]]
+    assert passes_of(out, tokens=79) == [[0, 1, 2, 3, 4], [5]]
+    assert passes_of(out, tokens=20) == [[0, 1], [2], [3], [4], [5]]
+    assert passes_of(out, tokens=50, accumulation=2) == [[0, 1, 2], [3, 4], [5]]
+    assert passes_of(out, 0, 2, tokens=25) == [[0, 1, 2], [], []]
+    assert passes_of(out, 1, 2, tokens=25) == [[3], [4], [5]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mixtral", "torchtune"])
+def test_the_estimate_of_a_tokens_activations_is_close_to_the_truth(family, dtype):
+    if family == "torchtune":
+        model = tiny.tune("llama3_2", intermediate_dim=128, num_layers=6)
+    else:
+        model = tiny.hf(family, intermediate_size=128, num_hidden_layers=6)
+    out, saved = rollout.generate(model.to(dtype), tiny.prompts(120), max_new_tokens=1), {}
+
+    def keep(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        logprobs = rollout.score(model, out)
+    for weight in model.parameters():
+        saved.pop(weight.data_ptr(), None)
+    estimate = 120 * activation_bytes(model, scalar=False, is_checkpointed=False)
+    assert logprobs.requires_grad
+    assert 0.25 < sum(saved.values()) / estimate < 1

@@ -19,7 +19,7 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m tests.warm_up & $(BIN)/mypy && wait $$!
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
 benchmark: .venv/.bench
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)

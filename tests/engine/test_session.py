@@ -85,8 +85,11 @@ def assert_row_is_right(out, index, prompts, options, versions, tokenizer):
         # These weights, given what the row had before them, write the same on their own.
         start, last = own.nonzero()[[0, -1], 0].tolist()
         processors = [*options.get("logits_processors", ()), forcing(index, completion[:start])]
-        settings = options | {"logits_processors": processors, "max_batch_size": 1}
-        alone = rollout.generate(model, prompts, tokenizer=tokenizer, **settings)[index]
+        with rollout.Engine(model, tokenizer=tokenizer).session() as session:
+            ids = session.add(prompts, **options | {"logits_processors": processors})
+            session.abort([each for each in ids if each != index])
+            finish(session)
+            alone = session.take([index])
         assert alone.completions[0][: last + 1] == completion[: last + 1]
         found, wanted = (
             out.sampling_logprobs[0, own],

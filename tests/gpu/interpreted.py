@@ -79,7 +79,7 @@ MODELS = {
     "qwen3": lambda: tiny.hf("qwen3", **SETTINGS["qwen3"], **ONE_KEY_HEAD),
     "gemma2": lambda: tiny.hf("gemma2", **SETTINGS["gemma2"], **ONE_KEY_HEAD, attention="eager"),
     "torchtune llama with LoRA": lambda: tiny.tune("llama3_2", lora=True, num_kv_heads=1),
-    "torchtune qwen2": lambda: tiny.tune("qwen2"),
+    "torchtune qwen2": lambda: tiny.tune("qwen2", num_layers=1),
 }
 
 

@@ -92,7 +92,10 @@ class Runner:
 
 
 @pytest.fixture
-def train(folder, tmp_path, monkeypatch, capsys):
+def train(folder, tmp_path, monkeypatch, capsys, request):
+    # Drawing the curves takes nearly as long as the rest of a tiny run.
+    if not request.node.get_closest_marker("draws_curves"):
+        monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     rows = [
         {"prompt": start + end, "letters": letters}

@@ -164,6 +164,7 @@ def one(completions, **_):
     return [1] * len(completions)
 
 
+@pytest.mark.draws_curves
 def test_none_skips_a_reward_for_that_sample(run):
     metrics = run("only_fives, weight: 2", "one")
     assert (metrics["reward"], metrics["reward/only_fives"]) == (1 + 2 * 3 / 4, 3)
@@ -202,6 +203,7 @@ def through_kwargs(completions, **kwargs):
     return [kwargs["trainer_state"].global_step + len(ids) for ids in kwargs["completion_ids"]]
 
 
+@pytest.mark.draws_curves
 def test_trainer_state_log_metric_and_log_extra_work_as_in_trl(run):
     keys = ["max_steps=2", "eval.holdout=1", "batch_size=3"]
     metrics = run("with_trls_arguments", "through_kwargs", keys=keys)
@@ -212,6 +214,7 @@ def test_trainer_state_log_metric_and_log_extra_work_as_in_trl(run):
     assert history(name="eval")[0]["samples"][0]["index"] == 3
 
 
+@pytest.mark.draws_curves
 def test_what_rewards_log_is_the_same_on_two_ranks(train):
     node = f"rewards=[{{_component_: {__name__}.with_trls_arguments}}]"
     keys = ["dataset.source=verl.parquet", node, "max_steps=1", "kl_coeff=0", "eval.holdout=2"]

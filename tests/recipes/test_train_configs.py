@@ -128,6 +128,7 @@ def test_a_spreadsheets_columns_reach_the_reward(train):
     assert columns == {"prompts": "One", "letters": "ab", "id": "007"}
 
 
+@pytest.mark.draws_curves
 def test_a_run_can_be_watched_in_wandb(train, recipe, capsys):
     logger = "torchtune.training.metric_logging.WandBLogger"
     train(recipe, f"metric_logger={logger}", "metric_logger.mode=offline", "eval.holdout=1")

@@ -45,9 +45,9 @@ def run(model, prompts=PROMPTS, *, engine=None, **options):
 
 
 @pytest.fixture
-def no_fallback(caplog):
+def no_fallback():
     yield
-    assert not caplog.get_records("call")
+    assert not checks._warned
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
             workload = Workload(prompts, 128, stops=stops, temperature=0.0)
         case _:
             raise ValueError(f"unknown workload {name!r}; the workloads are {', '.join(NAMES)}")
-    # A budget that the unscaled ``ragged`` and ``grouped`` already reserve, or nearly.
+    # The scaled workloads share one budget, so more prompts should need no more memory.
     return (
         workload if times is None else replace(workload, max_batch_size=64, max_cache_tokens=8192)
     )

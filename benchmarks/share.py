@@ -26,7 +26,7 @@ from rollout.models.shadow import Shadow
 PARTS = {
     "attention": (PagedCache, "attend"),
     "forward": (Shadow, "logits"),
-    "sampling": (Sampler, "sample"),
+    "sampling": (Sampler, "start"),
 }
 
 

@@ -14,6 +14,7 @@ class Budget:
     rows: int
     branches: int  # a guided row has two
     cache_tokens: int
+    upfront_cache_tokens: int  # the most that the cache takes before rows have grown into it
     prefill_tokens: int  # in one forward, which bounds its activations
     can_copy_weights: bool  # whether there is memory for prepacked copies of the weights
     can_run_ahead: bool  # whether a second forward may be queued behind the one that runs
@@ -47,6 +48,7 @@ def plan_budget(model: LiveModel, options: EngineOptions, reserved: int = 0) -> 
         rows=rows,
         branches=branches,
         cache_tokens=options.max_cache_tokens or default_cache_tokens,
+        upfront_cache_tokens=spare_memory(policy) // 2 // bytes_per_cached_token(policy),
         prefill_tokens=512 if on_cpu else 8192,
         can_copy_weights=on_cpu and copy_bytes <= spare // 3,
         can_run_ahead=cuda.is_gpu(policy.device),

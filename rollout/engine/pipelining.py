@@ -35,6 +35,7 @@ def common_budget(budget: Budget, group: Group) -> Budget:
         rows=min(each.rows for each in budgets),
         branches=min(each.branches for each in budgets),
         cache_tokens=min(each.cache_tokens for each in budgets),
+        upfront_cache_tokens=min(each.upfront_cache_tokens for each in budgets),
     )
 
 

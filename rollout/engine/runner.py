@@ -12,7 +12,7 @@ from rollout.cache import Cache
 from rollout.cache.branch import Demand, Span
 from rollout.cache.padded import PaddedCache
 from rollout.cache.paged import PagedCache
-from rollout.engine.budget import Budget, bytes_per_cached_token, plan_budget, spare_memory
+from rollout.engine.budget import Budget, plan_budget
 from rollout.engine.live_model import LiveModel
 from rollout.engine.replay import paged_logits
 from rollout.engine.request import Request
@@ -122,9 +122,7 @@ class ModelRunner:
 
     def _expect(self, demand: Demand) -> None:
         """The caller's own limit may be far above the memory, and so may the rows' caps."""
-        policy = self._model.policy
-        affordable = spare_memory(policy) // 2 // bytes_per_cached_token(policy)
-        demand = replace(demand, tokens=min(demand.tokens, affordable))
+        demand = replace(demand, tokens=min(demand.tokens, self._budget.upfront_cache_tokens))
         self.cache.expect(demand)
         if self.drafter is not None:
             self.drafter.expect(demand)
@@ -132,9 +130,12 @@ class ModelRunner:
     def _fit_cache_to_memory(self) -> None:
         """A pause may leave less memory free, as an optimizer's first step does."""
         self._was_released = False
+        affordable = plan_budget(self._model, self._model.options).cache_tokens
+        tokens = min(affordable, self._budget.cache_tokens)
         if isinstance(self.cache, PagedCache):
-            affordable = plan_budget(self._model, self._model.options).cache_tokens
-            self.cache.limit(max(min(affordable, self._budget.cache_tokens), self._largest_row))
+            self.cache.limit(max(tokens, self._largest_row))
+        if self.drafter is not None:
+            self.drafter.limit(tokens)
 
     def _clear_caches(self) -> None:
         self.cache.clear()

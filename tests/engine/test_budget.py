@@ -3,9 +3,10 @@ import torch
 
 import rollout
 from rollout.cache.paged import PagedCache
-from rollout.engine import budget
+from rollout.engine import budget, pipelining
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
+from rollout.engine.runner import ModelRunner
 from rollout.kernels import device_memory
 from tests import oracle, tiny
 
@@ -23,6 +24,7 @@ def test_a_containers_limit_counts_on_a_cpu(text, expected, tmp_path, monkeypatc
 
 def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeypatch):
     monkeypatch.setattr(budget, "free_memory", lambda device: 1000 * BYTES_PER_TOKEN)
+    monkeypatch.setattr(budget, "total_memory", lambda device: 10**9)
 
     def cache_tokens(reserved=0, **options):
         model = LiveModel(llama, EngineOptions(**options))
@@ -53,3 +55,56 @@ def test_the_cache_shrinks_if_a_pause_leaves_less_memory(llama, small_pages, mon
             session.step()
         oracle.assert_matches(llama, prompts, session.take())
     assert list(dict.fromkeys(pools)) == [16 + 3 * 19, 40]
+
+
+def test_a_draft_models_cache_shrinks_with_the_policys(llama, small_pages, monkeypatch):
+    prompts, pools = tiny.prompts(9, 2, 5), {}
+    attend = PagedCache.attend
+
+    def watch(cache, *arguments):
+        result = attend(cache, *arguments)
+        pools[cache] = cache.layers[0][0].shape[1]
+        return result
+
+    monkeypatch.setattr(PagedCache, "attend", watch)
+    with rollout.Engine(llama, draft=llama).session() as session:
+        session.add(prompts, max_new_tokens=20)
+        session.step()
+        with session.paused():
+            monkeypatch.setattr(budget, "memory_to_plan_with", lambda *_: 8 * 40 * BYTES_PER_TOKEN)
+        while session.unfinished:
+            session.step()
+        oracle.assert_matches(llama, prompts, session.take())
+    assert list(pools.values()) == [40, 40]
+
+
+def test_stages_with_unequal_memory_schedule_alike(monkeypatch):
+    """A stage whose cache starts smaller would evict a prompt that another stage reuses."""
+    llama = tiny.llama(width=128)  # so that the cache, and not the result, fills the memory
+    model = LiveModel(llama, EngineOptions(max_batch_size=3, max_cache_tokens=400))
+
+    def set_spare_memory(tokens):
+        total = model.policy.weight_bytes + tokens * budget.bytes_per_cached_token(model.policy)
+        monkeypatch.setattr(budget, "total_memory", lambda device: total)
+
+    def own_budget(spare_tokens):
+        set_spare_memory(spare_tokens)
+        return budget.plan_budget(model, model.options)
+
+    def forward_sizes(spare_tokens):
+        common = pipelining.common_budget(own_budget(spare_tokens), group=None)
+        sizes = []
+
+        def watch(runner, spans, *arguments):
+            sizes.append(sum(map(len, spans)))
+            return forward(runner, spans, *arguments)
+
+        monkeypatch.setattr(ModelRunner, "forward", watch)
+        monkeypatch.setattr("rollout.engine.session.plan_budget", lambda *_: common)
+        prompts = tiny.prompts(*[20] * 8) * 2
+        rollout.generate(llama, prompts, max_new_tokens=100, stop_tokens=range(40), seed=0)
+        return sizes
+
+    forward, budgets = ModelRunner.forward, [own_budget(440), own_budget(800)]
+    monkeypatch.setattr(pipelining, "all_gather", lambda *_: budgets)
+    assert forward_sizes(440) == forward_sizes(800)

@@ -18,6 +18,9 @@ class Drafter(Protocol):
     def expect(self, demand: Demand) -> None:
         """A hint at how many tokens the rows may soon have."""
 
+    def limit(self, max_tokens: int) -> None:
+        """Cache at most so many tokens from now on. Call it only after ``clear``."""
+
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         """A draft for each decoding row. Without drafts, the forward has ``width`` tokens."""
 

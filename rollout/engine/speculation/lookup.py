@@ -73,6 +73,9 @@ class LookupDrafter:
     def expect(self, demand: Demand) -> None:
         """The indexes grow by themselves, so the hint is of no use."""
 
+    def limit(self, max_tokens: int) -> None:
+        """The indexes take none of the device's memory."""
+
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._count_hits()
         self._follow(rows)

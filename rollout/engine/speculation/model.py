@@ -46,6 +46,9 @@ class ModelDrafter:
     def expect(self, demand: Demand) -> None:
         self._cache.expect(demand)
 
+    def limit(self, max_tokens: int) -> None:
+        self._cache.limit(max_tokens)
+
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._take_back_misses()
         longest = min(self._max_tokens, _LONGEST_DRAFT, max(row.tokens_left for row in rows))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.distributed.groups import Group
+from rollout.kernels.cuda import flash
 from rollout.models import make_shadow
 from rollout.result import Rollouts
 
@@ -20,6 +21,7 @@ class Passes:
     tokens: int
     forward_rows: int | None = None  # without gradients
     accumulation: int = 1  # the fewest backward passes per update
+    key_copy_cost: float = 0  # what a token of a shared prompt counts in each row after the first
 
     def for_forward(self, out: Rollouts) -> list[Tensor]:
         """This rank's rows of ``out``, for each forward without gradients."""
@@ -35,7 +37,7 @@ class Passes:
 
     def _own(self, out: Rollouts, parts_by_rank: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         """A sharded model needs as many passes on each rank, so some may have no rows."""
-        sizes = _RowSizes(out)
+        sizes = _RowSizes(out, self.key_copy_cost)
         by_rank = [
             [each for part in parts for each in sizes.split(part, self.tokens)]
             for parts in parts_by_rank
@@ -45,7 +47,8 @@ class Passes:
 
 
 class _RowSizes:
-    def __init__(self, out: Rollouts) -> None:
+    def __init__(self, out: Rollouts, key_copy_cost: float) -> None:
+        self._key_copy_cost = key_copy_cost
         self._prompts = out.prompt_index.tolist()
         self._prompt_tokens = out.attention_mask[:, : out.prompt_length].sum(1).tolist()
         self._completion_tokens = out.lengths.tolist()
@@ -54,9 +57,9 @@ class _RowSizes:
         """Runs of ``rows`` with at most ``limit`` tokens. Neighbours share their prompt's."""
         cuts, tokens, previous_prompt = [], 0, None
         for place, row in enumerate(rows.tolist()):
-            own = self._completion_tokens[row]
-            alone = self._prompt_tokens[row] + own
-            tokens += own if self._prompts[row] == previous_prompt else alone
+            prompt, completion = self._prompt_tokens[row], self._completion_tokens[row]
+            alone, sharing = prompt + completion, self._key_copy_cost * prompt + completion
+            tokens += sharing if self._prompts[row] == previous_prompt else alone
             if tokens > limit and place > 0:
                 cuts.append(place)
                 tokens = alone
@@ -74,6 +77,22 @@ def activation_bytes(model: nn.Module, *, scalar: bool, is_checkpointed: bool) -
     if is_checkpointed:  # each layer keeps its input, and one at a time runs again
         return (len(by_layer) * shadow.hidden_size + 2 * max(by_layer)) * shadow.dtype.itemsize
     return sum(by_layer) * shadow.dtype.itemsize
+
+
+def key_copy_cost(model: nn.Module, *, is_checkpointed: bool) -> float:
+    """An estimate of a copy of a token's keys and values, as a share of the token's activations.
+
+    Flash attention needs each row's keys side by side, so every row copies a shared prompt's.
+    """
+    shadow = make_shadow(model)
+    if not flash.is_offered(shadow.device):
+        return 0
+    layers_kept = 1 if is_checkpointed else len(shadow.layers)
+    copies = layers_kept * 2 * shadow.kv_width
+    # One layer at a time has their gradients, for each query head and then summed.
+    gradients = 2 * shadow.hidden_size + 2 * shadow.kv_width
+    whole_token = activation_bytes(model, scalar=False, is_checkpointed=is_checkpointed)
+    return min((copies + gradients) * shadow.dtype.itemsize / whole_token, 1)
 
 
 def _features(layer: nn.Module) -> int:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import rollout
-from rollout.train.passes import Passes, activation_bytes
+from rollout.kernels.cuda import flash
+from rollout.train.passes import Passes, activation_bytes, key_copy_cost
 from tests import tiny
 
 
@@ -21,6 +22,20 @@ def test_a_prompt_counts_once_a_pass_and_every_rank_makes_as_many_passes(llama):
     assert passes_of(out, tokens=50, accumulation=2) == [[0, 1, 2], [3, 4], [5]]
     assert passes_of(out, 0, 2, tokens=25) == [[0, 1, 2], [], []]
     assert passes_of(out, 1, 2, tokens=25) == [[3], [4], [5]]
+
+
+def test_each_rows_copy_of_a_shared_prompts_keys_counts(llama):
+    out = rollout.generate(llama, tiny.prompts(40), max_new_tokens=5, n=3)
+    assert passes_of(out, tokens=75, key_copy_cost=0.25) == [[0, 1, 2]]
+    assert passes_of(out, tokens=74, key_copy_cost=0.25) == [[0, 1], [2]]
+
+
+def test_keys_are_copied_only_for_flash_and_weigh_more_with_checkpointing(monkeypatch):
+    model = tiny.hf("llama", num_hidden_layers=16)
+    assert key_copy_cost(model, is_checkpointed=False) == 0
+    monkeypatch.setattr(flash, "is_offered", lambda device: True)
+    plain, checkpointed = (key_copy_cost(model, is_checkpointed=x) for x in (False, True))
+    assert 0 < plain < checkpointed < 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

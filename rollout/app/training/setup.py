@@ -50,7 +50,7 @@ from rollout.train.algorithm import Algorithm
 from rollout.train.checkpoint import Checkpoints
 from rollout.train.data import Example, derive_seed
 from rollout.train.generation import BatchGenerator
-from rollout.train.passes import Passes
+from rollout.train.passes import Passes, key_copy_cost
 from rollout.train.scoring import score
 from rollout.train.step import Penalty, StepSettings, Trainer
 
@@ -214,6 +214,9 @@ class _Setup:
                 tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
                 forward_rows=cfg.forward_batch_size,
                 accumulation=cfg.gradient_accumulation_steps,
+                key_copy_cost=key_copy_cost(
+                    self.policy, is_checkpointed=cfg.enable_activation_checkpointing
+                ),
             ),
             group=self._group,
         )

@@ -41,13 +41,17 @@ def test_a_diverged_run_keeps_a_usable_checkpoint_and_can_go_on_from_it(train, e
     assert checkpoints("again") == [8]
 
 
-def test_a_last_update_that_ruins_the_policy_deletes_nothing(train, monkeypatch):
+@pytest.mark.parametrize("factor", [torch.nan, 1e8, 1e30])
+def test_a_last_update_that_ruins_the_policy_deletes_nothing(train, monkeypatch, factor):
+    """Huge weights need not give NaN: a norm whose sum of squares overflows gives zeros."""
     real = Updater.update
 
     def ruining(self):
         metrics = real(self)
         if self.updates == 3:
-            next(iter(self.weights.values())).data.fill_(torch.nan)
+            for weight in self.weights.values():
+                if weight.ndim == 2:
+                    weight.data.mul_(factor)
         return metrics
 
     monkeypatch.setattr(Updater, "update", ruining)
@@ -73,6 +77,16 @@ def test_an_adapter_on_a_tied_head_is_exported_as_it_was_trained(train, tokenize
     assert (trained - before).abs().max() > 0.01
     assert (trained - oracle.logprobs(exported, [1, 2], [3, 4, 5])).abs().max() < 1e-3
     assert exported.config.tie_word_embeddings == (modules == "[q_proj]")
+
+
+@pytest.mark.parametrize("lora", [["lora.rank=4"], []])
+def test_a_buffer_that_bf16_rounds_does_not_fail_the_export(train, tokenizer, lora):
+    """Gemma scales its embeddings by the square root of 72 here, which bf16 rounds to 8.5."""
+    sizes = {"vocab_size": tiny.BYTE_VOCAB, "hidden_size": 72}
+    tiny.hf("gemma2", tie_word_embeddings=False, **sizes).save_pretrained("gemma")
+    tokenizer.save_pretrained("gemma")
+    train("grpo", "policy_model.name=gemma", "dtype=bf16", "max_steps=1", *lora)
+    assert Path("out/policy/model.safetensors").exists()
 
 
 def with_other_rotary_base(name):

@@ -56,12 +56,16 @@ class Exporter:
 
     def _write_and_check(self, policy: Any, path: Path) -> None:
         policy.to("cpu")
+        export_check.restore_fp32_buffers(policy)
         if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
             policy.to(torch.float32)  # in bf16, the sum would round most of an adapter away
         tokens = self.sample_tokens[-export_check.MAX_TOKENS :]
+        if export_check.has_diverged(policy, tokens):
+            raise Diverged(
+                "the last update made the policy's activations overflow or NaN, so it is not "
+                "exported"
+            )
         expected = export_check.predictions(policy, tokens)
-        if expected.isnan().any():
-            raise Diverged("the last update made the policy's logits NaN, so it is not exported")
         with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
             self._write(policy, draft)
             error = export_check.difference(expected, _read_back(draft, policy, tokens))
@@ -105,7 +109,9 @@ class Exporter:
 def _read_back(folder: Path, policy: nn.Module, tokens: list[int]) -> Tensor:
     """The predictions of the saved policy, loaded as its user would load it."""
     if (folder / "config.json").exists():
-        return export_check.predictions(AutoModelForCausalLM.from_pretrained(folder), tokens)
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+        export_check.restore_fp32_buffers(loaded)
+        return export_check.predictions(loaded, tokens)
     # torchtune's own format has no description of the model, so the trained one takes its weights.
     policy.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
     with peft.disable_adapter(policy):

@@ -1,11 +1,14 @@
 """Compares an exported policy with the trained one, by what each predicts on a short text."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from rollout.models.stages import layers_of
 
@@ -19,6 +22,47 @@ def predictions(model: nn.Module, tokens: list[int]) -> Tensor:
     with _computing_in_fp32(model):
         output = model.eval()(torch.tensor([tokens]))
     return getattr(output, "logits", output)[0].log_softmax(-1)
+
+
+def has_diverged(model: nn.Module, tokens: list[int]) -> bool:
+    """Whether the logits are NaN, or a layer's output is too large for a norm to square.
+
+    The logits alone would not show the second: such a norm divides by infinity, and gives zeros.
+    """
+    are_finite = []
+
+    def check(layer: nn.Module, inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        are_finite.append(bool(hidden.square().sum(-1).isfinite().all()))
+
+    with ExitStack() as stack:
+        for layer in layers_of(model):
+            stack.enter_context(layer.register_forward_hook(check))
+        logprobs = predictions(model, tokens)
+    return bool(logprobs.isnan().any()) or not all(are_finite)
+
+
+def restore_fp32_buffers(model: Any) -> None:
+    """Undo the rounding of a transformers model's constants, such as Gemma's embedding scale.
+
+    They are not saved, but are built again in the dtype in which the model is loaded.
+    """
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    rounded = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if buffer.dtype in (torch.bfloat16, torch.float16)
+    }
+    if not (rounded and hasattr(model, "config")):
+        return
+    with init_empty_weights(include_buffers=False):
+        in_fp32 = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    exact_buffers = dict(in_fp32.named_buffers())
+    for name, buffer in rounded.items():
+        exact = exact_buffers.get(name.replace(".base_layer", ""))  # peft may wrap its layer
+        if exact is not None and torch.equal(exact.to(buffer.dtype), buffer):
+            buffer.data = exact
 
 
 def difference(trained: Tensor, exported: Tensor) -> float:

@@ -38,6 +38,7 @@ _SPELLINGS = {
 class _Mark(NamedTuple):
     text: str
     is_box: bool  # or else it is the rest of a line after ####
+    may_be_heading: bool = False  # a #### line with no label such as "Answer:", and text below it
 
 
 class exact_answer:
@@ -76,15 +77,14 @@ def answer_text(cell: Any, column: str) -> str:
     """A cell as text. It refuses one with several values, whose text no completion would match."""
     if cell is None or not str(cell).strip():
         raise InputError(f"the {column!r} cell holds no answer")
-    if isinstance(cell := as_structure(cell), Mapping):
-        paths = list(paths_in(cell, f"{column}.")) or [f"{column}.NAME"]
-        likeliest = next(
-            (x for x in paths if re.search("truth|answer|solution|target", x[len(column) :])),
-            paths[0],
-        )
+    if isinstance(entries := as_structure(cell), Mapping):
+        paths = list(paths_in(entries, f"{column}.")) or [f"{column}.NAME"]
+        likely = [x for x in paths if re.search("truth|answer|solution|target", x[len(column) :])]
+        if isinstance(cell, str) and not likely:
+            return cell  # the policy is to write this JSON
         raise InputError(
-            f"the {column!r} cell holds {cell!r:.200}, which is no single answer. Name the entry, "
-            f"as in column: {likeliest}"
+            f"the {column!r} cell holds {entries!r:.200}, which is no single answer. Name the "
+            f"entry, as in column: {(likely or paths)[0]}"
         )
     if isinstance(cell, list | tuple):
         is_vector = len(cell) > 1 and all(isinstance(item, int | float) for item in cell)
@@ -97,17 +97,21 @@ def answer_text(cell: Any, column: str) -> str:
 
 
 def last_marked(text: str) -> str | None:
-    """What the last ``####`` or box marks as the answer."""
+    """What the last ``####`` or box marks as the answer. A heading counts only if none does."""
     marks = list(_marks(text))
+    marks = [mark for mark in marks if not mark.may_be_heading] or marks
     return marks[-1].text if marks else None
 
 
 def _marks(text: str) -> Iterator[_Mark]:
     """Each ``####`` line and each box, whose braces may be nested, in the order of their ends."""
     box_starts: list[int | None] = []  # one for each open brace
+    end_of_text = len(text.rstrip())
     for found in _MARK_OR_BRACE.finditer(text):
         if found["line"] is not None:
-            yield _Mark(_LABEL.sub("", found["line"]), is_box=False)
+            answer = _LABEL.sub("", found["line"])
+            may_be_heading = answer == found["line"] and found.end() < end_of_text
+            yield _Mark(answer, is_box=False, may_be_heading=may_be_heading)
         elif found[0] != "}":
             box_starts.append(None if found[0] == "{" else found.end())
         elif box_starts and (start := box_starts.pop()) is not None:

@@ -30,7 +30,7 @@ def is_message(item: Any) -> bool:
 
 
 def plain_messages(messages: Sequence[Any]) -> list[Message]:
-    """Copies of the messages as dicts, with no nulls, and with text parts joined.
+    """Copies of the messages as dicts, with no filler nulls, and with text parts joined.
 
     Many templates render a list of parts as an empty turn, or as Python's text for the list.
     """
@@ -38,10 +38,12 @@ def plain_messages(messages: Sequence[Any]) -> list[Message]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping):
             message = {"role": message.role, "content": message.content}
-        message = without_nulls(message)
-        if "content" in message:
-            message["content"] = _plain_content(message["content"], message.get("role"), index)
-        chat.append(message)
+        plain = without_nulls(message)
+        if _is_structured_result(message):
+            plain["content"] = message["content"]  # a null in it is part of what the tool said
+        elif "content" in plain:
+            plain["content"] = _plain_content(plain["content"], index)
+        chat.append(plain)
     return chat
 
 
@@ -63,15 +65,18 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def _plain_content(content: Any, role: Any, index: int) -> Any:
-    if isinstance(content, str):
-        return content
-    is_list = isinstance(content, list)
-    if role == "tool" and not (is_list and content and all(map(_is_part, content))):
-        return content  # a tool's result may be any JSON value
-    if isinstance(content, int | float):
+def _is_structured_result(message: Mapping[str, Any]) -> bool:
+    """Whether it is a tool's result, which may be any JSON value, and holds no list of parts."""
+    content = message.get("content")
+    if message.get("role") != "tool" or content is None:
+        return False
+    return not (isinstance(content, list | tuple) and content and all(map(_is_part, content)))
+
+
+def _plain_content(content: Any, index: int) -> str:
+    if isinstance(content, str | int | float):
         return str(content)
-    if not is_list:
+    if not isinstance(content, list):
         problem = f"must be text or a list of text parts, not a {type(content).__name__}"
         raise InputError(f"the content of message {index} {problem}")
     return "".join(_text_of_part(part, index) for part in content)

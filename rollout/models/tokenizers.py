@@ -4,12 +4,15 @@ import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from rollout.errors import InputError, OptionTypeError
 from rollout.models.chat import DEFAULT_SETTINGS, ChatSettings, ends_in_answer, plain_messages
 from rollout.token_lists import common_prefix_length
+
+_HOW_THE_PROMPT_ENDS = ("continue_final_message", "add_generation_prompt")
 
 
 class Tokenizer(ABC):
@@ -74,6 +77,9 @@ class Tokenizer(ABC):
 
         That starts by closing the first turn, as far as its tokens ``turn`` have not done so.
         """
+        kwargs = settings.template_kwargs.items()
+        for_replies = {key: value for key, value in kwargs if key not in _HOW_THE_PROMPT_ENDS}
+        settings = replace(settings, template_kwargs=for_replies)
 
         def after(answer: str, replies: Sequence[Any]) -> list[int]:
             return self.encode_chat([*_one_exchange(answer), *replies], settings)

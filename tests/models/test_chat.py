@@ -144,6 +144,31 @@ def test_bad_template_arguments_are_named(policy, prompts, arguments, message):
         prompt_ids(policy, with_template("qwen3"), prompts, chat_template_kwargs=arguments)
 
 
+@pytest.mark.parametrize(
+    "ending", [{"continue_final_message": True}, {"add_generation_prompt": False}]
+)
+def test_how_the_prompt_ends_does_not_change_how_a_reply_ends(policy, ending):
+    qwen = with_template("qwen2_5")
+    out = rollout.generate(
+        policy,
+        [[HI, {"role": "assistant", "content": "Well"}]],
+        tokenizer=qwen,
+        max_new_tokens=70,
+        chat_template_kwargs=ending,
+        environment=lambda turn: None if turn.number else [HI],
+        logits_processors=[tiny.script([40, qwen.convert_tokens_to_ids("<|im_end|>")])],
+    )
+    reply = qwen.decode(out.responses[0][~out.response_mask[0]])
+    assert reply == "\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("result", [{"found": None}, [{"name": "a", "age": None}]])
+def test_a_null_in_a_tools_result_reaches_the_template(policy, result):
+    llama, chat = with_template("llama3_2"), [HI, {"role": "tool", "content": result}]
+    assert "null" in llama.decode(theirs(llama, chat))
+    assert prompt_ids(policy, llama, [chat]) == [theirs(llama, chat)]
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_2", "gptoss"])
 def test_arrows_filler_nulls_never_reach_the_template(policy, name):
     def chat(**filler):

@@ -92,7 +92,7 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of):
     own, added = ({"role": "system", "content": text} for text in ("Be brief", "Think"))
     rows = [
         {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
-        {"prompt": [own, HI], "tools": "hammer"},
+        {"prompt": [own, HI], "tools": "[hammer, saw]"},
         {"prompt": "Hi", "Tools": json.dumps([TOOL]), "Chat template kwargs": json.dumps(QUIET)},
     ]
     qwen = with_template("qwen3")
@@ -123,6 +123,11 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of):
 def test_what_could_not_reach_the_template_is_refused(prompts_of, capsys, row, keys, message):
     error = error_of(capsys, prompts_of, 1, write([row]), "dataset.chat=false", *keys)
     assert re.search(message, error), error
+
+
+def test_a_chat_that_is_stored_as_text_is_a_warning(prompts_of, capsys):
+    prompts_of(2, write([{"prompt": json.dumps([HI])}] * 2), "dataset.chat=false")
+    assert capsys.readouterr().err.count("looks like a chat in JSON") == 1
 
 
 def test_long_prompts_are_an_error_or_are_left_out(prompts_of, capsys):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 from rollout.app.data.tables import MAX_DEPTH, same_name
@@ -13,6 +14,8 @@ from rollout.schema import is_nested_deeper
 
 Prompt = str | list[dict[str, Any]]
 Record = dict[str, Any]
+
+_CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 
 
 def require_shallow(record: Record) -> None:
@@ -39,6 +42,11 @@ def read_prompt(record: Record, column: str) -> Prompt:
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         raise InputError(f"the {column!r} cell is empty")
     if isinstance(cell, str):
+        if _CHAT_IN_JSON.match(cell):
+            logging.getLogger(__name__).warning(
+                f"A {column!r} cell looks like a chat in JSON, and is used as the text that it is. "
+                "For messages, store the list itself, in a JSONL or Parquet file."
+            )
         return cell
     if not isinstance(cell, list) or not all(map(_is_message, cell)):
         raise InputError(
@@ -80,6 +88,8 @@ def _from_json(value: Any, column: str) -> Any:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
+            if "{" not in value:
+                return value  # free text in brackets, such as a list of names
             raise InputError(f"the {column!r} cell is not valid JSON: {error}") from error
         require_shallow({column: value})
     return without_nulls(value)

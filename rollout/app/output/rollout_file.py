@@ -116,7 +116,7 @@ class RolloutFile:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{where} is damaged") from error
         require_version(where, version, VERSION)
-        if index >= len(self.prompts) or found != (index, self.prompts[index]):
+        if index >= len(self.prompts) or found != (index, without_nulls(self.prompts[index])):
             raise InputError(
                 f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "
                 "dataset has changed"

@@ -74,7 +74,9 @@ def _is_structured_result(message: Mapping[str, Any]) -> bool:
 
 
 def _plain_content(content: Any, index: int) -> str:
-    if isinstance(content, str | int | float):
+    if isinstance(content, str):
+        return content
+    if isinstance(content, int | float):
         return str(content)
     if not isinstance(content, list):
         problem = f"must be text or a list of text parts, not a {type(content).__name__}"

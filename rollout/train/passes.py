@@ -79,14 +79,14 @@ def activation_bytes(model: nn.Module, *, scalar: bool, is_checkpointed: bool) -
     return sum(by_layer) * shadow.dtype.itemsize
 
 
-def key_copy_cost(model: nn.Module, *, is_checkpointed: bool) -> float:
+def key_copy_cost(model: nn.Module, device: torch.device, *, is_checkpointed: bool) -> float:
     """An estimate of a copy of a token's keys and values, as a share of the token's activations.
 
     Flash attention needs each row's keys side by side, so every row copies a shared prompt's.
     """
-    shadow = make_shadow(model)
-    if not flash.is_offered(shadow.device):
+    if not flash.is_offered(device):
         return 0
+    shadow = make_shadow(model)
     layers_kept = 1 if is_checkpointed else len(shadow.layers)
     copies = layers_kept * 2 * shadow.kv_width
     # One layer at a time has their gradients, for each query head and then summed.

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -36,46 +38,37 @@ def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeyp
     assert cache_tokens(draft=llama) == 250
 
 
-def test_the_cache_shrinks_if_a_pause_leaves_less_memory(llama, small_pages, monkeypatch):
-    prompts, pools = tiny.prompts(9, 2, 5), []
+def pools_around_a_pause(model, monkeypatch, *, tokens_left, **options):
+    """Each cache's pool sizes in order, when a pause leaves memory for ``tokens_left`` tokens."""
+    prompts, pools = tiny.prompts(9, 2, 5), defaultdict(list)
     attend = PagedCache.attend
 
     def watch(cache, *arguments):
         result = attend(cache, *arguments)
-        pools.append(cache.layers[0][0].shape[1])
+        pools[cache].append(cache.layers[0][0].shape[1])
         return result
 
     monkeypatch.setattr(PagedCache, "attend", watch)
-    with rollout.Engine(llama).session() as session:
+    with rollout.Engine(model, **options).session() as session:
         session.add(prompts, max_new_tokens=20)
         session.step()
         with session.paused():
-            monkeypatch.setattr(budget, "memory_to_plan_with", lambda *_: 4 * 40 * BYTES_PER_TOKEN)
+            memory = 4 * tokens_left * BYTES_PER_TOKEN  # a CPU's caches take a quarter
+            monkeypatch.setattr(budget, "memory_to_plan_with", lambda *_: memory)
         while session.unfinished:
             session.step()
-        oracle.assert_matches(llama, prompts, session.take())
+        oracle.assert_matches(model, prompts, session.take())
+    return list(pools.values())
+
+
+def test_the_cache_shrinks_if_a_pause_leaves_less_memory(llama, small_pages, monkeypatch):
+    (pools,) = pools_around_a_pause(llama, monkeypatch, tokens_left=40)
     assert list(dict.fromkeys(pools)) == [16 + 3 * 19, 40]
 
 
 def test_a_draft_models_cache_shrinks_with_the_policys(llama, small_pages, monkeypatch):
-    prompts, pools = tiny.prompts(9, 2, 5), {}
-    attend = PagedCache.attend
-
-    def watch(cache, *arguments):
-        result = attend(cache, *arguments)
-        pools[cache] = cache.layers[0][0].shape[1]
-        return result
-
-    monkeypatch.setattr(PagedCache, "attend", watch)
-    with rollout.Engine(llama, draft=llama).session() as session:
-        session.add(prompts, max_new_tokens=20)
-        session.step()
-        with session.paused():
-            monkeypatch.setattr(budget, "memory_to_plan_with", lambda *_: 8 * 40 * BYTES_PER_TOKEN)
-        while session.unfinished:
-            session.step()
-        oracle.assert_matches(llama, prompts, session.take())
-    assert list(pools.values()) == [40, 40]
+    by_cache = pools_around_a_pause(llama, monkeypatch, tokens_left=80, draft=llama)
+    assert [pools[-1] for pools in by_cache] == [40, 40]
 
 
 def test_stages_with_unequal_memory_schedule_alike(monkeypatch):

@@ -88,11 +88,12 @@ def test_columns_and_keys_reach_the_template_alike_from_parquet_and_jsonl(prompt
         assert prompts_of(3, write(rows, name), key) == expected
 
 
-def test_text_parts_json_cells_and_a_system_prompt(prompts_of):
+@pytest.mark.parametrize("free_text", ["hammer", "[hammer, saw]"])
+def test_text_parts_json_cells_and_a_system_prompt(prompts_of, free_text):
     own, added = ({"role": "system", "content": text} for text in ("Be brief", "Think"))
     rows = [
         {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
-        {"prompt": [own, HI], "tools": "[hammer, saw]"},
+        {"prompt": [own, HI], "tools": free_text},
         {"prompt": "Hi", "Tools": json.dumps([TOOL]), "Chat template kwargs": json.dumps(QUIET)},
     ]
     qwen = with_template("qwen3")

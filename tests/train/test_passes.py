@@ -31,10 +31,10 @@ def test_each_rows_copy_of_a_shared_prompts_keys_counts(llama):
 
 
 def test_keys_are_copied_only_for_flash_and_weigh_more_with_checkpointing(monkeypatch):
-    model = tiny.hf("llama", num_hidden_layers=16)
-    assert key_copy_cost(model, is_checkpointed=False) == 0
+    model, cpu = tiny.hf("llama", num_hidden_layers=16), torch.device("cpu")
+    assert key_copy_cost(model, cpu, is_checkpointed=False) == 0
     monkeypatch.setattr(flash, "is_offered", lambda device: True)
-    plain, checkpointed = (key_copy_cost(model, is_checkpointed=x) for x in (False, True))
+    plain, checkpointed = (key_copy_cost(model, cpu, is_checkpointed=x) for x in (False, True))
     assert 0 < plain < checkpointed < 1
 
 

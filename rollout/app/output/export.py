@@ -19,7 +19,7 @@ from rollout import hub
 from rollout.app.output import export_check
 from rollout.distributed.fsdp import Sharding
 from rollout.distributed.groups import Group, run_on_first
-from rollout.errors import Diverged, InputError
+from rollout.errors import InputError
 from rollout.internals.torch import name_without_checkpoint_wrappers
 from rollout.models.copying import copy_tree
 from rollout.train import atomic
@@ -60,12 +60,7 @@ class Exporter:
         if hasattr(policy, "merge_and_unload") or peft.get_adapter_params(policy):
             policy.to(torch.float32)  # in bf16, the sum would round most of an adapter away
         tokens = self.sample_tokens[-export_check.MAX_TOKENS :]
-        if export_check.has_diverged(policy, tokens):
-            raise Diverged(
-                "the last update made the policy's activations overflow or NaN, so it is not "
-                "exported"
-            )
-        expected = export_check.predictions(policy, tokens)
+        expected = export_check.predictions_unless_diverged(policy, tokens)
         with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
             self._write(policy, draft)
             error = export_check.difference(expected, _read_back(draft, policy, tokens))

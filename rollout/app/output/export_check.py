@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from rollout.errors import Diverged
 from rollout.models.stages import layers_of
 
 TOLERANCE = 1e-3  # nats
@@ -24,10 +25,10 @@ def predictions(model: nn.Module, tokens: list[int]) -> Tensor:
     return getattr(output, "logits", output)[0].log_softmax(-1)
 
 
-def has_diverged(model: nn.Module, tokens: list[int]) -> bool:
-    """Whether the logits are NaN, or a layer's output is too large for a norm to square.
+def predictions_unless_diverged(model: nn.Module, tokens: list[int]) -> Tensor:
+    """``predictions``, or an error if they are NaN or a layer's output is too large to square.
 
-    The logits alone would not show the second: such a norm divides by infinity, and gives zeros.
+    The logits alone would not show the second: a norm then divides by infinity, and gives zeros.
     """
     are_finite = []
 
@@ -39,7 +40,11 @@ def has_diverged(model: nn.Module, tokens: list[int]) -> bool:
         for layer in layers_of(model):
             stack.enter_context(layer.register_forward_hook(check))
         logprobs = predictions(model, tokens)
-    return bool(logprobs.isnan().any()) or not all(are_finite)
+    if logprobs.isnan().any() or not all(are_finite):
+        raise Diverged(
+            "the last update made the policy's activations overflow or NaN, so it is not exported"
+        )
+    return logprobs
 
 
 def restore_fp32_buffers(model: Any) -> None:

@@ -215,7 +215,7 @@ class _Setup:
                 forward_rows=cfg.forward_batch_size,
                 accumulation=cfg.gradient_accumulation_steps,
                 key_copy_cost=key_copy_cost(
-                    self.policy, is_checkpointed=cfg.enable_activation_checkpointing
+                    self.policy, loader.device, is_checkpointed=cfg.enable_activation_checkpointing
                 ),
             ),
             group=self._group,

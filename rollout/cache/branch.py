@@ -32,7 +32,7 @@ class Branch:
 
     @property
     def likely_cached(self) -> int:
-        """The tokens to plan for at admission: it may write as much again as it has written."""
+        """The tokens to plan for: its completion may double, or grow by a page if that is more."""
         return min(self.length + max(len(self.completion), PAGE), self.max_cached)
 
     def tokens(self, start: int, end: int) -> list[int]:

@@ -50,7 +50,7 @@ class PagedCache:
             self.device_table.expect(demand.branches, demand.longest)
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
-        """It leaves room for the running rows' likely growth, or it would soon be set aside."""
+        """Leave room for the running rows to grow, or the new row would soon be set aside."""
         needs = [_need(branch, has_leader=leaders is not None) for branch in branches]
         cost = sum(map(self.tree.cost, needs))
         if self._likely_growth is None:

@@ -1,8 +1,9 @@
 """The sampling filters, which rule tokens out after temperature.
 
 A filter takes ``scores [b, v]`` and its option's value. The scores are the logits over the
-temperature, shifted so that each row's best is 0. It returns them with ``-inf`` for the tokens that
-it rules out, and must keep at least one.
+temperature, shifted so that each row's best is 0. They are not logprobs: ``log_softmax`` gives
+those. It returns the scores with ``-inf`` for the tokens that it rules out, and must keep at least
+one.
 
 Some scores may be ``-inf`` already, from an earlier filter, a logits processor or a banned token.
 So a mean or a deviation must be taken over the finite scores alone.

@@ -41,6 +41,7 @@ class GRPO:
     kl_coeff: float
     scale_advantages: bool
     by_token: bool  # whether every token counts the same, or else every sample
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         self.models = {"policy": self.policy}
@@ -54,7 +55,7 @@ class GRPO:
 
     def loss(self, out: Rollouts, targets: Targets) -> Loss:
         mean, mask = token_mean if self.by_token else sequence_mean, out.response_mask
-        logprobs = score(self.policy, out)  # [b, r]
+        logprobs = score(self.policy, out, batch_invariant=self.batch_invariant)  # [b, r]
         losses, is_clipped = clipped_policy_loss(
             logprobs, out.logprobs, targets["advantages"], self.epsilon
         )
@@ -78,6 +79,7 @@ def grpo(cfg: Config, group: Group) -> None:
             kl_coeff=cfg.kl_coeff,
             scale_advantages=cfg.scale_advantages,
             by_token=cfg.loss_normalisation == "token",
+            batch_invariant=cfg.engine.options().batch_invariant,
         )
 
     train(cfg, make_algorithm, group)

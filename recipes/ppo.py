@@ -145,10 +145,12 @@ def ppo(cfg: Config, group: Group) -> None:
     """Train a policy with PPO."""
 
     def make_algorithm(policy: nn.Module, loader: Loader) -> PPO:
-        source = cfg.value_source()
-        critic = (
-            ValueModel(policy, loader.load_value_model(source)) if source else ValueHead(policy)
-        )
+        critic: Critic
+        invariant = cfg.engine.options().batch_invariant
+        if source := cfg.value_source():
+            critic = ValueModel(policy, loader.load_value_model(source), batch_invariant=invariant)
+        else:
+            critic = ValueHead(policy, batch_invariant=invariant)
         return PPO(
             policy=policy,
             critic=critic,

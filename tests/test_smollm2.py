@@ -5,7 +5,7 @@ import torch
 
 import rollout
 from rollout import hub
-from tests import oracle
+from tests import oracle, tiny
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +54,17 @@ def test_the_real_model_matches_the_oracle(reference, library, layout):
     )
     assert "Paris" in out.texts[0]
     assert out.finish_reasons == ["stop"]
+
+
+def test_in_bf16_score_gives_the_samplers_very_bits():
+    pytest.importorskip("numba")
+    model = tiny.in_dtype(hub.transformers_model(NAME), torch.bfloat16)
+    engine = rollout.Engine(model, tokenizer=hub.tokenizer(NAME), batch_invariant=True)
+    out = engine.generate(CHATS, max_new_tokens=24, n=3, temperature=0.7, seed=0)
+    logprobs = rollout.score(model, out, batch_invariant=True)
+    assert logprobs.requires_grad
+    assert torch.equal(logprobs, out.logprobs)
+    assert not torch.equal(rollout.score(model, out), out.logprobs), "the option must matter"
 
 
 @pytest.mark.parametrize("stop_strings", [None, ["."]])

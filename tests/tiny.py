@@ -3,6 +3,7 @@
 import copy
 import importlib
 import random
+import warnings
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -97,6 +98,22 @@ def tune(family, *, lora=False, **overrides):
         sizes |= {"lora_attn_modules": ["q_proj", "v_proj", "output_proj"], "lora_rank": 4}
         sizes |= {"lora_alpha": 2, "apply_lora_to_mlp": True}
     return randomize(getattr(builders, "lora_" * lora + family)(**sizes | overrides))
+
+
+def with_peft_lora(model, **settings):
+    """Adapters that change the result. peft keeps them in fp32, whatever the model's dtype."""
+    peft = importlib.import_module("pytest").importorskip("peft")
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 2, "target_modules": "all-linear"} | settings)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
+        return randomize(peft.get_peft_model(model, config))
+
+
+def in_dtype(model, dtype):
+    """The weights alone, as trainers cast them: the rotary tables stay in fp32."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
 
 
 def scalar(kind, vocab=VOCAB):

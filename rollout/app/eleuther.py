@@ -99,6 +99,7 @@ class RolloutLM(TemplateLM):
         super().__init__()
         self.model, self.tokenizer, self._wrapped = model, tokenizer, wrap_tokenizer(tokenizer)
         self._engine = Engine(model, tokenizer=tokenizer, **vars(options))
+        self._batch_invariant = options.batch_invariant
         self._seed, self._stop_tokens = seed, stop_tokens
         self._guidance_scale, self._negative_prompt = guidance_scale, negative_prompt
         context = make_shadow(model).context
@@ -181,7 +182,7 @@ class RolloutLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         pairs = [self._cut(context, continuation) for _, context, continuation in requests]
         results = [(0.0, True)] * len(pairs)
-        found = likelihoods(self.model, pairs)
+        found = likelihoods(self.model, pairs, batch_invariant=self._batch_invariant)
         for index, logprob, is_greedy in tqdm(found, total=len(pairs), disable=disable_tqdm):
             results[index] = logprob, is_greedy
         return results

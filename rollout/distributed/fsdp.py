@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from rollout.distributed.groups import Group
 from rollout.internals import torch as torch_internals
@@ -63,6 +64,7 @@ class Sharding:
         self._model = model
         self._sharded: list[Any] = [module for module in model.modules() if is_fsdp_module(module)]
         self._outside_layers: list[nn.Module] = []  # those whose hooks ``run_forward`` calls
+        self._output_casts: dict[nn.Module, RemovableHandle] = {}  # by the shadow's module
         self._reshard()  # a forward leaves the root gathered, and an update would not reach that
         self._compute_dtypes: dict[Tensor, torch.dtype] = {}  # by shard
         for module in reversed(self._sharded):  # a weight belongs to the innermost module
@@ -110,7 +112,13 @@ class Sharding:
                 copy.register_forward_hook(partial(_run_post_hooks, module))
             else:
                 self._outside_layers.insert(0, module)
-                _add_casts(copy, fsdp_precision_policy(module))
+                self._add_casts(copy, fsdp_precision_policy(module))
+
+    def leave_logits_unrounded(self, head: nn.Module) -> None:
+        """Take the cast to ``output_dtype`` off the shadow's head, and off all that holds it."""
+        for module, cast in self._output_casts.items():
+            if head in module.modules():
+                cast.remove()
 
     def run_forward(self, run: Callable[[], T]) -> T:
         """Call ``run`` as the one forward of every FSDP2 module outside the layers.
@@ -156,6 +164,17 @@ class Sharding:
             table[name] = whole[weight]
         return copy.cpu() if keep else None
 
+    def _add_casts(self, module: nn.Module, policy: Any) -> None:
+        """Cast the module's inputs and its output as FSDP2's mixed precision ``policy`` does."""
+        input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+        if input_dtype is not None:
+            module.register_forward_pre_hook(
+                partial(_cast_inputs, input_dtype), with_kwargs=True, prepend=True
+            )
+        if policy.output_dtype is not None:
+            hook = partial(_cast_output, policy.output_dtype)
+            self._output_casts[module] = module.register_forward_hook(hook)
+
     def _follow_parameters(self, copies: Mapping[int, nn.Module]) -> None:
         """FSDP2 swaps the model's shards for whole weights, and the copies must see each swap."""
         for module in self._model.modules():
@@ -193,17 +212,6 @@ def _run_post_hooks(module: nn.Module, _: nn.Module, args: Any, output: Any) -> 
         if (result := hook(module, args, output)) is not None:
             output = result
     return output
-
-
-def _add_casts(module: nn.Module, policy: Any) -> None:
-    """Cast the module's inputs and its output as FSDP2's mixed precision ``policy`` does."""
-    input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
-    if input_dtype is not None:
-        module.register_forward_pre_hook(
-            partial(_cast_inputs, input_dtype), with_kwargs=True, prepend=True
-        )
-    if policy.output_dtype is not None:
-        module.register_forward_hook(partial(_cast_output, policy.output_dtype))
 
 
 def _cast_inputs(dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:

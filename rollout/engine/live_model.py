@@ -11,8 +11,9 @@ from rollout.engine.compiled import CompiledDecode
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, OptionError, OptionName, about_model, model_named
 from rollout.kernels import cuda
+from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
-from rollout.kernels.tuning import tune
+from rollout.kernels.tuning import make_invariant, tune
 from rollout.models import make_shadow
 from rollout.models.shadow import Shadow
 
@@ -63,9 +64,12 @@ class LiveModel:
         if self._is_prepacked == prepack:
             return
         self._tuning.close()
-        for shadow in (self.policy, self.draft):
-            if shadow is not None:
-                self._tuning.callback(tune(shadow, prepack=prepack).undo)
+        if self.options.batch_invariant:
+            self._tuning.callback(make_invariant(self.policy).undo)
+        else:
+            self._tuning.callback(tune(self.policy, prepack=prepack).undo)
+        if self.draft is not None:
+            self._tuning.callback(tune(self.draft, prepack=prepack).undo)
         self._is_prepacked = prepack
 
     def release(self) -> None:
@@ -78,6 +82,8 @@ class LiveModel:
     def _make_shadows(self) -> None:
         options = self.options
         self.policy = make_shadow(self._model)
+        if options.batch_invariant:
+            require_invariance(self.policy)
         require_masked_kernel(self.policy.device, self.policy.dtype)
         require_compilable(options, self.policy.device)
         self.layout = _choose_layout(options, self.policy.device)

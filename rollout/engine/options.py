@@ -93,9 +93,19 @@ class EngineOptions:
         "text already seen. It never changes the result.",
     )
     draft_tokens: int = option(4, at_least=1, help="The most tokens drafted for a row in one step.")
+    batch_invariant: bool = option(
+        False,
+        help="Give a token's logprob the same bits in any batch, and in score with this option. "
+        "The training recipes use it on both sides. It needs a CPU.",
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.batch_invariant and self.compile:
+            raise OptionError("batch_invariant", "cannot be used with ", OptionName("compile"))
+        if self.batch_invariant and self.layout == "padded":
+            padded = OptionName("layout"), '="padded"'
+            raise OptionError("batch_invariant", "cannot be used with ", *padded)
 
 
 @dataclass(kw_only=True)

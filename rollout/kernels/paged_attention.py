@@ -28,21 +28,25 @@ def paged_attention(
     spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: BlockTable
 ) -> Tensor:
     """``q [t, h, d]`` over the slots of the pools that ``table`` names. Returns ``[t, h, d]``."""
-    shapes = (q.shape, len(keys), q.dtype)
+    shapes = (q.shape, len(keys), q.dtype, spec.is_invariant)
     if shapes not in table.plans:
-        table.plans[shapes] = _plan_cpu_kernel(table, q, len(keys))
+        table.plans[shapes] = _plan_cpu_kernel(table, q, len(keys), spec.is_invariant)
     if kernel := table.plans[shapes]:
         return kernel(spec, q, keys, values)
     return reference.paged_attention(spec, q, keys, values, table)
 
 
-def _plan_cpu_kernel(table: BlockTable, q: Tensor, kv: int) -> Callable[..., Tensor] | None:
+def _plan_cpu_kernel(
+    table: BlockTable, q: Tensor, kv: int, is_invariant: bool
+) -> Callable[..., Tensor] | None:
     if not _suits_cpu_kernels(q):
         return None
     from rollout.kernels.cpu.jit import paged_attention as kernels
     from rollout.kernels.cpu.jit import tiles
 
     _, h, d = q.shape
+    if is_invariant:
+        return kernels.PagedAttention(table, h, kv, d, tile=None)
     tile = tiles.native_tile() or tiles.PORTABLE_TILE
     return kernels.PagedAttention(table, h, kv, d, tile) if d >= tile.rows else None
 

@@ -22,4 +22,4 @@ class Replacements:
     def undo(self) -> None:
         """Give the modules their own forwards back, which frees any copies of their weights."""
         while self._modules:
-            del self._modules.pop().forward
+            vars(self._modules.pop()).pop("forward", None)  # a module may have been tuned twice

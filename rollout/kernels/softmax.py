@@ -2,9 +2,9 @@
 
 | form | for | what it keeps |
 | --- | --- | --- |
-| ``log_softmax`` | guidance, evaluation | every token's logprob |
-| ``chosen_logprobs`` | the trainer | given tokens' logprobs, with a backward pass |
-| ``Distribution`` | the sampler | a few sums per row, from which it gives any logprob |
+| ``log_softmax`` | guidance | every token's logprob |
+| ``chosen_logprobs`` | the trainer | a ``Distribution``'s logprobs, with a backward pass |
+| ``Distribution`` | the sampler, evaluation | a few sums per row, from which it gives any logprob |
 
 All three subtract the highest logit, divide by the temperature, and sum in fp32.
 """
@@ -44,12 +44,11 @@ class _ChosenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Any:
-        logprobs = log_softmax(logits, temperature)
-        out = logprobs.gather(1, tokens)
+        distribution = Distribution(logits, temperature)
+        out = distribution.logprobs(tokens[:, 0])[:, None]
         if entropy:
-            logprobs.clamp_(min=-1e4)  # avoids 0 * -inf
-            out = torch.cat([out, -logprobs.exp().mul_(logprobs).sum(1, keepdim=True)], dim=1)
-        ctx.save_for_backward(logprobs, tokens, out)
+            out = torch.cat([out, distribution.entropy()[:, None]], dim=1)
+        ctx.save_for_backward(logits, distribution.highest, distribution.log_total, tokens, out)
         ctx.temperature = temperature
         return out
 
@@ -57,12 +56,14 @@ class _ChosenLogprobs(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         """A logprob's slope is ``onehot - p``, and the entropy's is ``-p * (log p + entropy)``."""
-        logprobs, tokens, out = ctx.saved_tensors
+        logits, highest, log_total, tokens, out = ctx.saved_tensors
+        logprobs = (logits - highest).div_(ctx.temperature).sub_(log_total[:, None])
         grad = grad / ctx.temperature
         factor = -grad[:, :1]
         if out.shape[1] > 1:
+            logprobs.clamp_(min=-1e4)  # avoids 0 * -inf
             factor = (logprobs + out[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
-        return logprobs.exp().mul_(factor).scatter_add_(1, tokens, grad[:, :1]), None, None, None
+        return logprobs.exp_().mul_(factor).scatter_add_(1, tokens, grad[:, :1]), None, None, None
 
 
 class Distribution:
@@ -73,20 +74,21 @@ class Distribution:
 
     def __init__(self, scores: Tensor, temperature: float) -> None:
         self.scores, self.temperature = scores, temperature
-        self._highest = scores.amax(-1, keepdim=True).float()  # [b, 1]
+        self.highest = scores.amax(-1, keepdim=True).float()  # [b, 1]
         # [b, segments], and [b]: the sum of each weight times its log
         self.segment_weights, self._weighted_logs = segment_sums(
-            scores, self._highest, temperature, SEGMENT
+            scores, self.highest, temperature, SEGMENT
         )
         self._total = self.segment_weights.sum(-1)
+        self.log_total = self._total.log()
 
     def log_weights(self, tokens: Tensor) -> Tensor:
         """``[b, k]`` in fp32, for ``tokens [b, k]``."""
-        return (self.scores.gather(1, tokens) - self._highest).div_(self.temperature)
+        return (self.scores.gather(1, tokens) - self.highest).div_(self.temperature)
 
     def logprobs(self, tokens: Tensor) -> Tensor:
         """``[b]``, for one token per row."""
-        return self.log_weights(tokens[:, None])[:, 0] - self._total.log()
+        return self.log_weights(tokens[:, None])[:, 0] - self.log_total
 
     def entropy(self) -> Tensor:
-        return self._total.log() - self._weighted_logs / self._total
+        return self.log_total - self._weighted_logs / self._total

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from rollout.internals import torch as torch_internals
 from rollout.kernels import cuda
 from rollout.kernels.cpu.tuning import tune_for_cpu
+from rollout.kernels.head import fp32_head_forward
 from rollout.kernels.lora import lora_forward
 from rollout.kernels.replacements import Replacements
 from rollout.models import structure
-from rollout.models.copying import has_plain_weight
+from rollout.models.copying import has_plain_weight, is_plain_linear
 from rollout.models.shadow import Shadow
 
 
@@ -26,6 +27,7 @@ def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
     replacements = Replacements()
     if _has_global_hooks(shadow):  # a tuned forward skips the calls that would run them
         return replacements
+    has_plain_head = shadow.has_head and not shadow.scalar and is_plain_linear(shadow.head)
     if cuda.runs_triton(shadow.device) and not shadow.for_training:
         from rollout.kernels.cuda.tuning import tune_for_cuda
 
@@ -34,12 +36,23 @@ def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
         tune_for_cpu(shadow, replacements, prepack=prepack)
     else:
         _tune_lora(shadow, replacements)
+    if has_plain_head:
+        replacements.add(shadow.head, fp32_head_forward(shadow.head, shadow.for_training))
     return replacements
 
 
 def _has_global_hooks(shadow: Shadow) -> bool:
     has_backward_hooks = shadow.for_training and torch_internals.has_global_backward_hooks()
     return has_backward_hooks or torch_internals.has_global_forward_hooks()
+
+
+def make_invariant(shadow: Shadow) -> Replacements:
+    """Use this in place of ``tune``, on a shadow that ``require_invariance`` has accepted."""
+    from rollout.kernels.cpu.invariant import replace_forwards
+
+    replacements = Replacements()
+    replace_forwards(shadow, replacements)
+    return replacements
 
 
 def _tune_lora(shadow: Shadow, replacements: Replacements) -> None:

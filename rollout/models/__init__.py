@@ -28,6 +28,7 @@ def make_shadow(model: nn.Module, *, for_training: bool = False, scalar: bool = 
     shadow_class = _shadow_class(inner)
     _require_supported(inner)
     shadow = shadow_class(inner, for_training=for_training, scalar=scalar)
+    shadow.sharding.leave_logits_unrounded(shadow.head)
     if for_training:
         inherit_backward_hooks(model, shadow.root)
     if scalar and (outputs := len(shadow.head.weight)) != 1:  # type: ignore[arg-type]

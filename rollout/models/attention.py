@@ -17,6 +17,7 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a query sees this many positions, its own included
     softcap: float | None = None
+    is_invariant: bool = False  # whether a query must get the same bits in any batch
 
 
 class Attend(Protocol):

@@ -43,10 +43,20 @@ def is_plain(module: nn.Module) -> bool:
     return not has_hooks and "forward" not in vars(module)
 
 
+def has_plain_children(module: nn.Module) -> bool:
+    """A hook on a fused layer itself still runs, but the modules inside it are never called."""
+    _, *children = module.modules()
+    return all(map(is_plain, children))
+
+
 def has_plain_weight(module: nn.Module) -> bool:
     """Whether ``module`` is plain and its weight is an ordinary tensor, not a quantised one."""
     weight = torch_internals.parameter_table(module).get("weight")
     return type(weight) is nn.Parameter and is_plain(module)
+
+
+def is_plain_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and has_plain_weight(module)
 
 
 def inherit_backward_hooks(wrapped: nn.Module, copy: nn.Module) -> None:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,8 @@ class Shadow(ABC):
         self.own_layers = stages.own_layers(self.layers)  # all indices, but on a pipeline stage
         self.has_head = len(self.layers) - 1 in self.own_layers
         self.attention = AttentionHandler()
+        # The layers whose class's forward the shadow has put inside an activation checkpoint.
+        self.checkpointed_layers: set[nn.Module] = set()
         self._unknown_code = token_mixing.UnknownCode(self.root)
         # A replay runs no Python. So all the code must be known to do the same work at each step,
         # and to read no value on the host.
@@ -69,6 +72,11 @@ class Shadow(ABC):
             self._unknown_code.is_present or torch_internals.has_global_forward_hooks()
         )
         sharding.attach(copies, self.layers if for_training else None)
+
+    @property
+    @abstractmethod
+    def final_norm(self) -> Any:
+        """The module between the layers and the head, where a model like Llama has it."""
 
     @abstractmethod
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:

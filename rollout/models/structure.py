@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rollout.models.attention import AttentionSpec
+
 
 @dataclass(frozen=True)
 class TransposedLinear:
@@ -30,6 +32,12 @@ class LoRA:
     scale: float
     magnitude: Tensor | None
     is_enabled: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it adds no more than ``scale * (x @ down.weight.T) @ up.weight.T``."""
+        are_bare = all(type(x) is nn.Linear and x.bias is None for x in (self.down, self.up))
+        return not self.is_enabled or (are_bare and self.magnitude is None)
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,7 @@ class Attention:
 class DecoderLayer:
     """``y = x + attention(attention_norm(x))``, and then ``y + mlp(mlp_norm(y))``."""
 
+    spec: AttentionSpec
     attention_norm: RMSNorm
     projections: Sequence[Any]  # q, k, v and output
     head_norms: Sequence[RMSNorm]  # of q and of k, or none
@@ -96,6 +105,11 @@ class DecoderLayer:
     positions_argument: str  # the keyword under which its forward gets the positions
     # From that argument to the rotation. Layers that rotate alike have equal functions.
     rotary_at: Callable[[Any], SplitRotary | InterleavedRotary]
+
+    @property
+    def all_projections(self) -> list[Any]:
+        """q, k, v, output, gate, up and down."""
+        return [*self.projections, self.mlp.gate, self.mlp.up, self.mlp.down]
 
 
 Description = TransposedLinear | LoRA | RMSNorm | SwiGLU | InterleavedRotary | Attention

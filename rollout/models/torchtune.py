@@ -49,8 +49,13 @@ class TorchtuneShadow(Shadow):
         decoder.max_seq_len = sys.maxsize  # it would limit all of a forward's tokens together
         decoder.num_output_chunks, decoder.output_hidden_states = 0, []
         decoder.caches_are_enabled = lambda: False
+        self._specs: dict[nn.Module, AttentionSpec] = {}  # by attention module
         for index in self.own_layers:
             self._take_over_attention(index, inside_checkpoint_wrapper(self.layers[index]))
+
+    @property
+    def final_norm(self) -> Any:
+        return self.root.norm
 
     def follow_gathered_weights(self) -> None:
         if isinstance(self.head, nn.Linear) and _is_plain_tied_head(self._original_head):
@@ -64,7 +69,7 @@ class TorchtuneShadow(Shadow):
         return _describe_norm(module) or _describe_mlp(module)
 
     def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:
-        if type(layer) is not TransformerSelfAttentionLayer:
+        if type(layer) is not TransformerSelfAttentionLayer or layer.attn not in self._specs:
             return None
         attention, mlp = layer.attn, _describe_mlp(layer.mlp)
         attention_norm, mlp_norm = _describe_norm(layer.sa_norm), _describe_norm(layer.mlp_norm)
@@ -73,6 +78,7 @@ class TorchtuneShadow(Shadow):
             return None
         projections = [attention.q_proj, attention.k_proj, attention.v_proj, attention.output_proj]
         return structure.DecoderLayer(
+            spec=self._specs[attention],
             attention_norm=attention_norm,
             projections=projections,
             head_norms=(),
@@ -104,6 +110,7 @@ class TorchtuneShadow(Shadow):
                 "MultiHeadAttention and Gemma2Attention are."
             )
             raise InputError(*about_model(problem))
+        self._specs[attention] = spec
         self.kv_width = attention.num_kv_heads * attention.head_dim
         rotary_length = getattr(attention.pos_embeddings, "max_seq_len", self.context)
         self.context = min(self.context, rotary_length)

@@ -64,9 +64,15 @@ class TransformersShadow(Shadow):
         if for_training:
             self._keep_checkpointing(layers_of(original))
 
+    @property
+    def final_norm(self) -> Any:
+        return getattr(_supported_decoder(self.root, self.scalar).base_model, "norm", None)
+
     def describe(self, module: Any) -> structure.Description | None:
         if type(module) is Conv1D:
             return structure.TransposedLinear(module.weight.T, module.bias)
+        if lora := _describe_lora(module):
+            return lora
         return _describe_norm(module) or _describe_attention(module) or _describe_mlp(module)
 
     def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:
@@ -80,6 +86,7 @@ class TransformersShadow(Shadow):
         if len(norms) < len(modules):
             return None
         return structure.DecoderLayer(
+            spec=_attention_spec(layer.self_attn),
             attention_norm=norms[0],
             projections=attention.projections,
             head_norms=norms[2:],
@@ -108,6 +115,8 @@ class TransformersShadow(Shadow):
         """transformers checkpoints only in train mode, which would also switch dropout on."""
         for original, layer in zip(originals, self.layers, strict=True):
             if original.training and getattr(original, "gradient_checkpointing", False):
+                if "forward" not in vars(layer):
+                    self.checkpointed_layers.add(layer)
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
@@ -165,6 +174,33 @@ def _describe_attention(attention: Any) -> structure.Attention | None:
         head_size=attention.head_dim,
         projections=[attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj],
         head_norms=[getattr(attention, x) for x in ("q_norm", "k_norm") if hasattr(attention, x)],
+    )
+
+
+def _attention_spec(attention: Any) -> AttentionSpec:
+    """What the attention of one of ``_LAYERS`` passes to ``_attend``. Llama's has no window."""
+    holder = attention.config if _is_one_of(attention, {"MistralAttention"}) else attention
+    window = getattr(holder, "sliding_window", None)
+    return AttentionSpec(attention.layer_idx, attention.scaling, window)
+
+
+def _describe_lora(layer: Any) -> structure.LoRA | None:
+    """peft's LoRA on a linear layer, with one active adapter that is no variant such as DoRA."""
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if type(layer.base_layer) is not nn.Linear or len(names) != 1 or names[0] in layer.lora_variant:
+        return None
+    if layer.merged and layer.disable_adapters:  # its forward would unmerge it
+        return None
+    return structure.LoRA(
+        weight=layer.base_layer.weight,
+        bias=layer.base_layer.bias,
+        down=layer.lora_A[names[0]],
+        up=layer.lora_B[names[0]],
+        scale=layer.scaling[names[0]],
+        magnitude=None,
+        is_enabled=not (layer.merged or layer.disable_adapters),
     )
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from rollout.kernels.softmax import log_softmax
+from rollout.kernels.invariance import require_invariance
+from rollout.kernels.softmax import Distribution
 from rollout.models import make_shadow
 from rollout.token_lists import common_prefix_length
 from rollout.train.head import tokens_per_chunk
@@ -17,13 +18,15 @@ Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its con
 TOKENS_PER_FORWARD, PAIRS_PER_FORWARD = 2048, 256
 
 
-def likelihoods(model: nn.Module, pairs: Sequence[Pair]) -> Iterator[tuple[int, float, bool]]:
+def likelihoods(
+    model: nn.Module, pairs: Sequence[Pair], *, batch_invariant: bool = False
+) -> Iterator[tuple[int, float, bool]]:
     """Each pair's index, its continuation's logprob, and whether greedy decoding would write it.
 
     Pairs run in sorted order, so a context, and what neighbouring ones share, is computed once.
     """
     for batch in _batches(pairs):
-        results = _run(model, [pairs[index] for index in batch])
+        results = _run(model, [pairs[index] for index in batch], batch_invariant)
         yield from ((index, *result) for index, result in zip(batch, results, strict=True))
 
 
@@ -53,20 +56,22 @@ def _batches(pairs: Sequence[Pair]) -> Iterator[list[int]]:
 
 
 @torch.no_grad()
-def _run(model: nn.Module, pairs: list[Pair]) -> list[tuple[float, bool]]:
+def _run(model: nn.Module, pairs: list[Pair], invariant: bool) -> list[tuple[float, bool]]:
     shadow = make_shadow(model, for_training=True)
+    if invariant:
+        require_invariance(shadow)
     rows = [context + continuation[:-1] for context, continuation in pairs]
     sequences = as_sequences(shadow, rows, "the requests")
     lengths = [len(continuation) for _, continuation in pairs]
     wanted = [
         np.arange(len(row) - count, len(row)) for row, count in zip(rows, lengths, strict=True)
     ]
-    hidden, to_logits = hidden_states(shadow, sequences, wanted)
+    hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant=invariant)
     targets = hidden.new_tensor([x for _, tail in pairs for x in tail], dtype=torch.long)
     size, parts = tokens_per_chunk(shadow), []
     for states, tokens in zip(hidden.split(size), targets.split(size), strict=True):
-        logprobs = log_softmax(to_logits(states))
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        parts.append(torch.stack([chosen, logprobs.argmax(-1) == tokens], dim=1))
+        logits = to_logits(states)
+        chosen = Distribution(logits, temperature=1.0).logprobs(tokens)
+        parts.append(torch.stack([chosen, logits.argmax(-1) == tokens], dim=1))
     columns = torch.cat(parts).cpu().double().split(lengths)
     return [(float(each[:, 0].sum()), bool(each[:, 1].all())) for each in columns]

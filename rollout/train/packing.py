@@ -14,15 +14,18 @@ its keys are a copy of its whole path. Otherwise a layer makes several calls, so
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cuda import checks, flash
+from rollout.kernels.gradients import with_gradient_of
+from rollout.kernels.paged_attention import paged_attention
 from rollout.kernels.reference.attention import causal_attention, grouped_attention
 from rollout.kernels.transfers import to_device
 from rollout.models.attention import AttentionSpec
@@ -86,6 +89,8 @@ class Packing:
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attend along the paths. ``Attend`` has the shapes."""
+        if spec.is_invariant:
+            return self._attend_as_the_engine_does(spec, q, k, v)
         if self._can_use_flash(spec, q, k):
             lengths, key_index = self._flash_plan
             k, v = (_gather(x, key_index).transpose(0, 1) for x in (k, v))
@@ -97,6 +102,20 @@ class Packing:
         keys, values = k.split_with_sizes(key_counts, dim=1), v.split_with_sizes(key_counts, dim=1)
         inputs = zip(calls, queries, keys, values, strict=True)
         return torch.cat([call.attend(spec, *qkv) for call, *qkv in inputs])
+
+    def _attend_as_the_engine_does(
+        self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """The paged cache's kernel, with the packed line as its pool of slots."""
+        keys, values = k.detach().contiguous(), v.detach().contiguous()
+        value = paged_attention(spec, q.detach().transpose(0, 1), keys, values, self._block_table)
+        in_any_order = partial(self.attend, replace(spec, is_invariant=False))
+        return with_gradient_of(value, in_any_order, q, k, v)
+
+    @cached_property
+    def _block_table(self) -> BlockTable:
+        paths, lengths = zip(*self._suffixes, strict=True)
+        return BlockTable.build(list(map(torch.from_numpy, paths)), lengths, self.tokens.device)
 
     def _lay_out(self, sequences: Sequence[np.ndarray], *, shares: bool) -> np.ndarray:
         """Set the paths and the suffixes, and return the line ``[t, 2]``."""

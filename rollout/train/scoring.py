@@ -13,13 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rollout.errors import InputError, OptionTypeError
 from rollout.internals import torch as torch_internals
+from rollout.kernels.invariance import require_invariance
 from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.transfers import to_device
-from rollout.kernels.tuning import tune
+from rollout.kernels.tuning import make_invariant, tune
 from rollout.models import make_shadow
 from rollout.models.copying import wrappers
 from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts
+from rollout.schema import checked
 from rollout.train.head import in_chunks
 from rollout.train.packing import Packing
 
@@ -38,25 +40,35 @@ Reader = Callable[[_States], Sequence[Tensor]]  # gives one or more results, eac
 
 
 @overload
-def score(model: nn.Module, out: Rollouts, *, return_entropy: Literal[False] = False) -> Tensor: ...
+def score(
+    model: nn.Module,
+    out: Rollouts,
+    *,
+    return_entropy: Literal[False] = False,
+    batch_invariant: bool = False,
+) -> Tensor: ...
 @overload
 def score(
-    model: nn.Module, out: Rollouts, *, return_entropy: Literal[True]
+    model: nn.Module, out: Rollouts, *, return_entropy: Literal[True], batch_invariant: bool = False
 ) -> tuple[Tensor, Tensor]: ...
 def score(
-    model: nn.Module, out: Rollouts, *, return_entropy: bool = False
+    model: nn.Module, out: Rollouts, *, return_entropy: bool = False, batch_invariant: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The ``[b, r]`` logprobs of ``out.responses`` under ``model``, at ``out.temperature``.
 
     They are fp32, differentiable, and 0 where ``out.response_mask`` is false. Dropout is off. The
     backward pass is the model's own: DDP and FSDP2 reduce gradients, and activation checkpointing
     and autocast apply. With ``return_entropy``, a differentiable ``[b, r]`` entropy comes second.
+
+    With ``batch_invariant``, the logprobs have the very bits that an ``Engine`` with that option
+    gives on the same weights.
     """
+    batch_invariant = checked("batch_invariant", batch_invariant, bool)
 
     def read(states: _States) -> Sequence[Tensor]:
         return _logprobs(states, out.temperature, return_entropy)
 
-    results = _per_token(model, out, read, scalar=False)
+    results = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
     return (results[0], results[1]) if return_entropy else results[0]
 
 
@@ -69,13 +81,15 @@ def values(value_model: nn.Module, out: Rollouts) -> Tensor:
     return _per_token(value_model, out, _values, scalar=True)[0]
 
 
-def score_with_head(model: nn.Module, head: Head, out: Rollouts) -> tuple[Tensor, Tensor]:
+def score_with_head(
+    model: nn.Module, head: Head, out: Rollouts, *, batch_invariant: bool = False
+) -> tuple[Tensor, Tensor]:
     """``score``, and the values that ``head`` reads from the same hidden states."""
 
     def read(states: _States) -> list[Tensor]:
         return [*_logprobs(states, out.temperature, entropy=False), head(states.hidden)]
 
-    logprobs, estimates = _per_token(model, out, read, scalar=False)
+    logprobs, estimates = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
     return logprobs, estimates
 
 
@@ -104,11 +118,15 @@ def as_sequences(shadow: Shadow, rows: Sequence[list[int]], name: str) -> list[n
     return sequences
 
 
-def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -> list[Tensor]:
+def _per_token(
+    model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool, invariant: bool = False
+) -> list[Tensor]:
     """Run ``model`` on the rows, and spread each result of ``read`` over ``[b, r]``."""
     if not isinstance(out, Rollouts):
         raise OptionTypeError("out", f"must be a Rollouts, not {type(out).__name__}")
     shadow = make_shadow(model, for_training=True, scalar=scalar)
+    if invariant:
+        require_invariance(shadow)
     real = out.attention_mask.numpy(force=True)
     pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
     is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
@@ -120,7 +138,7 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        hidden, to_logits = hidden_states(shadow, sequences, wanted)
+        hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant=invariant)
         results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device)))
         return [result.new_zeros(mask.shape).masked_scatter(mask, result) for result in results]
 
@@ -128,7 +146,11 @@ def _per_token(model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool) -
 
 
 def hidden_states(
-    shadow: Shadow, sequences: list[np.ndarray], wanted: list[np.ndarray]
+    shadow: Shadow,
+    sequences: list[np.ndarray],
+    wanted: list[np.ndarray],
+    *,
+    invariant: bool = False,
 ) -> tuple[Tensor, Head]:
     """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
     if not sequences:  # a rank with no rows must still reach every parameter
@@ -137,7 +159,10 @@ def hidden_states(
     indices = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
     inputs = ModelInput(packing.tokens, packing.positions, to_device(indices, shadow.device))
     shadow.follow_gathered_weights()
-    tune(shadow)
+    if invariant:
+        make_invariant(shadow)
+    else:
+        tune(shadow)
     return shadow.hidden_states(inputs, packing.attend)
 
 

@@ -32,6 +32,10 @@ def rank_main(rank, library):
         rollout.score(model, out[shares[rank]]).sum().backward()
         oracle.assert_same_gradients(model, plain)
 
+    model.zero_grad()
+    rollout.score(model, out[[[0], [1, 2]][rank]], batch_invariant=True).sum().backward()
+    oracle.assert_same_gradients(model, plain)
+
     alone, critic = tiny.scalar("token"), DistributedDataParallel(tiny.scalar("token"))
     (rollout.values(alone, out).sum() / 2).backward()
     rollout.values(critic, out[[[0, 1, 2], []][rank]]).sum().backward()

@@ -106,6 +106,27 @@ def test_logprobs_and_gradients_are_the_plain_models_however_it_is_sharded():
     launch.in_group(2, follows_the_plain_model)
 
 
+def gives_the_same_bits(rank):
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=torch.bfloat16)
+    mixed = partial(shard, mp_policy=policy)
+    names = "by layer", "norm and head", "checkpointed", "peft", "torchtune checkpointed"
+    for build, spread in [*(WAYS[name] for name in names), (tiny.llama, mixed)]:
+        model = spread(build())
+        out = rollout.generate(model, PROMPTS, max_new_tokens=NEW, seed=0, batch_invariant=True)
+        own = out[[[0], [1, 2]][rank]]
+        logprobs = rollout.score(model, own, batch_invariant=True)
+        assert torch.equal(logprobs, own.logprobs)
+        logprobs.sum().backward()
+        if spread is not mixed:
+            plain, rows = build(), zip(PROMPTS, out.completions, strict=True)
+            (sum(oracle.logprobs(plain, *row).sum() for row in rows) / 2).backward()
+            oracle.assert_same_gradients(model, plain)
+
+
+def test_batch_invariance_holds_however_the_model_is_sharded():
+    launch.in_group(2, gives_the_same_bits)
+
+
 def keeps_its_promises(rank):
     plain, model = tiny.llama(), shard(tiny.llama())
     gathers, real = [], fsdp.gather_whole

@@ -79,7 +79,7 @@ def work(monkeypatch):
     monkeypatch.setattr(graphs, "record", record)
     monkeypatch.setattr("rollout.engine.sampling.Download", Download)
     # A fake parameter is of another type than a real one.
-    monkeypatch.setattr("rollout.kernels.cuda.tuning.has_plain_weight", is_plain)
+    monkeypatch.setattr("rollout.models.copying.has_plain_weight", is_plain)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: x)
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))

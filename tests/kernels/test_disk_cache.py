@@ -1,6 +1,7 @@
-"""Numba's cache of compiled kernels, on a copy of the package."""
+"""Numba's cache of compiled kernels. The tests that change it use a copy of the package."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -53,3 +54,12 @@ def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):
     result, warning = run_product(tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
     assert result == 3
     assert "NUMBA_CACHE_DIR" in warning
+
+
+def test_a_second_process_finds_every_kernel_on_the_disk():
+    """A kernel that closes over another compiled function gets a new key in each process."""
+    runpy.run_module("tests.warm_up")
+    command = [sys.executable, "-m", "tests.warm_up"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert COMPILING not in done.stderr

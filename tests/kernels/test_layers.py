@@ -18,6 +18,14 @@ MODELS = {
     "torchtune llama2": lambda: tiny.tune("llama2"),
     "torchtune llama3_2": lambda: tiny.tune("llama3_2"),
     "torchtune qwen2": lambda: tiny.tune("qwen2"),
+    "torchtune lora": lambda: tiny.tune("llama3_2", lora=True),
+    "peft lora": lambda: tiny.with_peft_lora(tiny.hf("qwen2", **tiny.SETTINGS["qwen2"])),
+    "peft lora on some": lambda: tiny.with_peft_lora(
+        tiny.hf("qwen3", **tiny.SETTINGS["qwen3"]),
+        target_modules=["q_proj", "v_proj", "up_proj"],
+        rank_pattern={"v_proj": 2},
+        use_rslora=True,
+    ),
 }
 
 
@@ -31,19 +39,52 @@ def tuned_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_decode_step_runs_tuned_layers_on_live_weights(name, layout, tuned_calls):
+def test_every_step_runs_tuned_layers_on_live_weights(name, layout, tuned_calls):
     engine = rollout.Engine(model := MODELS[name](), layout=layout)
     for seed in (1, 2):
         oracle.assert_matches(model, PROMPTS, engine.generate(PROMPTS, **OPTIONS))
         tiny.randomize(model, seed)
-    assert len(tuned_calls) == 2 * 2 * 19  # calls, layers and steps
+    assert len(tuned_calls) == 2 * 2 * 20  # calls, layers and steps
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bf16_runs_tuned_layers_and_is_as_exact_as_the_models_own(name, tuned_calls):
+    oracle.assert_half_precision_holds(MODELS[name](), torch.bfloat16, "packed")
+    assert len(tuned_calls) >= 2 * 24  # with Intel's matrix unit, only the steps of few rows
+
+
+def test_autocast_runs_tuned_layers_in_bf16_on_live_weights(model, tuned_calls):
+    engine = rollout.Engine(model)
+    for seed in (1, 2):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = engine.generate(PROMPTS, **OPTIONS)
+        assert 1e-3 < oracle.worst_error(model, PROMPTS, out) < 0.2
+        tiny.randomize(model, seed)
+    assert len(tuned_calls) >= 2 * 2 * 8
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}])
+def test_other_adapters_keep_their_own_forward(settings, tuned_calls):
+    base = tiny.hf("llama", attention_bias=True, mlp_bias=True)
+    model = tiny.with_peft_lora(base, **settings)
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    assert not tuned_calls
+
+
+def test_an_adapter_that_is_off_or_merged_is_not_added(tuned_calls):
+    model = MODELS["peft lora"]()
+    with model.disable_adapter():
+        oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    model.merge_adapter()
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    assert len(tuned_calls) == 2 * 2 * 20
 
 
 def test_a_hook_inside_a_layer_keeps_that_layer_its_own(model, tuned_calls):
     layers = getattr(model, "model", model).layers
     layers[0].mlp.register_forward_hook(lambda _, __, out: out * 2)
     oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
-    assert len(tuned_calls) == 19 + 2  # the other layer's, in the steps and in probing the hook
+    assert len(tuned_calls) == 20 + 2  # the other layer's, in the steps and in probing the hook
 
 
 def test_a_hook_on_a_tuned_layer_runs_and_may_keep_what_it_sees(model, tuned_calls):
@@ -55,7 +96,7 @@ def test_a_hook_on_a_tuned_layer_runs_and_may_keep_what_it_sees(model, tuned_cal
 
     getattr(model, "model", model).layers[0].register_forward_hook(steer)
     oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
-    assert len(tuned_calls) >= 2 * 19
+    assert len(tuned_calls) >= 2 * 20
     assert all(torch.equal(*pair) for pair in kept)
 
 

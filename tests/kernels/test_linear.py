@@ -42,11 +42,12 @@ def test_each_librarys_product_is_linear_at_any_row_count(name, make, dtype):
 
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])  # LLVM splits vectors that are too wide
-@pytest.mark.parametrize(("sizes", "k"), [([8], 8), ([101, 9, 48], 72), ([53], 2056)])
-def test_the_matmul_kernel_is_linear_at_every_edge(vectors, sizes, k, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("sizes", "k"), [([1], 3), ([8], 8), ([101, 9, 48], 73), ([53], 2056)])
+def test_the_matmul_kernel_is_linear_at_every_edge(vectors, dtype, sizes, k, monkeypatch):
     pytest.importorskip("numba")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
-    layers = make_layers(sizes, k, bias=len(sizes) > 1)
+    layers = make_layers(sizes, k, bias=len(sizes) > 1, dtype=dtype)
     products = linear.matmul_products(layers)
     for rows in (1, 2, 8, 9, 16, 17, 33, 48, 49, 144, 145, 300):
         assert_is_linear(products, layers, rows)
@@ -80,10 +81,7 @@ def test_the_matmul_kernel_keeps_nan_in_its_row_and_rounds_alike_on_any_threads(
         products(torch.randn(4, 32))
 
 
-@pytest.mark.parametrize(
-    "weight",
-    [torch.ones(64, 60), torch.ones(4, 64), torch.ones(64, 64).T, torch.ones(64, 64).half()],
-)
+@pytest.mark.parametrize("weight", [torch.ones(64, 64).T, torch.ones(64, 64).half()])
 def test_the_matmul_kernel_declines_what_it_cannot_read(weight):
     assert linear.matmul_products([Weights(weight, None)]) is None
 

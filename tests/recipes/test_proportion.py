@@ -89,6 +89,9 @@ def with_small_files(size, recipe, keys):
 def test_a_write_that_fails_names_the_file_and_how_to_resume(arguments, run, train):
     keys = ["--config", "smollm2/generate", *arguments, "n=20"]
     training = train.arguments("grpo", "output_dir=trained")
+    # Under the limit, a kernel that is compiled for the first time could not be cached.
+    run("n=20", "output_dir=warm")
+    train("grpo", "output_dir=warm_training")
     for recipe, own, path in [
         ("generate", keys, "out/rollouts.jsonl"),
         ("grpo", training, "trained/checkpoints/step_000004"),

@@ -63,6 +63,24 @@ def test_it_does_not_with_the_advantages_sign_flipped(train, recipe, monkeypatch
     assert not has_learned()
 
 
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("grpo", ["dtype=bf16", "fp32_master_weights=true", "max_tokens_per_pass=30"]),
+        ("grpo", ["dtype=bf16", TORCHTUNE, "lora.rank=2", "enable_activation_checkpointing=true"]),
+        ("ppo", ["dtype=bf16", TRANSFORMERS, "lora.rank=2"]),
+        ("ppo", [TRANSFORMERS, "value"]),
+    ],
+)
+def test_with_batch_invariant_the_gap_is_zero_at_every_step(train, folder, recipe, keys):
+    keys = [value_model(folder) if key == "value" else key for key in keys]
+    moving = rewards("spy"), "optimizer.lr=1e-2", "max_steps=3", "kl_coeff=0.01"
+    train(recipe, *moving, "engine.batch_invariant=true", *keys)
+    assert [row["logprob_gap"] for row in history()] == [0, 0, 0]
+    assert history()[0]["kl"] == 0, "the reference must use the same kernels"
+    assert history()[-1]["kl"] != 0, "the policy must have moved"
+
+
 def sampled(model, temperature):
     """Of each row of the first step: its reward, and the oracle's logprobs."""
     (seen,) = toy.SEEN
@@ -203,7 +221,8 @@ def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, 
     forwards, real = [], rollout.train.scoring.hidden_states
     monkeypatch.setattr("rollout.app.training.policy.copy", None)
     monkeypatch.setattr(
-        "rollout.train.scoring.hidden_states", lambda *x: forwards.append(len(x[1])) or real(*x)
+        "rollout.train.scoring.hidden_states",
+        lambda *x, **options: forwards.append(len(x[1])) or real(*x, **options),
     )
     train("grpo", "kl_coeff=0", "max_steps=1")
     assert forwards == [4, 4]

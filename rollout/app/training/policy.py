@@ -53,7 +53,7 @@ def with_adapters(model: nn.Module, lora: LoraConfig) -> nn.Module:
 
 
 def initial_policy_logprobs(
-    policy: nn.Module, shard: Callable[[nn.Module], nn.Module]
+    policy: nn.Module, shard: Callable[[nn.Module], nn.Module], *, batch_invariant: bool = False
 ) -> Callable[[Rollouts], Tensor]:
     """The logprobs under ``policy`` as it is now, which must not have been trained or resumed yet.
 
@@ -61,11 +61,15 @@ def initial_policy_logprobs(
     """
     adapters_off = _adapters_off(policy)
     if adapters_off is None:
-        return partial(score, shard(copy.deepcopy(policy).requires_grad_(False)))
+        return partial(
+            score,
+            shard(copy.deepcopy(policy).requires_grad_(False)),
+            batch_invariant=batch_invariant,
+        )
 
     def without_adapters(out: Rollouts) -> Tensor:
         with adapters_off():
-            return score(policy, out)
+            return score(policy, out, batch_invariant=batch_invariant)
 
     return without_adapters
 

@@ -260,11 +260,13 @@ class _Setup:
         return algorithm, reference
 
     def _load_reference(self) -> Callable[[Rollouts], Tensor]:
-        source = self._cfg.reference_source()
+        source, invariant = self._cfg.reference_source(), self._engine_options.batch_invariant
         if source is None or source.has_same_files_as(self._cfg.policy_source()):
-            return policy.initial_policy_logprobs(self.policy, self._shard)
+            return policy.initial_policy_logprobs(
+                self.policy, self._shard, batch_invariant=invariant
+            )
         model = self._loader.load(source.without_output_dir(), to_shard=True)
-        return partial(score, self._shard(model.requires_grad_(False)))
+        return partial(score, self._shard(model.requires_grad_(False)), batch_invariant=invariant)
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""

@@ -9,8 +9,14 @@ import torch
 from torch import Tensor, nn
 
 HAS_NUMBA = find_spec("numba") is not None
+READABLE_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether our kernels can read ``x``, which rules out shards and quantised tensors."""
+    is_plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu
+    return HAS_NUMBA and is_plain and x.dtype in READABLE_DTYPES
 
 
 def is_plain_fp32(x: Tensor) -> bool:
-    """Whether the fp32 kernels can read ``x``, which rules out shards and quantised tensors."""
-    return HAS_NUMBA and type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32
+    return x.dtype == torch.float32 and is_readable(x)

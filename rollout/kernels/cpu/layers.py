@@ -1,43 +1,54 @@
 """Swaps ``FusedLayer`` in for the decoder layers that it can stand for."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels.cpu import is_plain_fp32, linear
-from rollout.kernels.cpu.decoder_layer import FusedLayer, Norm, Sizes, Workspace, rotation
+from rollout.kernels.cpu import READABLE_DTYPES, is_readable, linear
+from rollout.kernels.cpu.decoder_layer import FusedLayer, Norm, Rotation, Sizes, Workspace, rotation
 from rollout.kernels.cpu.jit.rowwise import weight_array
-from rollout.kernels.cpu.linear import ArrayKernel, Weights
+from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
+from rollout.kernels.precision import autocast_dtype
 from rollout.kernels.replacements import Replacements
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
-from rollout.models.copying import is_plain
+from rollout.models.copying import has_plain_children
 from rollout.models.shadow import Shadow
 
 
+class Stacks(NamedTuple):
+    """A layer's projections, grouped by their input."""
+
+    qkv: Sequence[Projection]
+    output: Sequence[Projection]
+    gate_up: Sequence[Projection]
+    down: Sequence[Projection]
+
+
 def tune_layers(shadow: Shadow, replacements: Replacements) -> None:
-    shared = _SharedByLayers()
-    for index, module in enumerate(shadow.layers):
+    shared = SharedByLayers()
+    for module in shadow.layers:
         layer = shadow.describe_layer(module)
-        if layer and _can_skip_children(module) and (fused := _fuse(layer)):
-            forward = _forward(module, index, layer, fused, shared, shadow.attention)
-            replacements.add(module, forward)
+        if not (layer and "forward" not in vars(module) and has_plain_children(module)):
+            continue
+        if stacks := readable_stacks(shadow, layer):
+            replacements.add(module, _forward(module, layer, stacks, shared, shadow.attention))
 
 
-class _SharedByLayers:
+class SharedByLayers:
     """What the first layer of a step prepares, and the others use again."""
 
     def __init__(self) -> None:
         self.workspace = lru_cache(maxsize=1)(Workspace)
         self._positions: Any = None
         self._rotary_at: Any = None
-        self._rotate: ArrayKernel | None = None
+        self._rotate: Rotation | None = None
 
-    def rotation(self, layer: structure.DecoderLayer, positions: Any) -> ArrayKernel | None:
+    def rotation(self, layer: structure.DecoderLayer, positions: Any) -> Rotation | None:
         if positions is not self._positions or layer.rotary_at != self._rotary_at:
             self._positions, self._rotary_at = positions, layer.rotary_at
             self._rotate = rotation(layer.rotary_at(positions), layer.head_size)
@@ -46,56 +57,66 @@ class _SharedByLayers:
 
 def _forward(
     module: nn.Module,
-    index: int,
     layer: structure.DecoderLayer,
-    fused: FusedLayer,
-    shared: _SharedByLayers,
+    stacks: Stacks,
+    shared: SharedByLayers,
     handler: AttentionHandler,
 ) -> Callable[..., Tensor]:
-    """The layer's own forward still runs long steps, and the first, which gives its spec."""
-    own_forward, sizes = type(module).forward, fused.sizes
+    """The layer's own forward still runs the steps for which a library's product is faster."""
+    own_forward, weight = type(module).forward, stacks.qkv[0].base.weight
+    attend = partial(handler.attend_unbatched, layer.spec)
+
+    @cache
+    def fused_in(dtype: torch.dtype) -> FusedLayer | None:
+        """Under autocast, it holds copies of the weights in ``dtype``, as autocast itself would."""
+        if dtype not in READABLE_DTYPES:
+            return None
+        cast = ([each.to(dtype) for each in stack] for stack in stacks)
+        return fuse(layer, Stacks(*cast), invariant=False)
 
     def forward(x: Tensor, **others: Any) -> Tensor:
-        spec, (b, t, e) = handler.specs.get(index), x.shape
-        fits = b == 1 and t <= linear.MATMUL_ROWS and e == sizes.e and is_plain_fp32(x)
-        if spec and fits and not torch.is_autocast_enabled("cpu"):
+        dtype, (b, t, e) = autocast_dtype(weight), x.shape
+        fused = fused_in(dtype)
+        if fused and b == 1 and t <= fused.max_tokens and e == fused.sizes.e and is_readable(x):
             rotate = shared.rotation(layer, others[layer.positions_argument])
             if rotate is not None:
-                attend = partial(handler.attend_unbatched, spec)
-                return fused(x, shared.workspace(t, sizes), rotate, attend)
+                return fused(x, shared.workspace(t, fused.sizes, dtype), rotate, attend)
         return own_forward(module, x, **others)
 
     return forward
 
 
-def _can_skip_children(module: nn.Module) -> bool:
-    """A hook on the layer itself still runs, but the modules inside it are never called."""
-    _, *children = module.modules()
-    return "forward" not in vars(module) and all(map(is_plain, children))
-
-
-def _fuse(layer: structure.DecoderLayer) -> FusedLayer | None:
-    """The fused layer, if our kernels can read all the weights."""
-    linears: list[Any] = [*layer.projections, layer.mlp.gate, layer.mlp.up, layer.mlp.down]
+def readable_stacks(shadow: Shadow, layer: structure.DecoderLayer) -> Stacks | None:
+    """The layer's projections, if our kernels can read them and its norms."""
+    modules = layer.all_projections
+    found = [each for module in modules if (each := as_projection(shadow, module))]
+    if len(found) < len(modules) or len({each.base.weight.dtype for each in found}) > 1:
+        return None
+    if not all(each.base.weight.is_contiguous() for each in found):
+        return None
+    q, k, v, output, gate, up, down = found
+    d, e = layer.head_size, q.base.weight.shape[1]
     norms = [layer.attention_norm, layer.mlp_norm, *layer.head_norms]
-    if any(type(each) is not nn.Linear for each in linears):
-        return None
-    tensors = [norm.weight for norm in norms] + [x for each in linears for x in each.parameters()]
-    if not all(map(is_plain_fp32, tensors)):
-        return None
-    q, k, v, output, gate, up, down = (Weights(each.weight, each.bias) for each in linears)
-    d, e = layer.head_size, q.weight.shape[1]
-    if any(norm.weight.shape != (size,) for norm, size in zip(norms, (e, e, d, d), strict=False)):
-        return None
-    stacks = ([q, k, v], [output], [gate, up], [down])
-    products = [product for product in map(linear.array_product, stacks) if product is not None]
+    for norm, size in zip(norms, (e, e, d, d), strict=False):
+        if not is_readable(norm.weight) or norm.weight.shape != (size,):
+            return None
+    return Stacks([q, k, v], [output], [gate, up], [down])
+
+
+def fuse(layer: structure.DecoderLayer, stacks: Stacks, *, invariant: bool) -> FusedLayer | None:
+    """The fused layer, or ``None`` on a processor for which our products are not tuned."""
+    products = [each for x in stacks if (each := stacked_product(x, invariant=invariant))]
     if len(products) < len(stacks):
         return None
     attention_norm, mlp_norm, *head_norms = (
-        Norm(weight_array(norm.weight), np.float32(norm.eps)) for norm in norms
+        Norm(weight_array(norm.weight.float()), np.float32(norm.eps))
+        for norm in (layer.attention_norm, layer.mlp_norm, *layer.head_norms)
     )
+    q, k, up = (each.base.weight for each in (*stacks.qkv[:2], stacks.gate_up[1]))
+    d = layer.head_size
     return FusedLayer(
-        sizes=Sizes(e=e, h=len(q.weight) // d, kv=len(k.weight) // d, d=d, mlp=len(up.weight)),
+        sizes=Sizes(e=q.shape[1], h=len(q) // d, kv=len(k) // d, d=d, mlp=len(up)),
+        max_tokens=linear.most_kernel_rows(q.dtype),
         attention_norm=attention_norm,
         qkv=products[0],
         head_norms=tuple(head_norms),

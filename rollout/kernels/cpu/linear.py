@@ -4,6 +4,7 @@ Shapes: an input is ``[..., k]``, and a weight ``[n, k]``. Several layers with t
 stacked into one product.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Literal, NamedTuple
@@ -16,18 +17,16 @@ from torch import Tensor
 from rollout.internals import torch as torch_internals
 from rollout.internals.torch import onednn_linear
 from rollout.kernels import cpu
+from rollout.kernels.gradients import Product
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # from one input to the outputs of several layers
-Product = Callable[
-    [Tensor, Tensor], Tensor
-]  # from [..., k] and [n, k], of any strides, to [..., n]
 ArrayKernel = Callable[[np.ndarray, np.ndarray], object]  # reads one fp32 array and writes another
 
 # Up to this many rows, the cost is all in reading the weights, and our matvec kernel is fastest.
 _MATVEC_ROWS = 4
-# Up to this many, our matmul kernel is. More rows repay the packing that MKL does in each call.
-MATMUL_ROWS = 144
+# On Intel, more rows than this repay the packing that MKL does in each call.
+_MKL_ROWS = 144
 # The number of rows for which oneDNN and MKL choose a prepacked layout.
 _TYPICAL_ROWS = 64
 # On a smaller weight, a tuned product's cost per call is more than it saves.
@@ -42,32 +41,37 @@ class Weights(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    def to(self, dtype: torch.dtype) -> "Weights":
+        return Weights(self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
+
 
 def decoding_products(layers: Sequence[Weights], *, prepack: bool) -> Products | None:
     """``[F.linear(x, *layer) for layer in layers]``, or ``None`` if nothing here would beat that.
 
-    The layers agree in ``k``, in dtype and in having a bias. ``prepack`` allows a copy of them.
+    The layers agree in ``k`` and in dtype. ``prepack`` allows a copy of them.
     """
-    if not _can_tune(layers):
+    if not can_tune(layers):
         return None
     weight = layers[0].weight
     library, k = choose_library(weight.dtype), weight.shape[1]
-    if for_some_rows := matmul_products(layers):
-        # Without prepacking, oneDNN is no faster than ours, and it keeps code for each row count.
-        for_many_rows = library_products(library, layers) if library == "mkl" else for_some_rows
-    elif prepack:
-        for_some_rows = for_many_rows = prepacked_products(library, layers)
-    else:
-        for_some_rows = for_many_rows = library_products(library, layers)
-    for_few_rows = matvec_products(layers) or for_some_rows
+    ours, most_rows = _on_tensors(array_product(layers), layers), most_kernel_rows(weight.dtype)
+    if ours is None:
+        ours, most_rows = matvec_products(layers), _MATVEC_ROWS
+    if ours and most_rows == math.inf:
+        return ours
+    # Past hundreds of rows, prepacking saves nothing.
+    should_prepack = prepack and (ours is None or most_rows <= _MATVEC_ROWS)
+    theirs = (prepacked_products if should_prepack else library_products)(library, layers)
+    if ours is None:
+        return theirs
+    return lambda x: ours(x) if x.numel() <= most_rows * k else theirs(x)
 
-    def products(x: Tensor) -> Sequence[Tensor]:
-        rows = x.numel() // k
-        if rows <= _MATVEC_ROWS:
-            return for_few_rows(x)
-        return for_some_rows(x) if rows <= MATMUL_ROWS else for_many_rows(x)
 
-    return products
+def most_kernel_rows(dtype: torch.dtype) -> float:
+    """The most rows for which ``array_product`` is used. Past them, a library is faster."""
+    if dtype == torch.bfloat16:  # oneDNN has Intel's matrix unit, and our kernel only vectors
+        return _MATVEC_ROWS if _capabilities().get("amx_bf16") else math.inf
+    return _MKL_ROWS if choose_library(dtype) == "mkl" else math.inf
 
 
 def training_product(layer: Weights) -> Product | None:
@@ -76,7 +80,7 @@ def training_product(layer: Weights) -> Product | None:
     At that size MKL runs at the peak of AVX2 on any processor, but uses AVX-512 on Intel's alone.
     """
     dtype = layer.weight.dtype
-    if not _can_tune([layer]) or compute_dtype(dtype) != torch.float32:
+    if not can_tune([layer]) or compute_dtype(dtype) != torch.float32:
         return None
     if choose_library(dtype) == "onednn" and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return lambda a, b: onednn_linear(a.float(), b.float(), None)
@@ -85,12 +89,25 @@ def training_product(layer: Weights) -> Product | None:
     return None
 
 
-def array_product(layers: Sequence[Weights]) -> ArrayKernel | None:
-    """Our kernels alone, for fp32 arrays of up to ``MATMUL_ROWS`` rows."""
-    matvec, matmul = _matvec_kernel(layers), _matmul_kernel(layers)
-    if not (matvec and matmul) or len({layer.bias is None for layer in layers}) > 1:
-        return None
+def array_product(layers: Sequence[Weights], *, invariant: bool = False) -> ArrayKernel | None:
+    """Our kernels alone, on the weights where they lie, if they can read them on this processor.
+
+    With ``invariant``, a row's output has the same bits with any other rows.
+    """
+    matmul = _matmul_kernel(layers, on_any_processor=invariant)
+    matvec = None if invariant or matmul is None else _matvec_kernel(layers)
+    if matmul is None or matvec is None:
+        return matmul
     return lambda x, out: matvec(x, out) if len(x) <= _MATVEC_ROWS else matmul(x, out)
+
+
+def run_on_tensor(kernel: ArrayKernel, x: Tensor, n: int) -> Tensor:
+    """``[..., n]`` in fp32, from ``x [..., k]``."""
+    out = x.new_empty(*x.shape[:-1], n, dtype=torch.float32)
+    if x.numel():
+        rows = np.ascontiguousarray(x.float().numpy(force=True)).reshape(-1, x.shape[-1])
+        kernel(rows, out.numpy().reshape(-1, n))
+    return out
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -143,7 +160,7 @@ def library_products(library: Library, layers: Sequence[Weights]) -> Products:
     return lambda x: [product(x, *layer) for layer in layers]
 
 
-def _can_tune(layers: Sequence[Weights]) -> bool:
+def can_tune(layers: Sequence[Weights]) -> bool:
     return (
         layers[0].weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and sum(layer.weight.numel() for layer in layers) >= _SMALLEST_WEIGHT
@@ -157,30 +174,33 @@ def _capabilities() -> dict:
 
 
 def _stacked_bias(layers: Sequence[Weights]) -> Tensor | None:
-    biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
-    return torch.cat(biases) if biases else None
+    if all(bias is None for _, bias in layers):
+        return None
+    biases = [weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in layers]
+    return torch.cat(biases).detach()
 
 
-def _matmul_kernel(layers: Sequence[Weights]) -> ArrayKernel | None:
-    weights = [layer.weight for layer in layers]
-    if not cpu.HAS_NUMBA or weights[0].dtype != torch.float32:
+def _can_read(layers: Sequence[Weights]) -> bool:
+    return all(cpu.is_readable(weight) and weight.is_contiguous() for weight, _ in layers)
+
+
+def _matmul_kernel(layers: Sequence[Weights], on_any_processor: bool = False) -> ArrayKernel | None:
+    if not _can_read(layers):
         return None
     from rollout.kernels.cpu.jit import matmul, tiles
 
-    tile = tiles.native_tile()
-    if tile is None or not all(map(matmul.can_read, weights)):
+    tile = tiles.native_tile() or (tiles.PORTABLE_TILE if on_any_processor else None)
+    if tile is None:
         return None
-    return _with_bias(matmul.matmul_product(weights, tile), layers)
+    return _with_bias(matmul.matmul_product([layer.weight for layer in layers], tile), layers)
 
 
 def _matvec_kernel(layers: Sequence[Weights]) -> ArrayKernel | None:
-    weights = [layer.weight for layer in layers]
-    is_readable = weights[0].dtype != torch.float16 and all(x.is_contiguous() for x in weights)
-    if not (cpu.HAS_NUMBA and is_readable):
+    if not _can_read(layers):
         return None
     from rollout.kernels.cpu.jit.matvec import matvec_product
 
-    return _with_bias(matvec_product(weights), layers)
+    return _with_bias(matvec_product([layer.weight for layer in layers]), layers)
 
 
 def _with_bias(kernel: ArrayKernel, layers: Sequence[Weights]) -> ArrayKernel:
@@ -204,16 +224,7 @@ def _on_tensors(kernel: ArrayKernel | None, layers: Sequence[Weights]) -> Produc
     if kernel is None:
         return None
     dtype, n = layers[0].weight.dtype, sum(len(layer.weight) for layer in layers)
-
-    def fp32_product(x: Tensor) -> Tensor:
-        out = x.new_empty(*x.shape[:-1], n)
-        rows = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, x.shape[-1])
-        kernel(rows, out.numpy().reshape(-1, n))
-        return out
-
-    if dtype == torch.float32:
-        return _split_by_layer(fp32_product, layers)
-    return _split_by_layer(lambda x: fp32_product(x.float()).to(dtype), layers)
+    return _split_by_layer(lambda x: run_on_tensor(kernel, x, n).to(dtype), layers)
 
 
 def _split_by_layer(product: Callable[[Tensor], Tensor], layers: Sequence[Weights]) -> Products:

@@ -1,4 +1,4 @@
-"""Faster fp32 forwards for norms, MLPs, attention and rotary embeddings.
+"""Faster forwards for norms, MLPs, attention and rotary embeddings.
 
 Each function returns a forward, or ``None`` if its kernels cannot read the module's weights. A
 forward falls back on the module's own for an input that they cannot read.
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels.cpu import is_plain_fp32
+from rollout.kernels.cpu import is_plain_fp32, is_readable
 from rollout.kernels.lora import Forward
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
@@ -20,17 +20,18 @@ from rollout.models.copying import is_plain
 def rms_norm_forward(
     module: nn.Module, norm: structure.RMSNorm, for_training: bool
 ) -> Forward | None:
-    if not (is_plain_fp32(norm.weight) and norm.weight.ndim == 1):
+    is_fp32_or_decoding = norm.weight.dtype == torch.float32 or not for_training
+    if not (is_readable(norm.weight) and norm.weight.ndim == 1 and is_fp32_or_decoding):
         return None
     from rollout.kernels.cpu.jit import rowwise
 
     kernel: Callable[..., Tensor] = rowwise.RMSNorm.apply if for_training else rowwise.rms_norm
-    weight = norm.weight if for_training else rowwise.weight_array(norm.weight)
-    size, eps = len(weight), norm.eps
+    weight = norm.weight if for_training else rowwise.weight_array(norm.weight.float())
+    size, eps, dtype = len(weight), norm.eps, norm.weight.dtype
 
     def forward(x: Tensor) -> Tensor:
-        if is_plain_fp32(x) and x.shape[-1] == size:
-            return kernel(x, weight, eps)
+        if is_readable(x) and x.dtype == dtype and x.shape[-1] == size:
+            return kernel(x.float(), weight, eps).to(dtype)
         return type(module).forward(module, x)
 
     return forward

@@ -1,20 +1,21 @@
 """The CPU's pass over a shadow: whole layers first, then their parts, then the linear layers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rollout.kernels.cpu import is_plain_fp32, linear, modules
-from rollout.kernels.cpu.backward import LinearFunction
+from rollout.kernels.cpu import is_readable, linear, modules
 from rollout.kernels.cpu.linear import Weights
+from rollout.kernels.gradients import Product, with_linear_gradient
 from rollout.kernels.lora import Forward, lora_forward
+from rollout.kernels.precision import autocast_dtype
 from rollout.kernels.replacements import Replacements
 from rollout.models import structure
-from rollout.models.copying import has_plain_weight, is_plain
+from rollout.models.copying import has_plain_weight, is_plain, is_plain_linear
 from rollout.models.shadow import Shadow
 
 # Children of one module that read the same input, and so can share one product.
@@ -23,7 +24,7 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w
 
 def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -> None:
     """Tune from the outside in, as a module is tuned only while the ones it skips are plain."""
-    if not shadow.for_training and is_plain_fp32(next(shadow.layers.parameters())):
+    if not shadow.for_training and is_readable(next(shadow.layers.parameters())):
         from rollout.kernels.cpu.layers import tune_layers
 
         tune_layers(shadow, replacements)
@@ -34,7 +35,7 @@ def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -
     # A pipeline stage without the head has dropped the head's weight.
     for module in (shadow.root if shadow.has_head else shadow.layers).modules():
         if shadow.for_training:
-            if _is_plain_linear(module):
+            if is_plain_linear(module):
                 replacements.add(module, _training_module(module))
             continue
         for names in _SIBLINGS:
@@ -66,18 +67,27 @@ def _tuned_forward(module: nn.Module, shadow: Shadow, prepack: bool) -> Callable
 
 
 class SharedProduct:
-    """One product for linear layers with the same input. The first to be called computes it."""
+    """One product for linear layers with the same input. The first to be called computes it.
 
-    def __init__(self, products: linear.Products, layers: Sequence[Weights]) -> None:
-        self._products, self._layers, self._dtype = products, layers, layers[0].weight.dtype
+    It is built on its first use, because the layers of a fused layer may never be called.
+    """
+
+    def __init__(self, layers: Sequence[Weights], prepack: bool) -> None:
+        self._layers = layers
+        # Under autocast it holds copies of the weights, as autocast itself would.
+        self._products_in = cache(
+            lambda dtype: linear.decoding_products([x.to(dtype) for x in layers], prepack=prepack)
+        )
         self._input: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}  # the outputs for that input, by layer
 
     def __call__(self, layer: int, x: Tensor) -> Tensor:
         if x is not self._input or layer not in self._unclaimed:
-            if not _suits_products(x, self._dtype):
+            dtype = autocast_dtype(self._layers[0].weight)
+            products = self._products_in(dtype)
+            if products is None or autocast_dtype(x) != dtype or not x.numel():
                 return F.linear(x, *self._layers[layer])
-            self._unclaimed = dict(enumerate(self._products(x)))
+            self._unclaimed = dict(enumerate(products(x.to(dtype))))
         out = self._unclaimed.pop(layer)
         self._input = x if self._unclaimed else None
         return out
@@ -85,21 +95,19 @@ class SharedProduct:
 
 def _share_product(siblings: Sequence[Any], replacements: Replacements, prepack: bool) -> None:
     """Give these modules one product, if they are plain linear layers that can be stacked."""
-    if not all(map(_is_plain_linear, siblings)):
+    if not all(map(is_plain_linear, siblings)):
         return
-    if len({(x.in_features, x.weight.dtype, x.bias is None) for x in siblings}) > 1:
+    if len({(x.in_features, x.weight.dtype) for x in siblings}) > 1:
         return
     layers = [Weights(module.weight, module.bias) for module in siblings]
-    if products := linear.decoding_products(layers, prepack=prepack):
-        shared = SharedProduct(products, layers)
+    if linear.can_tune(layers):
+        shared = SharedProduct(layers, prepack)
         for index, module in enumerate(siblings):
             replacements.add(module, partial(shared, index))
 
 
 def _decoding_linear(layer: Weights, prepack: bool) -> Forward:
-    if products := linear.decoding_products([layer], prepack=prepack):
-        return partial(SharedProduct(products, [layer]), 0)
-    return partial(F.linear, weight=layer.weight, bias=layer.bias)
+    return partial(SharedProduct([layer], prepack), 0)
 
 
 def _training_linear(layer: Weights) -> Forward:
@@ -113,16 +121,13 @@ def _training_module(module: Any) -> Forward:
     return lambda x: _apply_product(product, Weights(module.weight, module.bias), x)
 
 
-def _apply_product(product: linear.Product | None, layer: Weights, x: Tensor) -> Tensor:
-    if product and x.ndim > 1 and _suits_products(x, layer.weight.dtype):
-        return LinearFunction.apply(product, x, *layer)
-    return F.linear(x, *layer)
-
-
-def _is_plain_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and has_plain_weight(module)
-
-
-def _suits_products(x: Tensor, dtype: torch.dtype) -> bool:
-    """The tuned products know nothing of autocast, and reject an empty input."""
-    return x.dtype == dtype and x.numel() > 0 and not torch.is_autocast_enabled("cpu")
+def _apply_product(product: Product | None, layer: Weights, x: Tensor) -> Tensor:
+    """Under autocast, ``F.linear`` is already oneDNN's product in half precision."""
+    fits = x.ndim > 1 and x.numel() > 0 and x.dtype == layer.weight.dtype
+    if not (product and fits) or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, *layer)
+    with torch.no_grad():
+        out = product(x, layer.weight)
+        if layer.bias is not None:
+            out += layer.bias
+    return with_linear_gradient(out.to(x.dtype), x, *layer, product)

@@ -156,6 +156,14 @@ def sampling_works(device: torch.device, dtype: torch.dtype) -> Pairs:
         yield getattr(kernels, name)(*arguments), getattr(sampling, name)(*arguments)
 
 
+@_check("head's product with an fp32 result")
+def fp32_product_works(device: torch.device, dtype: torch.dtype) -> Pairs:
+    random = _random(device, dtype)
+    x, weight = random(5, 64), random(24, 64)
+    exact = x.cpu().double() @ weight.cpu().double().T
+    yield torch.mm(x, weight.T, out_dtype=torch.float32), exact
+
+
 @_check("flash attention call")
 def flash_works(device: torch.device, dtype: torch.dtype, h: int, kv: int, d: int) -> Pairs:
     from rollout.kernels.cuda import flash

@@ -13,8 +13,8 @@ from rollout.kernels.cuda import checks, rowwise
 from rollout.kernels.reference import rowwise as reference
 from rollout.kernels.replacements import Replacements
 from rollout.models import structure
-from rollout.models.attention import AttentionHandler, AttentionSpec
-from rollout.models.copying import has_plain_weight, is_plain
+from rollout.models.attention import AttentionHandler
+from rollout.models.copying import is_plain, is_plain_linear
 from rollout.models.shadow import Shadow
 
 Rotary = structure.SplitRotary | structure.InterleavedRotary
@@ -59,14 +59,11 @@ def _layer_forward(
     rotaries: _RotaryOfForward,
     handler: AttentionHandler,
 ) -> Callable[..., Tensor]:
-    """The layer's own forward still runs the first step, which gives its spec."""
-
     def forward(x: Tensor, **others: Any) -> Tensor:
-        spec = handler.specs.get(index)
         rotary = rotaries.at(index, layer, others[layer.positions_argument])
         covers_head = _rotated_features(rotary) == layer.head_size
-        if spec and covers_head and _norm_suits(x, layer.attention_norm):
-            return _fused_layer(layer, x, rotary, spec, handler)
+        if covers_head and _norm_suits(x, layer.attention_norm):
+            return _fused_layer(layer, x, rotary, handler)
         return type(module).forward(module, x, **others)
 
     return forward
@@ -76,7 +73,6 @@ def _fused_layer(
     layer: structure.DecoderLayer,
     x: Tensor,
     rotary: Rotary,
-    spec: AttentionSpec,
     handler: AttentionHandler,
 ) -> Tensor:
     """``x [1, t, e]``. Seven matrix products, and at most seven kernels of ours."""
@@ -87,7 +83,7 @@ def _fused_layer(
     kernels = rowwise if checks.rotation_works(q.device, q.dtype, *shape) else reference
     q, k = kernels.rotate(q, k, rotary, layer.head_norms)
     attended = handler.attend_unbatched(
-        spec, *(each.to(v.dtype).transpose(0, 1) for each in (q, k, v))
+        layer.spec, *(each.to(v.dtype).transpose(0, 1) for each in (q, k, v))
     )
     x, hidden = rowwise.add_and_norm(x, to_output(attended.reshape(1, t, -1)), layer.mlp_norm)
     return _add_product(x, layer.mlp.down, _activation(layer.mlp, hidden))
@@ -95,7 +91,7 @@ def _fused_layer(
 
 def _add_product(x: Tensor, linear: Any, inputs: Tensor) -> Tensor:
     """``x + linear(inputs)``. A bare product does the sum itself, and overwrites ``x``."""
-    is_bare = type(linear) is nn.Linear and has_plain_weight(linear) and linear.bias is None
+    is_bare = is_plain_linear(linear) and linear.bias is None
     if is_bare and x.dtype == inputs.dtype == linear.weight.dtype:
         return x[0].addmm_(inputs[0], linear.weight.T)[None]
     return x + linear(inputs)

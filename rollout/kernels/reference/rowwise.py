@@ -30,10 +30,10 @@ def rotate(
     exact_q, exact_k = q.float(), k.float()
     if norms:
         exact_q, exact_k = rms_norm(exact_q, norms[0]), rms_norm(exact_k, norms[1])
-    return _rotate(exact_q, rotary).to(q.dtype), _rotate(exact_k, rotary).to(k.dtype)
+    return rotate_heads(exact_q, rotary).to(q.dtype), rotate_heads(exact_k, rotary).to(k.dtype)
 
 
-def _rotate(x: Tensor, rotary: SplitRotary | InterleavedRotary) -> Tensor:
+def rotate_heads(x: Tensor, rotary: SplitRotary | InterleavedRotary) -> Tensor:
     if isinstance(rotary, SplitRotary):
         a, b = x.chunk(2, dim=2)
         return x * rotary.cos[:, None] + torch.cat([-b, a], dim=2) * rotary.sin[:, None]

@@ -80,7 +80,8 @@ def kernel(
     Args:
         signatures: Without them, it is compiled again for each new kind of strides.
         parallel: Whether it has a ``prange`` in it.
-        constants: The values that it closes over, which tell its variants apart.
+        constants: The values that it closes over, which tell its variants apart. It must close
+            over no compiled function, or no other process will find it in the cache.
     """
 
     def decorate(function: Any) -> Any:

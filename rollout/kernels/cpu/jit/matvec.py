@@ -35,7 +35,7 @@ def _matvec(x: Array, table: Array, like_weights: Array, out: Array, workers: in
         column = 0  # of the output, at which this weight starts
         for index in range(len(table)):
             n = table[index, 1]
-            weight = array_at(table[index, 0], n * k, like_weights)
+            weight = array_at(table[index, 0], n * k, like_weights.dtype)
             length = ceil_div(n, 4 * workers)  # of a stream, in rows of the weight
             start = 4 * length * np.int64(worker)
             for j in range(start, min(start + length, n)):

@@ -38,13 +38,14 @@ _MIN_SHARED_KEYS, _MIN_SHARED_FRACTION = 16, 0.25
 class PagedAttention:
     """Attention for one forward's ``table``. The groups are planned once, for all layers."""
 
-    def __init__(self, table: BlockTable, h: int, kv: int, d: int, tile: Tile) -> None:
+    def __init__(self, table: BlockTable, h: int, kv: int, d: int, tile: Tile | None) -> None:
+        """Without a ``tile`` there are no groups, so a token's sums depend on its keys alone."""
         self._table = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
         self._longest = table.longest
-        tokens_per_group = tile.lanes * tile.vectors // (h // kv)
+        tokens_per_group = tile.lanes * tile.vectors // (h // kv) if tile else 1
         groups, remainders = _plan(*self._table, tokens_per_group)
         self._passes = []  # each kernel with its tasks
-        if len(groups):
+        if tile and len(groups):
             self._passes.append((shared_attention_for(*tile), groups))
         if len(remainders):
             self._passes.append((_own_attention_for(d), remainders))

@@ -23,6 +23,15 @@ def _widen(x):  # type: ignore[no-untyped-def]
     return lambda x: x
 
 
+@numba.njit(inline="always")
+def narrow(x: Any) -> Any:
+    """The bits of the bf16 number nearest to ``x``, with a tie going to the even one."""
+    bits = f32(x).view(np.uint32)
+    is_odd = np.uint32(bits >> np.uint32(16)) & np.uint32(1)
+    rounded = np.uint32(bits + np.uint32(0x7FFF) + is_odd)
+    return np.uint16(0x7FC0) if x != x else np.uint16(rounded >> np.uint32(16))
+
+
 @intrinsic
 def accumulate(context: Any, total: Any, x: Any) -> Any:
     """``total + x`` in fp32. It is the one sum that may be reordered, so its loop vectorises.
@@ -81,19 +90,26 @@ def address(array: Array, index: int) -> np.int64:
 
 
 @intrinsic
-def _pointer(context: Any, address: Any, like: Any) -> Any:
-    kind = types.CPointer(like.dtype)  # type: ignore[attr-defined]
+def _pointer(context: Any, address: Any, dtype: Any) -> Any:
+    kind = types.CPointer(dtype.dtype)  # type: ignore[attr-defined]
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return builder.inttoptr(values[0], context.get_value_type(kind))
 
-    return kind(types.int64, like), generate
+    return kind(types.int64, dtype), generate
 
 
 @numba.njit(inline="always")
-def array_at(address: int, size: int, like: Array) -> Array:
-    """The memory at ``address``, as an array with the dtype of ``like``."""
-    return numba.carray(_pointer(address, like), size)
+def array_at(address: int, size: int, dtype: Any) -> Array:
+    """The memory at ``address``, as an array."""
+    return numba.carray(_pointer(address, dtype), size)
+
+
+@numba.njit(inline="always")
+def row_of(matrix: Array, index: int) -> Array:
+    """A row of fp32 neighbours, as an array that Numba knows to be contiguous."""
+    start = np.int64(matrix.ctypes.data) + np.int64(index) * matrix.strides[0]
+    return array_at(start, matrix.shape[1], f32)
 
 
 @numba.njit

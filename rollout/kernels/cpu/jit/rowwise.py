@@ -1,6 +1,7 @@
 """The small fp32 operations between matrix products, each in one pass over ``[..., e]``.
 
 PyTorch takes several passes for each, and at decode sizes pays more to start one than to run it.
+Each kernel has one loop over rows, so a row gets the same bits with any others.
 """
 
 import math
@@ -14,15 +15,14 @@ from numpy import uint64 as u64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, empty, kernel, use_torch_threads
-from rollout.kernels.cpu.jit.primitives import accumulate, ceil_div, exp
-
-_PARALLEL_SIZE = 2**14  # a larger output repays waking the other threads
+from rollout.kernels.cpu.jit.compiler import Array, empty, kernel, use_torch_threads
+from rollout.kernels.cpu.jit.primitives import accumulate, ceil_div, exp, narrow, row_of, widen
 
 
 def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
     """``F.rms_norm`` over the last dimension, which is as long as ``weight``."""
     result, out = empty(*x.shape)
+    use_torch_threads()
     rms_norm_into(_rows(x), weight_array(weight), f32(eps), out.reshape(-1, len(weight)))
     return result
 
@@ -30,6 +30,7 @@ def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """``F.silu(gate) * up``, for equal shapes."""
     result, out = empty(*gate.shape)
+    use_torch_threads()
     swiglu_into(_rows(gate), _rows(up), out.reshape(-1, out.shape[-1]))
     return result
 
@@ -38,20 +39,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
     rows, d = _rows(x), cos.shape[-1]
     _, out = empty(*rows.shape)
+    use_torch_threads()
     rotate_into(rows, _rows(cos), _rows(sin), out)
     return torch.from_numpy(out.reshape(1, len(rows), -1, d).transpose(0, 2, 1, 3))
-
-
-def rms_norm_into(x: Array, weight: Array, eps: f32, out: Array) -> None:
-    _rms_norm(x, weight, eps, out, _is_large(out))
-
-
-def swiglu_into(gate: Array, up: Array, out: Array) -> None:
-    _swiglu(gate, up, out, _is_large(out))
-
-
-def rotate_into(x: Array, cos: Array, sin: Array, out: Array) -> None:
-    _rotate(x, cos, sin, out, _is_large(out))
 
 
 def segment_sums(
@@ -112,75 +102,83 @@ def weight_array(weight: Tensor | Array) -> Array:
     return np.from_dlpack(weight.detach()) if isinstance(weight, Tensor) else weight
 
 
-def _is_large(out: Array) -> bool:
-    return out.size > _PARALLEL_SIZE and use_torch_threads() > 1
-
-
 def _rows(x: Tensor) -> Array:
-    return x.numpy(force=True).reshape(-1, x.shape[-1])
+    """``[rows, e]``, in which a row's elements are neighbours."""
+    rows = x.numpy(force=True).reshape(-1, x.shape[-1])
+    return rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
 
 
-@numba.njit(inline="always", **OPTIONS)
-def _rms_norm_row(row: Array, scale: Array, eps: f32, out: Array) -> None:
-    total = f32(0)
-    for j in range(len(row)):
-        total = accumulate(total, row[j] * row[j])
-    factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
-    for j in range(len(row)):
-        out[j] = row[j] * factor * scale[j]
+def convert_into(source: Array, target: Array) -> None:
+    """``target[:] = source``, where either of them may hold the bits of bf16."""
+    if source.itemsize == target.itemsize:
+        target[:] = source
+    else:
+        (_widen_all if source.itemsize == 2 else _narrow_all)(source, target)
 
 
-@numba.njit(inline="always", **OPTIONS)
-def _swiglu_row(g: Array, u: Array, out: Array) -> None:
-    for j in range(len(g)):
-        small = exp(-abs(g[j]))
-        out[j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
+@kernel("void(u2[:, ::1], f4[:, ::1])")
+def _widen_all(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        for j in range(source.shape[1]):
+            target[i, j] = widen(source[i, j])
 
 
-@numba.njit(inline="always", **OPTIONS)
-def _rotate_row(row: Array, cos: Array, sin: Array, out: Array) -> None:
-    partner = u64(len(cos) // 2)  # how far a feature is from the other one of its pair
-    for head in range(0, len(row), len(cos)):
-        x, y = row[head:], out[head:]
-        for j in range(partner):
-            y[j] = x[j] * cos[j] - x[j + partner] * sin[j]
-            y[j + partner] = x[j + partner] * cos[j + partner] + x[j] * sin[j + partner]
+@kernel("void(f4[:, ::1], u2[:, ::1])")
+def _narrow_all(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        for j in range(source.shape[1]):
+            target[i, j] = narrow(source[i, j])
 
 
-# The signatures below make one compilation serve inputs of any strides, such as the parts of a
-# stacked product.
+# The signatures below make one compilation serve rows that lie any distance apart, such as the
+# parts of a stacked product. The output may be the input.
 
 
-@kernel("void(f4[:, :], f4[:], f4, f4[:, ::1], b1)", parallel=True)
-def _rms_norm(x: Array, weight: Array, eps: f32, out: Array, is_large: bool) -> None:
+@kernel("void(f4[:, :], f4[:], f4, f4[:, :])", parallel=True)
+def rms_norm_into(x: Array, weight: Array, eps: f32, out: Array) -> None:
     scale = np.ascontiguousarray(weight)
-    if is_large:
-        for i in numba.prange(len(x)):
-            _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
-    else:
-        for i in range(len(x)):
-            _rms_norm_row(np.ascontiguousarray(x[i]), scale, eps, out[i])
+    for i in numba.prange(len(x)):
+        row, target, total = row_of(x, i), row_of(out, i), f32(0)
+        for j in range(len(row)):
+            total = accumulate(total, row[j] * row[j])
+        factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
+        for j in range(len(row)):
+            target[j] = row[j] * factor * scale[j]
 
 
-@kernel("void(f4[:, :], f4[:, :], f4[:, ::1], b1)", parallel=True)
-def _swiglu(gate: Array, up: Array, out: Array, is_large: bool) -> None:
-    if is_large:
-        for i in numba.prange(len(gate)):
-            _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
-    else:
-        for i in range(len(gate)):
-            _swiglu_row(np.ascontiguousarray(gate[i]), np.ascontiguousarray(up[i]), out[i])
+@kernel("void(f4[:, :], f4[:, :], f4[:, :])", parallel=True)
+def swiglu_into(gate: Array, up: Array, out: Array) -> None:
+    for i in numba.prange(len(gate)):
+        g, u, target = row_of(gate, i), row_of(up, i), row_of(out, i)
+        for j in range(len(g)):
+            small = exp(-abs(g[j]))
+            target[j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
 
 
-@kernel("void(f4[:, :], f4[:, :], f4[:, :], f4[:, ::1], b1)", parallel=True)
-def _rotate(x: Array, cos: Array, sin: Array, out: Array, is_large: bool) -> None:
-    c, s = np.ascontiguousarray(cos), np.ascontiguousarray(sin)
-    if is_large:
-        for i in numba.prange(len(x)):
-            _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
-    else:
-        for i in range(len(x)):
-            _rotate_row(np.ascontiguousarray(x[i]), c[i], s[i], out[i])
+@kernel("void(f4[:, :], f4[:, :], f4[:, :], f4[:, :])", parallel=True)
+def rotate_into(x: Array, cos: Array, sin: Array, out: Array) -> None:
+    partner = u64(cos.shape[1] // 2)  # how far a feature is from the other one of its pair
+    for i in numba.prange(len(x)):
+        row, c, s = row_of(x, i).copy(), row_of(cos, i), row_of(sin, i)
+        for head in range(0, len(row), len(c)):
+            a, b = row[head:], row_of(out, i)[head:]
+            for j in range(partner):
+                b[j] = a[j] * c[j] - a[j + partner] * s[j]
+            for j in range(partner):
+                b[j + partner] = a[j + partner] * c[j + partner] + a[j] * s[j + partner]
+
+
+@kernel("void(f4[:, :], f4[:, :], f4[:, :])", parallel=True)
+def rotate_pairs_into(x: Array, table: Array, out: Array) -> None:
+    """``table [t, d]`` has the cosine and then the sine of each pair of neighbouring features."""
+    for i in numba.prange(len(x)):
+        row, angles = row_of(x, i).copy(), row_of(table, i)
+        for head in range(0, len(row), len(angles)):
+            a, b = row[head:], row_of(out, i)[head:]
+            for pair in range(len(angles) // 2):
+                j, k = u64(2 * pair), u64(2 * pair + 1)
+                b[j] = a[j] * angles[j] - a[k] * angles[k]
+                b[k] = a[k] * angles[j] + a[j] * angles[k]
 
 
 @kernel("void(f4[:, :], f4[:, :], f4, i8, f4[:, ::1], f4[::1])", parallel=True)

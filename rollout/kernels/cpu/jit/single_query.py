@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from rollout.kernels.cpu.jit.tiles import emit_multiply_add, float_pointer, i32, i64
+from rollout.kernels.cpu.jit.tiles import emit_multiply_add, emit_shuffle, float_pointer, i32, i64
 
 
 class _SlotReader:
@@ -37,13 +37,8 @@ class _SlotReader:
         return builder.bitcast(builder.shl(builder.zext(bits, wide), wide(16)), self.vector)
 
 
-def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Any) -> ir.Value:
-    """A vector of these lanes of ``a`` and ``b``, counted end to end."""
-    return builder.shuffle_vector(a, b, ir.VectorType(i32, len(lanes))(list(lanes)))
-
-
 def _add_neighbours(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    even, odd = (_shuffle(builder, x, x, range(first, x.type.count, 2)) for first in (0, 1))
+    even, odd = (emit_shuffle(builder, x, x, range(first, x.type.count, 2)) for first in (0, 1))
     return builder.fadd(even, odd)
 
 
@@ -59,9 +54,9 @@ def score_four_keys(context, d, keys, slots, query, scores):  # type: ignore[no-
             for i, head in enumerate(reader.heads):
                 sums[i] = emit_multiply_add(builder, q, reader.load(head, offset), sums[i])
         # Join the four vectors into one, and add neighbours until each key has one lane left.
-        first_two = _shuffle(builder, sums[0], sums[1], range(2 * lanes))
-        last_two = _shuffle(builder, sums[2], sums[3], range(2 * lanes))
-        joined = _shuffle(builder, first_two, last_two, range(4 * lanes))
+        first_two = emit_shuffle(builder, sums[0], sums[1], range(2 * lanes))
+        last_two = emit_shuffle(builder, sums[2], sums[3], range(2 * lanes))
+        joined = emit_shuffle(builder, first_two, last_two, range(4 * lanes))
         while joined.type.count > 4:
             joined = _add_neighbours(builder, joined)
         builder.store(joined, float_pointer(builder, values[4]), align=4)
@@ -77,7 +72,7 @@ def add_four_values(context, d, pool, slots, out, weights):  # type: ignore[no-u
         reader = _SlotReader(context, builder, signature, values)
         four_floats = ir.VectorType(ir.FloatType(), 4)
         four = builder.load(float_pointer(builder, values[4]), typ=four_floats, align=4)
-        weights = [_shuffle(builder, four, four, [i] * reader.lanes) for i in range(4)]
+        weights = [emit_shuffle(builder, four, four, [i] * reader.lanes) for i in range(4)]
         for offset in reader.offsets:
             pointer = float_pointer(builder, values[3], offset)
             total = builder.load(pointer, typ=reader.vector, align=4)

@@ -1,17 +1,22 @@
-"""The inner loop of every fp32 matrix product on a CPU, written as LLVM code.
+"""The inner loop of every matrix product on a CPU, written as LLVM code.
 
 A tile computes ``sums[r, :] = sum over i of scalar(r, i) * panel[i, :]``. The sums stay in
 registers, the panel's lines are whole vectors, and each scalar is broadcast from wherever it lies.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import numba
 import torch
 from llvmlite import ir
-from numba.core import cgutils
+from llvmlite.binding import get_host_cpu_features
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 UNROLL = 8  # lines of the panel in one iteration of the loop
+SQUARE = 8  # the side of the squares in which matrices are transposed
 i32, i64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -22,11 +27,18 @@ class Tile(NamedTuple):
 
 
 TILES = {"AVX2": Tile(8, 6, 2), "AVX512": Tile(16, 8, 3)}  # their sums fill the registers
-PORTABLE_TILE = Tile(4, 4, 2)  # for any other processor
+PORTABLE_TILE = Tile(8, 4, 1)  # for any other processor. LLVM splits vectors that are too wide
 
 
 def native_tile() -> Tile | None:
     return TILES.get(torch.backends.cpu.get_cpu_capability())
+
+
+@cache
+def multiplies_bf16() -> bool:
+    """Whether the kernels are compiled for a processor with AVX-512's bf16 instructions."""
+    compiles_for_host = numba.config.CPU_NAME is None and numba.config.CPU_FEATURES is None
+    return compiles_for_host and get_host_cpu_features().get("avx512bf16", False)
 
 
 def float_pointer(builder: ir.IRBuilder, address: ir.Value, *offsets: Any) -> ir.Value:
@@ -44,6 +56,35 @@ def emit_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Val
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a, b, c])
 
 
+def emit_bf16_multiply_add(
+    builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value
+) -> ir.Value:
+    """Each lane of ``a`` and ``b`` holds two bf16 numbers. Add their two products to ``c``."""
+    pairs = ir.VectorType(_BFloatType(), 2 * c.type.count)
+    kind = ir.FunctionType(c.type, [c.type, pairs, pairs])
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * c.type.count}"
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, [c, builder.bitcast(a, pairs), builder.bitcast(b, pairs)])
+
+
+class _BFloatType(ir.Type):
+    """LLVM's ``bfloat``, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloatType)
+
+    def __hash__(self) -> int:
+        return hash(_BFloatType)
+
+
+def emit_shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Any) -> ir.Value:
+    """A vector of these lanes of ``a`` and ``b``, counted end to end."""
+    return builder.shuffle_vector(a, b, ir.VectorType(i32, len(lanes))(list(lanes)))
+
+
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     """Start loading a cache line into L2. Any address is safe."""
     kind = ir.FunctionType(ir.VoidType(), [ir.PointerType(), i32, i32, i32])
@@ -59,6 +100,7 @@ def emit_tile(
     lines: ir.Value,
     sums: ir.Value,
     sums_stride: int,
+    multiply_add: Callable[..., ir.Value] = emit_multiply_add,
 ) -> None:
     """Emit one tile's loop over a panel of so many ``lines``. The arrays come as addresses.
 
@@ -81,7 +123,7 @@ def emit_tile(
             for pointer, row_totals in zip(pointers, totals, strict=True):
                 scalar = _emit_broadcast(builder, pointer, vector)
                 for x, total in zip(line, row_totals, strict=True):
-                    builder.store(emit_multiply_add(builder, scalar, x, builder.load(total)), total)
+                    builder.store(multiply_add(builder, scalar, x, builder.load(total)), total)
             # This branch also keeps LLVM from interleaving the lines and running out of registers.
             is_last = builder.icmp_signed("==", builder.add(i, i64(u + 1)), lines)
             more = builder.append_basic_block("more")
@@ -93,6 +135,33 @@ def emit_tile(
         for v in range(vectors):
             target = float_pointer(builder, sums, r * sums_stride + v * lanes)
             builder.store(builder.load(totals[r][v]), target, align=4)
+
+
+@intrinsic
+def transpose_square(context, source, source_stride, target, target_stride):  # type: ignore[no-untyped-def]
+    """Copy a square of words, transposed. Each side is an address and the words in a row."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        source, source_stride, target, target_stride = values
+        vector = ir.VectorType(ir.FloatType(), SQUARE)
+
+        def row(start: ir.Value, stride: ir.Value, index: int) -> ir.Value:
+            return float_pointer(builder, start, builder.mul(stride, i64(index)))
+
+        rows = [
+            builder.load(row(source, source_stride, i), typ=vector, align=4) for i in range(SQUARE)
+        ]
+        # Each round swaps the two off-diagonal blocks of every square that is twice this size.
+        for size in (4, 2, 1):
+            upper = [j + SQUARE - size if j & size else j for j in range(SQUARE)]
+            lower = [j + size for j in upper]
+            for i in (i for i in range(SQUARE) if not i & size):
+                pair = rows[i], rows[i + size]
+                rows[i], rows[i + size] = (emit_shuffle(builder, *pair, x) for x in (upper, lower))
+        for i in range(SQUARE):
+            builder.store(rows[i], row(target, target_stride, i), align=4)
+
+    return types.void(*[types.int64] * 4), generate
 
 
 def _emit_broadcast(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:

@@ -1,0 +1,67 @@
+"""Logits in fp32 from a head in half precision, on any device.
+
+The products are summed in fp32 in any case. Rounding a logit of 20 to bf16 would then move it by up
+to 0.06, which is a large part of all the error in a logprob.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.cpu import linear
+from rollout.kernels.cpu.linear import Weights
+from rollout.kernels.cuda import checks
+from rollout.kernels.gradients import with_linear_gradient
+from rollout.kernels.lora import Forward
+from rollout.kernels.precision import autocast_dtype
+
+_HALF_PRECISION = (torch.bfloat16, torch.float16)
+
+
+def fp32_head_forward(head: Any, for_training: bool) -> Forward:
+    """A forward for the linear layer ``head``. In full precision, it calls the present one."""
+    present_forward = head.forward
+
+    @cache
+    def decoding_product(dtype: torch.dtype) -> Forward:
+        return _fp32_product(Weights(head.weight, head.bias).to(dtype))
+
+    def forward(x: Tensor) -> Tensor:
+        dtype = autocast_dtype(head.weight)
+        if dtype not in _HALF_PRECISION or autocast_dtype(x) != dtype or not x.numel():
+            return present_forward(x)
+        x = x.to(dtype)
+        if not for_training:
+            return decoding_product(dtype)(x)
+        # The weights are looked up at each call, because ``train/head.py`` swaps them.
+        layer = Weights(head.weight, head.bias).to(dtype)
+        with torch.no_grad():
+            logits = _fp32_product(layer)(x)
+        product = linear.training_product(layer) if x.is_cpu else None
+        return with_linear_gradient(logits, x, *layer, product)
+
+    return forward
+
+
+def _fp32_product(layer: Weights) -> Callable[[Tensor], Tensor]:
+    weight, bias = layer
+    if weight.is_cuda and checks.fp32_product_works(weight.device, weight.dtype):
+
+        def on_cuda(x: Tensor) -> Tensor:
+            rows = torch.mm(x.flatten(0, -2), weight.T, out_dtype=torch.float32)
+            return (rows if bias is None else rows.add_(bias)).unflatten(0, x.shape[:-1])
+
+        return on_cuda
+    if kernel := linear.array_product([layer]):
+        return lambda x: linear.run_on_tensor(kernel, x, len(weight))
+    widened = weight.detach().float()
+
+    def on_a_copy(x: Tensor) -> Tensor:
+        logits = x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32)
+        torch.matmul(x.float(), widened.T, out=logits)  # autocast leaves a call with ``out`` alone
+        return logits if bias is None else logits.add_(bias)
+
+    return on_a_copy

@@ -21,11 +21,17 @@ test: .venv/.dev
 	$(BIN)/python -m tests.warm_up & $(BIN)/mypy && wait $$!
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
-benchmark: .venv/.bench
+benchmark: .venv/.bench .venv-openvino/bin/optimum-cli
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
 
 benchmark-training: .venv/.bench
 	$(BIN)/python -m benchmarks.training $(DATA) $(ARGS)
+
+# OpenVINO's exporter wants its own version of transformers.
+.venv-openvino/bin/optimum-cli:
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install --quiet $(shell grep -E '^(torch|openvino-genai)==' constraints.txt) optimum-intel==2.4.0
+	.venv-openvino/bin/pip uninstall --quiet --yes torchvision  # unused, and it may not suit this torch
 
 .venv/.base: pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time, this takes a few minutes."

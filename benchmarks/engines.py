@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import rollout
+from benchmarks import openvino_peer
 from benchmarks.workloads import Workload
 from rollout import hub, masks
 
@@ -211,6 +212,13 @@ def vllm(setup: Setup) -> Run:
     return run
 
 
+def _with_lora(load: Callable[[str], nn.Module], name: str) -> nn.Module:
+    """Rank 16 on all linear layers, as the recipes add it. New adapters leave the tokens alone."""
+    from rollout.app.training.policy import LoraConfig, with_adapters
+
+    return with_adapters(load(name), LoraConfig(rank=16))
+
+
 def _loaded(load: Callable[[str], nn.Module], setup: Setup) -> nn.Module:
     model = load(setup.model)
     for weight in model.parameters():  # and not the rotary tables
@@ -245,7 +253,12 @@ OURS: dict[str, Callable[[Setup], Run]] = {
     "rollout-torchtune": partial(Ours, hub.torchtune_model, "auto"),
     "rollout-transformers": partial(Ours, hub.transformers_model, "auto"),
 }
+WITH_LORA: dict[str, Callable[[Setup], Run]] = {
+    "rollout-torchtune-lora": partial(Ours, partial(_with_lora, hub.torchtune_model), "auto"),
+    "rollout-transformers-lora": partial(Ours, partial(_with_lora, hub.transformers_model), "auto"),
+}
 PEERS: dict[str, Callable[[Setup], Run]] = {
+    "openvino": lambda setup: openvino_peer.load(setup.scratch, setup.dtype),
     "torchtune": torchtune,
     "transformers": partial(transformers, True),
     "ctranslate2": partial(ctranslate2, False),
@@ -259,4 +272,4 @@ ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
     "transformers-continuous": continuous_batching,
     "vllm": vllm,
 }
-ENGINES = OURS | PEERS | CACHE_CHECK | ON_A_GPU
+ENGINES = OURS | WITH_LORA | PEERS | CACHE_CHECK | ON_A_GPU

@@ -45,11 +45,16 @@ def run(model: nn.Module, work: workloads.Workload) -> tuple[float, list[list[in
 
 def profile(model: nn.Module, work: workloads.Workload) -> str:
     spent: Counter[str] = Counter()
+    running: set[str] = set()
 
     def timed(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
+            if name in running:  # one product may call another
+                return real(*arguments)
+            running.add(name)
             start = time.perf_counter_ns()
             result = real(*arguments)
+            running.remove(name)
             spent[name] += time.perf_counter_ns() - start
             return result
 

@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
     if args.steps < 2:
@@ -30,12 +31,17 @@ def main() -> None:
     lines.append("| --- " * 6 + "|")
     for case in args.cases:
         seconds, peer = {}, "torchtune" if case == "ppo" else "trl"
-        for trainer in (peer, f"{peer}+rollout", "rollout"):
-            if trainer not in args.trainers:
+        for trainer in (peer, f"{peer}+rollout", "rollout", "rollout-invariant"):
+            needs_a_cpu = trainer == "rollout-invariant"
+            if trainer not in args.trainers or (needs_a_cpu and args.device != "cpu"):
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 config = WORKLOADS[case](args.data, Path(scratch), args.steps)
-                config |= {"device": args.device, "output_dir": f"{scratch}/run"}
+                config |= {
+                    "device": args.device,
+                    "dtype": args.dtype,
+                    "output_dir": f"{scratch}/run",
+                }
                 each, peak = in_new_process(measure, trainer, config, args.steps)
             seconds[trainer] = mean(each)
             ratio = f"{seconds[peer] / mean(each):.2f}" if peer in seconds else ""

@@ -100,7 +100,7 @@ def trl(config: ConfigTree, **options: Any) -> None:
 
     settings = GRPOConfig(
         output_dir=config["output_dir"],
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "bfloat16" if config["dtype"] == "bf16" else "float32"},
         max_steps=config["max_steps"],
         per_device_train_batch_size=config["batch_size"] * config["n"],
         num_generations=config["n"],
@@ -110,7 +110,7 @@ def trl(config: ConfigTree, **options: Any) -> None:
         learning_rate=config["optimizer"]["lr"],
         optim="adamw_torch_fused",
         activation_checkpointing=False,
-        bf16=False,
+        bf16=False,  # no autocast: both sides compute in the dtype of the weights
         use_cpu=config["device"] == "cpu",
         report_to="none",
         save_strategy="no",
@@ -128,6 +128,7 @@ def trl(config: ConfigTree, **options: Any) -> None:
 
 TRAINERS: dict[str, Callable[[ConfigTree], None]] = {
     "rollout": ours,
+    "rollout-invariant": lambda config: ours(config | {"engine": {"batch_invariant": True}}),
     "torchtune": torchtune,
     "torchtune+rollout": torchtune_on_our_engine,
     "trl": trl,

@@ -13,7 +13,7 @@ from rollout.errors import InputError, OptionError, OptionName, about_model, mod
 from rollout.kernels import cuda
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
-from rollout.kernels.tuning import make_invariant, tune
+from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.shadow import Shadow
 
@@ -64,10 +64,8 @@ class LiveModel:
         if self._is_prepacked == prepack:
             return
         self._tuning.close()
-        if self.options.batch_invariant:
-            self._tuning.callback(make_invariant(self.policy).undo)
-        else:
-            self._tuning.callback(tune(self.policy, prepack=prepack).undo)
+        invariant = self.options.batch_invariant
+        self._tuning.callback(tune(self.policy, prepack=prepack, invariant=invariant).undo)
         if self.draft is not None:
             self._tuning.callback(tune(self.draft, prepack=prepack).undo)
         self._is_prepacked = prepack

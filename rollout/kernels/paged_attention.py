@@ -5,7 +5,6 @@ A layer has two pools, ``keys`` and ``values``, each ``[kv, slots, d]``.
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from rollout.kernels import cpu
@@ -16,7 +15,7 @@ from rollout.models.attention import AttentionSpec
 
 def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """Write ``k, v [kv, t, d]`` to ``slots [t]`` of the pools."""
-    if _suits_cpu_kernels(k):
+    if cpu.is_readable(k):
         from rollout.kernels.cpu.jit import paged_attention as kernels
 
         kernels.store(keys, values, slots, k, v)
@@ -39,7 +38,7 @@ def paged_attention(
 def _plan_cpu_kernel(
     table: BlockTable, q: Tensor, kv: int, is_invariant: bool
 ) -> Callable[..., Tensor] | None:
-    if not _suits_cpu_kernels(q):
+    if not cpu.is_readable(q):
         return None
     from rollout.kernels.cpu.jit import paged_attention as kernels
     from rollout.kernels.cpu.jit import tiles
@@ -49,7 +48,3 @@ def _plan_cpu_kernel(
         return kernels.PagedAttention(table, h, kv, d, tile=None)
     tile = tiles.native_tile() or tiles.PORTABLE_TILE
     return kernels.PagedAttention(table, h, kv, d, tile) if d >= tile.rows else None
-
-
-def _suits_cpu_kernels(x: Tensor) -> bool:
-    return cpu.HAS_NUMBA and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)

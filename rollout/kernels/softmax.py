@@ -6,7 +6,7 @@
 | ``chosen_logprobs`` | the trainer | a ``Distribution``'s logprobs, with a backward pass |
 | ``Distribution`` | the sampler, evaluation | a few sums per row, from which it gives any logprob |
 
-All three subtract the highest logit, divide by the temperature, and sum in fp32.
+All three subtract the highest logit, and sum in fp32. ``log_softmax`` is at temperature 1.
 """
 
 from typing import Any
@@ -21,15 +21,13 @@ from rollout.kernels.sampling import segment_sums
 SEGMENT = 256
 
 
-def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
+def log_softmax(logits: Tensor) -> Tensor:
     """``[b, v]`` in fp32, with no backward pass.
 
     On a CPU, torch's own adds a row up in order, which rounds more than all the model's layers do.
     """
     logits = logits.detach().float()
     logprobs = logits - logits.amax(1, keepdim=True)
-    if temperature != 1:
-        logprobs /= temperature
     logprobs -= logprobs.exp().sum(1, keepdim=True).log()
     return logprobs
 

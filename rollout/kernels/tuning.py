@@ -18,13 +18,20 @@ from rollout.models.copying import has_plain_weight, is_plain_linear
 from rollout.models.shadow import Shadow
 
 
-def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
+def tune(shadow: Shadow, *, prepack: bool = False, invariant: bool = False) -> Replacements:
     """Tune ``shadow`` for its device, until ``undo`` is called on the result.
 
     Args:
         prepack: Whether a product may keep a copy of its weights in a faster layout.
+        invariant: Use the forwards of ``batch_invariant`` alone. ``require_invariance`` must have
+            accepted the shadow.
     """
     replacements = Replacements()
+    if invariant:
+        from rollout.kernels.cpu.invariant import replace_forwards
+
+        replace_forwards(shadow, replacements)
+        return replacements
     if _has_global_hooks(shadow):  # a tuned forward skips the calls that would run them
         return replacements
     has_plain_head = shadow.has_head and not shadow.scalar and is_plain_linear(shadow.head)
@@ -44,15 +51,6 @@ def tune(shadow: Shadow, *, prepack: bool = False) -> Replacements:
 def _has_global_hooks(shadow: Shadow) -> bool:
     has_backward_hooks = shadow.for_training and torch_internals.has_global_backward_hooks()
     return has_backward_hooks or torch_internals.has_global_forward_hooks()
-
-
-def make_invariant(shadow: Shadow) -> Replacements:
-    """Use this in place of ``tune``, on a shadow that ``require_invariance`` has accepted."""
-    from rollout.kernels.cpu.invariant import replace_forwards
-
-    replacements = Replacements()
-    replace_forwards(shadow, replacements)
-    return replacements
 
 
 def _tune_lora(shadow: Shadow, replacements: Replacements) -> None:

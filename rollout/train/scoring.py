@@ -16,7 +16,7 @@ from rollout.internals import torch as torch_internals
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.transfers import to_device
-from rollout.kernels.tuning import make_invariant, tune
+from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import wrappers
 from rollout.models.shadow import Head, ModelInput, Shadow
@@ -159,10 +159,7 @@ def hidden_states(
     indices = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
     inputs = ModelInput(packing.tokens, packing.positions, to_device(indices, shadow.device))
     shadow.follow_gathered_weights()
-    if invariant:
-        make_invariant(shadow)
-    else:
-        tune(shadow)
+    tune(shadow, invariant=invariant)
     return shadow.hidden_states(inputs, packing.attend)
 
 

@@ -54,13 +54,14 @@ def decoding_products(layers: Sequence[Weights], *, prepack: bool) -> Products |
         return None
     weight = layers[0].weight
     library, k = choose_library(weight.dtype), weight.shape[1]
-    ours, most_rows = _on_tensors(array_product(layers), layers), most_kernel_rows(weight.dtype)
-    if ours is None:
+    if kernel := array_product(layers):
+        ours, most_rows = _on_tensors(kernel, layers), most_kernel_rows(weight.dtype)
+    else:
         ours, most_rows = matvec_products(layers), _MATVEC_ROWS
-    if ours and most_rows == math.inf:
+    if most_rows == math.inf:
         return ours
-    # Past hundreds of rows, prepacking saves nothing.
-    should_prepack = prepack and (ours is None or most_rows <= _MATVEC_ROWS)
+    # Prepacking saves nothing if the library gets only the steps of over a hundred rows.
+    should_prepack = prepack and most_rows == _MATVEC_ROWS
     theirs = (prepacked_products if should_prepack else library_products)(library, layers)
     if ours is None:
         return theirs

@@ -165,8 +165,7 @@ def half_precision_gradients_are_as_close_to_fp32_as_the_models_own(model_type, 
     def gradient(loss, is_half):
         model = copy.deepcopy(exact)
         if is_half and precision == "bf16":
-            for weight in model.parameters():
-                weight.data = weight.data.bfloat16()
+            tiny.in_dtype(model, torch.bfloat16)
         with torch.autocast("cuda", torch.bfloat16, is_half and precision == "autocast"):
             value = loss(model)
         value.backward()

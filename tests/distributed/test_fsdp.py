@@ -166,9 +166,7 @@ def keeps_its_promises(rank):
     oracle.assert_same_gradients(model, plain)
 
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.bfloat16)
-    mixed, half = shard(tiny.llama(), mp_policy=policy), tiny.llama()
-    for weight in half.parameters():
-        weight.data = weight.data.bfloat16()
+    mixed, half = shard(tiny.llama(), mp_policy=policy), tiny.in_dtype(tiny.llama(), torch.bfloat16)
     out, expected = (rollout.generate(x, PROMPTS, max_new_tokens=9, seed=0) for x in (mixed, half))
     assert torch.equal(out.logprobs, expected.logprobs)
     assert torch.equal(rollout.score(mixed, out), rollout.score(half, out))

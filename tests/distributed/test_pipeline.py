@@ -31,6 +31,7 @@ def on_stage(rank):
 
     PagedCache.attend = watched_attend
     dist.recv = lambda *args, **kwargs: order.append("wait") or recv(*args, **kwargs)
+    results = []
     # A message that the first call left behind would spoil the second.
     for engine in (EngineOptions(), EngineOptions(batch_invariant=True)):
         options, group = (engine, PROMPTS, Options(**OPTIONS)), Group.of(dist.group.WORLD)
@@ -38,12 +39,15 @@ def on_stage(rank):
         rows = {row.id: row for rows in generation.steps(0, 60) for row in rows}
         out = collect([rows[i] for i in range(len(rows))], None, generation.model.policy)
         oracle.assert_matches(model, PROMPTS, out)
+        results.append(out)
     assert list(caches.values()) == [{rank}] * 6
     assert not any(cache.layers for cache in caches)
     assert rank or order[:4] == ["forward"] * 3 + ["wait"], "the micro-batches must overlap"
+    plain, invariant = results
+    assert torch.equal(plain.tokens, rollout.generate(model, PROMPTS, **OPTIONS).tokens)
     in_one_process = rollout.generate(model, PROMPTS, batch_invariant=True, **OPTIONS)
-    assert torch.equal(out.tokens, in_one_process.tokens)
-    assert torch.equal(out.logprobs, in_one_process.logprobs)
+    assert torch.equal(invariant.tokens, in_one_process.tokens)
+    assert torch.equal(invariant.logprobs, in_one_process.logprobs)
 
 
 def test_every_stage_gets_the_result_and_holds_only_its_own_cache_until_the_end():

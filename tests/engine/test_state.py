@@ -148,18 +148,18 @@ def test_the_cache_and_weight_copies_go_when_the_call_ends(library, layout, fail
 
 
 def test_the_largest_tensor_does_not_grow_with_the_prompts(layout):
-    model, largest = tiny.llama(vocab=2000, context=256), []
+    model, largest = tiny.llama(vocab=2000, width=16), []
     for count in (4, 24):
         with Allocations(model) as allocations:
             rollout.generate(
                 model,
-                tiny.prompts(*[200] * count),
+                tiny.prompts(*[100] * count),
                 max_new_tokens=3,
                 layout=layout,
                 max_batch_size=4,
             )
         largest.append(allocations.largest)
-    assert largest[0] == largest[1] < 4 * 200 * 200  # neither [b, s, s] nor [b, s, v]
+    assert largest[0] == largest[1] < 4 * 100 * 100  # neither [b, s, s] nor [b, s, v]
 
 
 def test_scoring_never_holds_the_logits_of_every_position(library, monkeypatch):

@@ -43,7 +43,9 @@ def test_each_librarys_product_is_linear_at_any_row_count(name, make, dtype):
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])  # LLVM splits vectors that are too wide
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("sizes", "k"), [([1], 3), ([8], 8), ([101, 9, 48], 73), ([53], 2056)])
+@pytest.mark.parametrize(
+    ("sizes", "k"), [([1], 3), ([8], 8), ([101, 9, 48], 72), ([101, 9, 48], 73), ([53], 2056)]
+)
 def test_the_matmul_kernel_is_linear_at_every_edge(vectors, dtype, sizes, k, monkeypatch):
     pytest.importorskip("numba")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)

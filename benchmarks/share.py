@@ -20,11 +20,12 @@ from rollout import hub
 from rollout.app.config.devices import DTYPES
 from rollout.cache.paged import PagedCache
 from rollout.engine.sampling import Sampler
-from rollout.kernels.cpu import linear
+from rollout.kernels.cpu.decoder_layer import FusedLayer
 from rollout.models.shadow import Shadow
 
 PARTS = {
     "attention": (PagedCache, "attend"),
+    "the layers' other work": (FusedLayer, "__call__"),
     "forward": (Shadow, "logits"),
     "sampling": (Sampler, "start"),
 }
@@ -45,31 +46,22 @@ def run(model: nn.Module, work: workloads.Workload) -> tuple[float, list[list[in
 
 def profile(model: nn.Module, work: workloads.Workload) -> str:
     spent: Counter[str] = Counter()
-    running: set[str] = set()
 
     def timed(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            if name in running:  # one product may call another
-                return real(*arguments)
-            running.add(name)
             start = time.perf_counter_ns()
             result = real(*arguments)
-            running.remove(name)
             spent[name] += time.perf_counter_ns() - start
             return result
 
         return call
 
-    def timing_result(make: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *a, **k: (product := make(*a, **k)) and timed("products", product)
-
     with ExitStack() as stack:
-        for maker in ("decoding_products", "array_product"):
-            stack.enter_context(patch.object(linear, maker, timing_result(getattr(linear, maker))))
         for name, (owner, method) in PARTS.items():
             stack.enter_context(patch.object(owner, method, timed(name, getattr(owner, method))))
         whole = run(model, work)[0] * 1e9
-    spent["the rest of the forward"] = spent.pop("forward") - spent["products"] - spent["attention"]
+    spent["the rest of the forward"] = spent.pop("forward") - spent["the layers' other work"]
+    spent["the layers' other work"] -= spent["attention"]
     spent["the loop"] = round(whole) - spent.total()
     return ", ".join(f"{name} {each / whole:.0%}" for name, each in spent.most_common())
 

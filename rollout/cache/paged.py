@@ -15,7 +15,7 @@ from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
 from rollout.kernels import cuda
 from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cuda import checks
-from rollout.kernels.paged_attention import paged_attention, store
+from rollout.kernels.paged_attention import paged_attention
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput
 
@@ -107,8 +107,7 @@ class PagedCache:
         if self.device_table is not None:
             return self.device_table.attend(spec, q, k, v, keys, values)
         table = self._block_table = self._block_table or self._build_block_table()
-        store(keys, values, table.own_slots, k, v)
-        return paged_attention(spec, q.transpose(0, 1), keys, values, table)
+        return paged_attention(spec, q, keys, values, table, k, v)
 
     def clear(self) -> None:
         self.tree = PrefixTree(self.tree.capacity)

@@ -1,6 +1,6 @@
 """Attention over keys and values that lie anywhere in a pool of slots.
 
-A layer has two pools, ``keys`` and ``values``, each ``[kv, slots, d]``.
+A layer has two contiguous pools, ``keys`` and ``values``, each ``[kv, slots, d]``.
 """
 
 from collections.abc import Callable
@@ -13,38 +13,33 @@ from rollout.kernels.reference import paged_attention as reference
 from rollout.models.attention import AttentionSpec
 
 
-def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-    """Write ``k, v [kv, t, d]`` to ``slots [t]`` of the pools."""
-    if cpu.is_readable(k):
-        from rollout.kernels.cpu.jit import paged_attention as kernels
-
-        kernels.store(keys, values, slots, k, v)
-    else:
-        keys[:, slots], values[:, slots] = k, v
-
-
 def paged_attention(
-    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: BlockTable
+    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: BlockTable, *new: Tensor
 ) -> Tensor:
-    """``q [t, h, d]`` over the slots of the pools that ``table`` names. Returns ``[t, h, d]``."""
-    shapes = (q.shape, len(keys), q.dtype, spec.is_invariant)
-    if shapes not in table.plans:
-        table.plans[shapes] = _plan_cpu_kernel(table, q, len(keys), spec.is_invariant)
-    if kernel := table.plans[shapes]:
-        return kernel(spec, q, keys, values)
-    return reference.paged_attention(spec, q, keys, values, table)
+    """``q [h, t, d]`` over the slots of the pools that ``table`` names. Returns ``[t, h, d]``.
+
+    ``new`` is nothing, or ``k, v [kv, t, d]``, which are first stored in the tokens' own slots.
+    """
+    kind = (q.shape, keys.shape, values.shape, q.dtype, keys.dtype, spec.is_invariant)
+    if kind not in table.plans:
+        table.plans[kind] = _plan_cpu_kernel(table, q, keys, values, spec.is_invariant)
+    if kernel := table.plans[kind]:
+        return kernel(spec, q, keys, values, *new)
+    if new:
+        keys[:, table.own_slots], values[:, table.own_slots] = new
+    return reference.paged_attention(spec, q.transpose(0, 1), keys, values, table)
 
 
 def _plan_cpu_kernel(
-    table: BlockTable, q: Tensor, kv: int, is_invariant: bool
+    table: BlockTable, q: Tensor, keys: Tensor, values: Tensor, is_invariant: bool
 ) -> Callable[..., Tensor] | None:
-    if not cpu.is_readable(q):
+    if not cpu.is_readable(q) or q.dtype != keys.dtype or keys.shape != values.shape:
         return None
     from rollout.kernels.cpu.jit import paged_attention as kernels
     from rollout.kernels.cpu.jit import tiles
 
-    _, h, d = q.shape
-    if is_invariant:
-        return kernels.PagedAttention(table, h, kv, d, tile=None)
-    tile = tiles.native_tile() or tiles.PORTABLE_TILE
-    return kernels.PagedAttention(table, h, kv, d, tile) if d >= tile.rows else None
+    h, _, d = q.shape
+    tile = None if is_invariant else tiles.native_tile() or tiles.PORTABLE_TILE
+    if tile and d < tile.rows:
+        return None
+    return kernels.PagedAttention(table, h, len(keys), d, q.dtype, tile)

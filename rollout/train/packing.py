@@ -108,7 +108,7 @@ class Packing:
     ) -> Tensor:
         """The paged cache's kernel, with the packed line as its pool of slots."""
         keys, values = k.detach().contiguous(), v.detach().contiguous()
-        value = paged_attention(spec, q.detach().transpose(0, 1), keys, values, self._block_table)
+        value = paged_attention(spec, q.detach(), keys, values, self._block_table)
         in_any_order = partial(self.attend, replace(spec, is_invariant=False))
         return with_gradient_of(value, in_any_order, q, k, v)
 

@@ -6,7 +6,7 @@ import torch
 from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cpu.jit import paged_attention as cpu_kernel
 from rollout.kernels.cpu.jit import tiles
-from rollout.kernels.paged_attention import paged_attention, store
+from rollout.kernels.paged_attention import paged_attention
 from rollout.kernels.reference import paged_attention as reference
 from rollout.kernels.reference.attention import causal_attention
 from rollout.models.attention import AttentionSpec
@@ -59,13 +59,17 @@ def rows_in_a_pool(h, kv, dtype, d=8):
 
 
 def in_place(tile, spec, q, keys, values, table):
-    attention = cpu_kernel.PagedAttention(table, q.shape[1], len(keys), q.shape[2], tile)
-    return attention(spec, q, keys, values)
+    attention = cpu_kernel.PagedAttention(table, q.shape[1], len(keys), q.shape[2], q.dtype, tile)
+    return attention(spec, q.transpose(0, 1), keys, values)
+
+
+def chosen(spec, q, keys, values, table):
+    return paged_attention(spec, q.transpose(0, 1), keys, values, table)
 
 
 KERNELS = [
     reference.paged_attention,
-    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PORTABLE_TILE)),
+    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PORTABLE_TILE, None)),
 ]
 
 
@@ -84,29 +88,31 @@ def test_each_token_reads_only_its_own_slots(spec, kernel, h, kv, monkeypatch):
 def test_bf16_is_rounded_once(spec):
     q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.bfloat16)
     expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
-    out = paged_attention(spec, q, keys, values, table)
+    out = chosen(spec, q, keys, values, table)
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=2e-5, rtol=2**-8)
 
 
-def test_a_head_size_that_fills_no_vector():
-    q, keys, values, table, _ = rows_in_a_pool(6, 2, torch.float32, d=10)
-    out, twin = (f(SPECS[0], q, keys, values, table) for f in (paged_attention, KERNELS[0]))
+@pytest.mark.parametrize("d", [9, 10, 12, 72])
+def test_a_head_size_that_fills_no_vector_or_more_than_the_registers(d):
+    q, keys, values, table, _ = rows_in_a_pool(6, 2, torch.float32, d=d)
+    out, twin = (f(SPECS[0], q, keys, values, table) for f in (chosen, KERNELS[0]))
     torch.testing.assert_close(out, twin, atol=2e-5, rtol=0)
 
 
 def test_a_nan_in_a_key_comes_through():
     q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.float32)
     keys[:, [seen[4][9], seen[5][9]]] = torch.nan
-    out = paged_attention(SPECS[0], q, keys, values, table)
+    out = chosen(SPECS[0], q, keys, values, table)
     assert out[:4].isfinite().all()
     assert out[4:24].isnan().all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_store_writes_the_slots_and_no_others(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_new_keys_go_to_their_slots_and_no_others(dtype):
     pools, new = torch.randn(2, 3, 20, 8, dtype=dtype), torch.randn(2, 5, 3, 16, dtype=dtype)
     slots, expected = torch.tensor([7, 0, 19, 3, 4]), pools.clone()
     expected[:, :, slots] = new = new[..., ::2].transpose(1, 2)
-    store(*pools, slots, *new)
+    table = BlockTable.build([slots[:2], slots[2:]], [2, 3], torch.device("cpu"))
+    paged_attention(SPECS[0], torch.randn(6, 5, 8, dtype=dtype), *pools, table, *new)
     assert torch.equal(pools, expected)

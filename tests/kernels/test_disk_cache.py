@@ -17,9 +17,9 @@ pytest.importorskip("numba")
 COMPILING = "Compiling the CPU kernels. That takes up to a minute, the first time only.\n"
 PRODUCT = """
 import numpy, torch
-from rollout.kernels.cpu.jit.matvec import matvec_product
+from rollout.kernels.cpu.jit.matvec import matvec_for
 weight, out = torch.ones(1, 1), numpy.zeros((1, 1), "f4")
-matvec_product([weight])(numpy.full((1, 1), 3, "f4"), out)
+matvec_for(4)(numpy.full((1, 1), 3, "f4"), numpy.array([[weight.data_ptr(), 1]]), 4, out, 1)
 print(out.item())
 """
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rollout.kernels.cpu import linear
-from rollout.kernels.cpu.decoder_layer import Rotation
+from rollout.kernels.cpu.decoder_layer import RotaryTables
 from rollout.kernels.cpu.jit import rowwise
 from rollout.kernels.cpu.layers import SharedByLayers, Stacks, fuse, readable_stacks
 from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
@@ -82,9 +82,9 @@ def _differentiable_layer(
     q, k, v = (each.unflatten(1, (-1, layer.head_size)) for each in projected)
     if layer.head_norms:
         q, k = _norm(layer.head_norms[0], q), _norm(layer.head_norms[1], k)
-    rotate = _rotation(shared, layer, others)
+    rotation = _rotation(shared, layer, others)
     rotary = layer.rotary_at(others[layer.positions_argument])
-    q, k = _rotated(q, rotate, rotary), _rotated(k, rotate, rotary)
+    q, k = _rotated(q, rotation, rotary), _rotated(k, rotation, rotary)
     heads = (each.to(dtype).transpose(0, 1) for each in (q, k, v))
     attended = shadow.attention.attend_unbatched(layer.spec, *heads)
     rows = _project(stacks.output, attended.flatten(1).float())[0] + rows
@@ -114,17 +114,18 @@ def _norm(norm: structure.RMSNorm, x: Tensor) -> Tensor:
 
 def _rotation(
     shared: SharedByLayers, layer: structure.DecoderLayer, arguments: dict[str, Any]
-) -> Rotation:
-    rotate = shared.rotation(layer, arguments[layer.positions_argument])
-    if rotate is None:
+) -> RotaryTables:
+    rotation = shared.rotation(layer, arguments[layer.positions_argument])
+    if rotation is None:
         refuse("needs rotary embeddings that cover the whole of each head")
-    return rotate
+    return rotation
 
 
-def _rotated(x: Tensor, rotate: Rotation, rotary: Any) -> Tensor:
+def _rotated(x: Tensor, rotation: RotaryTables, rotary: Any) -> Tensor:
     """``x [t, heads, d]``."""
     value = x.detach().clone(memory_format=torch.contiguous_format)
-    rotate(value.flatten(1).numpy())
+    rows = value.flatten(1).numpy()
+    rowwise.rotate_into(rows, *rotation.arrays, rows)
     return with_gradient_of(value, partial(rotate_heads, rotary=rotary), x)
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rollout.kernels.cpu import READABLE_DTYPES, is_readable, linear
-from rollout.kernels.cpu.decoder_layer import FusedLayer, Norm, Rotation, Sizes, Workspace, rotation
+from rollout.kernels.cpu.decoder_layer import FusedLayer, RotaryTables, Sizes, Workspace, rotation
+from rollout.kernels.cpu.jit.calls import hold
+from rollout.kernels.cpu.jit.layer import FirstHalf, Norm, SecondHalf
 from rollout.kernels.cpu.jit.rowwise import weight_array
 from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
 from rollout.kernels.precision import autocast_dtype
@@ -46,13 +48,13 @@ class SharedByLayers:
         self.workspace = lru_cache(maxsize=1)(Workspace)
         self._positions: Any = None
         self._rotary_at: Any = None
-        self._rotate: Rotation | None = None
+        self._rotation: RotaryTables | None = None
 
-    def rotation(self, layer: structure.DecoderLayer, positions: Any) -> Rotation | None:
+    def rotation(self, layer: structure.DecoderLayer, positions: Any) -> RotaryTables | None:
         if positions is not self._positions or layer.rotary_at != self._rotary_at:
             self._positions, self._rotary_at = positions, layer.rotary_at
-            self._rotate = rotation(layer.rotary_at(positions), layer.head_size)
-        return self._rotate
+            self._rotation = rotation(layer.rotary_at(positions), layer.head_size)
+        return self._rotation
 
 
 def _forward(
@@ -78,9 +80,9 @@ def _forward(
         dtype, (b, t, e) = autocast_dtype(weight), x.shape
         fused = fused_in(dtype)
         if fused and b == 1 and t <= fused.max_tokens and e == fused.sizes.e and is_readable(x):
-            rotate = shared.rotation(layer, others[layer.positions_argument])
-            if rotate is not None:
-                return fused(x, shared.workspace(t, fused.sizes, dtype), rotate, attend)
+            tables = shared.rotation(layer, others[layer.positions_argument])
+            if tables is not None and len(tables.arrays.cos) == t:
+                return fused(x, shared.workspace(t, fused.sizes, dtype), tables, attend)
         return own_forward(module, x, **others)
 
     return forward
@@ -96,6 +98,10 @@ def readable_stacks(shadow: Shadow, layer: structure.DecoderLayer) -> Stacks | N
         return None
     q, k, v, output, gate, up, down = found
     d, e = layer.head_size, q.base.weight.shape[1]
+    h, kv, mlp = len(q.base.weight) // d, len(k.base.weight) // d, len(up.base.weight)
+    shapes = [(h * d, e), (kv * d, e), (kv * d, e), (e, h * d), (mlp, e), (mlp, e), (e, mlp)]
+    if [each.base.weight.shape for each in found] != shapes:  # the kernels check no bounds
+        return None
     norms = [layer.attention_norm, layer.mlp_norm, *layer.head_norms]
     for norm, size in zip(norms, (e, e, d, d), strict=False):
         if not is_readable(norm.weight) or norm.weight.shape != (size,):
@@ -108,20 +114,22 @@ def fuse(layer: structure.DecoderLayer, stacks: Stacks, *, invariant: bool) -> F
     products = [each for x in stacks if (each := stacked_product(x, invariant=invariant))]
     if len(products) < len(stacks):
         return None
-    attention_norm, mlp_norm, *head_norms = (
-        Norm(weight_array(norm.weight.float()), np.float32(norm.eps))
-        for norm in (layer.attention_norm, layer.mlp_norm, *layer.head_norms)
-    )
+    qkv, output, gate_up, down = (product.operands for product in products)
+    q_norm, k_norm = map(_norm, layer.head_norms or (None, None))
     q, k, up = (each.base.weight for each in (*stacks.qkv[:2], stacks.gate_up[1]))
     d = layer.head_size
     return FusedLayer(
         sizes=Sizes(e=q.shape[1], h=len(q) // d, kv=len(k) // d, d=d, mlp=len(up)),
         max_tokens=linear.most_kernel_rows(q.dtype),
-        attention_norm=attention_norm,
-        qkv=products[0],
-        head_norms=tuple(head_norms),
-        output=products[1],
-        mlp_norm=mlp_norm,
-        gate_up=products[2],
-        down=products[3],
+        first_half=hold(
+            FirstHalf(_norm(layer.attention_norm), qkv, q_norm, k_norm, len(q), len(k))
+        ),
+        second_half=hold(SecondHalf(output, _norm(layer.mlp_norm), gate_up, down)),
+        products=products,
     )
+
+
+def _norm(norm: structure.RMSNorm | None) -> Norm:
+    if norm is None:
+        return Norm(np.empty(0, np.float32), np.float32(0))
+    return Norm(weight_array(norm.weight.float().contiguous()), np.float32(norm.eps))

@@ -5,9 +5,10 @@ stacked into one product.
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ from rollout.internals import torch as torch_internals
 from rollout.internals.torch import onednn_linear
 from rollout.kernels import cpu
 from rollout.kernels.gradients import Product
+
+if TYPE_CHECKING:
+    from rollout.kernels.cpu.jit.products import StackedProduct
+    from rollout.kernels.cpu.jit.tiles import Tile
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # from one input to the outputs of several layers
@@ -90,16 +95,12 @@ def training_product(layer: Weights) -> Product | None:
     return None
 
 
-def array_product(layers: Sequence[Weights], *, invariant: bool = False) -> ArrayKernel | None:
+def array_product(layers: Sequence[Weights], *, invariant: bool = False) -> "StackedProduct | None":
     """Our kernels alone, on the weights where they lie, if they can read them on this processor.
 
     With ``invariant``, a row's output has the same bits with any other rows.
     """
-    matmul = _matmul_kernel(layers, on_any_processor=invariant)
-    matvec = None if invariant or matmul is None else _matvec_kernel(layers)
-    if matmul is None or matvec is None:
-        return matmul
-    return lambda x, out: matvec(x, out) if len(x) <= _MATVEC_ROWS else matmul(x, out)
+    return _matmul_product(layers, 0 if invariant else _MATVEC_ROWS, on_any_processor=invariant)
 
 
 def run_on_tensor(kernel: ArrayKernel, x: Tensor, n: int) -> Tensor:
@@ -128,12 +129,14 @@ def choose_library(dtype: torch.dtype) -> Library:
 
 def matmul_products(layers: Sequence[Weights]) -> Products | None:
     """Our kernel on the weights where they lie, if it can read them on this processor."""
-    return _on_tensors(_matmul_kernel(layers), layers)
+    return _on_tensors(_matmul_product(layers, matvec_rows=0), layers)
 
 
 def matvec_products(layers: Sequence[Weights]) -> Products | None:
     """Our kernel for a few rows, which also reads the weights where they lie."""
-    return _on_tensors(_matvec_kernel(layers), layers)
+    if not _can_read(layers):
+        return None
+    return _on_tensors(_stacked_product(layers, tile=None, matvec_rows=sys.maxsize), layers)
 
 
 def prepacked_products(library: Library, layers: Sequence[Weights]) -> Products:
@@ -185,39 +188,24 @@ def _can_read(layers: Sequence[Weights]) -> bool:
     return all(cpu.is_readable(weight) and weight.is_contiguous() for weight, _ in layers)
 
 
-def _matmul_kernel(layers: Sequence[Weights], on_any_processor: bool = False) -> ArrayKernel | None:
+def _matmul_product(
+    layers: Sequence[Weights], matvec_rows: int, on_any_processor: bool = False
+) -> "StackedProduct | None":
     if not _can_read(layers):
         return None
-    from rollout.kernels.cpu.jit import matmul, tiles
+    from rollout.kernels.cpu.jit import tiles
 
     tile = tiles.native_tile() or (tiles.PORTABLE_TILE if on_any_processor else None)
-    if tile is None:
-        return None
-    return _with_bias(matmul.matmul_product([layer.weight for layer in layers], tile), layers)
+    return None if tile is None else _stacked_product(layers, tile, matvec_rows)
 
 
-def _matvec_kernel(layers: Sequence[Weights]) -> ArrayKernel | None:
-    if not _can_read(layers):
-        return None
-    from rollout.kernels.cpu.jit.matvec import matvec_product
+def _stacked_product(
+    layers: Sequence[Weights], tile: "Tile | None", matvec_rows: int
+) -> "StackedProduct":
+    from rollout.kernels.cpu.jit.products import StackedProduct
 
-    return _with_bias(matvec_product([layer.weight for layer in layers]), layers)
-
-
-def _with_bias(kernel: ArrayKernel, layers: Sequence[Weights]) -> ArrayKernel:
-    # The kernel knows only the weights' addresses, so the closure below must keep them alive.
-    weights = [layer.weight.detach() for layer in layers]
-    k, stacked = weights[0].shape[1], _stacked_bias(layers)
-    bias = None if stacked is None else stacked.float().numpy()
-
-    def product(x: np.ndarray, out: np.ndarray) -> None:
-        if x.shape[1] != k:
-            raise ValueError(f"a linear layer of {weights[0].shape[1]} features got {x.shape[1]}")
-        kernel(x, out)
-        if bias is not None:
-            out += bias
-
-    return product
+    weights = [layer.weight for layer in layers]
+    return StackedProduct(weights, _stacked_bias(layers), tile, matvec_rows)
 
 
 def _on_tensors(kernel: ArrayKernel | None, layers: Sequence[Weights]) -> Products | None:

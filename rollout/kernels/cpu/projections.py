@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from rollout.kernels.cpu import is_readable, linear
 from rollout.kernels.cpu.jit.compiler import Array
-from rollout.kernels.cpu.linear import ArrayKernel, Weights
+from rollout.kernels.cpu.jit.low_rank import BLOCK_COLUMNS
+from rollout.kernels.cpu.jit.products import StackedProduct
+from rollout.kernels.cpu.linear import Weights
 from rollout.models import structure
 from rollout.models.shadow import Shadow
 
@@ -52,30 +54,17 @@ def as_projection(shadow: Shadow, module: Any) -> Projection | None:
 
 
 @torch.no_grad()
-def stacked_product(projections: Sequence[Projection], *, invariant: bool) -> ArrayKernel | None:
+def stacked_product(projections: Sequence[Projection], *, invariant: bool) -> StackedProduct | None:
     """Their outputs side by side. The base weights are read in place, and the adapters copied."""
-    base = linear.array_product([each.base for each in projections], invariant=invariant)
+    product = linear.array_product([each.base for each in projections], invariant=invariant)
     adapters = [each.adapter for each in projections if each.adapter is not None]
-    if base is None or not adapters:
-        return base
-    down = torch.cat([adapter.down for adapter in adapters]).contiguous()
-    to_low_rank = linear.array_product([Weights(down, None)], invariant=invariant)
-    assert to_low_rank is not None
-    from rollout.kernels.cpu.jit.low_rank import BLOCK_COLUMNS, add_low_rank
-
-    up, blocks = _stack_up_matrices(projections, BLOCK_COLUMNS)
-    ranks = len(down)
-
-    def product(x: Array, out: Array) -> None:
-        low = np.empty((len(x), ranks), np.float32)
-        base(x, out)
-        to_low_rank(x, low)
-        add_low_rank(low, up, blocks, out)
-
+    if product is not None and adapters:
+        down = torch.cat([adapter.down for adapter in adapters]).contiguous()
+        product.add_adapters(down, *_stack_up_matrices(projections))
     return product
 
 
-def _stack_up_matrices(projections: Sequence[Projection], block: int) -> tuple[Array, Array]:
+def _stack_up_matrices(projections: Sequence[Projection]) -> tuple[Array, Array]:
     """``up`` and ``blocks`` of ``add_low_rank``, with each adapter's scale in ``up``."""
     highest_rank = max(len(each.adapter.down) for each in projections if each.adapter)
     n = sum(len(each.base.weight) for each in projections)
@@ -86,8 +75,8 @@ def _stack_up_matrices(projections: Sequence[Projection], block: int) -> tuple[A
         if adapter is not None:
             rank = len(adapter.down)
             up[:rank, start:end] = (adapter.up.float() * adapter.scale).numpy().T
-            for column in range(start, end, block):
-                blocks.append((column, min(block, end - column), first_rank, rank))
+            for column in range(start, end, BLOCK_COLUMNS):
+                blocks.append((column, min(BLOCK_COLUMNS, end - column), first_rank, rank))
             first_rank += rank
         start = end
     return up, np.array(blocks, np.int64)

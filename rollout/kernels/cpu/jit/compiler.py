@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +73,17 @@ event.register("numba:compile", _LISTENER)
 
 
 def kernel(
-    *signatures: str, parallel: bool = False, constants: Sequence[int] = ()
+    *signatures: str,
+    parallel: bool = False,
+    calls_parallel: bool = False,
+    constants: Sequence[int] = (),
 ) -> Callable[[Any], Any]:
     """Compile a function that Python calls, and cache it on disk.
 
     Args:
         signatures: Without them, it is compiled again for each new kind of strides.
         parallel: Whether it has a ``prange`` in it.
+        calls_parallel: Whether it calls a kernel that has.
         constants: The values that it closes over, which tell its variants apart. It must close
             over no compiled function, or no other process will find it in the cache.
     """
@@ -96,7 +100,7 @@ def kernel(
             _warn_of_no_cache()
             compiled = numba.njit(*arguments, parallel=parallel, **OPTIONS)(function)
         # Without OpenMP, Numba uses a pool that aborts the process if two threads enter it at once.
-        needs_lock = parallel and numba.threading_layer() == "workqueue"
+        needs_lock = (parallel or calls_parallel) and numba.threading_layer() == "workqueue"
         return _locked(compiled) if needs_lock else compiled
 
     return decorate
@@ -118,20 +122,12 @@ def _warn_of_no_cache() -> None:
 
 
 def _locked(function: Callable[..., None]) -> Callable[..., None]:
+    @wraps(function, updated=())
     def call(*arguments: Any) -> None:
         with _POOL_LOCK:
             function(*arguments)
 
     return call
-
-
-def as_array(x: Tensor) -> Array:
-    """The same memory. NumPy has no bf16, so that comes as its bits, which ``widen`` reads."""
-    if x.dtype == torch.bfloat16:
-        x = x.view(torch.uint16)
-    if x.requires_grad:
-        x = x.detach()
-    return x.numpy()  # force=True would cost four more operations
 
 
 def empty(*shape: int) -> tuple[Tensor, Array]:
@@ -141,8 +137,3 @@ def empty(*shape: int) -> tuple[Tensor, Array]:
     """
     tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
     return tensor, tensor.numpy()
-
-
-def address_table(weights: Sequence[Tensor]) -> Array:
-    """Each weight's address and number of rows. It is valid as long as the weights are alive."""
-    return np.array([(weight.data_ptr(), len(weight)) for weight in weights], np.int64)

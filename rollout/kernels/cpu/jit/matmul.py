@@ -11,7 +11,7 @@ any other rows, with any other stacked weights, and on any number of threads.
 Shapes: ``x [m, k]`` and ``out [m, n]`` in fp32, and ``weight [n, k]``.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -23,16 +23,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy import float32 as f32
 from numpy import uint64 as u64
-from torch import Tensor
 
 from rollout.kernels.cpu.jit import tiles
-from rollout.kernels.cpu.jit.compiler import (
-    OPTIONS,
-    Array,
-    address_table,
-    kernel,
-    use_torch_threads,
-)
+from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, kernel
 from rollout.kernels.cpu.jit.primitives import (
     address,
     aligned,
@@ -44,17 +37,18 @@ from rollout.kernels.cpu.jit.primitives import (
 )
 from rollout.kernels.cpu.jit.tiles import SQUARE, Tile, float_pointer, i64, transpose_square
 
+# ``out = x @ torch.cat(weights).T``, from x, each weight's address and number of rows, their
+# itemsize, out, and the number of threads.
+SIGNATURE = "void(f4[:, ::1], i8[:, ::1], i8, f4[:, ::1], i8)"
 # A panel is at most 300 kB, so that it stays in the L2 cache.
 _PANEL_ROWS, _PANEL_WORDS = 96, 768
 _STORED_COLUMNS = 48  # output columns that are stored together, as whole cache lines
 
 
-def matmul_product(weights: Sequence[Tensor], tile: Tile) -> Callable[[Array, Array], None]:
-    """``out = x @ torch.cat(weights).T``, for contiguous weights of one dtype."""
-    in_pairs = weights[0].dtype == torch.bfloat16 and tile.lanes == 16 and tiles.multiplies_bf16()
-    table, matmul = address_table(weights), _matmul_for(*tile, int(in_pairs))
-    itemsize = weights[0].itemsize
-    return lambda x, out: matmul(x, table, itemsize, out, use_torch_threads())
+def matmul_for(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
+    """The kernel for weights of this dtype."""
+    in_pairs = dtype == torch.bfloat16 and tile.lanes == 16 and tiles.multiplies_bf16()
+    return _matmul_for(*tile, int(in_pairs))
 
 
 @intrinsic(prefer_literal=True)
@@ -102,34 +96,41 @@ def _tile(  # type: ignore[no-untyped-def]
 
 @cache
 def _matmul_for(lanes: int, rows: int, max_vectors: int, in_pairs: int) -> Callable[..., None]:
-    tile_width = max_vectors * lanes  # rows of x in a full tile
     per_word = 2 if in_pairs else 1  # features
 
-    signature = "void(f4[:, ::1], i8[:, ::1], i8, f4[:, ::1], i8)"
-
-    @kernel(signature, parallel=True, constants=(lanes, rows, max_vectors, in_pairs))
+    @kernel(SIGNATURE, parallel=True, constants=(lanes, rows, max_vectors, in_pairs))
     def matmul(x: Array, table: Array, itemsize: int, out: Array, workers: int) -> None:
         m, k = x.shape
+        # Workers share out the columns, and so each packs all the rows. If there are many rows,
+        # the workers form teams that share out those first.
+        teams = max(min(workers, m // _PANEL_ROWS), 1)
+        while workers % teams:
+            teams -= 1
+        team_size, team_rows = workers // teams, round_up(ceil_div(m, teams), lanes)
         # The rows and the features are each cut into as few equal parts as fit in a panel.
-        panel_rows = round_up(ceil_div(m, ceil_div(m, _PANEL_ROWS)), lanes)
+        panel_rows = round_up(ceil_div(team_rows, ceil_div(team_rows, _PANEL_ROWS)), lanes)
         words = ceil_div(k, per_word)
         panel_words = round_up(ceil_div(words, ceil_div(words, _PANEL_WORDS)), SQUARE)
         for worker in numba.prange(workers):
             panel = aligned(panel_rows * panel_words)
             sums = aligned(_STORED_COLUMNS * _PANEL_ROWS)
             scratch = aligned(SQUARE * max(panel_words, _STORED_COLUMNS))
-            for m0, k0 in np.ndindex(ceil_div(m, panel_rows), ceil_div(words, panel_words)):
-                m0, k0 = m0 * panel_rows, k0 * panel_words * per_word
-                live, features = min(panel_rows, m - m0), min(panel_words * per_word, k - k0)
+            team, member = divmod(np.int64(worker), team_size)
+            first_row, end_row = min(team * team_rows, m), min((team + 1) * team_rows, m)
+            panels = ceil_div(end_row - first_row, panel_rows), ceil_div(words, panel_words)
+            for m0, k0 in np.ndindex(panels):
+                m0, k0 = first_row + m0 * panel_rows, k0 * panel_words * per_word
+                live, features = min(panel_rows, end_row - m0), min(panel_words * per_word, k - k0)
                 lines = round_up(ceil_div(features, per_word), SQUARE)
-                for i in range(0, live, tile_width):
-                    count, part = min(tile_width, live - i), address(panel, i * lines)
+                step = _rows_per_tile(live, lanes, max_vectors)
+                for i in range(0, live, step):
+                    count, part = min(step, live - i), address(panel, i * lines)
                     _pack(x, m0 + i, count, k0, features, lanes, in_pairs, scratch, part)
                 column = 0  # of the output, at which this weight starts
                 for index in range(len(table)):
                     weight, n = table[index, 0], table[index, 1]
-                    per_worker = round_up(ceil_div(n, workers), rows)
-                    start = per_worker * np.int64(worker)
+                    per_worker = round_up(ceil_div(n, team_size), rows)
+                    start = per_worker * member
                     end = min(start + per_worker, n)
                     for n0 in range(start, end, _STORED_COLUMNS):
                         width = min(_STORED_COLUMNS, end - n0)
@@ -144,13 +145,19 @@ def _matmul_for(lanes: int, rows: int, max_vectors: int, in_pairs: int) -> Calla
     return matmul
 
 
+@numba.njit(inline="always")
+def _rows_per_tile(live: int, lanes: int, max_vectors: int) -> int:
+    """Of ``x``. The tiles are about equal, because one of a single vector waits on its loads."""
+    return round_up(ceil_div(live, ceil_div(live, max_vectors * lanes)), lanes)
+
+
 @numba.njit(inline="always", **OPTIONS)  # so that its first four arguments stay constants
 def _multiply(  # type: ignore[no-untyped-def]
     lanes, rows, max_vectors, in_pairs, block, columns, k, itemsize, features, panel, live, staged,
     sums,
 ):  # fmt: skip
     """``sums[:columns, :live] = block[:columns, :features] @ panel``, from an address."""
-    tile_width, per_word = max_vectors * lanes, 2 if in_pairs else 1
+    step, per_word = _rows_per_tile(live, lanes, max_vectors), 2 if in_pairs else 1
     depth, row_bytes = ceil_div(features, per_word), k * itemsize
     is_in_whole_words = itemsize * per_word == 4 and k % per_word == 0
     for top in range(0, columns, rows):
@@ -162,8 +169,8 @@ def _multiply(  # type: ignore[no-untyped-def]
             _stage(source, row_bytes, height, features, itemsize, in_pairs, staged)
             weight = address(staged, 0), depth
         upcoming = source + rows * row_bytes, row_bytes, itemsize * per_word
-        for i in range(0, live, tile_width):
-            vectors = ceil_div(min(tile_width, live - i), lanes)
+        for i in range(0, live, step):
+            vectors = ceil_div(min(step, live - i), lanes)
             part = address(panel, i * round_up(depth, SQUARE))
             target = address(sums, top * _PANEL_ROWS + i)
             _tile(
@@ -215,9 +222,15 @@ def _stage(source, row_bytes, height, features, itemsize, in_pairs, out):  # typ
 def _store(sums, scratch, out, first, live, column, width, add):  # type: ignore[no-untyped-def]
     """``out[first + i, column + j] = sums[j, i]``, or with ``add``, ``+=``."""
     for top in range(0, live, SQUARE):
+        is_direct = not add and top + SQUARE <= live and width % SQUARE == 0
+        target, stride = address(scratch, 0), _STORED_COLUMNS
+        if is_direct:
+            target, stride = address(out, (first + top) * out.shape[1] + column), out.shape[1]
         for j in range(0, width, SQUARE):
             source = address(sums, j * _PANEL_ROWS + top)
-            transpose_square(source, _PANEL_ROWS, address(scratch, j), _STORED_COLUMNS)
+            transpose_square(source, _PANEL_ROWS, target + 4 * j, stride)
+        if is_direct:
+            continue
         for i in range(min(SQUARE, live - top)):
             row = array_at(address(out, (first + top + i) * out.shape[1] + column), width, f32)
             for j in range(width):

@@ -3,83 +3,114 @@
 PyTorch can attend to scattered slots only by copying them first, which costs several times the
 attention itself. This takes two passes instead. Neighbouring tokens that see the same keys form a
 group, and read those together in ``shared_attention``. Each token then reads the rest of its keys
-alone, and merges the two softmaxes. All sums are fp32.
+alone in ``own_attention``, which merges the two softmaxes. All sums are fp32.
 """
 
-from collections.abc import Callable
-from functools import cache
+import math
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 from numpy import float32 as f32
-from numpy import uint64 as u64
 from torch import Tensor
 
 from rollout.kernels.block_table import BlockTable
-from rollout.kernels.cpu.jit.compiler import (
-    OPTIONS,
-    Array,
-    as_array,
-    empty,
-    kernel,
-    use_torch_threads,
+from rollout.kernels.cpu.jit import shared_attention, single_query
+from rollout.kernels.cpu.jit.calls import caller_of, code_address, hold, linked
+from rollout.kernels.cpu.jit.compiler import Array, kernel, use_torch_threads
+from rollout.kernels.cpu.jit.own_attention import own_attention
+from rollout.kernels.cpu.jit.primitives import (
+    array_at,
+    read_floats,
+    write_floats,
 )
-from rollout.kernels.cpu.jit.primitives import accumulate, address, exp, maximum
-from rollout.kernels.cpu.jit.shared_attention import MASKED, shared_attention_for
-from rollout.kernels.cpu.jit.single_query import add_four_values, score_four_keys
+from rollout.kernels.cpu.jit.shared_attention import shared_attention_for
 from rollout.kernels.cpu.jit.tiles import Tile
 from rollout.models.attention import AttentionSpec
 
 # Two sequences form a group if they share this many keys, and this fraction of what each sees.
 _MIN_SHARED_KEYS, _MIN_SHARED_FRACTION = 16, 0.25
 
+# A tensor ``[heads, t, d]`` whose features are neighbours: its address, and the bytes from one head
+# to the next and from one token to the next.
+Heads = tuple[int, int, int]
+Pool = tuple[int, int, int]  # as ``shared_attention.SIGNATURE`` has it
+_NO_HEADS: Heads = (0, 0, 0)
+
+_call_shared = caller_of(shared_attention.SIGNATURE)
+
+
+class _Plan(NamedTuple):
+    """All that the layers of one forward have in common."""
+
+    slots: Array  # these three are the block table's
+    starts: Array
+    ends: Array
+    groups: Array  # these two are the passes' tasks
+    remainders: Array
+    queries: Array  # [t, h, d], in fp32
+    sums: Array  # [t, h, d], the output in fp32
+    max_scores: Array  # [t, h]. The first pass leaves these two for the second
+    weight_sums: Array
+    kv: int
+    shared_kernel: int  # its address
+    loops: tuple[int, int, int]  # the addresses of the two loops, and their heads at once
+
 
 class PagedAttention:
     """Attention for one forward's ``table``. The groups are planned once, for all layers."""
 
-    def __init__(self, table: BlockTable, h: int, kv: int, d: int, tile: Tile | None) -> None:
+    def __init__(
+        self, table: BlockTable, h: int, kv: int, d: int, dtype: torch.dtype, tile: Tile | None
+    ) -> None:
         """Without a ``tile`` there are no groups, so a token's sums depend on its keys alone."""
-        self._table = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
-        self._longest = table.longest
-        tokens_per_group = tile.lanes * tile.vectors // (h // kv) if tile else 1
-        groups, remainders = _plan(*self._table, tokens_per_group)
-        self._passes = []  # each kernel with its tasks
-        if tile and len(groups):
-            self._passes.append((shared_attention_for(*tile), groups))
-        if len(remainders):
-            self._passes.append((_own_attention_for(d), remainders))
-        # The first pass leaves each query's highest score and sum of weights for the second.
-        self._softmax_state = tuple(np.empty((2, len(table.starts), h), f32))
+        slots, starts, ends = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
+        t, heads_per_key = len(starts), h // kv
+        tokens_per_group = tile.lanes * tile.vectors // heads_per_key if tile else 1
+        groups, remainders = _plan(slots, starts, ends, tokens_per_group)
+        calls = math.ceil(heads_per_key / single_query.MAX_HEADS)
+        heads_at_once = math.ceil(heads_per_key / calls)
+        score_keys, sum_values = single_query.loops_for(d, heads_at_once, dtype.itemsize)
+        plan = _Plan(
+            slots=slots,
+            starts=starts,
+            ends=ends,
+            groups=groups,
+            remainders=remainders,
+            queries=np.empty((t, h, d), f32),
+            sums=np.empty((t, h, d), f32),
+            max_scores=np.empty((t, h), f32),
+            weight_sums=np.empty((t, h), f32),
+            kv=kv,
+            shared_kernel=code_address(shared_attention_for(*tile)) if tile else 0,
+            loops=(code_address(score_keys), code_address(sum_values), heads_at_once),
+        )
+        self._plan = hold(plan)
+        self._longest, self._itemsize = table.longest, dtype.itemsize
+        self._like_result = torch.empty(t, h, d, dtype=dtype, device="cpu")
 
-    def __call__(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
-        is_fp32 = q.dtype == torch.float32
-        result, out = empty(*q.shape)
-        queries = np.ascontiguousarray(as_array(q if is_fp32 else q.float()))
-        inputs = queries, as_array(keys), as_array(values), *self._table
+    def __call__(
+        self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, *new: Tensor
+    ) -> Tensor:
+        """``q [h, t, d]`` over the contiguous pools ``[kv, slots, d]``. Returns ``[t, h, d]``.
+
+        ``new`` is nothing, or ``k, v [kv, t, d]``, which are first stored in the tokens' own slots.
+        """
+        inputs = [x if x.stride(2) == 1 else x.contiguous() for x in (q, *new)]
+        heads = (*map(self._heads, inputs), _NO_HEADS, _NO_HEADS)[:3]
         window = min(self._longest, spec.window or self._longest)
-        settings = f32(spec.scale), f32(spec.softcap or 0), window, use_torch_threads()
-        for run_pass, tasks in self._passes:
-            run_pass(*inputs, tasks, out, *self._softmax_state, *settings)
-        return result if is_fp32 else result.to(q.dtype)
+        settings = float(spec.scale), float(spec.softcap or 0), window, use_torch_threads()
+        pools, result = (self._pool(keys), self._pool(values)), torch.empty_like(self._like_result)
+        _attend(self._plan, *heads, *pools, result.data_ptr(), *settings)
+        return result
 
+    def _heads(self, x: Tensor) -> Heads:
+        head_stride, token_stride, _ = x.stride()
+        return x.data_ptr(), head_stride * self._itemsize, token_stride * self._itemsize
 
-def store(keys: Tensor, values: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-    """``keys[:, slots], values[:, slots] = k, v``."""
-    _store(as_array(keys), as_array(values), slots.numpy(), as_array(k), as_array(v))
-
-
-@kernel(
-    "void(f4[:, :, ::1], f4[:, :, ::1], i8[:], f4[:, :, :], f4[:, :, :])",
-    "void(u2[:, :, ::1], u2[:, :, ::1], i8[:], u2[:, :, :], u2[:, :, :])",
-)
-def _store(keys: Array, values: Array, slots: Array, k: Array, v: Array) -> None:
-    for pool, new in ((keys, k), (values, v)):
-        for head, token in np.ndindex(len(new), len(slots)):
-            target, source = pool[head, slots[token]], np.ascontiguousarray(new[head, token])
-            for f in range(len(source)):
-                target[f] = source[f]
+    def _pool(self, x: Tensor) -> Pool:
+        return x.data_ptr(), x.stride(0) * self._itemsize, self._itemsize
 
 
 @kernel()
@@ -117,74 +148,49 @@ def _plan(slots: Array, starts: Array, ends: Array, tokens_per_group: int) -> tu
     return groups[:group_count], remainders[:remainder_count]
 
 
-@cache
-def _own_attention_for(d: int) -> Callable[..., None]:
-    """The second pass, for one head size. As a constant, that lets the inner loops unroll."""
-
-    @kernel(parallel=True, constants=(d,))
-    def own_attention(  # type: ignore[no-untyped-def]
-        q, keys, values, slots, starts, ends, remainders, out, max_scores, weight_sums, scale,
-        softcap, window, workers,
-    ):  # fmt: skip
-        heads_per_key = q.shape[1] // len(keys)
-        padded = window + 3  # keys go four at a time, and the spare ones get no weight
-        for worker in numba.prange(workers):
-            weights, order = np.empty((heads_per_key, padded), f32), np.empty(padded, u64)
-            for task in range(np.int64(worker), len(keys) * len(remainders), workers):
-                head, index = divmod(task, len(remainders))
-                token, shared = remainders[index, 0], remainders[index, 1]
-                k, v = keys[head], values[head]
-                s = min(window, ends[token] - starts[token] - shared)
-                first_head = head * heads_per_key
-                first_query = token * q.shape[1] + first_head
-                # Take one key from each quarter, as memory serves four long streams the fastest.
-                quarter = s >> 2
-                for j in range(s + 3):
-                    key = (j & 3) * quarter + (j >> 2) if j < 4 * quarter else min(j, s - 1)
-                    order[j] = slots[ends[token] - s + key]
-                for j in range(0, s, 4):
-                    four = order[j], order[j + 1], order[j + 2], order[j + 3]
-                    for g in range(heads_per_key):
-                        query = address(q, (first_query + g) * d)
-                        score_four_keys(d, k, four, query, address(weights, g * padded + j))
-                for g in range(first_head, first_head + heads_per_key):
-                    highest = max_scores[token, g] if shared else MASKED
-                    weight_sum = weight_sums[token, g] if shared else f32(0)
-                    scores = weights[g - first_head]
-                    earlier = _merged_softmax(scores, s, scale, softcap, highest, weight_sum)
-                    for i in range(d):
-                        out[token, g, i] = out[token, g, i] * earlier if shared else f32(0)
-                for j in range(0, s, 4):
-                    four = order[j], order[j + 1], order[j + 2], order[j + 3]
-                    for g in range(heads_per_key):
-                        target = address(out, (first_query + g) * d)
-                        add_four_values(d, v, four, target, address(weights, g * padded + j))
-
-    return own_attention
+@numba.njit
+def _store(new: Heads, head: int, token: int, pool: Pool, slot: int, d: int) -> None:
+    size = d * pool[2]  # in bytes
+    source = array_at(new[0] + head * new[1] + token * new[2], size // 2, np.uint16)
+    target = array_at(pool[0] + head * pool[1] + slot * size, size // 2, np.uint16)
+    for i in range(len(source)):
+        target[i] = source[i]
 
 
-@numba.njit(inline="always", **OPTIONS)
-def _merged_softmax(
-    scores: Array, s: int, scale: f32, softcap: f32, earlier_highest: f32, earlier_sum: f32
-) -> f32:
-    """Turn ``scores[:s]`` into weights, in one softmax with the keys of the first pass.
+@kernel(
+    "void(i8[::1], i8[::1], i8, UniTuple(i8, 3), UniTuple(i8, 3), UniTuple(i8, 3), "
+    "UniTuple(i8, 3), UniTuple(i8, 3), f4[:, :, ::1])",
+    parallel=True,
+)
+def _take_inputs(  # type: ignore[no-untyped-def]
+    slots, ends, kv, q, k, v, keys, values, queries
+):
+    """Copy ``q`` to ``queries``. Store ``k`` and ``v`` too, unless their addresses are 0."""
+    t, h, d = queries.shape
+    itemsize = keys[2]
+    for index in numba.prange(t):
+        token = np.int64(index)
+        for head in range(h):
+            read_floats(q[0] + head * q[1] + token * q[2], itemsize, queries[token, head])
+        slot = slots[ends[token] - 1]
+        for head in range(kv if k[0] else 0):
+            _store(k, head, token, keys, slot, d)
+            _store(v, head, token, values, slot, d)
 
-    Returns the weight of all those earlier keys together.
-    """
-    for j in range(s):
-        scores[j] *= scale
-    if softcap:
-        for j in range(s):
-            scores[j] = np.tanh(scores[j] / softcap) * softcap
-    highest, total = earlier_highest, f32(0)
-    for j in range(s):
-        highest = maximum(highest, scores[j])
-    for j in range(s):
-        scores[j] = exp(scores[j] - highest)
-        total = accumulate(total, scores[j])
-    earlier = earlier_sum * exp(earlier_highest - highest)
-    normaliser = f32(1) / (total + earlier)
-    for j in range(s):
-        scores[j] *= normaliser
-    scores[s] = scores[s + 1] = scores[s + 2] = 0
-    return earlier * normaliser
+
+_call_take_inputs, _call_own = linked(_take_inputs), linked(own_attention)
+
+
+@kernel(calls_parallel=True)
+def _attend(  # type: ignore[no-untyped-def]
+    held_plan, q, k, v, keys, values, result, scale, softcap, window, workers
+):
+    plan = held_plan.value
+    _call_take_inputs((plan.slots, plan.ends, plan.kv, q, k, v, keys, values, plan.queries))
+    inputs = plan.queries, keys, values, plan.kv, plan.slots, plan.starts, plan.ends
+    state = plan.sums, plan.max_scores, plan.weight_sums, f32(scale), f32(softcap), window, workers
+    if len(plan.groups):
+        _call_shared(plan.shared_kernel, (*inputs, plan.groups, *state))
+    if len(plan.remainders):
+        _call_own((*inputs, plan.remainders, *state, plan.loops))
+    write_floats(plan.sums.ravel(), result, keys[2])

@@ -113,6 +113,32 @@ def row_of(matrix: Array, index: int) -> Array:
 
 
 @numba.njit
+def read_floats(source: int, itemsize: int, target: Array) -> None:
+    """Fill the fp32 vector ``target`` from the fp32 or bf16 numbers at an address."""
+    if itemsize == 4:
+        floats = array_at(source, len(target), f32)
+        for i in range(len(target)):
+            target[i] = floats[i]
+    else:
+        bits = array_at(source, len(target), np.uint16)
+        for i in range(len(target)):
+            target[i] = widen(bits[i])
+
+
+@numba.njit
+def write_floats(source: Array, target: int, itemsize: int) -> None:
+    """Write the fp32 vector ``source`` to an address, which may be its own, in fp32 or bf16."""
+    if itemsize == 2:
+        bits = array_at(target, len(source), np.uint16)
+        for i in range(len(source)):
+            bits[i] = narrow(source[i])
+    elif target != address(source, 0):
+        floats = array_at(target, len(source), f32)
+        for i in range(len(source)):
+            floats[i] = source[i]
+
+
+@numba.njit
 def aligned(size: int) -> Array:
     """An fp32 array of at least ``size`` that starts on a cache line."""
     array = np.empty(size + 16, np.float32)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rollout.kernels.cpu.jit.compiler import Array, empty, kernel, use_torch_threads
-from rollout.kernels.cpu.jit.primitives import accumulate, ceil_div, exp, narrow, row_of, widen
+from rollout.kernels.cpu.jit.primitives import accumulate, ceil_div, exp, row_of
 
 
 def rms_norm(x: Tensor, weight: Tensor | Array, eps: float) -> Tensor:
@@ -40,7 +40,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     rows, d = _rows(x), cos.shape[-1]
     _, out = empty(*rows.shape)
     use_torch_threads()
-    rotate_into(rows, _rows(cos), _rows(sin), out)
+    rotate_into(rows, _rows(cos), _rows(sin), False, out)
     return torch.from_numpy(out.reshape(1, len(rows), -1, d).transpose(0, 2, 1, 3))
 
 
@@ -108,42 +108,22 @@ def _rows(x: Tensor) -> Array:
     return rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
 
 
-def convert_into(source: Array, target: Array) -> None:
-    """``target[:] = source``, where either of them may hold the bits of bf16."""
-    if source.itemsize == target.itemsize:
-        target[:] = source
-    else:
-        (_widen_all if source.itemsize == 2 else _narrow_all)(source, target)
-
-
-@kernel("void(u2[:, ::1], f4[:, ::1])")
-def _widen_all(source: Array, target: Array) -> None:
-    for i in range(len(source)):
-        for j in range(source.shape[1]):
-            target[i, j] = widen(source[i, j])
-
-
-@kernel("void(f4[:, ::1], u2[:, ::1])")
-def _narrow_all(source: Array, target: Array) -> None:
-    for i in range(len(source)):
-        for j in range(source.shape[1]):
-            target[i, j] = narrow(source[i, j])
-
-
 # The signatures below make one compilation serve rows that lie any distance apart, such as the
 # parts of a stacked product. The output may be the input.
 
 
 @kernel("void(f4[:, :], f4[:], f4, f4[:, :])", parallel=True)
 def rms_norm_into(x: Array, weight: Array, eps: f32, out: Array) -> None:
-    scale = np.ascontiguousarray(weight)
+    """A row may be several times as long as ``weight``. Each part then has a norm of its own."""
+    scale, size = np.ascontiguousarray(weight), len(weight)
     for i in numba.prange(len(x)):
-        row, target, total = row_of(x, i), row_of(out, i), f32(0)
-        for j in range(len(row)):
-            total = accumulate(total, row[j] * row[j])
-        factor = f32(1) / np.sqrt(total / f32(len(row)) + eps)
-        for j in range(len(row)):
-            target[j] = row[j] * factor * scale[j]
+        for start in range(0, x.shape[1], size):
+            part, target, total = row_of(x, i)[start:], row_of(out, i)[start:], f32(0)
+            for j in range(size):
+                total = accumulate(total, part[j] * part[j])
+            factor = f32(1) / np.sqrt(total / f32(size) + eps)
+            for j in range(size):
+                target[j] = part[j] * factor * scale[j]
 
 
 @kernel("void(f4[:, :], f4[:, :], f4[:, :])", parallel=True)
@@ -155,30 +135,24 @@ def swiglu_into(gate: Array, up: Array, out: Array) -> None:
             target[j] = g[j] * (small if g[j] < 0 else f32(1)) / (f32(1) + small) * u[j]
 
 
-@kernel("void(f4[:, :], f4[:, :], f4[:, :], f4[:, :])", parallel=True)
-def rotate_into(x: Array, cos: Array, sin: Array, out: Array) -> None:
-    partner = u64(cos.shape[1] // 2)  # how far a feature is from the other one of its pair
+@kernel("void(f4[:, :], f4[:, :], f4[:, :], b1, f4[:, :])", parallel=True)
+def rotate_into(x: Array, cos: Array, sin: Array, is_interleaved: bool, out: Array) -> None:
+    """``cos, sin [t, d]``. A feature is paired with its neighbour, or else across half the head."""
+    half = u64(cos.shape[1] // 2)
     for i in numba.prange(len(x)):
         row, c, s = row_of(x, i).copy(), row_of(cos, i), row_of(sin, i)
         for head in range(0, len(row), len(c)):
             a, b = row[head:], row_of(out, i)[head:]
-            for j in range(partner):
-                b[j] = a[j] * c[j] - a[j + partner] * s[j]
-            for j in range(partner):
-                b[j + partner] = a[j + partner] * c[j + partner] + a[j] * s[j + partner]
-
-
-@kernel("void(f4[:, :], f4[:, :], f4[:, :])", parallel=True)
-def rotate_pairs_into(x: Array, table: Array, out: Array) -> None:
-    """``table [t, d]`` has the cosine and then the sine of each pair of neighbouring features."""
-    for i in numba.prange(len(x)):
-        row, angles = row_of(x, i).copy(), row_of(table, i)
-        for head in range(0, len(row), len(angles)):
-            a, b = row[head:], row_of(out, i)[head:]
-            for pair in range(len(angles) // 2):
-                j, k = u64(2 * pair), u64(2 * pair + 1)
-                b[j] = a[j] * angles[j] - a[k] * angles[k]
-                b[k] = a[k] * angles[j] + a[j] * angles[k]
+            if is_interleaved:
+                for pair in range(len(c) // 2):
+                    first, second = u64(2 * pair), u64(2 * pair + 1)
+                    b[first] = a[first] * c[first] - a[second] * s[first]
+                    b[second] = a[second] * c[second] + a[first] * s[second]
+            else:
+                for j in range(half):
+                    b[j] = a[j] * c[j] - a[j + half] * s[j]
+                for j in range(half):
+                    b[j + half] = a[j + half] * c[j + half] + a[j] * s[j + half]
 
 
 @kernel("void(f4[:, :], f4[:, :], f4, i8, f4[:, ::1], f4[::1])", parallel=True)

@@ -17,9 +17,14 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 
 from rollout.kernels.cpu.jit.compiler import OPTIONS, kernel
-from rollout.kernels.cpu.jit.primitives import address, aligned, exp, widen
+from rollout.kernels.cpu.jit.primitives import address, aligned, array_at, exp, widen
 from rollout.kernels.cpu.jit.tiles import Tile, emit_tile, float_pointer, i64
 
+# A pool is its address, the bytes from one head to the next, and its itemsize.
+SIGNATURE = (
+    "void(f4[:, :, ::1], UniTuple(i8, 3), UniTuple(i8, 3), i8, i8[::1], i8[::1], i8[::1], "
+    "i8[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, ::1], f4, f4, i8, i8)"
+)
 MASKED = f32(-1e30)  # the score of a key that a query must not see
 _CHUNK = 96  # keys whose scores and values stay in the L1 cache. Every tile's rows divide it
 _OVER_FEATURES, _OVER_KEYS = 0, 1
@@ -64,12 +69,12 @@ def shared_attention_for(lanes: int, rows: int, vectors: int) -> Callable[..., N
     """
     width = lanes * vectors  # queries at once
 
-    @kernel(parallel=True, constants=(lanes, rows, vectors))
+    @kernel(SIGNATURE, parallel=True, constants=(lanes, rows, vectors))
     def shared_attention(  # type: ignore[no-untyped-def]
-        q, keys, values, slots, starts, ends, groups, out, max_scores, weight_sums, scale, softcap,
-        window, workers,
+        q, keys, values, kv, slots, starts, ends, groups, out, max_scores, weight_sums, scale,
+        softcap, window, workers,
     ):  # fmt: skip
-        heads_per_key, d = q.shape[1] // len(keys), q.shape[2]
+        heads_per_key, d = q.shape[1] // kv, q.shape[2]
         for worker in numba.prange(workers):
             # All of these have one column per query.
             queries, chunk_out, total = aligned(d * width), aligned(d * width), aligned(d * width)
@@ -77,7 +82,7 @@ def shared_attention_for(lanes: int, rows: int, vectors: int) -> Callable[..., N
             highest, new_highest, rescale = aligned(width), aligned(width), aligned(width)
             widened, offsets = aligned(_CHUNK * d), np.empty(_CHUNK, np.int64)
             # Head by head, so that keys which several groups read stay in the processor's cache.
-            for task in range(np.int64(worker), len(keys) * len(groups), workers):
+            for task in range(np.int64(worker), kv * len(groups), workers):
                 head, group = divmod(task, len(groups))
                 first, size, start, shared = groups[group]
                 earliest, latest = len(slots), 0
@@ -94,10 +99,8 @@ def shared_attention_for(lanes: int, rows: int, vectors: int) -> Callable[..., N
                     chunk = slots[start + j0 : start + min(j0 + _CHUNK, shared)]
                     count = len(chunk)
                     # The scores of this chunk of keys.
-                    pool, panel = (
-                        _locate(keys[head], chunk, d, widened, offsets),
-                        address(queries, 0),
-                    )
+                    pool = _locate(keys, head, chunk, d, widened, offsets)
+                    panel = address(queries, 0)
                     for j in range(0, count, rows):
                         where, target = address(offsets, j), address(scores, j * width)
                         _tile(lanes, rows, vectors, _OVER_FEATURES, pool, where, panel, d, target)
@@ -111,7 +114,7 @@ def shared_attention_for(lanes: int, rows: int, vectors: int) -> Callable[..., N
                                     scores[u64(j * width + i)] = MASKED
                     _online_softmax(scores, count, width, highest, new_highest, rescale, sums)
                     # The values, weighted by them.
-                    pool = _locate(values[head], chunk, d, widened, offsets)
+                    pool = _locate(values, head, chunk, d, widened, offsets)
                     where, panel = address(offsets, 0), address(scores, 0)
                     for f in range(0, d, rows):
                         f = min(f, d - rows)  # the last tile overlaps the one before it
@@ -133,19 +136,20 @@ def shared_attention_for(lanes: int, rows: int, vectors: int) -> Callable[..., N
 
 
 @numba.njit(**OPTIONS)
-def _locate(pool, slots, d, widened, offsets):  # type: ignore[no-untyped-def]
+def _locate(pool, head, slots, d, widened, offsets):  # type: ignore[no-untyped-def]
     """Set ``offsets`` to where each slot lies, and return the address that they count from.
 
     fp32 is read where it lies. bf16 is first copied to ``widened``, in fp32.
     """
-    is_bf16 = pool.itemsize == 2
+    start, head_bytes, itemsize = pool
+    start, is_bf16 = start + head * head_bytes, itemsize == 2
     for j in range(_CHUNK):  # the last tile's spare rows repeat the last key
         key = min(j, len(slots) - 1)
         offsets[j] = (key if is_bf16 else slots[key]) * d
     if not is_bf16:
-        return address(pool, 0)
+        return start
     for j in range(len(slots)):
-        line = pool[slots[j]]
+        line = array_at(start + 2 * d * slots[j], d, np.uint16)
         for f in range(d):
             widened[u64(j * d + f)] = widen(line[u64(f)])
     return address(widened, 0)

@@ -1,83 +1,168 @@
-"""The inner loops of one query's attention, written as LLVM code so that sums have a fixed order.
+"""The two loops of one token's attention, written as LLVM code so that sums have a fixed order.
 
-Each call handles four slots of a pool ``[slots, d]``, which holds fp32 or the bits of bf16.
+Each serves a few query heads that share a key head, so that a key is loaded once for them all.
+Slots lie in short runs, which the processor does not foresee. So each loop also prefetches the
+slots that the loop after it will read.
+
+Shapes: ``g`` query heads, ``s`` keys, ``d`` head size. A pool ``[slots, d]`` holds fp32 or bf16.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rollout.kernels.cpu.jit.tiles import emit_multiply_add, emit_shuffle, float_pointer, i32, i64
+from rollout.kernels.cpu.jit.compiler import kernel
+from rollout.kernels.cpu.jit.tiles import (
+    emit_broadcast,
+    emit_multiply_add,
+    emit_prefetch,
+    emit_shuffle,
+    float_pointer,
+    i32,
+    i64,
+)
+
+MAX_HEADS = 3  # four sums for each of them fill AVX2's registers
+# Two runs of slots: the one to read and the one to prefetch. Each is a pool's address, the address
+# of ``s`` slot numbers, and ``s``. Then come the address of ``[g, d]`` floats, that of the scores
+# or weights ``[g, s]``, and the floats from one head's scores to the next's.
+SIGNATURE = "void(UniTuple(i8, 3), UniTuple(i8, 3), i8, i8, i8)"
+_CACHE_LINE = 64
 
 
-class _SlotReader:
-    """Emits the loads of a call whose first arguments are ``d``, the pool and four slots."""
+@cache
+def loops_for(d: int, g: int, itemsize: int) -> tuple[Any, Any]:
+    """The kernels ``score_keys`` and ``sum_values``, for these sizes."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        d, pool_type = signature.args[0].literal_value, signature.args[1]
-        self.builder, self.lanes = builder, math.gcd(d, 8)
-        self.is_bf16 = pool_type.dtype.bitwidth == 16
-        self.vector = ir.VectorType(ir.FloatType(), self.lanes)
-        self.offsets = range(0, d, self.lanes)  # of the vectors that make up a head
-        pool = context.make_array(pool_type)(context, builder, values[1]).data
-        slots = cgutils.unpack_tuple(builder, values[2])
-        self.heads = [builder.gep(pool, [builder.mul(slot, i64(d))]) for slot in slots]
+    @kernel(SIGNATURE, constants=(d, g, itemsize))
+    def score_keys(keys, upcoming, queries, scores, stride):  # type: ignore[no-untyped-def]
+        """``scores = queries @ keys.T``. It writes up to three more scores for each head."""
+        _score_keys(d, g, itemsize, keys, upcoming, queries, scores, stride)
 
-    def load(self, head: ir.Value, offset: int) -> ir.Value:
+    @kernel(SIGNATURE, constants=(d, g, itemsize))
+    def sum_values(values, upcoming, sums, weights, stride):  # type: ignore[no-untyped-def]
+        """``sums = weights @ values``."""
+        _sum_values(d, g, itemsize, values, upcoming, sums, weights, stride)
+
+    return score_keys, sum_values
+
+
+class _Slots:
+    """Emits the reads of one run of slots."""
+
+    def __init__(self, builder: ir.IRBuilder, d: int, itemsize: int, run: ir.Value) -> None:
+        self._builder, self._d, self._itemsize = builder, d, itemsize
+        self._pool, self._numbers, self.count = cgutils.unpack_tuple(builder, run)
+        self.vector = ir.VectorType(ir.FloatType(), math.gcd(d, 8))
+
+    def address(self, index: ir.Value) -> ir.Value:
+        """That of a slot's features. An index past the end stands for the last slot."""
+        builder, last = self._builder, self._builder.sub(self.count, i64(1))
+        index = builder.select(builder.icmp_signed("<", index, last), index, last)
+        numbers = builder.inttoptr(self._numbers, ir.PointerType())
+        slot = builder.load(builder.gep(numbers, [index], source_etype=i64), typ=i64)
+        return builder.add(self._pool, builder.mul(slot, i64(self._d * self._itemsize)))
+
+    def load(self, address: ir.Value, feature: int) -> ir.Value:
         """One vector of a slot's features, in fp32."""
-        builder = self.builder
-        pointer = builder.bitcast(builder.gep(head, [i64(offset)]), ir.PointerType())
-        if not self.is_bf16:
+        builder, lanes = self._builder, self.vector.count
+        pointer = float_pointer(builder, builder.add(address, i64(feature * self._itemsize)))
+        if self._itemsize == 4:
             return builder.load(pointer, typ=self.vector, align=4)
-        bits = builder.load(pointer, typ=ir.VectorType(ir.IntType(16), self.lanes), align=2)
-        wide = ir.VectorType(i32, self.lanes)
+        bits = builder.load(pointer, typ=ir.VectorType(ir.IntType(16), lanes), align=2)
+        wide = ir.VectorType(i32, lanes)
         return builder.bitcast(builder.shl(builder.zext(bits, wide), wide(16)), self.vector)
 
+    def prefetch(self, index: ir.Value, features: range) -> None:
+        builder, address = self._builder, self.address(index)
+        first, end = features.start * self._itemsize, features.stop * self._itemsize
+        for offset in range(first, end, _CACHE_LINE):
+            emit_prefetch(builder, float_pointer(builder, builder.add(address, i64(offset))))
 
-def _add_neighbours(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    even, odd = (emit_shuffle(builder, x, x, range(first, x.type.count, 2)) for first in (0, 1))
-    return builder.fadd(even, odd)
 
-
-@intrinsic(prefer_literal=True)
-def score_four_keys(context, d, keys, slots, query, scores):  # type: ignore[no-untyped-def]
-    """``scores[:4] = keys[slots] @ query``. The last two arguments are addresses."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        reader = _SlotReader(context, builder, signature, values)
-        sums, lanes = [reader.vector(None)] * 4, reader.lanes
-        for offset in reader.offsets:
-            q = builder.load(float_pointer(builder, values[3], offset), typ=reader.vector, align=4)
-            for i, head in enumerate(reader.heads):
-                sums[i] = emit_multiply_add(builder, q, reader.load(head, offset), sums[i])
-        # Join the four vectors into one, and add neighbours until each key has one lane left.
-        first_two = emit_shuffle(builder, sums[0], sums[1], range(2 * lanes))
-        last_two = emit_shuffle(builder, sums[2], sums[3], range(2 * lanes))
-        joined = emit_shuffle(builder, first_two, last_two, range(4 * lanes))
-        while joined.type.count > 4:
-            joined = _add_neighbours(builder, joined)
-        builder.store(joined, float_pointer(builder, values[4]), align=4)
-
-    return types.void(d, keys, slots, types.int64, types.int64), generate
+def _signature(*constants: Any) -> Any:
+    run = types.UniTuple(types.int64, 3)
+    return types.void(*constants, run, run, types.int64, types.int64, types.int64)
 
 
 @intrinsic(prefer_literal=True)
-def add_four_values(context, d, pool, slots, out, weights):  # type: ignore[no-untyped-def]
-    """``out += weights[:4] @ pool[slots]``. The last two arguments are addresses."""
+def _score_keys(context, d, g, itemsize, keys, upcoming, queries, scores, stride):  # type: ignore[no-untyped-def]
+    size, heads, width = d.literal_value, g.literal_value, itemsize.literal_value
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        reader = _SlotReader(context, builder, signature, values)
-        four_floats = ir.VectorType(ir.FloatType(), 4)
-        four = builder.load(float_pointer(builder, values[4]), typ=four_floats, align=4)
-        weights = [emit_shuffle(builder, four, four, [i] * reader.lanes) for i in range(4)]
-        for offset in reader.offsets:
-            pointer = float_pointer(builder, values[3], offset)
-            total = builder.load(pointer, typ=reader.vector, align=4)
-            for weight, head in zip(weights, reader.heads, strict=True):
-                total = emit_multiply_add(builder, weight, reader.load(head, offset), total)
-            builder.store(total, pointer, align=4)
+        keys, upcoming = (_Slots(builder, size, width, run) for run in values[3:5])
+        queries, scores, stride = values[5:]
+        with cgutils.for_range_slice(builder, i64(0), keys.count, i64(4)) as (first, _):
+            indices = [builder.add(first, i64(i)) for i in range(4)]
+            for index in indices:
+                upcoming.prefetch(index, range(size))
+            addresses = list(map(keys.address, indices))
+            sums = [[keys.vector(None)] * 4 for _ in range(heads)]
+            for feature in range(0, size, keys.vector.count):
+                places = [float_pointer(builder, queries, h * size + feature) for h in range(heads)]
+                parts = [builder.load(place, typ=keys.vector, align=4) for place in places]
+                for i, address in enumerate(addresses):
+                    key = keys.load(address, feature)
+                    for head, part in enumerate(parts):
+                        sums[head][i] = emit_multiply_add(builder, part, key, sums[head][i])
+            for head, four in enumerate(sums):
+                target = float_pointer(builder, scores, builder.mul(stride, i64(head)), first)
+                builder.store(_add_up_lanes(builder, four), target, align=4)
 
-    return types.void(d, pool, slots, types.int64, types.int64), generate
+    return _signature(d, g, itemsize), generate
+
+
+def _add_up_lanes(builder: ir.IRBuilder, four: list[ir.Value]) -> ir.Value:
+    """The sum of each of four vectors of up to eight lanes."""
+    lanes = four[0].type.count
+    # Lane ``lanes`` of the two vectors end to end is the first zero.
+    padded = [min(lane, lanes) for lane in range(8)]
+    a, b, c, d = (emit_shuffle(builder, x, x.type(None), padded) for x in four)
+
+    def add_neighbours(x: ir.Value, y: ir.Value) -> ir.Value:
+        even = [0, 2, 8, 10, 4, 6, 12, 14]  # no lane leaves its half, which would be slow
+        odd = [lane + 1 for lane in even]
+        return builder.fadd(emit_shuffle(builder, x, y, even), emit_shuffle(builder, x, y, odd))
+
+    sums = add_neighbours(add_neighbours(a, b), add_neighbours(c, d))
+    return builder.fadd(*(emit_shuffle(builder, sums, sums, range(x, x + 4)) for x in (0, 4)))
+
+
+@intrinsic(prefer_literal=True)
+def _sum_values(context, d, g, itemsize, slots, upcoming, sums, weights, stride):  # type: ignore[no-untyped-def]
+    size, heads, width = d.literal_value, g.literal_value, itemsize.literal_value
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        slots, upcoming = (_Slots(builder, size, width, run) for run in values[3:5])
+        sums, weights, stride = values[5:]
+        vector, lanes = slots.vector, slots.vector.count
+        for start in range(0, size, 4 * lanes):  # as many features as the registers hold
+            features = range(start, min(start + 4 * lanes, size), lanes)
+            totals = {
+                (head, feature): cgutils.alloca_once_value(builder, vector(None))
+                for head in range(heads)
+                for feature in features
+            }
+            with cgutils.for_range(builder, slots.count) as loop:
+                upcoming.prefetch(loop.index, features)
+                address, scales = slots.address(loop.index), []
+                for head in range(heads):
+                    row = builder.mul(stride, i64(head))
+                    place = float_pointer(builder, weights, row, loop.index)
+                    scales.append(emit_broadcast(builder, place, vector))
+                for feature in features:
+                    value = slots.load(address, feature)
+                    for head, scale in enumerate(scales):
+                        total = totals[head, feature]
+                        added = emit_multiply_add(builder, scale, value, builder.load(total))
+                        builder.store(added, total)
+            for (head, feature), total in totals.items():
+                target = float_pointer(builder, sums, head * size + feature)
+                builder.store(builder.load(total), target, align=4)
+
+    return _signature(d, g, itemsize), generate

@@ -121,7 +121,7 @@ def emit_tile(
                 pointer = float_pointer(builder, panel, first, (u * vectors + v) * lanes)
                 line.append(builder.load(pointer, typ=vector, align=4))
             for pointer, row_totals in zip(pointers, totals, strict=True):
-                scalar = _emit_broadcast(builder, pointer, vector)
+                scalar = emit_broadcast(builder, pointer, vector)
                 for x, total in zip(line, row_totals, strict=True):
                     builder.store(multiply_add(builder, scalar, x, builder.load(total)), total)
             # This branch also keeps LLVM from interleaving the lines and running out of registers.
@@ -164,7 +164,7 @@ def transpose_square(context, source, source_stride, target, target_stride):  # 
     return types.void(*[types.int64] * 4), generate
 
 
-def _emit_broadcast(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:
+def emit_broadcast(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:
     """A vector with the float at ``pointer`` in every lane."""
     first = builder.insert_element(vector(None), builder.load(pointer, typ=ir.FloatType()), i32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(i32, vector.count)(None))

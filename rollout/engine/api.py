@@ -47,10 +47,7 @@ class Engine:
             prompts: A list of token-id lists, 1-D tensors, strings or chat message lists, or one
                 ``[b, s]`` tensor.
         """
-        with Session(self._model, self._tokenizer, self._options) as session:
-            ids = session.add(prompts, **options)
-            run_to_end(session)
-            return session.take(ids)
+        return _generate(Session(self._model, self._tokenizer, self._options), prompts, options)
 
     def stream(
         self,
@@ -80,5 +77,12 @@ def generate(
         options: Any argument of ``Engine.generate``.
     """
     engine_names = {field.name for field in fields(EngineOptions)} & options.keys()
-    engine_options = {name: options.pop(name) for name in engine_names}
-    return Engine(model, tokenizer=tokenizer, **engine_options).generate(prompts, **options)
+    engine_options = EngineOptions(**{name: options.pop(name) for name in engine_names})
+    return _generate(Session(model, tokenizer, engine_options), prompts, options)
+
+
+def _generate(session: Session, prompts: Prompts, options: dict[str, Any]) -> Rollouts:
+    with session:
+        ids = session.add(prompts, **options)
+        run_to_end(session)
+        return session.take(ids)

@@ -51,7 +51,7 @@ def test_the_matmul_kernel_is_linear_at_every_edge(vectors, dtype, sizes, k, mon
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     layers = make_layers(sizes, k, bias=len(sizes) > 1, dtype=dtype)
     products = linear.matmul_products(layers)
-    for rows in (1, 2, 8, 9, 16, 17, 33, 48, 49, 144, 145, 300):
+    for rows in (1, 2, 8, 9, 16, 17, 33, 48, 49, 144, 145, 193, 300):
         assert_is_linear(products, layers, rows)
 
 

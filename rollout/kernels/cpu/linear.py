@@ -21,8 +21,7 @@ from rollout.kernels import cpu
 from rollout.kernels.gradients import Product
 
 if TYPE_CHECKING:
-    from rollout.kernels.cpu.jit.products import StackedProduct
-    from rollout.kernels.cpu.jit.tiles import Tile
+    from rollout.kernels.cpu.jit.products import Adapters, StackedProduct
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # from one input to the outputs of several layers
@@ -95,12 +94,23 @@ def training_product(layer: Weights) -> Product | None:
     return None
 
 
-def array_product(layers: Sequence[Weights], *, invariant: bool = False) -> "StackedProduct | None":
+def array_product(
+    layers: Sequence[Weights], adapters: "Adapters | None" = None, *, invariant: bool = False
+) -> "StackedProduct | None":
     """Our kernels alone, on the weights where they lie, if they can read them on this processor.
 
     With ``invariant``, a row's output has the same bits with any other rows.
     """
-    return _matmul_product(layers, 0 if invariant else _MATVEC_ROWS, on_any_processor=invariant)
+    if not _can_read(layers):
+        return None
+    from rollout.kernels.cpu.jit import tiles
+    from rollout.kernels.cpu.jit.products import StackedProduct
+
+    tile = tiles.native_tile() or (tiles.PORTABLE_TILE if invariant else None)
+    if tile is None:
+        return None
+    weights, matvec_rows = [layer.weight for layer in layers], 0 if invariant else _MATVEC_ROWS
+    return StackedProduct(weights, _stacked_bias(layers), tile, matvec_rows, adapters)
 
 
 def run_on_tensor(kernel: ArrayKernel, x: Tensor, n: int) -> Tensor:
@@ -128,15 +138,18 @@ def choose_library(dtype: torch.dtype) -> Library:
 
 
 def matmul_products(layers: Sequence[Weights]) -> Products | None:
-    """Our kernel on the weights where they lie, if it can read them on this processor."""
-    return _on_tensors(_matmul_product(layers, matvec_rows=0), layers)
+    """Our kernel for many rows, on the weights where they lie, if it can read them."""
+    return _on_tensors(array_product(layers, invariant=True), layers)
 
 
 def matvec_products(layers: Sequence[Weights]) -> Products | None:
     """Our kernel for a few rows, which also reads the weights where they lie."""
     if not _can_read(layers):
         return None
-    return _on_tensors(_stacked_product(layers, tile=None, matvec_rows=sys.maxsize), layers)
+    from rollout.kernels.cpu.jit.products import StackedProduct
+
+    weights, bias = [layer.weight for layer in layers], _stacked_bias(layers)
+    return _on_tensors(StackedProduct(weights, bias, tile=None, matvec_rows=sys.maxsize), layers)
 
 
 def prepacked_products(library: Library, layers: Sequence[Weights]) -> Products:
@@ -186,26 +199,6 @@ def _stacked_bias(layers: Sequence[Weights]) -> Tensor | None:
 
 def _can_read(layers: Sequence[Weights]) -> bool:
     return all(cpu.is_readable(weight) and weight.is_contiguous() for weight, _ in layers)
-
-
-def _matmul_product(
-    layers: Sequence[Weights], matvec_rows: int, on_any_processor: bool = False
-) -> "StackedProduct | None":
-    if not _can_read(layers):
-        return None
-    from rollout.kernels.cpu.jit import tiles
-
-    tile = tiles.native_tile() or (tiles.PORTABLE_TILE if on_any_processor else None)
-    return None if tile is None else _stacked_product(layers, tile, matvec_rows)
-
-
-def _stacked_product(
-    layers: Sequence[Weights], tile: "Tile | None", matvec_rows: int
-) -> "StackedProduct":
-    from rollout.kernels.cpu.jit.products import StackedProduct
-
-    weights = [layer.weight for layer in layers]
-    return StackedProduct(weights, _stacked_bias(layers), tile, matvec_rows)
 
 
 def _on_tensors(kernel: ArrayKernel | None, layers: Sequence[Weights]) -> Products | None:

@@ -3,6 +3,7 @@
 An adapter is never merged into its weight: in bf16, the sum would round most of it away.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from rollout.kernels.cpu import is_readable, linear
-from rollout.kernels.cpu.jit.compiler import Array
-from rollout.kernels.cpu.jit.low_rank import BLOCK_COLUMNS
-from rollout.kernels.cpu.jit.products import StackedProduct
+from rollout.kernels.cpu.jit.low_rank import BLOCK_COLUMNS, RANK_STEP
+from rollout.kernels.cpu.jit.products import Adapters, StackedProduct
 from rollout.kernels.cpu.linear import Weights
 from rollout.models import structure
 from rollout.models.shadow import Shadow
@@ -53,30 +53,28 @@ def as_projection(shadow: Shadow, module: Any) -> Projection | None:
     return Projection(base, Adapter(lora.down.weight, lora.up.weight, float(lora.scale)))
 
 
-@torch.no_grad()
 def stacked_product(projections: Sequence[Projection], *, invariant: bool) -> StackedProduct | None:
     """Their outputs side by side. The base weights are read in place, and the adapters copied."""
-    product = linear.array_product([each.base for each in projections], invariant=invariant)
-    adapters = [each.adapter for each in projections if each.adapter is not None]
-    if product is not None and adapters:
-        down = torch.cat([adapter.down for adapter in adapters]).contiguous()
-        product.add_adapters(down, *_stack_up_matrices(projections))
-    return product
+    has_adapters = any(each.adapter for each in projections)
+    adapters = _stack_adapters(projections) if has_adapters else None
+    bases = [each.base for each in projections]
+    return linear.array_product(bases, adapters, invariant=invariant)
 
 
-def _stack_up_matrices(projections: Sequence[Projection]) -> tuple[Array, Array]:
-    """``up`` and ``blocks`` of ``add_low_rank``, with each adapter's scale in ``up``."""
-    highest_rank = max(len(each.adapter.down) for each in projections if each.adapter)
-    n = sum(len(each.base.weight) for each in projections)
-    up, blocks = np.zeros((highest_rank, n), np.float32), []
+@torch.no_grad()
+def _stack_adapters(projections: Sequence[Projection]) -> Adapters:
+    ranks = [len(each.adapter.down) if each.adapter else 0 for each in projections]
+    padded_ranks = [math.ceil(rank / RANK_STEP) * RANK_STEP for rank in ranks]
+    n, k = sum(len(each.base.weight) for each in projections), projections[0].base.weight.shape[1]
+    down = np.zeros((sum(padded_ranks), k), np.float32)
+    up, blocks = np.zeros((max(padded_ranks), n), np.float32), []
     start = first_rank = 0
-    for (weight, _), adapter in projections:
-        end = start + len(weight)
+    for (base, adapter), rank, padded_rank in zip(projections, ranks, padded_ranks, strict=True):
+        end = start + len(base.weight)
         if adapter is not None:
-            rank = len(adapter.down)
+            down[first_rank : first_rank + rank] = adapter.down.float().numpy(force=True)
             up[:rank, start:end] = (adapter.up.float() * adapter.scale).numpy().T
             for column in range(start, end, BLOCK_COLUMNS):
-                blocks.append((column, min(BLOCK_COLUMNS, end - column), first_rank, rank))
-            first_rank += rank
-        start = end
-    return up, np.array(blocks, np.int64)
+                blocks.append((column, min(BLOCK_COLUMNS, end - column), first_rank, padded_rank))
+        start, first_rank = end, first_rank + padded_rank
+    return Adapters(down, up, np.array(blocks, np.int64))

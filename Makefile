@@ -9,10 +9,10 @@ TRITON_FOR_A_CPU_BUILD = $(if $(shell find .venv/lib -maxdepth 3 -name triton),,
 .PHONY: demo ppo grpo test benchmark benchmark-training
 
 demo: .venv/.base
-	$(BIN)/tune run rollout/recipes/generate --config smollm2/generate $(ARGS)
+	$(BIN)/rollout run generate --config smollm2/generate $(ARGS)
 
 ppo grpo: .venv/.base
-	$(BIN)/tune run rollout/recipes/$@ --config smollm2/$@ $(ARGS)
+	$(BIN)/rollout run $@ --config smollm2/$@ $(ARGS)
 
 # Two test processes take a thread each. Where a test asks for more, idle ones must not spin.
 test: .venv/.dev

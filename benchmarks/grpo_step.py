@@ -17,8 +17,8 @@ from benchmarks.engines import Ours, Setup
 from benchmarks.measure import watch_memory
 from benchmarks.workloads import Workload
 from rollout import hub
-from rollout.advantages import group_advantages
-from rollout.losses import clipped_policy_loss, token_mean
+from rollout.advantages import grpo
+from rollout.losses import clipped_objective, token_mean
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ def measure_step(work: Workload, scorer: str, setup: Setup) -> Step:
             options: Any = {"max_new_tokens": each.new_tokens, "n": each.n, "seed": 0}
             out = rollout.generate(model, each.prompts, temperature=each.temperature, **options)
         rewards = (out.responses % 2).float().mean(1)
-        advantages = group_advantages(rewards, out.prompt_index)[:, None]
+        advantages = grpo(rewards=rewards, groups=out.prompt_index)[:, None]
         with phase("score and backward"):
             logprobs = SCORERS[scorer](model, out)
-            losses, _ = clipped_policy_loss(logprobs, out.logprobs, advantages, 0.2)
+            losses, _ = clipped_objective((logprobs - out.logprobs).exp(), advantages, 0.2)
             token_mean(losses, out.response_mask).backward()
         with phase("update"):
             optimizer.step()

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import socket
 import sys
@@ -96,7 +97,8 @@ def run(recipe: str, ranks: int, output: Path, kill_after: float | None = None) 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Its rows without their timings."""
     rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-    return [{key: value for key, value in row.items() if "second" not in key} for row in rows]
+    varying = re.compile("second|memory")
+    return [{key: x for key, x in row.items() if not varying.search(key)} for row in rows]
 
 
 def is_same_run(recipe: str, resumed: Path, unbroken: Path) -> bool:

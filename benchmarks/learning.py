@@ -19,20 +19,22 @@ def main() -> None:
 
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = dict(zip(("reward", "kl"), figure.subplots(1, 2), strict=True))
-    print("| recipe | seed | last 5 rewards | held out | last KL | largest gap |")
-    print("| --- " * 6 + "|")
-    labelled = set()
+    print("| algorithm | seed | steps | last 5 rewards | held out | last KL | largest gap |")
+    print("| --- " * 7 + "|")
+    colours: dict[str, str] = {}
     for run in args.runs:
         config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
-        name, colour = ("PPO", "C0") if "lmbda" in config else ("GRPO", "C1")
+        name = "ppo" if "lmbda" in config else config.get("algorithm", "grpo")
+        label = None if name in colours else name
+        colour = colours.setdefault(name, f"C{len(colours)}")
         rows: list[Any] = read(run / "metrics.jsonl")
         for key, axes in panels.items():
             points = [(row["step"], row[key]) for row in rows]
-            axes.plot(*zip(*points, strict=True), colour, label=None if name in labelled else name)
-        labelled.add(name)
+            axes.plot(*zip(*points, strict=True), colour, label=label)
         first, *_, last = (row["reward"] for row in read(run / "eval.jsonl"))
         print(
-            f"| {name} | {config['seed']} | {fmean(row['reward'] for row in rows[-5:]):.3f} | "
+            f"| {name} | {config['seed']} | {len(rows)} | "
+            f"{fmean(row['reward'] for row in rows[-5:]):.3f} | "
             f"{first:.2f} to {last:.2f} | {rows[-1]['kl']:.1f} | "
             f"{max(row['logprob_gap'] for row in rows):.1e} |"
         )

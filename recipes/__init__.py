@@ -1,1 +1,1 @@
-"""Recipes for ``tune run rollout/recipes/NAME``."""
+"""Recipes for ``rollout run NAME``."""

@@ -1,6 +1,6 @@
 """Tasks of lm-evaluation-harness, on our engine. It needs the ``eval`` extra.
 
-tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval tasks=[gsm8k] limit=100
+rollout run eleuther_eval --config smollm2/eleuther_eval tasks=[gsm8k] limit=100
 """
 
 import json

@@ -1,7 +1,7 @@
 """Rollouts for a dataset of prompts, written to ``output_dir/rollouts.jsonl``.
 
-tune run rollout/recipes/generate --config smollm2/generate n=4 dataset.source=prompts.csv
-tune run --nproc_per_node 4 rollout/recipes/generate --config smollm2/generate pipeline_stages=2
+rollout run generate --config smollm2/generate n=4 dataset.source=prompts.csv
+rollout run --nproc_per_node 4 generate --config smollm2/generate pipeline_stages=2
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,9 @@ from rollout.app.output.live import LivePrinter
 from rollout.app.output.logger import Logger
 from rollout.app.output.report import Report
 from rollout.app.output.rollout_file import RolloutFile, require_writable
+from rollout.app.output.summary import BEST, write_best, write_summary
 from rollout.app.output.terminal import say
+from rollout.app.rewarding import Rewarder
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
 from rollout.distributed.watchdog import process_count
@@ -33,10 +35,14 @@ from rollout.engine.live_model import LiveModel
 from rollout.engine.progress import ProgressBar
 from rollout.engine.row import Row
 from rollout.environments.building import build_environment
+from rollout.environments.transcript import Transcript
 from rollout.errors import InputError
 from rollout.models.stages import Stage
 from rollout.models.tokenizers import Tokenizer
+from rollout.rewards.building import build_rewards, check_rewards, reward_nodes
+from rollout.rewards.function import Reward
 from rollout.schema import option
+from rollout.train.pass_at_k import PASS_AT_HELP, PASS_THRESHOLD_HELP, PassRates, checked_pass_at
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (
@@ -49,6 +55,10 @@ FREE_KEYS = (
     "pipeline_stages",
     "environment_timeout",
     "metric_logger",
+    "pass_threshold",
+    "pass_at",
+    "best_of_n",
+    "best_min_reward",
 )
 
 
@@ -61,9 +71,23 @@ class Config(GenerationConfig):
     stream: bool = option(False, help="Print the samples as they are written, in place of the bar.")
     pipeline_stages: int = option(1, at_least=1, help="Split the model over so many processes.")
 
+    rewards: Any = option(None, help="A list of components, each perhaps with a name and a weight.")
+    pass_threshold: float = option(1.0, help=PASS_THRESHOLD_HELP)
+    pass_at: Any = option(None, help=PASS_AT_HELP)
+    best_of_n: bool = option(
+        False, help="Write each prompt's best sample to best.jsonl, as a chat."
+    )
+    best_min_reward: float | None = option(None, help="Leave out a best sample with less reward.")
+
     def check(self) -> None:
         super().check()
         self.model_source().check()
+        check_rewards(reward_nodes(self.rewards))
+        self.pass_at = checked_pass_at("", self.pass_at, self.options().n)
+        if (self.best_of_n or self.pass_at) and not self.rewards:
+            raise InputError("best_of_n and pass_at need rewards")
+        if self.best_min_reward is not None and not self.best_of_n:
+            raise InputError("best_min_reward needs best_of_n=true")
         if process_count() % self.pipeline_stages:
             raise InputError(
                 f"pipeline_stages ({self.pipeline_stages}) must divide the number of processes "
@@ -84,7 +108,7 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, group: Group) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    dataset = read_prompts(cfg.dataset, with_columns=cfg.environment is not None)
+    dataset = read_prompts(cfg.dataset, with_columns=True)
     n = cfg.options().n
     if group.is_first:
         require_writable(cfg.folder, len(dataset.prompts) * n, resume=cfg.resume_from_checkpoint)
@@ -95,9 +119,10 @@ def generate(cfg: Config, group: Group) -> None:
             for _ in _load(cfg, dataset, tokenizer, group).steps(0, cfg.collective_timeout):
                 pass
         return
-    file = RolloutFile(cfg.folder, dataset.prompts, n, resume=cfg.resume_from_checkpoint)
+    file = RolloutFile(cfg.folder, dataset, n, resume=cfg.resume_from_checkpoint)
     if file.count:
         saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS)
+    rewards = _build_rewards(cfg, dataset)
     with dataset.locating_errors():
         generation = _load(cfg, dataset, tokenizer, group)
 
@@ -120,9 +145,24 @@ def generate(cfg: Config, group: Group) -> None:
         display = LivePrinter(dataset.prompts, n, file.count) if cfg.stream else bar
         steps = generation.steps(first_prompt, cfg.collective_timeout)
         with closing(bar), closing(steps), dataset.locating_errors():
-            for record in file.append(_finished_rows(steps, display)):
+            rewarder = Rewarder(rewards, dataset, n, generation.transcript, tokenizer.decode)
+            for record in file.append(rewarder.rewarded(_finished(steps, display), first_prompt)):
                 report.add(record, step=file.count)
-        report.finish(file.path, step=file.count, show_samples=not cfg.stream)
+        rates = PassRates(n, cfg.pass_threshold, cfg.pass_at)
+        scores = write_summary(file.records(), rates, cfg.folder) if rewards else {}
+        report.finish(file.path, file.count, scores, show_samples=not cfg.stream)
+        if cfg.best_of_n:
+            count = write_best(file.records(), dataset, cfg.best_min_reward, cfg.folder)
+            say(f"Wrote the best samples of {count} prompts to {cfg.folder / BEST}")
+
+
+def _build_rewards(cfg: Config, dataset: PromptSet) -> list[Reward]:
+    """The first rank alone computes them."""
+    loader, has_turns = Loader(cfg.device, cfg.dtype, cfg.folder), cfg.environment is not None
+    nodes = reward_nodes(cfg.rewards)
+    rewards = build_rewards(nodes, loader.load_reward_model, loader.device, has_turns=has_turns)
+    dataset.match_columns(rewards)
+    return rewards
 
 
 def _load(cfg: Config, dataset: PromptSet, tokenizer: Tokenizer, group: Group) -> Generation:
@@ -135,6 +175,8 @@ def _load(cfg: Config, dataset: PromptSet, tokenizer: Tokenizer, group: Group) -
     if environment := build_environment(cfg.environment):
         dataset.match_columns([environment])
         options.environment = environment.for_rows(dataset.prompts, dataset.columns)
+        if cfg.rewards:
+            options.environment = Transcript(options.environment)
     stages = cfg.pipeline_stages
     stage = Stage(group.rank % stages, stages) if stages > 1 else None
     torch.manual_seed(int(cfg.seed or 0) % 2**63)  # new weights must be alike on all ranks
@@ -147,7 +189,7 @@ def _load(cfg: Config, dataset: PromptSet, tokenizer: Tokenizer, group: Group) -
     return Generation(model, tokenizer, engine_options, prompts, options, group, stages)
 
 
-def _finished_rows(steps: Steps, display: LivePrinter | ProgressBar) -> Iterator[Row]:
+def _finished(steps: Steps, display: LivePrinter | ProgressBar) -> Iterator[Row]:
     for rows in steps:
         display.update(rows)
         yield from (row for row in rows if row.finish_reason)

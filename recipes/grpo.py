@@ -1,88 +1,149 @@
-"""GRPO: each prompt's samples are judged against each other, so there is no value model.
+"""GRPO and its relatives. A prompt's samples are judged against each other, with no value model.
 
-tune run rollout/recipes/grpo --config smollm2/grpo
+rollout run grpo --config smollm2/grpo algorithm=gspo
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 
-from rollout import Rollouts, score
-from rollout.advantages import group_advantages
+from rollout import losses
 from rollout.app import cli
+from rollout.app.config.algorithms import ALGORITHMS, overridden_defaults
 from rollout.app.config.training import TrainConfig
-from rollout.app.loading import Loader
+from rollout.app.config.trees import Tree
 from rollout.app.training.setup import train
+from rollout.components import COMPONENT
+from rollout.components.functions import FunctionSource
+from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
-from rollout.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
+from rollout.errors import InputError, OptionError
+from rollout.fitting import Run
 from rollout.schema import option
-from rollout.train.algorithm import Loss, Targets
-from rollout.train.passes import Passes
+from rollout.train.grpo import GRPO, GRPOSettings
+
+# A loss or an advantage gets those of these keys that it names as arguments.
+_LOSS_KEYS, _ADVANTAGE_KEYS = ("epsilon", "epsilon_high", "cispo_cap"), ("scale_advantages",)
 
 
 @dataclass(kw_only=True)
 class Config(TrainConfig):
     recipe = "grpo"
 
-    n: int = option(8, at_least=2, help="Samples per prompt, which are compared with each other.")
-    epsilon: float = option(0.2, above=0, help="The ratio is clipped to 1 plus or minus this.")
+    algorithm: str = option(
+        "grpo",
+        choices=tuple(ALGORITHMS),
+        help=f"It sets the defaults of other keys: {', '.join(ALGORITHMS)}.",
+    )
+    n: int = option(8, at_least=1, help="Samples per prompt, which are compared with each other.")
+    advantage: dict[str, Any] | None = option(
+        None, help="A function from rewards to advantages. By default, rollout.advantages.grpo."
+    )
     scale_advantages: bool = option(True, help="Divide by the group's standard deviation.")
+
+    loss: dict[str, Any] | None = option(
+        None, help="A function that gives each token's loss. By default, rollout.losses.clipped."
+    )
+    epsilon: float = option(0.2, above=0, help="The ratio is clipped to 1 plus or minus this.")
+    epsilon_high: float | None = option(None, above=0, help="It replaces epsilon above 1.")
+    cispo_cap: float = option(5.0, at_least=1, help="The most that CISPO weighs a token by.")
     loss_normalisation: str = option(
         "token",
-        choices=("token", "sequence"),
-        help="Whether every token of an update counts the same, or every sample.",
+        choices=("token", "sequence", "constant"),
+        help="token counts every token of an update the same, and sequence every sample. constant "
+        "divides by the samples times max_generated_tokens.",
+    )
+    mask_truncated_completions: bool = option(
+        False, help="Leave samples that reach max_generated_tokens out of the loss."
+    )
+    entropy_coef: float = option(0.0, help="The weight of a bonus for the mean entropy per token.")
+    old_logprobs: str = option(
+        "sampler",
+        choices=("sampler", "trainer"),
+        help="What the ratio starts from. trainer makes it start at 1, and weighs each token's "
+        "loss by the trainer's probability over the sampler's.",
+    )
+    importance_cap: float = option(2.0, at_least=1, also=(math.inf,), help="That weight's limit.")
+
+    teacher_model: dict[str, Any] | None = option(
+        None, help="The component of a model to distil. It needs the policy's tokenizer."
+    )
+    teacher_checkpointer: dict[str, Any] | None = option(None, help="It loads that model.")
+    teacher_coeff: float = option(
+        1.0, at_least=0, help="The weight of the teacher's logprob less the policy's."
     )
 
+    @classmethod
+    def defaults_for(cls, written: Any) -> Tree:
+        return ALGORITHMS.get(written.algorithm, {})
 
-@dataclass(kw_only=True)
-class GRPO:
-    policy: nn.Module
-    epsilon: float
-    kl_coeff: float
-    scale_advantages: bool
-    by_token: bool  # whether every token counts the same, or else every sample
-    batch_invariant: bool = False
+    def check(self) -> None:
+        super().check()
+        if self.teacher_checkpointer and not self.teacher_model:
+            raise InputError("teacher_checkpointer needs a teacher_model")
+        self.loss_source().check()
+        self.advantage_source().check()
+        if self.n < 2 and self.rewards and self.advantage_source().is_ours:
+            raise OptionError("n", "must be at least 2, as a prompt's samples are compared")
+        if self.epsilon_high and self.loss_source().component is losses.cispo:
+            raise InputError("epsilon_high has no effect on CISPO. Its cap is cispo_cap.")
 
-    def __post_init__(self) -> None:
-        self.models = {"policy": self.policy}
+    def loss_source(self) -> FunctionSource:
+        node = self.loss or {COMPONENT: "rollout.losses.clipped"}
+        offered = {key: getattr(self, key) for key in _LOSS_KEYS}
+        return FunctionSource("loss", node, offered, positional=("batch",))
 
-    def targets(
-        self, out: Rollouts, rewards: Tensor, reference: Tensor | None, passes: Passes
-    ) -> Targets:
-        advantages = group_advantages(rewards, out.prompt_index, scale=self.scale_advantages)
-        targets = {"advantages": advantages[:, None]}  # [b, 1], the same for all of a row's tokens
-        return targets if reference is None else targets | {"reference": reference}
+    def advantage_source(self) -> FunctionSource:
+        node = self.advantage or {COMPONENT: "rollout.advantages.grpo"}
+        offered = {key: getattr(self, key) for key in _ADVANTAGE_KEYS}
+        return FunctionSource("advantage", node, offered, keywords=("rewards", "groups"))
 
-    def loss(self, out: Rollouts, targets: Targets) -> Loss:
-        mean, mask = token_mean if self.by_token else sequence_mean, out.response_mask
-        logprobs = score(self.policy, out, batch_invariant=self.batch_invariant)  # [b, r]
-        losses, is_clipped = clipped_policy_loss(
-            logprobs, out.logprobs, targets["advantages"], self.epsilon
-        )
-        loss = policy_loss = mean(losses, mask)
-        if "reference" in targets:
-            loss = loss + self.kl_coeff * mean(kl_estimate(logprobs, targets["reference"]), mask)
-        metrics = {"policy_loss": policy_loss, "clip_fraction": mean(is_clipped.float(), mask)}
-        return Loss(loss, logprobs, metrics)
-
-    def count(self, out: Rollouts) -> int:
-        return int(out.response_mask.sum()) if self.by_token else len(out)
-
-
-def grpo(cfg: Config, group: Group) -> None:
-    """Train a policy with GRPO."""
-
-    def make_algorithm(policy: nn.Module, _: Loader) -> GRPO:
-        return GRPO(
-            policy=policy,
-            epsilon=cfg.epsilon,
-            kl_coeff=cfg.kl_coeff,
-            scale_advantages=cfg.scale_advantages,
-            by_token=cfg.loss_normalisation == "token",
-            batch_invariant=cfg.engine.options().batch_invariant,
+    def teacher_source(self) -> ModelSource | None:
+        if self.teacher_model is None:
+            return None
+        checkpointer = self.teacher_checkpointer
+        return ModelSource(
+            "teacher_model", self.teacher_model, checkpointer, "teacher_checkpointer"
         )
 
-    train(cfg, make_algorithm, group)
+    def keys_without_effect(self) -> list[str]:
+        unused = [*self.loss_source().unused_keys(), *self.advantage_source().unused_keys()]
+        if self.old_logprobs == "sampler":
+            unused.append("importance_cap")
+        if self.teacher_model is None:
+            unused.append("teacher_coeff")
+        defaults = {each.name: each.default for each in fields(self)} | ALGORITHMS[self.algorithm]
+        chosen = [key for key in unused if getattr(self, key) != defaults[key]]
+        return [*super().keys_without_effect(), *chosen]
+
+    def notices(self) -> list[str]:
+        if overridden := overridden_defaults(self.algorithm, self):
+            notice = f"The config overrides defaults of {self.algorithm}: {', '.join(overridden)}"
+            return [*super().notices(), notice]
+        return super().notices()
+
+
+def make_grpo(cfg: Config, policy: nn.Module) -> GRPO:
+    settings = GRPOSettings(
+        normalisation=cfg.loss_normalisation,
+        max_new_tokens=cast(int, cfg.options().max_new_tokens),
+        kl_coeff=cfg.kl_coeff,
+        entropy_coef=cfg.entropy_coef,
+        teacher_coeff=cfg.teacher_coeff,
+        masks_truncated=cfg.mask_truncated_completions,
+        recomputes_old_logprobs=cfg.old_logprobs == "trainer",
+        importance_cap=cfg.importance_cap,
+        loss_needs_entropy=not cfg.loss_source().is_ours,
+        batch_invariant=cfg.engine.options().batch_invariant,
+    )
+    return GRPO(policy, cfg.advantage_source().build(), cfg.loss_source().build(), settings)
+
+
+def grpo(cfg: Config, group: Group) -> Run:
+    """Train a policy with GRPO, one of its relatives, or a loss of your own."""
+    return train(cfg, lambda policy, _: make_grpo(cfg, policy), group)
 
 
 if __name__ == "__main__":

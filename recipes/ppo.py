@@ -1,6 +1,6 @@
 """PPO: values give each token an advantage, and the KL from a reference is part of its reward.
 
-tune run rollout/recipes/ppo --config smollm2/ppo
+rollout run ppo --config smollm2/ppo
 """
 
 import math
@@ -21,11 +21,12 @@ from rollout.components import COMPONENT, Node
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
 from rollout.errors import InputError, user_code
+from rollout.fitting import Run
+from rollout.losses import clipped_objective, token_mean
 from rollout.schema import checked, option
-from rollout.train.algorithm import Loss, Targets
+from rollout.train.algorithm import Batch, Loss, Targets
 from rollout.train.critics import Critic, ValueHead, ValueModel
 from rollout.train.data_parallel import forward_in_passes
-from rollout.train.passes import Passes
 
 DEFAULT_LOSS = {COMPONENT: "torchtune.rlhf.loss.PPOLoss", "epsilon": 0.2}
 
@@ -104,15 +105,14 @@ class PPO:
     def __post_init__(self) -> None:
         self.models = {"policy": self.policy, "value": self.critic.module}
 
-    def targets(
-        self, out: Rollouts, rewards: Tensor, reference: Tensor | None, passes: Passes
-    ) -> Targets:
+    def targets(self, batch: Batch) -> Targets:
+        out, rewards, reference = batch.out, batch.rewards, batch.reference
         mask = out.response_mask
         kl = torch.zeros_like(out.logprobs) if reference is None else out.logprobs - reference
         rewards = token_rewards(rewards, self.kl_coeff * kl, mask)  # [b, r]
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        values = forward_in_passes(self.critic.values, out, passes)
+        values = forward_in_passes(self.critic.values, out, batch.passes)
         advantages = gae(rewards, values, mask, self.gamma, self.lmbda)
         return {
             "advantages": whiten(advantages, mask),
@@ -120,7 +120,7 @@ class PPO:
             "returns": advantages + values,
         }
 
-    def loss(self, out: Rollouts, targets: Targets) -> Loss:
+    def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
         logprobs, values = self.critic.logprobs_and_values(out)
         with user_code("the loss"):
             loss, policy_loss, value_loss, _, clipped = self.loss_function(
@@ -135,13 +135,22 @@ class PPO:
                 value_padding_masks=out.response_mask,
             )
         metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": clipped}
-        return Loss(loss, logprobs, metrics)
+        metrics = self._clipped_by_side(out, logprobs.detach(), targets["advantages"]) | metrics
+        share = int(out.response_mask.sum()) / int(minibatch.response_mask.sum())
+        return Loss(loss * share, logprobs, {name: x * share for name, x in metrics.items()})
 
-    def count(self, out: Rollouts) -> int:
-        return int(out.response_mask.sum())
+    def _clipped_by_side(
+        self, out: Rollouts, logprobs: Tensor, advantages: Tensor
+    ) -> dict[str, Tensor]:
+        """torchtune's loss gives only their sum. Another loss may not clip at all."""
+        epsilon = getattr(self.loss_function, "epsilon", None)
+        if not isinstance(epsilon, int | float):
+            return {}
+        _, is_clipped = clipped_objective((logprobs - out.logprobs).exp(), advantages, epsilon)
+        return {name: token_mean(x.float(), out.response_mask) for name, x in is_clipped.items()}
 
 
-def ppo(cfg: Config, group: Group) -> None:
+def ppo(cfg: Config, group: Group) -> Run:
     """Train a policy with PPO."""
 
     def make_algorithm(policy: nn.Module, loader: Loader) -> PPO:
@@ -161,7 +170,7 @@ def ppo(cfg: Config, group: Group) -> None:
             whiten_rewards=cfg.whiten_rewards,
         )
 
-    train(cfg, make_algorithm, group)
+    return train(cfg, make_algorithm, group)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,39 @@
-"""From rewards to advantages. ``mask [b, r]`` is true on sampled tokens, and the rest stay 0."""
+"""From rewards to advantages, as pure functions of tensors.
+
+The public ones give ``[b]`` from ``rewards [b]`` and ``groups [b]``, which has the same number for
+the samples of one prompt. The others serve PPO: ``mask [b, r]`` is true on sampled tokens, and the
+rest stay 0.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+__all__ = ["grpo", "reinforce_pp", "rloo"]
+
 # Rewards that differ by far less than this count as ties, so rounding is not learned from.
-GROUP_SPREAD_FLOOR = 1e-4
+SPREAD_FLOOR = 1e-4
+
+
+def grpo(*, rewards: Tensor, groups: Tensor, scale_advantages: bool = True) -> Tensor:
+    """Each reward less its group's mean, and perhaps over its group's standard deviation."""
+    return _by_group(_standardised if scale_advantages else _centred, rewards, groups)
+
+
+def rloo(*, rewards: Tensor, groups: Tensor) -> Tensor:
+    """Each reward less the mean of the others in its group."""
+
+    def less_the_others(group: Tensor) -> Tensor:
+        return _centred(group) * len(group) / max(len(group) - 1, 1)
+
+    return _by_group(less_the_others, rewards, groups)
+
+
+def reinforce_pp(*, rewards: Tensor, groups: Tensor) -> Tensor:
+    """Each reward less its group's mean, over the standard deviation of those in the batch."""
+    centred = _by_group(_centred, rewards, groups)
+    return centred / _spread(centred)
 
 
 def token_rewards(rewards: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
@@ -38,11 +67,21 @@ def group_sizes(prompt_index: Tensor) -> list[int]:
     return prompt_index.unique_consecutive(return_counts=True)[1].tolist()
 
 
-def group_advantages(rewards: Tensor, prompt_index: Tensor, *, scale: bool = True) -> Tensor:
-    """``[b]``: each reward less the mean of its prompt's. Equal rewards give exactly 0."""
-    parts = []
-    for group in rewards.split(group_sizes(prompt_index)):
-        group = group - group[0]  # a mean of equal numbers may round, but one of zeros cannot
-        spread = group.std() + GROUP_SPREAD_FLOOR if scale and len(group) > 1 else 1
-        parts.append((group - group.mean()) / spread)
-    return torch.cat(parts)
+def _by_group(function: Callable[[Tensor], Tensor], rewards: Tensor, groups: Tensor) -> Tensor:
+    order = groups.argsort(stable=True)
+    parts = rewards[order].split(group_sizes(groups[order]))
+    return torch.cat([function(part) for part in parts])[order.argsort()]
+
+
+def _centred(group: Tensor) -> Tensor:
+    """Equal rewards give exactly 0: a mean of equal numbers may round, but one of zeros cannot."""
+    group = group - group[0]
+    return group - group.mean()
+
+
+def _standardised(group: Tensor) -> Tensor:
+    return _centred(group) / _spread(group - group[0])
+
+
+def _spread(x: Tensor) -> Tensor | float:
+    return x.std() + SPREAD_FLOOR if len(x) > 1 else 1.0

@@ -25,7 +25,9 @@ def _exit_at_once(number: int, _: object) -> None:
 
 
 def _is_starting_a_recipe() -> bool:
-    """Whether the command is ``tune run RECIPE`` or ``python -m RECIPE``, as torchrun's is."""
+    """Whether the command is ``rollout run``, ``tune run RECIPE`` or ``python -m RECIPE``."""
+    if sys.argv[1:2] == ["run"] and os.path.basename(sys.argv[0]) == "rollout":
+        return True
     pairs = pairwise(sys.orig_argv)
     return any(before in ("run", "-m") and _RECIPE.fullmatch(word) for before, word in pairs)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollout.advantages import gae, group_advantages, token_rewards, whiten
+from rollout.advantages import gae, grpo, reinforce_pp, rloo, token_rewards, whiten
 
 MASK = torch.tensor([[True, True, True, False], [True, False, False, False], [True] * 4])
 
@@ -57,28 +57,28 @@ def test_one_token_whitens_to_zero():
     assert whiten(torch.tensor([[3.0, 5.0]]), torch.tensor([[True, False]])).tolist() == [[0, 0]]
 
 
-def test_each_group_is_judged_alone():
-    rewards = torch.tensor([1.0, 2, 3, 100, 100, 130])
-    assert group_advantages(rewards, torch.arange(6) // 3, scale=False).tolist() == [
-        -1,
-        0,
-        1,
-        -10,
-        -10,
-        20,
-    ]
-    expected = [-1, 0, 1, -(3**-0.5), -(3**-0.5), 2 * 3**-0.5]
-    assert group_advantages(rewards, torch.arange(6) // 3).tolist() == pytest.approx(
-        expected, abs=2e-4
-    )
+def test_each_group_is_judged_alone_wherever_its_rows_lie():
+    rewards, groups = torch.tensor([100.0, 1, 2, 100, 3, 130]), torch.tensor([7, 2, 2, 7, 2, 7])
+    batch = {"rewards": rewards, "groups": groups}
+    assert grpo(**batch, scale_advantages=False).tolist() == [-10, -1, 0, -10, 1, 20]
+    expected = [-(3**-0.5), -1, 0, -(3**-0.5), 1, 2 * 3**-0.5]
+    assert grpo(**batch).tolist() == pytest.approx(expected, abs=2e-4)
+    assert rloo(**batch).tolist() == [-15, -1.5, 0, -15, 1.5, 30]
+    whitened = [x / (602 / 5) ** 0.5 for x in (-10, -1, 0, -10, 1, 20)]
+    assert reinforce_pp(**batch).tolist() == pytest.approx(whitened, abs=1e-4)
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 0.7, 1e6 / 3])
-def test_a_group_with_equal_rewards_has_no_advantages(value):
-    assert group_advantages(torch.full((14,), value), torch.arange(14) // 7).tolist() == [0] * 14
+@pytest.mark.parametrize("advantage", [grpo, rloo, reinforce_pp])
+def test_a_group_with_equal_rewards_has_no_advantages(advantage, value):
+    found = advantage(rewards=torch.full((14,), value), groups=torch.arange(14) // 7)
+    assert found.tolist() == [0] * 14
 
 
 def test_groups_that_lost_rows_are_judged_among_those_left():
-    rewards, prompt_index = torch.tensor([1.0, 3, 9, 4, 4, 7]), torch.tensor([0, 0, 2, 3, 3, 3])
-    assert group_advantages(rewards, prompt_index, scale=False).tolist() == [-1, 1, 0, -1, -1, 2]
-    assert group_advantages(rewards, prompt_index)[2] == 0
+    batch = {
+        "rewards": torch.tensor([1.0, 3, 9, 4, 4, 7]),
+        "groups": torch.tensor([0, 0, 2, 3, 3, 3]),
+    }
+    assert grpo(**batch, scale_advantages=False).tolist() == [-1, 1, 0, -1, -1, 2]
+    assert grpo(**batch)[2] == rloo(**batch)[2] == reinforce_pp(**batch)[2] == 0

@@ -50,7 +50,9 @@ def test_a_pages_python_runs(page, tokenizer, tmp_path, monkeypatch):
 def commands():
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-            if re.search(r"rollout/recipes/\w+ --config (?!NAME|mistral)", line):
+            if re.search(
+                r"(rollout/recipes/|rollout run .*)\w+ --config (?!NAME|mistral|grpo)", line
+            ):
                 yield page, shlex.split(line, comments=True)
 
 
@@ -64,7 +66,8 @@ def test_a_commands_config_is_valid(page, words, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("WORLD_SIZE", "2" if "--nproc_per_node" in words else "1")
     recipe, _, name, *overrides = words[words.index("--config") - 1 :]
-    config = load_config(import_module(recipe.replace("/", ".")).Config, name, overrides)
+    module = import_module("rollout.recipes." + recipe.rpartition("/")[2])
+    config = load_config(module.Config, name, overrides)
     assert recipe.endswith(config.recipe)
 
 
@@ -85,6 +88,21 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_config_key_is_in_the_manual(recipe):
     manual = "".join(TEXT.values())
     assert [key for key in config_keys(recipe) if not re.search(f"`{key}[`:]", manual)] == []
+
+
+def test_the_table_of_other_libraries_keys_is_that_of_the_messages():
+    from rollout.app.config.foreign_keys import TRANSLATIONS
+
+    rows = {
+        line.split("`")[1]: line for line in TEXT["moving.md"].splitlines() if line[:3] == "| `"
+    }
+    assert list(rows) == [each.ours for each in TRANSLATIONS]
+    known = {key.partition(".")[0] for recipe in RECIPES for key in config_keys(recipe)}
+    for ours, trl, verl, note in TRANSLATIONS:
+        assert ours.partition(".")[0] in known
+        short = [key.removeprefix("actor_rollout_ref.") for key in verl]
+        assert re.findall("`(.*?)`", rows[ours]) == [ours, *trl, *short]
+        assert note in rows[ours]
 
 
 def test_the_walk_through_runs_from_its_data_to_its_export(tokenizer, tmp_path, monkeypatch):

@@ -9,14 +9,14 @@ ROOT = Path(__file__).parents[1]
 LEVELS = [
     "recipes",
     "app",
-    "__init__ compat rewards tools hub",
+    "__init__ compat fitting rewards tools hub",
     "train",
     "engine",
-    "cache environments",
+    "cache environments losses",
     "kernels result components",
     "models",
     "distributed",
-    "advantages losses masks token_lists schema errors internals startup",
+    "advantages live_objects masks token_lists schema errors internals startup",
 ]
 # Who alone may know each library.
 OWNERS = {

@@ -3,16 +3,17 @@ import math
 import pytest
 import torch
 
-from rollout.losses import clipped_policy_loss, kl_estimate, sequence_mean, token_mean
+from rollout.losses import clipped_objective, kl_estimate, token_mean
 
 
 def test_clipping_stops_only_a_move_that_has_gone_far_enough():
     logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.1]).log().requires_grad_()
     advantages = torch.tensor([2.0, 2, -2, -2, 2])
-    losses, clipped = clipped_policy_loss(logprobs, torch.zeros(5), advantages, 0.2)
+    losses, clipped = clipped_objective(logprobs.exp(), advantages, 0.2, 0.3)
     losses.sum().backward()
-    assert losses.tolist() == pytest.approx([-2.4, -1, 3, 1.6, -2.2])
-    assert clipped.tolist() == [True, False, False, True, False]
+    assert losses.tolist() == pytest.approx([-2.6, -1, 3, 1.6, -2.2])
+    assert clipped["clip_fraction_high"].tolist() == [True, False, False, False, False]
+    assert clipped["clip_fraction_low"].tolist() == [False, False, False, True, False]
     assert logprobs.grad.tolist() == pytest.approx([0, -1, 3, 0, -2.2])
 
 
@@ -20,9 +21,9 @@ def test_the_policy_loss_is_torchtunes():
     loss = pytest.importorskip("torchtune.rlhf.loss").PPOLoss(epsilon=0.2)
     (old, new, advantages), mask = torch.randn(3, 4, 6), torch.rand(4, 6) < 0.6
     _, expected, _, _, fraction = loss(old, new, advantages, old, old, old, mask, mask)
-    losses, clipped = clipped_policy_loss(new, old, advantages, 0.2)
+    losses, clipped = clipped_objective((new - old).exp(), advantages, 0.2)
     torch.testing.assert_close(token_mean(losses, mask), expected)
-    torch.testing.assert_close(token_mean(clipped.float(), mask), fraction)
+    torch.testing.assert_close(token_mean(clipped["clip_fraction"].float(), mask), fraction)
 
 
 def test_the_kl_estimate_averages_to_the_kl():
@@ -32,7 +33,6 @@ def test_the_kl_estimate_averages_to_the_kl():
     assert (p * estimates).sum().item() == pytest.approx(0.5 * math.log(0.25 / 0.09))
 
 
-def test_means_weigh_tokens_or_rows_and_ignore_padding():
+def test_a_token_mean_ignores_padding():
     x = torch.tensor([[1.0, 2, 3], [10, torch.nan, torch.inf]])
     assert token_mean(x, x.isfinite()) == 4
-    assert sequence_mean(x, x.isfinite()) == 6

@@ -19,7 +19,7 @@ def test_the_constraints_leave_to_torch_what_its_cuda_build_pins():
     assert [line for line in lines if line.startswith(("triton", "nvidia-", "cuda-"))] == []
 
 
-def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
+def test_the_wheel_generates_and_trains_from_another_folder(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     unbuilt = shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, ignore=unbuilt)
@@ -49,13 +49,28 @@ def test_the_wheel_runs_the_recipe_from_another_folder(tmp_path):
     assert len(first.splitlines()) == 2
     assert first == second
 
+    def rollout(*words):
+        words = [sys.executable, "-S", site / "bin/rollout", *words]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *libraries])}
+        subprocess.run(words, cwd=empty, env=environment, check=True)
 
-@pytest.mark.parametrize("recipe", ["ppo", "grpo"])
-def test_the_bundled_training_configs_take_a_step(recipe, tmp_path):
-    command = [Path(sys.executable).with_name("tune"), "run", f"rollout/recipes/{recipe}"]
+    (empty := tmp_path / "empty").mkdir()
+    rollout("cp", "smollm2/grpo")
+    config = empty / "grpo.yaml"
+    config.write_text(config.read_text().replace("algorithm: grpo", "algorithm: gspo"))
+    small = "max_steps=1 batch_size=2 n=2 lora.rank=2 eval.holdout=0 max_generated_tokens=8"
+    rollout("run", "grpo", "--config", "grpo.yaml", "output_dir=out", *small.split())
+    row = json.loads((empty / "out/metrics.jsonl").read_text())
+    assert 0 < row["reward/sentiment"] < 1
+    assert row["logprob_gap"] < 2e-4 < row["grad_norm"]
+    assert (empty / "out/policy/model.safetensors").exists()
+
+
+def test_the_bundled_ppo_config_takes_a_step(tmp_path):
+    command = [Path(sys.executable).with_name("tune"), "run", "rollout/recipes/ppo"]
     command += [
         "--config",
-        f"smollm2/{recipe}",
+        "smollm2/ppo",
         "max_steps=1",
         "batch_size=2",
         "n=2",

@@ -16,7 +16,8 @@ from rollout.result import Stats
 from tests import oracle, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
-MODULES = ("rollout", "rollout.compat", "rollout.hub", "rollout.rewards", "rollout.tools")
+MODULES = ["rollout"]
+MODULES += [f"rollout.{x}" for x in ("advantages", "compat", "hub", "losses", "rewards", "tools")]
 RECIPES = ("generate", "ppo", "grpo", "eleuther_eval")
 
 
@@ -53,6 +54,8 @@ def config_keys(recipe):
 
 
 def surface():
+    from rollout.app.config.algorithms import ALGORITHMS
+
     for module in map(import_module, MODULES):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
@@ -61,6 +64,7 @@ def surface():
     yield from describe("stats", type(engine.generate([], max_new_tokens=1).stats))
     for recipe in RECIPES:
         yield from (f"{recipe}: {key}={x!r}" for key, x in config_keys(recipe).items())
+    yield from (f"grpo: algorithm={name}: {keys}" for name, keys in ALGORITHMS.items())
     configs = Path(__file__).parents[1] / "configs"
     for path in sorted(configs.glob("*/*.yaml")):
         if path.stem.startswith(RECIPES):

@@ -2,7 +2,7 @@
 # Its models have been built on the meta device. It has not been run on a GPU, or tuned.
 #
 #   tune download meta-llama/Llama-3.2-1B-Instruct --output-dir /tmp/Llama-3.2-1B-Instruct
-#   tune run rollout/recipes/grpo --config llama3_2/grpo
+#   rollout run grpo --config llama3_2/grpo
 
 policy_model:
   _component_: torchtune.models.llama3_2.llama3_2_1b
@@ -35,8 +35,7 @@ n: 8  # samples a prompt
 ppo_batch_size: 128  # samples an update
 
 kl_coeff: 0.0  # so no reference is loaded
-epsilon: 0.2
-loss_normalisation: token
+algorithm: grpo  # or dr_grpo, dapo, gspo, cispo, rloo, reinforce_pp
 
 optimizer:
   _component_: torch.optim.AdamW

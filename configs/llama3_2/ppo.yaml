@@ -2,7 +2,7 @@
 # Its models have been built on the meta device. It has not been run on a GPU, or tuned.
 #
 #   tune download meta-llama/Llama-3.2-3B-Instruct --output-dir /tmp/Llama-3.2-3B-Instruct
-#   tune run rollout/recipes/ppo --config llama3_2/ppo
+#   rollout run ppo --config llama3_2/ppo
 
 policy_model:
   _component_: torchtune.models.llama3_2.lora_llama3_2_3b

@@ -2,7 +2,7 @@
 # Its models have been built on the meta device. It has not been run on a GPU, or tuned.
 #
 #   tune download Qwen/Qwen2.5-1.5B-Instruct --output-dir /tmp/Qwen2.5-1.5B-Instruct
-#   tune run rollout/recipes/grpo --config qwen2_5/grpo
+#   rollout run grpo --config qwen2_5/grpo
 
 policy_model:
   _component_: torchtune.models.qwen2_5.qwen2_5_1_5b_instruct
@@ -35,8 +35,7 @@ n: 8  # samples a prompt
 ppo_batch_size: 128  # samples an update
 
 kl_coeff: 0.0  # so no reference is loaded
-epsilon: 0.2
-loss_normalisation: token
+algorithm: grpo  # or dr_grpo, dapo, gspo, cispo, rloo, reinforce_pp
 
 optimizer:
   _component_: torch.optim.AdamW

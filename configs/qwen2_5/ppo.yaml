@@ -2,7 +2,7 @@
 # Its models have been built on the meta device. It has not been run on a GPU, or tuned.
 #
 #   tune download Qwen/Qwen2.5-1.5B-Instruct --output-dir /tmp/Qwen2.5-1.5B-Instruct
-#   tune run rollout/recipes/ppo --config qwen2_5/ppo
+#   rollout run ppo --config qwen2_5/ppo
 
 policy_model:
   _component_: torchtune.models.qwen2_5.qwen2_5_1_5b_instruct

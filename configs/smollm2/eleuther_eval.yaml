@@ -1,7 +1,7 @@
 # SmolLM2-135M-Instruct on three small bundled tasks. It needs pip install 'rollout[eval]'.
 #
-#   tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval
-#   tune run rollout/recipes/eleuther_eval --config smollm2/eleuther_eval tasks=[gsm8k] limit=100
+#   rollout run eleuther_eval --config smollm2/eleuther_eval
+#   rollout run eleuther_eval --config smollm2/eleuther_eval tasks=[gsm8k] limit=100
 
 model:
   _component_: rollout.hub.transformers_model

@@ -1,7 +1,7 @@
 # SmolLM2-135M-Instruct as a torchtune model. It needs no GPU and no login.
 #
-#   tune run rollout/recipes/generate --config smollm2/generate
-#   tune run rollout/recipes/generate --config smollm2/generate dataset.source=my.csv n=8
+#   rollout run generate --config smollm2/generate
+#   rollout run generate --config smollm2/generate dataset.source=my.csv n=8
 
 model:
   _component_: rollout.hub.torchtune_model

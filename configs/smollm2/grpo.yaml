@@ -1,6 +1,6 @@
 # SmolLM2-135M learns to continue neutral openings with positive text. It needs no GPU and no login.
 #
-#   tune run rollout/recipes/grpo --config smollm2/grpo
+#   rollout run grpo --config smollm2/grpo
 
 policy_model:
   _component_: rollout.hub.transformers_model  # or rollout.hub.torchtune_model
@@ -29,8 +29,7 @@ temperature: 1.0
 
 kl_coeff: 0.04  # at 0, no reference is loaded
 max_kl: null
-epsilon: 0.2
-loss_normalisation: token
+algorithm: grpo  # or dr_grpo, dapo, gspo, cispo, rloo, reinforce_pp
 
 optimizer:
   _component_: torch.optim.AdamW

@@ -1,6 +1,6 @@
 # SmolLM2-135M learns to solve word problems with a calculator. It needs no GPU and no login.
 #
-#   tune run rollout/recipes/grpo --config smollm2/grpo_tools
+#   rollout run grpo --config smollm2/grpo_tools
 
 policy_model:
   _component_: rollout.hub.transformers_model
@@ -32,8 +32,7 @@ max_generated_tokens: 36  # with the calculator's
 temperature: 1.0
 
 kl_coeff: 0.0
-epsilon: 0.2
-loss_normalisation: token
+algorithm: grpo  # or dr_grpo, dapo, gspo, cispo, rloo, reinforce_pp
 
 optimizer:
   _component_: torch.optim.AdamW

@@ -1,6 +1,6 @@
 # SmolLM2-135M learns to continue neutral openings with positive text. It needs no GPU and no login.
 #
-#   tune run rollout/recipes/ppo --config smollm2/ppo
+#   rollout run ppo --config smollm2/ppo
 
 policy_model:
   _component_: rollout.hub.torchtune_model  # or rollout.hub.transformers_model

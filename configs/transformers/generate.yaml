@@ -1,6 +1,6 @@
 # Any supported transformers causal language model, by its name on the hub or its folder.
 #
-#   tune run rollout/recipes/generate --config transformers/generate model.name=distilbert/distilgpt2
+#   rollout run generate --config transformers/generate model.name=distilbert/distilgpt2
 
 model:
   _component_: rollout.hub.transformers_model

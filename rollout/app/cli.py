@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tqdm import tqdm
 
@@ -20,7 +20,7 @@ from rollout.distributed.watchdog import Job, process_count
 from rollout.errors import BadInput, UserCodeError, WriteError, format_traceback, printable
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
-Recipe = Callable[[ConfigT, Group], None]
+Recipe = Callable[[ConfigT, Group], Any]
 
 
 def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | None = None) -> None:
@@ -33,8 +33,7 @@ def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | No
         agree = job.first_ranks_value if job else None
         config = load_config(schema, args.config, args.overrides, agree)
         group = _join(job, config) if job else ALONE
-        with naming_config_keys(), _showing_warnings(), config.context():
-            recipe(config, group)
+        execute(recipe, config, group)
         if job:
             job.leave()
     except (BadInput, OSError) as error:
@@ -54,9 +53,15 @@ def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | No
         job.fail(format_traceback(error), peer_may_be_gone=True)
 
 
-def _parser(recipe: Callable[..., None], schema: type[RunConfig]) -> argparse.ArgumentParser:
+def execute(recipe: Recipe[ConfigT], config: ConfigT, group: Group) -> Any:
+    """Run the recipe on a checked config, and return what it returns."""
+    with naming_config_keys(), _showing_warnings(), config.context():
+        return recipe(config, group)
+
+
+def _parser(recipe: Callable[..., Any], schema: type[RunConfig]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=f"tune run rollout/recipes/{schema.recipe}",
+        prog=f"rollout run {schema.recipe}",
         description=recipe.__doc__,
         epilog=f"config keys, with their defaults:\n{describe_keys(schema)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,

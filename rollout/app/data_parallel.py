@@ -26,6 +26,7 @@ from rollout.engine.prompts import Prompts
 from rollout.engine.request import Request
 from rollout.engine.row import Row
 from rollout.engine.sampling import Sampler
+from rollout.environments.transcript import Transcript
 from rollout.kernels.clock import work_clock
 from rollout.models.tokenizers import Tokenizer
 from rollout.result import Stats, stats_since, stats_sum
@@ -38,6 +39,7 @@ class _Delivery(NamedTuple):
 
     rows: list[Row]  # finished, and without their settings
     work: Stats  # since its last delivery
+    replies: dict[int, list[Any]]  # what a ``Transcript`` holds of those rows
 
 
 class Generation:
@@ -58,6 +60,9 @@ class Generation:
         stages: int = 1,
     ) -> None:
         self._group, self._stages, self.stats = group, stages, Stats()
+        environment = options.environment
+        self.transcript = environment if isinstance(environment, Transcript) else None
+        self._replies = self.transcript.replies if self.transcript else {}
         self.model = LiveModel(model, engine_options)
         policy = self.model.policy
         self._budget = plan_budget(self.model, engine_options)
@@ -120,7 +125,10 @@ class Generation:
                 continue
             if sending.done():
                 sending.result()  # raises if the last delivery failed
-            delivery = _Delivery(finished, stats_since(delivered, self.stats))
+            replies = {
+                x.index: self._replies.pop(x.index) for x in finished if x.index in self._replies
+            }
+            delivery = _Delivery(finished, stats_since(delivered, self.stats), replies)
             sending, delivered = thread.submit(groups.send, delivery, 0, group), replace(self.stats)
         thread.submit(groups.send, None, 0, group).result()
         thread.shutdown()
@@ -138,7 +146,8 @@ class Generation:
                 raise arrival
             if arrival is None:
                 senders_left -= 1
-                arrival = _Delivery([], Stats())
+                arrival = _Delivery([], Stats(), {})
+            self._replies.update(arrival.replies)
             # The pipelines work at the same time, so their seconds do not add up.
             total = stats_sum([self.stats, arrival.work])
             vars(self.stats).update(vars(total), seconds=work_clock() - started)

@@ -11,7 +11,7 @@ from torch import nn
 from torchtune import training
 from torchtune.modules import peft
 
-from rollout import components, hub
+from rollout import components, hub, live_objects
 from rollout.app.config.devices import DTYPES, choose_device
 from rollout.components import COMPONENT
 from rollout.components.models import ModelSource
@@ -22,7 +22,9 @@ from rollout.models import make_shadow
 from rollout.models.stages import LayerPlaceholder, Stage
 
 
-class _ScalarModel(NamedTuple):
+class _SampleReader(NamedTuple):
+    """A model other than the policy that reads the policy's samples."""
+
     key: str
     vocab_size: int
     context: int
@@ -35,7 +37,7 @@ class Loader:
         self.device, self.dtype = choose_device(device), DTYPES[dtype]
         self._folder, self._group = folder, group
         self.checkpointers: dict[str, Any] = {}  # those that it has built, by their config keys
-        self._scalar_models: list[_ScalarModel] = []
+        self._readers: list[_SampleReader] = []
 
     def load(
         self,
@@ -56,7 +58,8 @@ class Loader:
         if source.checkpointer is not None:
             self._load_checkpoint(model, source, new_head)
         # Weights only: a cast of the whole model would round its rotary tables as well.
-        for parameter in model.parameters():
+        # A model from the caller of rollout.fit stays as it is.
+        for parameter in () if live_objects.is_instance(source.node) else model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(self.dtype)
         _require_same_weights(source.key, model, stage.count if stage else 1, self._group)
@@ -67,19 +70,23 @@ class Loader:
         return model
 
     def load_reward_model(self, source: ModelSource) -> nn.Module:
-        return self._noting_scalar(source.key, self.load(source.without_output_dir()))
+        return self._noting_reader(source.key, self.load(source.without_output_dir()))
 
     def load_value_model(self, source: ModelSource) -> nn.Module:
         model = self.load(source.without_output_dir(), new_head=True, to_shard=True)
-        return self._noting_scalar(source.key, model)
+        return self._noting_reader(source.key, model)
+
+    def load_teacher(self, source: ModelSource) -> nn.Module:
+        model = self.load(source.without_output_dir(), to_shard=True)
+        return self._noting_reader(source.key, model, scalar=False)
 
     def with_draft(self, options: EngineOptions, draft: ModelSource | None) -> EngineOptions:
         """``options`` with the draft model loaded, if there is one."""
         return options if draft is None else replace(options, draft=self.load(draft))
 
-    def require_scalar_models_fit(self, vocab_size: int, length: int) -> None:
-        """Refuse a value or reward model that could not read the policy's samples."""
-        for model in self._scalar_models:
+    def require_readers_fit(self, vocab_size: int, length: int) -> None:
+        """Refuse a value model, reward model or teacher that could not read the samples."""
+        for model in self._readers:
             if model.vocab_size < vocab_size:
                 raise InputError(
                     f"{model.key} knows {model.vocab_size} tokens, and the policy can sample "
@@ -114,10 +121,10 @@ class Loader:
         except Exception as error:  # from the files, or from converting their keys
             raise InputError(f"{key}: its weights do not fit {source.key}: {error}") from error
 
-    def _noting_scalar(self, key: str, model: nn.Module) -> nn.Module:
+    def _noting_reader(self, key: str, model: nn.Module, *, scalar: bool = True) -> nn.Module:
         with model_named(key):
-            shadow = make_shadow(model, scalar=True)
-        self._scalar_models.append(_ScalarModel(key, shadow.vocab_size, shadow.context))
+            shadow = make_shadow(model, scalar=scalar)
+        self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context))
         return model
 
 

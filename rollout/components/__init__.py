@@ -11,6 +11,7 @@ from difflib import SequenceMatcher
 from pkgutil import resolve_name
 from typing import Any
 
+from rollout import live_objects
 from rollout.errors import (
     USER_EXCEPTIONS,
     BadInput,
@@ -100,6 +101,8 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
     if not isinstance(node, dict) or COMPONENT not in node:
         raise InputError(f"config key {key} needs a {COMPONENT}: the dotted name of what builds it")
     name = str(node[COMPONENT])
+    if live_objects.is_name(name):
+        return live_objects.find(key, name)
     try:
         component = resolve_name(name)
     except USER_EXCEPTIONS as error:  # importing runs any code at all
@@ -116,7 +119,11 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
 
 
 def arguments(node: Node) -> Node:
-    return {name: value for name, value in node.items() if name != COMPONENT}
+    return {
+        name: resolve(name, value)() if live_objects.is_instance(value) else value
+        for name, value in node.items()
+        if name != COMPONENT
+    }
 
 
 def by_key(key: str, nodes: Node | list[Node]) -> dict[str, Node]:

@@ -20,7 +20,7 @@ class Transcript:
 
     def __init__(self, environment: Callable[[Turn], Any]) -> None:
         self._environment = environment
-        self._replies: dict[int, list[Any]] = defaultdict(list)  # by row
+        self.replies: dict[int, list[Any]] = defaultdict(list)  # by row
 
     def __call__(self, turn: Turn) -> Any:
         reply = self._environment(turn)
@@ -32,32 +32,39 @@ class Transcript:
         self, out: Rollouts, decode: Callable[[list[int]], str]
     ) -> list[Conversation]:
         """Each row's messages after its prompt. A reply of text or ids has the role ``tool``."""
-        return [self._conversation(out, index, decode) for index in range(len(out))]
+        assert out.texts is not None
+        rows = zip(out.completions, out.response_mask.tolist(), out.texts, strict=True)
+        return [self.conversation(index, *row, decode) for index, row in enumerate(rows)]
 
     def _remember(self, turn: Turn, reply: Any) -> Any:
         if hasattr(reply, "__len__") and len(reply):  # an empty reply leaves no trace in the tokens
-            self._replies[turn.index].append(copy.deepcopy(reply))
+            self.replies[turn.index].append(copy.deepcopy(reply))
         return reply
 
     async def _remember_later(self, turn: Turn, reply: Awaitable[Any]) -> Any:
         return self._remember(turn, await reply)
 
-    def _conversation(
-        self, out: Rollouts, index: int, decode: Callable[[list[int]], str]
+    def conversation(
+        self,
+        index: int,
+        tokens: list[int],
+        response_mask: list[bool],
+        text: str,
+        decode: Callable[[list[int]], str],
     ) -> Conversation:
-        messages, replies = Conversation(), iter(self._replies[index])
-        pairs = zip(out.completions[index], out.response_mask[index].tolist(), strict=False)
+        """That of one finished row, whose replies it then forgets."""
+        messages, replies = Conversation(), iter(self.replies.pop(index, ()))
+        pairs = zip(tokens, response_mask, strict=False)
         for is_sampled, run in groupby(pairs, key=lambda pair: pair[1]):
-            text = decode([token for token, _ in run])
+            content = decode([token for token, _ in run])
             reply: Any = None if is_sampled else next(replies)
             if isinstance(reply, Mapping):
                 messages.append(dict(reply))
             elif isinstance(reply, list | tuple) and isinstance(reply[0], Mapping):
                 messages += map(dict, reply)
             else:
-                messages.append({"role": "assistant" if is_sampled else "tool", "content": text})
+                messages.append({"role": "assistant" if is_sampled else "tool", "content": content})
         # The last message is cut before its stop string, as the row's text is.
-        assert out.texts is not None
-        stop_string = decode(out.completions[index])[len(out.texts[index]) :]
+        stop_string = decode(tokens)[len(text) :]
         messages[-1]["content"] = messages[-1]["content"].removesuffix(stop_string)
         return messages

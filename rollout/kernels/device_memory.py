@@ -1,6 +1,7 @@
 """How much memory a device has."""
 
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -21,6 +22,16 @@ def total_memory(device: torch.device) -> int:
     texts = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
     limits = [int(text) for text in texts if text.isdigit()]  # "max" is no limit
     return min([psutil.virtual_memory().total, *limits]) // int(os.getenv("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held: resident on a CPU, and in tensors elsewhere."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    import resource  # only POSIX systems have it
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def free_memory(device: torch.device) -> int:

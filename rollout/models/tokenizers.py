@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from rollout.errors import InputError, OptionTypeError
@@ -56,6 +57,15 @@ class Tokenizer(ABC):
     def end_of_turn_ids(self) -> list[int]:
         """The token with which the chat template ends an answer, if ``end_ids`` may lack it."""
         return []
+
+    def decode_with_marks(self, ids: Sequence[int]) -> str:
+        """The text of ``ids`` with its special tokens, such as those that mark a chat's turns."""
+        marks = {index: text for text, index in self.special_ids.items()}
+        runs = groupby(ids, key=lambda index: index in marks)
+        return "".join(
+            "".join(marks[index] for index in run) if is_mark else self.decode(list(run))
+            for is_mark, run in runs
+        )
 
     def control_token_in(self, text: str) -> str | None:
         found = self._control_token_pattern.search(text)

@@ -25,10 +25,15 @@ from rollout.schema import checked
 _RECIPE_KEYS = ("name", "weight", "columns")  # in a reward's node, but no arguments of its function
 
 
+def reward_nodes(rewards: Any) -> dict[str, Any]:
+    """The nodes in a config's ``rewards``, by the keys that errors give them."""
+    if not isinstance(rewards, list | None):
+        raise InputError("rewards must be a list, as in rewards=[{_component_: my.function}]")
+    return components.by_key("rewards", rewards or [])
+
+
 def check_rewards(nodes: Mapping[str, Any]) -> None:
     """Refuse what is wrong with the rewards' nodes, which come by their config keys."""
-    if not nodes:
-        raise InputError("rewards is empty. Give one, as in rewards=[{_component_: my.function}]")
     names: set[str] = set()
     for key, node in nodes.items():
         _check_reward(key, node)

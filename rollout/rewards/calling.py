@@ -36,8 +36,9 @@ def compute_rewards(
             with call.watched():
                 returned = call.wait()
             _add(result, call, returned)
-    parts = [result.parts[f"reward/{reward.name}"] for reward in rewards]
-    if any(all(score is None for score in scores) for scores in zip(*parts, strict=True)):
+    result.names = [reward.name for reward in rewards]
+    by_sample = zip(*result.by_name.values(), strict=True)
+    if any(all(score is None for score in scores) for scores in by_sample):
         _warn("Every reward returned None for some samples. Those count as a reward of 0.")
     return result
 

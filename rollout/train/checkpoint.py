@@ -6,7 +6,7 @@ Tensors are stored whole, so any number of ranks can resume. Every rank calls ``
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollout.distributed.fsdp import gather_whole, is_shard, shard_like
 from rollout.distributed.groups import ALONE, Group
@@ -44,9 +44,11 @@ class Checkpoints:
 
     def saved(self) -> list[Path]:
         """The checkpoints, oldest first."""
-        steps = {path: path.name.removeprefix("step_") for path in self.folder.glob("step_*")}
-        found = [path for path, step in steps.items() if step.isdecimal()]
-        return sorted(found, key=lambda path: int(steps[path]))
+        return list(self.by_step().values())
+
+    def by_step(self) -> dict[int, Path]:
+        paths = {path.name.removeprefix("step_"): path for path in self.folder.glob("step_*")}
+        return dict(sorted((int(step), path) for step, path in paths.items() if step.isdecimal()))
 
     def save(self, progress: Progress, updater: Updater) -> None:
         whole = partial(_whole_on_first, group=self._group)
@@ -63,17 +65,18 @@ class Checkpoints:
             save_file(tensors, draft / _OPTIMIZER)
             (draft / _STATE).write_text(json.dumps(state | {"sha256": _checksums(draft, state)}))
 
-    def prune(self, keep: int) -> None:
-        """Delete all but the newest ``keep``. Call it only once the newest has proved usable."""
+    def prune(self, keep: int, best: Path | None = None) -> None:
+        """Delete all but ``best`` and the newest ``keep``. The newest must have proved usable."""
         for old in self.saved()[:-keep] if self._group.is_first else ():
-            atomic.remove(old)
+            if old != best:
+                atomic.remove(old)
 
     def require_can_hold(self, updater: Updater) -> None:
         """Refuse an optimizer whose state a checkpoint cannot hold."""
         encode_optimizer(updater, partial(_whole_on_first, group=self._group))
 
 
-def find(path: Path) -> Path:
+def find(path: Path, where: str = "resume_from_checkpoint") -> Path:
     """The checkpoint ``path``, or the newest one if it is a run's folder or its ``checkpoints``."""
     if (path / _STATE).is_file():
         return path
@@ -82,7 +85,7 @@ def find(path: Path) -> Path:
         return found[-1]
     others = ", ".join(other.name for other in Checkpoints(path.parent).saved())
     hint = f" Its folder has {others}." if others else ""
-    raise InputError(f"resume_from_checkpoint: there is no checkpoint in {path}.{hint}")
+    raise InputError(f"{where}: there is no checkpoint in {path}.{hint}")
 
 
 def run_folder(path: Path) -> Path:
@@ -114,17 +117,30 @@ def load(path: Path, updater: Updater, *, keep_settings: bool = False) -> None:
     """
     with _reading(path):
         state = _read_state(path)
-        with safe_open(path / _WEIGHTS, "pt") as file:
-            _require_same_shapes(file, updater.weights, path)
-            for name, weight in updater.weights.items():
-                weight.copy_(shard_like(weight, file.get_tensor(name)))
+        _load_weights(path, updater.weights)
         updater.resume_at(state["updates"])
         with safe_open(path / _OPTIMIZER, "pt") as file:
             decode_optimizer(state["optimizer"], file.get_tensor, updater, keep_settings)
 
 
-def _require_same_shapes(file: Any, weights: dict[str, Tensor], path: Path) -> None:
-    saved = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+def load_policy(path: Path, policy: nn.Module) -> None:
+    """Set the policy's trained weights to those of a checkpoint."""
+    weights = {name: x for name, x in policy.named_parameters("policy") if x.requires_grad}
+    with _reading(path):
+        _load_weights(path, weights, prefix="policy.")
+
+
+@torch.no_grad()
+def _load_weights(path: Path, weights: Mapping[str, Tensor], prefix: str = "") -> None:
+    with safe_open(path / _WEIGHTS, "pt") as file:
+        names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+        saved = {name: file.get_slice(name).get_shape() for name in names}
+        _require_same_shapes(saved, weights, path)
+        for name, weight in weights.items():
+            weight.copy_(shard_like(weight, file.get_tensor(name)))
+
+
+def _require_same_shapes(saved: dict[str, Any], weights: Mapping[str, Tensor], path: Path) -> None:
     wanted = {name: list(weight.shape) for name, weight in weights.items()}
     for name in sorted(saved | wanted):
         if saved.get(name) != wanted.get(name):

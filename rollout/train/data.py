@@ -49,12 +49,18 @@ class Position:
 
 @dataclass
 class Rewards:
-    """What the rewards say of a batch. But for ``logged``, each list has one entry per sample."""
+    """What the rewards say of a batch. The first three have one entry per sample."""
 
     totals: list[float]  # the weighted sums
     parts: dict[str, list[float | None]] = field(default_factory=dict)  # by their metrics' names
     table_columns: dict[str, list[Any]] = field(default_factory=dict)  # for the table of samples
     logged: dict[str, list[float]] = field(default_factory=dict)  # what ``log_metric`` was given
+    names: list[str] = field(default_factory=list)  # of the rewards
+
+    @property
+    def by_name(self) -> dict[str, list[float | None]]:
+        """Each reward's own scores, without the other numbers that it returned."""
+        return {name: self.parts[f"reward/{name}"] for name in self.names}
 
 
 def samples_of(

@@ -21,6 +21,20 @@ def forward_in_passes(
     return torch.cat(all_gather(own.cpu(), passes.group)).to(out.tokens.device)
 
 
+def forward_as_in_updates(
+    forward: Callable[[Rollouts], Tensor], out: Rollouts, minibatches: list[Tensor], passes: Passes
+) -> Tensor:
+    """``forward(out)``, in the very passes in which these minibatches will be trained on.
+
+    Other passes would round differently, and in bf16 that alone is enough to clip a ratio.
+    """
+    result = torch.zeros_like(out.logprobs)
+    for rows in minibatches:
+        for part in passes.for_update(out, rows):
+            result[part] = forward(out[part])
+    return torch.stack(all_gather(result.cpu(), passes.group)).sum(0).to(result.device)
+
+
 def gather_rollouts(
     out: Rollouts, rewards: Rewards, prompt_indices: list[int], group: Group
 ) -> tuple[Rollouts, Rewards]:
@@ -57,6 +71,7 @@ def _join_rewards(by_rank: Sequence[Rewards], order: list[int]) -> Rewards:
         totals=ordered([rewards.totals for rewards in by_rank]),
         parts=join([rewards.parts for rewards in by_rank]),
         table_columns=join([rewards.table_columns for rewards in by_rank]),
+        names=max((rewards.names for rewards in by_rank), key=len),
     )
     for rewards in by_rank:
         for name, values in rewards.logged.items():

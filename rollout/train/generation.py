@@ -26,9 +26,12 @@ class BatchGenerator:
     environment: Environment | None
     decode: Callable[[list[int]], str]
 
-    def __call__(self, examples: Sequence[Example], n: int, seeds: list[int]) -> Generated:
+    def __call__(
+        self, examples: Sequence[Example], seeds: list[int], *, n: int, temperature: float
+    ) -> Generated:
         """Sample ``n`` completions of each example, with one seed per example."""
-        options = vars(self.options) | {"n": n, "seed": seeds, "chat_template_kwargs": None}
+        options = vars(self.options) | {"n": n, "temperature": temperature, "seed": seeds}
+        options["chat_template_kwargs"] = None
         if self.environment is not None or self.negative_prompt is not None:
             # The prompts are encoded already, and these two are not.
             options["chat_template_kwargs"] = [example.template_kwargs for example in examples]

@@ -83,6 +83,8 @@ def decode_optimizer(
     for group, options in zip(optimizer.param_groups, decode(saved["groups"], "cpu"), strict=True):
         group.update({key: value for key, value in options.items() if key not in own_settings})
         for weight in group["params"]:
+            if weight not in names:  # an optimizer from rollout.fit's caller may hold frozen ones
+                continue
             state = optimizer.state[weight] = decode(saved["state"][names[weight]], weight.device)
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.ndim:

@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from rollout.app.config.algorithms import ALGORITHMS
+from tests import tiny
 from tests.distributed import launch
-from tests.recipes.conftest import history, last_checkpoint, rewards, weights
+from tests.recipes.conftest import OWN, history, last_checkpoint, rewards, weights
 
 STEADY = rewards("spy")  # it draws no random number, which would differ by rank
 # After one update from zero, this optimizer's momentum is the gradient.
@@ -60,15 +62,90 @@ def test_ranks_give_one_ranks_gradients_and_metrics(train, recipe, count, more):
     more = [*GRADIENTS, "max_generated_tokens=12", *more]
     start(count, train, recipe, *more).wait().require_success()
     train(recipe, STEADY, *more, "output_dir=alone")
+    assert_same_gradients("out", "alone")
+
+
+def assert_same_gradients(output, expected):
     ours, theirs = (
-        load_file(last_checkpoint(x) / "optimizer.safetensors") for x in ("out", "alone")
+        load_file(last_checkpoint(x) / "optimizer.safetensors") for x in (output, expected)
     )
     assert ours.keys() == theirs.keys()
-    assert history()[0]["response_length"] % 1, "the lengths must differ"
-    assert history()[0]["grad_norm"] > 0.01
+    assert history(output)[0]["response_length"] % 1, "the lengths must differ"
+    assert history(output)[0]["grad_norm"] > 0.01
     for name, gradient in theirs.items():
-        assert (ours[name] - gradient).norm() <= 1e-5 * gradient.norm(), name
+        assert (ours[name] - gradient).norm() <= 1e-5 * gradient.norm(), (output, name)
+    assert_same_run(output, expected)
+
+
+def one_after_another(rank, commands):
+    from rollout.recipes import grpo
+
+    from rollout.app.config.loading import load_config
+    from rollout.distributed.groups import Group
+
+    for _, name, *keys in commands:
+        grpo.grpo(load_config(grpo.Config, name, keys), Group.of(torch.distributed.group.WORLD))
+
+
+def test_each_algorithm_gives_one_ranks_gradients_and_metrics(train):
+    tiny.randomize(tiny.llama(vocab=tiny.BYTE_VOCAB), seed=3).save_pretrained("teacher")
+    teacher = "teacher_model={_component_: rollout.hub.transformers_model, name: teacher}"
+    variants = [[f"algorithm={name}"] for name in ALGORITHMS]
+    variants.append([*OWN, "mask_truncated_completions=true", "entropy_coef=0.1"])
+    variants.append(
+        ["algorithm=dapo", teacher, "ppo_batch_size=4", "keep_best=true", "eval.holdout=1"]
+    )
+    common = [STEADY, *GRADIENTS, "batch_size=3", "n=3", "max_generated_tokens=12"]
+    commands = [
+        train.arguments("grpo", *common, *keys, f"output_dir=out{index}")
+        for index, keys in enumerate(variants)
+    ]
+    launch.in_group(2, one_after_another, commands)
+    for index, keys in enumerate(variants):
+        train("grpo", *common, *keys, f"output_dir=alone{index}")
+        assert_same_gradients(f"out{index}", f"alone{index}")
+
+
+def fit_in_a_script(rank, folder, rows):
+    import rollout
+    from tests.recipes import toy
+
+    keys = {"max_steps": 2, "max_generated_tokens": 6, "n": 2, "eval": {"holdout": 0}}
+    run = rollout.fit(
+        "grpo",
+        "smollm2/grpo",
+        policy_model=AutoModelForCausalLM.from_pretrained(folder),
+        dataset=rows,
+        rewards=[toy.spy],
+        output_dir="alone" if rank is None else "out",
+        optimizer={"eps": 1e-4},
+        **keys,
+    )
+    assert len(run.metrics) == 2
+
+
+def test_fit_runs_on_the_callers_process_group(train):
+    launch.in_group(2, fit_in_a_script, train.folder, ["One", "Two", "Three"])
+    fit_in_a_script(None, train.folder, ["One", "Two", "Three"])
     assert_same_run("out", "alone")
+
+
+def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train, monkeypatch):
+    from rollout.app.command import main
+
+    keys = ["--config", "transformers/generate", f"model.name={train.folder}", "device=cpu", "n=2"]
+    keys += ["dataset.source=data.jsonl", "max_generated_tokens=60", rewards("turns")]
+    keys += ["environment=tests.recipes.toy.echo", f"stop_token_ids={list(range(100, 140))}"]
+    paths = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path[1:]])}
+    environment = os.environ | paths | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [Path(sys.executable).with_name("rollout"), "run", "--nproc_per_node=2"]
+    command += ["--local_addr=127.0.0.1", "generate", *keys, "output_dir=out"]
+    subprocess.run(command, env=environment, check=True, timeout=launch.PATIENCE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    main(["run", "generate", *keys, "output_dir=alone"])
+    ours, theirs = (history(x, "rollouts") for x in ("out", "alone"))
+    assert [row["conversation"] for row in ours] == [row["conversation"] for row in theirs]
+    assert max(len(row["conversation"]) for row in ours) == 5
 
 
 @pytest.mark.parametrize(

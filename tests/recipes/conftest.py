@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests import tiny
 from tests.recipes import toy
 
 LETTERS, DIGITS = "abcdefghijklmnopqrstuvwxyz", "0123456789"
+OWN = ["loss=tests.recipes.toy.own_loss", "advantage=tests.recipes.toy.own_advantage"]
 TEXTS = ["Hello", "007", "${x} \x1b[2J<b>", "A rather longer prompt, with a comma", "NA"]
 
 
@@ -111,9 +113,11 @@ def rewards(*names):
 
 
 def history(output="out", name="metrics"):
-    """Its rows, timings aside."""
+    """Its rows, without the measures of time and memory."""
     rows = map(json.loads, Path(output, f"{name}.jsonl").read_text().splitlines())
-    return [{key: x for key, x in row.items() if "second" not in key} for row in rows]
+    return [
+        {key: x for key, x in row.items() if not re.search("second|memory", key)} for row in rows
+    ]
 
 
 def last_checkpoint(output="out"):

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from rollout.recipes import grpo, ppo
+from rollout.recipes import ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
@@ -56,7 +56,7 @@ def test_a_tiny_model_learns_a_task(train, folder, recipe, keys):
 
 
 def test_it_does_not_with_the_advantages_sign_flipped(train, recipe, monkeypatch):
-    module, name = (ppo, "gae") if recipe == "ppo" else (grpo, "group_advantages")
+    module, name = (ppo, "gae") if recipe == "ppo" else (rollout.advantages, "_by_group")
     right = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *args, **options: -right(*args, **options))
     train(recipe, *LEARN)

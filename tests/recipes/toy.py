@@ -58,3 +58,25 @@ def echo(turn, prompt, letters, fails_on=None):
 
 def broken(turn):
     raise OSError("the tool is down")
+
+
+def own_loss(batch, *, beta=1.0):
+    """It uses all of its inputs, and is 0 / 0 for a sample that is masked."""
+    ratio = (batch.logprobs - batch.old_logprobs).exp()
+    surprise = (batch.sampler_logprobs * batch.mask).sum(1, keepdim=True)
+    per_sample = (batch.entropy * batch.mask).sum(1, keepdim=True) / batch.mask.sum(1, keepdim=True)
+    losses = -beta * batch.advantages * ratio + 0.01 * surprise * per_sample
+    metrics = {"beta": beta, "tokens": batch.rollouts.lengths, "entropy": batch.entropy}
+    return losses, metrics
+
+
+def own_advantage(*, rewards, groups):
+    return rewards - rewards.median() + 0.1 * groups
+
+
+def is_even(*, completion_ids):
+    return [float(ids[0] % 2 == 0) for ids in completion_ids]
+
+
+def turns(*, conversations):
+    return [len(conversation) + len(conversation[0]["content"]) for conversation in conversations]

@@ -3,6 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rollout import hub, rewards
+from rollout.rewards import overlong_penalty
 from tests import oracle, tiny
 
 PROMPTS, COMPLETIONS = ["The film", "I", "A much longer prompt"], [" was good", "", " ends here"]
@@ -157,3 +158,11 @@ def test_a_reward_model_is_read_at_each_rows_last_token(kind):
     for size in (None, 2):
         found = rewards.reward_model(model, size)(prompt_ids=prompts, completion_ids=completions)
         assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_overlong_penalty_is_trls():
+    ids = [[0] * length for length in range(1, 14)]
+    expected = pytest.importorskip("trl.rewards").get_soft_overlong_punishment(10, 4)(ids)
+    assert overlong_penalty(10, 4)(completion_ids=ids) == expected
+    with pytest.raises(ValueError, match="soft_punish_cache must be above 0 and at most 10"):
+        overlong_penalty(10, 11)

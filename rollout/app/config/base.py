@@ -39,6 +39,11 @@ class RunConfig:
         """The schema that the config as written, ``tree``, is checked against."""
         return cls
 
+    @classmethod
+    def defaults_for(cls, written: Any) -> Tree:
+        """The defaults that follow from the values in ``written``, and replace the schema's."""
+        return {}
+
     def check(self) -> None:
         """Raise for any value that is wrong whatever the model. A subclass calls this first."""
         check_options(self)

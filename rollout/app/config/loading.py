@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from datetime import datetime
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,6 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rollout.app.config import saved
 from rollout.app.config.base import RunConfig
+from rollout.app.config.bundled import bundled_configs
+from rollout.app.config.foreign_keys import explain_foreign_key
 from rollout.app.config.keys import naming_config_keys, schema_fields
 from rollout.app.config.overrides import apply_override
 from rollout.app.config.trees import (
@@ -42,14 +43,24 @@ def load_config(
     schema: type[ConfigT], name: str, overrides: Sequence[str], agree: Agree | None = None
 ) -> ConfigT:
     """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
-    with _naming_the_key(name):
-        written = OmegaConf.create(read_tree(_find(name, schema.recipe)))
+    written = read_config(name, schema.recipe)
+    with naming_the_key(name):
         for override in overrides:
             apply_override(written, override, schema)
+    return check_config(schema, written, name, agree)
+
+
+def read_config(name: str, recipe: str) -> DictConfig:
+    with naming_the_key(name):
+        return OmegaConf.create(read_tree(_find(name, recipe)))
+
+
+def check_config(
+    schema: type[ConfigT], written: DictConfig, name: str, agree: Agree | None = None
+) -> ConfigT:
     tree, mistyped = as_tree(written), list[str]()
-    while (
-        True
-    ):  # an unknown key is left out and the check runs again, so that all are named at once
+    # An unknown key is left out and the check runs again, so that all are named at once.
+    while True:
         try:
             config = _checked_config(schema, tree, name, agree or (lambda _, value: value))
         except BadInput as error:
@@ -69,8 +80,10 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
     if problems := _unknown_keys(tree, schema):
         raise UnknownKeys(problems)
     _require_no_missing_marks(tree)
-    with _naming_the_key(name):
-        merged = cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), tree))
+    with naming_the_key(name):
+        structure = OmegaConf.structured(schema)
+        defaults = schema.defaults_for(OmegaConf.merge(structure, tree))
+        merged = cast(DictConfig, OmegaConf.merge(structure, defaults, tree))
         _fill_in_open_keys(merged, schema, agree)
         config = cast(ConfigT, OmegaConf.to_object(merged))
         config.saved_form = saved.saved_form(merged)
@@ -80,7 +93,7 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
 
 
 @contextmanager
-def _naming_the_key(config_name: str) -> Iterator[None]:
+def naming_the_key(config_name: str) -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:
@@ -100,8 +113,7 @@ def _require_no_missing_marks(tree: Tree) -> None:
 def _find(name: str, recipe: str) -> Path:
     if (path := Path(name).expanduser()).is_file():
         return path
-    paths = sorted(Path(str(files("rollout.configs"))).glob(f"*/{recipe}*.yaml"))
-    bundled = {f"{path.parent.name}/{path.stem}": path for path in paths}
+    bundled = bundled_configs(recipe)
     if name.removesuffix(".yaml") not in bundled:
         raise InputError(
             f"--config {name} is neither a file nor a bundled config of {recipe}. Those are "
@@ -115,7 +127,10 @@ def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
     known, problems = schema_fields(schema), {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if key not in known or "." in str(name):
+        paths = flatten({key: value})
+        if foreign := [x for path in paths if (x := explain_foreign_key(path, known))]:
+            problems[key] = "\n".join(foreign)
+        elif key not in known or "." in str(name):
             # The arguments that the config gives its components are worth suggesting too.
             written = flatten({top: x for top, x in tree.items() if top in known})
             arguments = [other for other in written if is_in_component(other, written)]

@@ -111,8 +111,9 @@ def require_same_on_all_ranks(tree: Tree, resumes: bool, group: Group) -> None:
 
 
 def _is_in_open_section(key: str, flat: Tree) -> bool:
-    """Whether the user chooses the keys of the section that ``key`` lies in."""
-    return is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
+    """Whether the user chooses the keys or the entries of the section that ``key`` lies in."""
+    is_list = isinstance(flat[key], list)
+    return is_list or is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
 
 
 def _values_from_environment(tree: Tree) -> Tree:

@@ -15,7 +15,7 @@ from rollout.app.training.policy import LoraConfig
 from rollout.components import COMPONENT, Node
 from rollout.components.models import ModelSource
 from rollout.errors import InputError, OptionError
-from rollout.rewards.building import check_rewards
+from rollout.rewards.building import check_rewards, reward_nodes
 from rollout.schema import option
 
 # What may change when a run resumes. The prompts themselves are checked against the checkpoint.
@@ -24,10 +24,12 @@ FREE_KEYS = (
     "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
     "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
-    "environment", "environment_timeout", "max_tokens_per_pass",
+    "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
 )  # fmt: skip
 # What may also change when a new folder starts from another run's checkpoint.
-OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights")
+NEW_FOLDER_KEYS = (
+    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", "eval",
+)  # fmt: skip
 _NO_EFFECT = "A key of torchtune's, with no effect here."
 KL_HELP = "The weight of the KL from the reference. At 0, no reference is loaded."
 
@@ -35,6 +37,14 @@ KL_HELP = "The weight of the KL from the reference. At 0, no reference is loaded
 def _check_cudnn_mode(name: str, value: Any) -> Any:
     if value not in (0, 1, 2, "default", "warn", "error"):
         raise OptionError(name, f"must be default, warn or error, or 0, 1 or 2, not {value!r}")
+    return value
+
+
+def _check_best_metric(name: str, value: Any) -> str | None:
+    if isinstance(value, bool):
+        return "reward" if value else None
+    if not isinstance(value, str):
+        raise OptionError(name, f"must be a metric's name, such as reward, not {value!r}")
     return value
 
 
@@ -58,7 +68,9 @@ class TrainConfig(GenerationConfig):
     kl_coeff: float = option(0.0, at_least=0, help=KL_HELP)
     max_kl: float | None = option(None, above=0, help="The run ends after a step with more KL.")
 
-    max_steps: int | None = option(None, at_least=1, help="The run's length in steps.")
+    max_steps: int | None = option(
+        None, at_least=0, help="The run's length in steps. 0 only evaluates."
+    )
     num_steps: int | None = option(None, at_least=1, help="The run's length in samples.")
     batch_size: int = option(MISSING, at_least=1, help="Prompts per step.")
     shuffle: bool = option(True, help="Give each epoch an order of its own.")
@@ -90,9 +102,14 @@ class TrainConfig(GenerationConfig):
     eval: EvalConfig = field(default_factory=EvalConfig)
     save_every_n_steps: int | None = option(100, at_least=1, help="Steps between checkpoints.")
     keep_checkpoints: int = option(2, at_least=1, help="How many of the newest to keep.")
+    keep_best: Any = option(
+        None,
+        check=_check_best_metric,
+        help="Also keep the checkpoint whose evaluation is best by this metric. true is reward.",
+    )
     log_every_n_steps: int = option(1, at_least=1, help="Steps between the logger's metrics.")
-    log_samples_every_n_steps: int = option(10, at_least=1, help="Steps between its samples.")
-    log_peak_memory_stats: bool = option(False, help="Log a GPU's peak memory.")
+    log_samples_every_n_steps: int = option(10, at_least=1, help="Steps between tables of samples.")
+    log_peak_memory_stats: bool = option(False, help="Also log torchtune's figures for a GPU.")
     profiler: dict[str, Any] | None = option(None, help="As in torchtune.")
 
     optimizer_in_bwd: bool | None = option(None, help=_NO_EFFECT)
@@ -127,11 +144,13 @@ class TrainConfig(GenerationConfig):
         key = "ref_policy_checkpointer"
         return ModelSource("policy_model", self.policy_model, checkpointer, key)
 
+    def teacher_source(self) -> ModelSource | None:
+        """The model to distil, in a recipe that can."""
+        return None
+
     def reward_nodes(self) -> dict[str, Any]:
         """The rewards, by the keys that errors give them."""
-        if not isinstance(self.rewards, list | None):
-            raise InputError("rewards must be a list, as in rewards=[{_component_: my.function}]")
-        return components.by_key("rewards", self.rewards or [])
+        return reward_nodes(self.rewards)
 
     def profiler_node(self) -> Node:
         return {COMPONENT: "torchtune.training.setup_torch_profiler", **(self.profiler or {})}
@@ -143,6 +162,11 @@ class TrainConfig(GenerationConfig):
     def keys_without_effect(self) -> list[str]:
         keys = ("optimizer_in_bwd", "enable_kv_cache", "compile")
         return [key for key in keys if getattr(self, key) is not None]
+
+    def notices(self) -> list[str]:
+        """What a run says about its config when it starts."""
+        ignored = self.keys_without_effect()
+        return [f"These keys have no effect here: {', '.join(ignored)}"] if ignored else []
 
     @property
     def samples_per_step(self) -> int:
@@ -175,7 +199,7 @@ class TrainConfig(GenerationConfig):
             raise InputError(
                 "set max_steps, which counts steps, or num_steps, which counts samples"
             )
-        if self.steps == 0:
+        if self.steps == 0 and self.max_steps != 0:
             raise InputError(
                 f"num_steps counts samples, and {self.num_steps} is less than the "
                 f"{self.samples_per_step} of one step. max_steps counts steps."
@@ -186,8 +210,11 @@ class TrainConfig(GenerationConfig):
             for key, node in components.by_key("dataset", self.dataset).items():
                 components.check(key, node, supplied=["tokenizer"])
         self.policy_source().check()
-        if reference := self.reference_source():
-            reference.check()
+        for source in filter(None, (self.reference_source(), self.teacher_source())):
+            source.check()
+        if not (self.reward_nodes() or self.teacher_source()):
+            example = "rewards=[{_component_: my.function}]"
+            raise InputError(f"rewards is empty. Give one, as in {example}")
         check_rewards(self.reward_nodes())
         components.check("optimizer", self.optimizer, supplied=["params"])
         components.require_numbers("optimizer", self.optimizer)

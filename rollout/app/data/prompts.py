@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rollout import live_objects
 from rollout.app.data import cells, tables
 from rollout.app.data.cells import Prompt
 from rollout.components.columns import ColumnFunction
@@ -133,6 +134,9 @@ def is_file(config: DatasetConfig) -> bool:
 
 
 def _records(source: str, config: DatasetConfig) -> tables.Records:
+    if live_objects.is_name(source):
+        rows = live_objects.find(source.removeprefix(live_objects.PREFIX), source)
+        return tables.from_python(source, rows, config.column)
     path = Path(source).expanduser()
     reader = tables.READERS.get(path.suffix.lower())
     if path.is_file():

@@ -11,6 +11,7 @@ from rollout.components import Node
 from rollout.errors import InputError
 from rollout.models.tokenizers import TransformersTokenizer, wrap_tokenizer
 from rollout.schema import option
+from rollout.train.pass_at_k import PASS_AT_HELP, PASS_THRESHOLD_HELP, checked_pass_at
 
 Dataset = DatasetConfig | Node | list[Node]  # our own keys, or torchtune's components
 
@@ -30,10 +31,19 @@ class EvalConfig:
     every_n_steps: int | None = option(
         None, at_least=1, help="Steps between evaluations, beside those at the start and the end."
     )
+    n: int = option(1, at_least=1, help="Samples per prompt.")
+    temperature: float | None = option(
+        None, at_least=0, help="0 is greedy. By default, that of training."
+    )
+    pass_threshold: float = option(1.0, help=PASS_THRESHOLD_HELP)
+    pass_at: Any = option(None, help=PASS_AT_HELP)
 
     def check(self) -> None:
         if self.holdout > 1 and self.holdout % 1:
             raise InputError("eval.holdout must be a whole number, or a fraction below 1")
+        if self.temperature == 0 and self.n > 1:
+            raise InputError("eval.temperature is 0, so all of the eval.n samples would be alike")
+        self.pass_at = checked_pass_at("eval.", self.pass_at, self.n)
 
 
 def read_splits(

@@ -6,7 +6,7 @@ The loaders of ``datasets`` turn ``007`` into 7 and ``NA`` into nothing, and can
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -174,6 +174,15 @@ def read_parquet(path: Path, column: str) -> Records:
 
 def numbered(rows: Any) -> Records:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def from_python(source: str, rows: Any, column: str) -> Records:
+    """Each of ``rows`` is a dict, or else a prompt by itself."""
+    for place, row in numbered(rows):
+        record = row if isinstance(row, Mapping) else {column: row}
+        if not all(isinstance(name, str) for name in record):
+            raise InputError(f"{source}, {place}: the names of columns must be text")
+        yield place, dict(record)
 
 
 READERS: dict[str, Callable[[Path, str], Records]] = {

@@ -42,16 +42,19 @@ class Exporter:
     tokenizer: Any
     checkpointer: Any  # the policy's, if it has one
     sample_tokens: list[int]  # on which the export is compared with the trained policy
+    keeps_policy: bool = False  # whether the caller goes on using it
 
     def export(self, policy: nn.Module, path: Path, group: Group) -> None:
         """Write the policy to ``path``. Every rank must call this, and the first one writes.
 
-        ``policy`` is moved to the CPU and its adapters are merged, so it cannot be trained further.
+        Without ``keeps_policy``, it is moved to the CPU and its adapters are merged.
         """
         whole: Any = policy
         if (sharding := Sharding(policy)).is_sharded:
             copied = copy_tree(policy, for_training=False)
             whole = sharding.gather_to_cpu(copied, keep=group.is_first)
+        elif self.keeps_policy:
+            whole = _copy_on_cpu(policy)
         run_on_first(lambda: self._write_and_check(whole, path), group)
 
     def _write_and_check(self, policy: Any, path: Path) -> None:
@@ -99,6 +102,15 @@ class Exporter:
             self.tokenizer.save_pretrained(folder)
         elif source:  # torchtune's tokenizers cannot save themselves
             hub.tokenizer(source).save_pretrained(folder)
+
+
+def _copy_on_cpu(policy: nn.Module) -> nn.Module:
+    """A GPU may have no room for a second copy of the weights."""
+    weights = {
+        id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
+        for weight in policy.parameters()
+    }
+    return copy.deepcopy(policy, memo=weights)
 
 
 def _read_back(folder: Path, policy: nn.Module, tokens: list[int]) -> Tensor:

@@ -1,7 +1,8 @@
-"""``metrics.jsonl`` and ``eval.jsonl``: one JSON object per line, in the order of their steps."""
+"""A training run's JSONL files: one JSON object per line, in the order of their steps."""
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,10 @@ VERSION = 1
 
 def count_rows(path: Path) -> int:
     return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [row for _, row in _read(path, sys.maxsize)]
 
 
 def copy_rows(source: Path, target: Path, last_step: int) -> None:
@@ -32,13 +37,13 @@ class History:
         if path.exists():
             os.truncate(path, sum(len(line) for line, _ in kept))
 
-    def add(self, step: int, values: dict[str, Any]) -> None:
-        row = {"version": VERSION, "step": step, **values}
+    def add(self, step: int, *values: dict[str, Any]) -> None:
+        rows = [{"version": VERSION, "step": step, **each} for each in values]
         with atomic.writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row, default=str) + "\n")
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of its rows
-        self.rows.append(row)
+        self.rows += rows
 
 
 def _read(path: Path, last_step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:

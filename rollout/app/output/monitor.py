@@ -14,13 +14,15 @@ from tqdm import tqdm
 from rollout.app.output.history import History
 from rollout.app.output.logger import Logger
 from rollout.app.output.plot import save_curves
-from rollout.app.output.terminal import labelled, prompt_text, say
+from rollout.app.output.sample_table import SampleTable
+from rollout.app.output.terminal import labelled, say
+from rollout.app.output.training_folder import EVALUATIONS, METRICS, SAMPLES
 from rollout.errors import printable
 from rollout.train.atomic import writing
-from rollout.train.metrics import Metrics
+from rollout.train.metrics import LOGGED, Metrics
 from rollout.train.step import Experience
 
-LOGGED_SAMPLES, SHOWN_SAMPLES = 16, 3
+SHOWN_SAMPLES = 3
 _PHASES = ("generate", "reward", "score", "update")
 
 
@@ -30,6 +32,7 @@ class MonitorSettings:
     log_every: int
     log_samples_every: int
     memory_device: torch.device | None  # the GPU whose peak memory is logged
+    table: SampleTable
 
 
 class Monitor:
@@ -37,9 +40,10 @@ class Monitor:
 
     def __init__(self, folder: Path, logger: Logger, settings: MonitorSettings, step: int) -> None:
         self._folder, self._logger, self._settings = folder, logger, settings
-        self.metrics = History(folder / "metrics.jsonl", last_step=step)
+        self.metrics = History(folder / METRICS, last_step=step)
+        self._samples = History(folder / SAMPLES, last_step=step)
         # With no checkpoint, even the evaluation at step 0 is made again.
-        self.evaluations = History(folder / "eval.jsonl", last_step=step if step else -1)
+        self.evaluations = History(folder / EVALUATIONS, last_step=step if step else -1)
         if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics.rows}):
             logging.getLogger(__name__).warning(
                 f"{self.metrics.path} lacks {_describe_steps(missing)}, which the checkpoint has "
@@ -56,24 +60,29 @@ class Monitor:
             "tokens_per_second": stats.generated / seconds,
             "generate_tokens_per_second": stats.generated / stats.seconds,
         }
-        metrics = _with_logged(metrics, experience)
+        metrics = _with_short_names(metrics)
         self.metrics.add(step, metrics)
         self._show_step(step, experience, metrics)
         if step % settings.log_every == 0:
             if settings.memory_device is not None:
                 metrics |= training.get_memory_stats(settings.memory_device)
             self._logger.log(metrics, step)
-        self._latest_samples = _sample_table(experience)
+        self._latest_samples = settings.table.rows(experience)
         if step in (1, settings.steps) or step % settings.log_samples_every == 0:
             self._logger.log_table("samples", self._latest_samples, step)
+            self._samples.add(step, *self._latest_samples)
+            if step != settings.steps:  # the run's summary shows those of its end
+                sample = self._latest_samples[0]
+                prompt = labelled("Prompt", sample["prompt"])
+                self._bar.write(f"Step {step}\n{prompt}\n{_shown_reply('Reply', sample)}")
 
     def add_evaluation(self, step: int, experience: Experience, metrics: Metrics) -> None:
-        samples, metrics = _sample_table(experience), _with_logged(metrics, experience)
+        samples, metrics = self._settings.table.rows(experience), _with_short_names(metrics)
         self._show_errors(step, experience.errors)
         self.evaluations.add(step, {**metrics, "samples": samples})
         self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
         self._logger.log_table("eval/samples", samples, step)
-        self._bar.write(f"Step {step}: held-out reward {metrics['reward']:.3f}")
+        self._bar.write(printable(f"Step {step}: held-out {_scores(metrics, experience)}"))
 
     def finish(self) -> None:
         """Save the curves, and show what has changed."""
@@ -86,12 +95,14 @@ class Monitor:
         for samples in list(zip(*tables.values(), strict=False))[:SHOWN_SAMPLES]:
             print("\n" + labelled("Prompt", samples[0]["prompt"]))
             for label, sample in zip(tables, samples, strict=True):
-                print(labelled(label, sample["completion"]) + f"  [reward {sample['reward']:.2f}]")
-        if rewards := [row["reward"] for row in self.metrics.rows]:
-            print(
-                f"\nThe mean reward was {rewards[0]:.3f} in the first step, and "
-                f"{fmean(rewards[-5:]):.3f} over the last {len(rewards[-5:])}."
-            )
+                print(_shown_reply(label, sample))
+        print()
+        for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
+            if any(values := [row[key] for row in self.metrics.rows if key in row]):
+                print(
+                    f"The {name} was {values[0]:.3f} in the first step, and "
+                    f"{fmean(values[-5:]):.3f} over the last {len(values[-5:])}."
+                )
         say(f"The curves are in {self._folder / 'curves.png'}")
 
     def close(self) -> None:
@@ -101,9 +112,15 @@ class Monitor:
     def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         self._show_errors(step, experience.errors)
         rewards = experience.rewards.totals
-        if step == 1 and len(rewards) > 1 and len(set(rewards)) == 1:
+        if step == 1 and experience.rewards.names and len(rewards) > 1 and len(set(rewards)) == 1:
             self._bar.write(f"Every sample got the reward {rewards[0]}. Is that right?")
-        shown = [key for key in ("reward", "kl", "response_length") if metrics[key] is not None]
+        if not any(experience.advantages or ()):
+            cause = "every advantage is 0, or its sample is masked"
+            if metrics.get("frac_reward_zero_std") == 1:
+                cause = "in every group, all the samples got the same reward"
+            self._bar.write(f"Step {step} has no signal to learn from: {cause}")
+        keys = ("reward", "kl", "teacher_kl", "response_length")
+        shown = [key for key in keys if metrics.get(key) is not None]
         self._bar.set_postfix({key: metrics[key] for key in shown}, refresh=False)
         self._bar.update()
 
@@ -113,13 +130,25 @@ class Monitor:
             self._bar.write(printable(f"Step {step}: {left_out}. The first: {errors[0]:.300}"))
 
 
-def _with_logged(metrics: Metrics, experience: Experience) -> Metrics:
-    """Add the means of what rewards gave ``log_metric``. A name that is taken gets a prefix."""
+def _shown_reply(label: str, sample: dict[str, Any]) -> str:
+    return labelled(label, sample["completion"]) + f"  [reward {sample['reward']:.2f}]"
+
+
+def _scores(metrics: Metrics, experience: Experience) -> str:
+    """An evaluation's reward and its parts, pass@k, and the KL from the teacher."""
+    parts = [f"reward/{name}" for name in experience.rewards.names]
+    names = ["reward", *parts] if parts else []
+    if len(experience.out) > len(experience.out.prompt_index.unique()):
+        names += [name for name in metrics if name.startswith("pass@") and "/" not in name]
+    shown = [name for name in (*names, "teacher_kl") if metrics.get(name) is not None]
+    return ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+
+
+def _with_short_names(metrics: Metrics) -> Metrics:
+    """A metric from the user's code keeps its prefix only if its own name is taken."""
     taken = {*metrics, "version", "step", "samples"}
-    return metrics | {
-        f"logged/{name}" if name in taken else name: fmean(values)
-        for name, values in experience.rewards.logged.items()
-    }
+    short_names = {name: name.removeprefix(LOGGED) for name in metrics}
+    return {name if short in taken else short: metrics[name] for name, short in short_names.items()}
 
 
 def _describe_steps(steps: list[int]) -> str:
@@ -129,21 +158,3 @@ def _describe_steps(steps: list[int]) -> str:
         run = [step for _, step in pairs]
         runs.append(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]))
     return f"{'steps' if len(steps) > 1 else 'step'} {', '.join(runs)}"
-
-
-def _sample_table(experience: Experience) -> list[dict[str, Any]]:
-    """Some samples from all over the batch."""
-    count, table = len(experience.samples), []
-    for index in range(0, count, max(1, count // LOGGED_SAMPLES))[:LOGGED_SAMPLES]:
-        sample = experience.samples[index]
-        row = {
-            "prompt": prompt_text(sample.example.prompt),
-            "completion": sample.text,
-            "reward": experience.rewards.totals[index],
-            "tokens": len(sample.tokens),
-            "finish_reason": experience.out.finish_reasons[index],
-        }
-        for name, values in experience.rewards.table_columns.items():
-            row[f"logged/{name}" if name in row else name] = values[index]
-        table.append(row)
-    return table

@@ -22,7 +22,11 @@ def save_curves(metrics: Rows, evaluations: Rows, path: Path) -> None:
     figure = Figure(figsize=(12, 6), layout="constrained")
     keys = dict.fromkeys(key for row in metrics for key in row if key.startswith("reward/"))
     names = [key for key in keys if key.rpartition("/")[0] not in keys]  # no reward's other numbers
-    for axes, (key, title) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
+    panels = dict(_PANELS)
+    if any("teacher_kl" in row for row in metrics):
+        del panels["clip_fraction"]
+        panels["teacher_kl"] = "KL from the teacher, nats per token"
+    for axes, (key, title) in zip(figure.subplots(2, 3).flat, panels.items(), strict=True):
         curves = [("training", metrics, key, ".-"), ("held out", evaluations, key, "o--")]
         if key == "reward" and len(names) > 1:
             curves += [(name, metrics, name, ":") for name in names]

@@ -35,8 +35,12 @@ class Report:
         if self.rows % ROWS_PER_LOG == 0:
             self.logger.log(self._metrics(), step)
 
-    def finish(self, path: Path, step: int, *, show_samples: bool) -> None:
-        """Log the totals and the samples, and show a few."""
+    def finish(
+        self, path: Path, step: int, scores: dict[str, float], *, show_samples: bool
+    ) -> None:
+        """Log the totals, the rewards' ``scores`` and the samples, and show a few of those."""
+        if scores:
+            self.logger.log(scores, step)
         if self.rows % ROWS_PER_LOG:
             self.logger.log(self._metrics(), step)
         self.logger.log_table("samples", self.samples, step)
@@ -55,6 +59,8 @@ class Report:
                 f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
                 "per second"
             )
+        for name, value in scores.items():
+            say(f"{name}: {value:.4f}")
         if self.errors:
             say(f"The environment failed in {self.errors}: {self.first_error:.300}")
         if drafted := self.stats.drafted:
@@ -76,7 +82,8 @@ class Report:
 
 
 def _table_row(record: Record) -> dict[str, Any]:
-    return {column: record.get(column) for column in _COLUMNS} | {
+    columns = [*_COLUMNS, "reward"] if "reward" in record else _COLUMNS
+    return {column: record.get(column) for column in columns} | {
         "prompt": prompt_text(record["prompt"]),
         "tokens": _sampled_tokens(record),
         "mean_logprob": sum(record["logprobs"]) / _sampled_tokens(record),

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rollout.app.data.prompts import Prompt
+from rollout.app.data.prompts import PromptSet
 from rollout.app.output import folder
 from rollout.engine.row import Row
 from rollout.errors import InputError, require_version
@@ -37,8 +37,9 @@ def require_writable(output: Path, rows: int, *, resume: bool) -> None:
 class RolloutFile:
     """Making one writes nothing. It refuses a folder that this run must not write to."""
 
-    def __init__(self, output: Path, prompts: list[Prompt], n: int, *, resume: bool) -> None:
-        self.path, self.prompts, self.n, self.resume = output / _NAME, prompts, n, resume
+    def __init__(self, output: Path, dataset: PromptSet, n: int, *, resume: bool) -> None:
+        self.path, self.n, self.resume = output / _NAME, n, resume
+        self.prompts, self._columns = dataset.prompts, dataset.columns
         self._inspect()
 
     @contextmanager
@@ -59,21 +60,28 @@ class RolloutFile:
                         "tokens now, so the tokenizer or the row's other columns have changed"
                     )
 
-    def append(self, rows: Iterable[Row]) -> Iterator[Record]:
-        """Write ``rows``, which may come in any order, and yield each record once it is written."""
-        waiting: dict[int, Row] = {}
+    def records(self) -> Iterator[Record]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def append(self, rows: Iterable[tuple[Row, Record]]) -> Iterator[Record]:
+        """Write rows, each with further fields, and yield each record once it is written.
+
+        The rows may come in any order.
+        """
+        waiting: dict[int, tuple[Row, Record]] = {}
         os.truncate(self.path, self._whole_bytes)
-        for row in rows:
+        for row, fields in rows:
             if row.index >= self.count:  # a resumed run repeats its last prompt's samples
-                waiting[row.index] = row
+                waiting[row.index] = row, fields
             while self.count in waiting:
-                record = self._record(waiting.pop(self.count))
+                record = self._record(*waiting.pop(self.count))
                 with writing(self.path), self.path.open("ab") as file:
                     file.write(json.dumps(record, default=str).encode() + b"\n")
                 self.count += 1
                 yield record
 
-    def _record(self, row: Row) -> Record:
+    def _record(self, row: Row, fields: Record) -> Record:
         record: Record = {
             "version": VERSION,
             "prompt_index": row.prompt_index,
@@ -88,7 +96,9 @@ class RolloutFile:
             record["response_mask"] = row.response_mask
         if row.error is not None:
             record["error"] = row.error
-        return record
+        if columns := self._columns[row.prompt_index]:
+            record["columns"] = columns
+        return record | fields
 
     def _inspect(self) -> None:
         self.count = self._whole_bytes = 0

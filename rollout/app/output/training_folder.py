@@ -14,7 +14,7 @@ from rollout.train import atomic, checkpoint
 from rollout.train.checkpoint import Checkpoints
 
 _ORIGIN_KEY = "resume_from_checkpoint"  # the saved config keeps a path there
-_METRICS, _EVALUATIONS = "metrics.jsonl", "eval.jsonl"
+METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "eval.jsonl", "samples.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +24,11 @@ class TrainingFolder:
     origin: Path | None  # or else another run's checkpoint, from which it starts
     config: Tree  # in the form in which it is saved
     free_keys: Sequence[str]  # those that may differ from the saved config's
-    optimizer_keys: Sequence[str]  # those that may also differ from the origin's
+    new_folder_keys: Sequence[str]  # those that may also differ from the origin's
 
     @property
     def metrics(self) -> Path:
-        return self.path / _METRICS
+        return self.path / METRICS
 
     @property
     def checkpoints(self) -> Path:
@@ -40,7 +40,10 @@ class TrainingFolder:
 
     def inspect(self) -> Path | None:
         """Refuse a folder that this run must not write to. Returns the checkpoint to start from."""
-        folder.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
+        results = [self.checkpoints, self.policy]
+        if self._has_only_evaluated():
+            results.append(self.path / EVALUATIONS)
+        folder.require_usable(self.metrics, *results, resume=self.resumes)
         if found := Checkpoints(self.checkpoints).saved():
             checkpoint.read_progress(found[-1])
             saved.require_as_saved(self.config, self.path, free=self.free_keys)
@@ -66,7 +69,7 @@ class TrainingFolder:
             self.save_config()
             if start is not None:
                 step = checkpoint.read_progress(start).step
-                for name in (_METRICS, _EVALUATIONS):
+                for name in (METRICS, EVALUATIONS, SAMPLES):
                     copy_rows(checkpoint.run_folder(start) / name, self.path / name, step)
             if self.resumes:
                 say("The run ended before its first checkpoint, so it starts again")
@@ -77,6 +80,10 @@ class TrainingFolder:
         saved.save(
             self.config | {_ORIGIN_KEY: origin is not None and saved.escape(str(origin))}, self.path
         )
+
+    def _has_only_evaluated(self) -> bool:
+        """Then its evaluation is a result. A run that failed in its first step has left none."""
+        return self.metrics.is_file() and saved.saved_value(self.path, "max_steps") == 0
 
     def _origin(self) -> Path | None:
         """The other run's checkpoint from which this folder's run starts, or once started."""
@@ -100,7 +107,7 @@ class TrainingFolder:
         source = checkpoint.run_folder(origin)
         if not (source / saved.FILE_NAME).exists():
             return
-        saved.require_as_saved(self.config, source, free=[*self.free_keys, *self.optimizer_keys])
+        saved.require_as_saved(self.config, source, free=[*self.free_keys, *self.new_folder_keys])
         before, now = saved.saved_value(source, "optimizer._component_"), self.config["optimizer"]
         if before != now["_component_"]:
             raise InputError(

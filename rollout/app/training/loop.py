@@ -10,6 +10,7 @@ from transformers import set_seed
 
 from rollout.app.output.monitor import Monitor
 from rollout.app.output.terminal import say
+from rollout.app.training.best import best_checkpoint, best_step
 from rollout.app.training.signals import Signals, Stopped
 from rollout.distributed.groups import require_equal, run_on_first
 from rollout.errors import Diverged, InputError, NonFiniteLogits
@@ -28,6 +29,7 @@ class LoopSettings:
     evaluate_every: int | None
     save_every: int | None
     keep_checkpoints: int
+    best_metric: str | None  # of the evaluations. The checkpoint that is best by it is kept too
     max_kl: float | None
 
 
@@ -68,7 +70,7 @@ class TrainingLoop:
             # A checkpoint is saved only after updates have followed the one before it.
             self._usable = next(reversed(self._checkpoints.saved()[:-1]), None)
         say(f"Resuming from {path}")
-        if progress.step >= self._settings.steps:
+        if progress.step >= self._settings.steps > 0:
             say(f"It has done {progress.step} steps already. To train on, raise max_steps.")
 
     def run(self, monitor: Monitor | None, after_step: Callable[[], object]) -> None:
@@ -99,8 +101,16 @@ class TrainingLoop:
 
     def trust_newest_checkpoint(self) -> None:
         """A finite update has followed it, or the run has ended well. Only now do older ones go."""
-        self._checkpoints.prune(self._settings.keep_checkpoints)
+        self._checkpoints.prune(self._settings.keep_checkpoints, self.best_checkpoint())
         self._usable = next(reversed(self._checkpoints.saved()), None)
+
+    def best_checkpoint(self) -> Path | None:
+        """Every rank must ask."""
+        if (metric := self._settings.best_metric) is None:
+            return None
+        return self._ask_monitor(
+            lambda monitor: best_checkpoint(monitor.evaluations.rows, metric, self._checkpoints)
+        )
 
     def sample_tokens(self) -> list[int]:
         """Some real text, as token ids."""
@@ -134,10 +144,24 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         """Evaluate with the same random numbers each time, so that only the policy differs."""
         done = self._ask_monitor(lambda monitor: [row["step"] for row in monitor.evaluations.rows])
-        if self._held_out and self.step not in done:
+        only_evaluates = self._settings.steps == 0
+        if self._held_out and (only_evaluates or self.step not in done):
             seed = self._seed_generators("evaluate")
             results = self._trainer.evaluate(self._held_out, seed, self._position())
             self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, *results))
+            if not only_evaluates and self._ask_monitor(self._is_best_so_far):
+                self._save()
+
+    def _is_best_so_far(self, monitor: Monitor) -> bool:
+        metric, rows = self._settings.best_metric, monitor.evaluations.rows
+        if metric is None:
+            return False
+        names = [name for name, x in rows[-1].items() if isinstance(x, float)]
+        if self.step == 0 and metric not in names:
+            raise InputError(
+                f"keep_best: an evaluation has no metric {metric}. It has {', '.join(names)}."
+            )
+        return best_step(rows, metric, {*self._checkpoints.by_step(), self.step}) == self.step
 
     def _save(self) -> None:
         if self.step == self._saved_step:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rollout import components
+from rollout import components, live_objects
 from rollout.components import COMPONENT, Node
 from rollout.distributed.fsdp import is_shard, shard
 from rollout.distributed.groups import Group
@@ -38,6 +38,8 @@ class OptimizerSettings:
 
     def try_out(self, device: torch.device, group: Group) -> None:
         """Run it on one small layer, so that a bad value is refused before the models load."""
+        if live_objects.is_instance(self.optimizer):  # it is bound to the policy's weights
+            return
         layer = nn.Linear(64, 64 * group.size, bias=False, device=device)
         updater = self.make_updater({"policy": shard(layer, device, group)})
         optimizer, layer.weight.grad = updater.optimizer, torch.ones_like(layer.weight)
@@ -58,13 +60,30 @@ class OptimizerSettings:
                 raise InputError(f"{problem}: its quantised state depends on the number of ranks")
 
     def _make_optimizer(self, groups: list[dict[str, Any]]) -> Any:
+        if live_objects.is_instance(self.optimizer):
+            return self._callers_optimizer(groups)
         # The fused step is several times as fast, on a CPU too.
-        is_adam = self.optimizer[COMPONENT] in ("torch.optim.Adam", "torch.optim.AdamW")
+        component = components.resolve("optimizer", self.optimizer)
+        is_adam = component in (torch.optim.Adam, torch.optim.AdamW)
         fused = {"fused": True} if is_adam and not self.optimizer.get("foreach") else {}
         return components.build("optimizer", self.optimizer, params=groups, **fused)
+
+    def _callers_optimizer(self, groups: list[dict[str, Any]]) -> Any:
+        optimizer = components.build("optimizer", self.optimizer)
+        held = {weight for group in optimizer.param_groups for weight in group["params"]}
+        if not all(weight in held for group in groups for weight in group["params"]):
+            raise InputError(
+                "optimizer lacks some of the weights to train. The run makes new ones for "
+                "lora.rank, a value head, fp32_master_weights and sharding. Pass its class "
+                'instead, as in optimizer={"_component_": torch.optim.AdamW, "lr": 1e-5}'
+            )
+        return optimizer
 
     def _make_schedule(self, optimizer: Any) -> Any:
         if self.schedule is None:
             return None
         supplied = {"optimizer": optimizer, "num_training_steps": self.updates}
-        return components.build("lr_scheduler", self.schedule, **supplied)
+        schedule = components.build("lr_scheduler", self.schedule, **supplied)
+        if live_objects.is_instance(self.schedule) and schedule.optimizer is not optimizer:
+            raise InputError("lr_scheduler belongs to another optimizer. Pass that one too.")
+        return schedule

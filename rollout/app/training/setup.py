@@ -12,29 +12,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torchtune.training
 from torch import Tensor, nn
 from transformers import set_seed
 
-from rollout import components
-from rollout.app.config.training import FREE_KEYS, OPTIMIZER_KEYS, TrainConfig
+from rollout import components, live_objects
+from rollout.app.config.training import FREE_KEYS, NEW_FOLDER_KEYS, TrainConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet
 from rollout.app.data.splits import read_splits
 from rollout.app.loading import Loader
-from rollout.app.output import export, folder
+from rollout.app.output import export, folder, history
 from rollout.app.output.export import Exporter
 from rollout.app.output.logger import Logger
 from rollout.app.output.monitor import Monitor, MonitorSettings
+from rollout.app.output.sample_table import SampleTable
 from rollout.app.output.terminal import say
-from rollout.app.output.training_folder import TrainingFolder
+from rollout.app.output.training_folder import EVALUATIONS, TrainingFolder
 from rollout.app.training import policy
 from rollout.app.training.loop import LoopSettings, TrainingLoop
 from rollout.app.training.memory import fix_training_budgets
 from rollout.app.training.optimizer import OptimizerSettings
 from rollout.app.training.signals import Signals
+from rollout.app.training.teacher import require_same_tokenizer
 from rollout.distributed import fsdp
 from rollout.distributed.groups import Group, run_on_first
 from rollout.engine.api import Engine
@@ -42,6 +45,8 @@ from rollout.engine.budget import plan_budget
 from rollout.engine.checker import RequestChecker
 from rollout.engine.live_model import LiveModel
 from rollout.environments.building import build_environment
+from rollout.errors import InputError
+from rollout.fitting import Run
 from rollout.models import make_shadow
 from rollout.result import Rollouts
 from rollout.rewards.building import build_rewards
@@ -52,12 +57,12 @@ from rollout.train.data import Example, derive_seed
 from rollout.train.generation import BatchGenerator
 from rollout.train.passes import Passes, key_copy_cost
 from rollout.train.scoring import score
-from rollout.train.step import Penalty, StepSettings, Trainer
+from rollout.train.step import EvaluationSettings, Penalty, StepSettings, Trainer
 
 MakeAlgorithm = Callable[[nn.Module, Loader], Algorithm]  # from the policy, and a loader for more
 
 
-def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None:
+def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> Run:
     """Train the policy that ``cfg`` names, and export it. Every rank of ``group`` calls this."""
     output = TrainingFolder(
         path=cfg.folder,
@@ -65,7 +70,7 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None
         origin=cfg.origin,
         config=cfg.saved_form,
         free_keys=FREE_KEYS,
-        optimizer_keys=OPTIMIZER_KEYS,
+        new_folder_keys=NEW_FOLDER_KEYS,
     )
     run_on_first(output.inspect, group)
     setup = _Setup(cfg, group)
@@ -84,15 +89,39 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> None
             monitor = stack.enter_context(closing(setup.make_monitor(loop.step)))
         with setup.profiling() as after_step:
             loop.run(monitor, after_step)
-        kl = loop.kl_past_limit()
-        exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens())
-        exporter.export(setup.policy, output.policy, group)
-        loop.trust_newest_checkpoint()
-        if monitor is not None:
-            monitor.finish()
-        say(f"The policy is in {output.policy}")
-        if kl is not None:
-            say(f"Stopped at step {loop.step}: its KL of {kl:.3g} is above max_kl={cfg.max_kl}")
+        if cfg.steps:
+            _finish(cfg, setup, loop, monitor, output.policy, group)
+        else:
+            say(f"The evaluation is in {output.path / EVALUATIONS}")
+        return Run(
+            metrics=run_on_first(partial(history.read_rows, output.metrics), group),
+            evaluations=run_on_first(partial(history.read_rows, output.path / EVALUATIONS), group),
+            policy=setup.policy,
+            output_dir=output.path,
+            best_checkpoint=loop.best_checkpoint(),
+        )
+
+
+def _finish(
+    cfg: TrainConfig,
+    setup: "_Setup",
+    loop: TrainingLoop,
+    monitor: Monitor | None,
+    export_path: Path,
+    group: Group,
+) -> None:
+    """Export the policy, and say how the run has ended."""
+    kl, is_callers = loop.kl_past_limit(), live_objects.is_instance(cfg.policy_model)
+    exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens(), is_callers)
+    exporter.export(setup.policy, export_path, group)
+    loop.trust_newest_checkpoint()
+    if monitor is not None:
+        monitor.finish()
+    say(f"The policy is in {export_path}")
+    if best := loop.best_checkpoint():
+        say(f"The best checkpoint by {cfg.keep_best} is {best}. rollout export saves its policy.")
+    if kl is not None:
+        say(f"Stopped at step {loop.step}: its KL of {kl:.3g} is above max_kl={cfg.max_kl}")
 
 
 class _Setup:
@@ -111,6 +140,8 @@ class _Setup:
         prompt_format = cfg.prompt_format(self._dated_tokenizer)
         self._wrapped_tokenizer = prompt_format.tokenizer
         self._datasets = read_splits(cfg.dataset, cfg.eval, self.tokenizer, prompt_format)
+        if not self._datasets[1].prompts:
+            self._do_without_held_out_prompts()
 
     @property
     def checkpointer(self) -> Any:
@@ -135,6 +166,7 @@ class _Setup:
             evaluate_every=cfg.eval.every_n_steps,
             save_every=cfg.save_every_n_steps,
             keep_checkpoints=cfg.keep_checkpoints,
+            best_metric=cfg.keep_best,
             max_kl=cfg.max_kl,
         )
         data = self._examples, self._held_out
@@ -147,6 +179,7 @@ class _Setup:
             log_every=cfg.log_every_n_steps,
             log_samples_every=cfg.log_samples_every_n_steps,
             memory_device=device if cfg.log_peak_memory_stats and device.type == "cuda" else None,
+            table=SampleTable(self._wrapped_tokenizer.decode_with_marks, self._reward_columns),
         )
         logger = Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)
         return Monitor(cfg.folder, logger, settings, step)
@@ -165,8 +198,11 @@ class _Setup:
 
     def announce(self) -> None:
         cfg, ranks = self._cfg, self._group.size
-        if ignored := cfg.keys_without_effect():
-            say(f"These keys have no effect here: {', '.join(ignored)}")
+        for notice in cfg.notices():
+            say(notice)
+        if cfg.steps == 0:
+            say(f"Evaluating {len(self._held_out)} prompts x {cfg.eval.n} samples")
+            return
         if not export.has_transformers_config(self.policy, self.checkpointer):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
         if self._trainer.updater.rounds_updates_away():
@@ -183,6 +219,16 @@ class _Setup:
             f"{cfg.folder}"
         )
 
+    def _do_without_held_out_prompts(self) -> None:
+        cfg, prompts = self._cfg, self._datasets[0]
+        if cfg.steps == 0:
+            say("No prompts are held out, so the evaluation uses the dataset's own")
+            self._datasets = prompts, prompts[: cfg.eval.limit]
+        elif cfg.keep_best:
+            raise InputError(
+                "keep_best needs prompts to evaluate on: set eval.holdout or eval.source"
+            )
+
     def _make_trainer(self, make_algorithm: MakeAlgorithm) -> Trainer:
         cfg, loader = self._cfg, self._loader
         environment = self._environment = build_environment(cfg.environment)
@@ -191,7 +237,10 @@ class _Setup:
         )
         for dataset in self._datasets:
             dataset.match_columns([*rewards, environment] if environment else rewards)
+        self._reward_columns = [path for reward in rewards for path in reward.paths()]
         algorithm, reference = self._load_models(make_algorithm)
+        teacher = self._load_teacher()
+        self._require_readers_fit()
         self._fix_budgets(algorithm)
         engine_options = cfg.budgets.as_defaults_of(self._engine_options)
         negatives = self._negatives(1)
@@ -207,8 +256,10 @@ class _Setup:
             generator=generator,
             compute_rewards=partial(compute_rewards, rewards),
             reference=reference,
+            teacher=teacher,
             updater=self._optimizer_settings.make_updater(algorithm.models),
             settings=self._step_settings,
+            evaluation=self._make_evaluation_settings(),
             passes=Passes(
                 group=self._group,
                 tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
@@ -256,7 +307,6 @@ class _Setup:
             self._shard(trained)
         if self._group.size > 1:
             self._examples, self._held_out = map(self._encode, self._datasets)
-        self._require_scalar_models_fit()
         return algorithm, reference
 
     def _load_reference(self) -> Callable[[Rollouts], Tensor]:
@@ -267,6 +317,13 @@ class _Setup:
             )
         model = self._loader.load(source.without_output_dir(), to_shard=True)
         return partial(score, self._shard(model.requires_grad_(False)), batch_invariant=invariant)
+
+    def _load_teacher(self) -> Callable[[Rollouts], Tensor] | None:
+        if (source := self._cfg.teacher_source()) is None:
+            return None
+        model = self._loader.load_teacher(source)
+        require_same_tokenizer(model, self.tokenizer)
+        return partial(score, self._shard(model))
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""
@@ -283,8 +340,10 @@ class _Setup:
         with dataset.locating_errors():
             request = checker.check(dataset.inputs, options)
         self._largest_row = max(self._largest_row, request.largest_row())
-        advice = ["Lower batch_size, n or max_generated_tokens."]
-        checker.require_result_fits(request, self._cfg.samples_per_step, advice)
+        rows, advice = self._cfg.samples_per_step, "Lower batch_size, n or max_generated_tokens."
+        if dataset is self._datasets[1]:
+            rows, advice = len(dataset.inputs) * self._cfg.eval.n, "Lower eval.limit or eval.n."
+        checker.require_result_fits(request, rows, [advice])
         return [
             Example(
                 dataset.prompts[i],
@@ -300,17 +359,18 @@ class _Setup:
         chat = getattr(self._cfg.dataset, "chat", False)
         return negative_prompts(self._cfg.negative_prompts, count, self._wrapped_tokenizer, chat)
 
-    def _require_scalar_models_fit(self) -> None:
+    def _require_readers_fit(self) -> None:
         shadow = make_shadow(self.policy)
         vocab_size = min(max(self._wrapped_tokenizer.decodable_ids()) + 1, shadow.vocab_size)
         longest_prompt = max(len(example.tokens) for example in self._examples + self._held_out)
         length = min(longest_prompt + self._step_settings.max_new_tokens, shadow.context)
-        self._loader.require_scalar_models_fit(vocab_size, length)
+        self._loader.require_readers_fit(vocab_size, length)
 
     def _make_step_settings(self) -> StepSettings:
         cfg = self._cfg
         return StepSettings(
             n=self._options.n,
+            temperature=self._options.temperature,
             max_new_tokens=cast(int, self._options.max_new_tokens),
             epochs=cfg.ppo_epochs,
             minibatch_rows=min(cfg.ppo_batch_size or cfg.samples_per_step, cfg.samples_per_step),
@@ -321,13 +381,23 @@ class _Setup:
             ),
         )
 
+    def _make_evaluation_settings(self) -> EvaluationSettings:
+        section = self._cfg.eval
+        temperature = section.temperature
+        return EvaluationSettings(
+            n=section.n,
+            temperature=self._options.temperature if temperature is None else temperature,
+            pass_threshold=section.pass_threshold,
+            pass_at=section.pass_at,
+        )
+
     def _make_optimizer_settings(self) -> OptimizerSettings:
         cfg = self._cfg
         minibatches = math.ceil(cfg.samples_per_step / self._step_settings.minibatch_rows)
         return OptimizerSettings(
             optimizer=cfg.optimizer,
             schedule=cfg.lr_scheduler,
-            updates=cfg.steps * cfg.ppo_epochs * minibatches,
+            updates=max(cfg.steps, 1) * cfg.ppo_epochs * minibatches,
             group_options=cfg.group_options(),
             max_norm=cfg.clip_grad_norm,
             fp32_copies=cfg.fp32_master_weights,

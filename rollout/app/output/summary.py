@@ -1,0 +1,72 @@
+"""What a generation run with rewards writes at its end: ``summary.json`` and ``best.jsonl``.
+
+Both are made from the whole of ``rollouts.jsonl``, so a resumed run counts its earlier rows too.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+
+from rollout.app.data.prompts import PromptSet
+from rollout.app.output.rollout_file import Record
+from rollout.rewards.text import as_messages, joined
+from rollout.train import atomic
+from rollout.train.pass_at_k import PassRates
+
+VERSION = 1
+SUMMARY, BEST = "summary.json", "best.jsonl"
+
+
+def write_summary(records: Iterable[Record], rates: PassRates, folder: Path) -> dict[str, float]:
+    """Returns its metrics: the mean of the reward and of each part, and pass@k."""
+    sums: dict[str, float] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    prompts = samples = 0
+    for record in records:
+        prompts, samples = record["prompt_index"] + 1, samples + 1
+        rates.add(record["prompt_index"], record["reward"], record["rewards"])
+        parts = {f"reward/{name}": value for name, value in record["rewards"].items()}
+        for name, value in {"reward": record["reward"], **parts}.items():
+            if value is not None:
+                sums[name] += value
+                counts[name] += 1
+    metrics = {name: sums[name] / counts[name] for name in sums} | rates.metrics(prompts)
+    summary = {"version": VERSION, "prompts": prompts, "samples": samples, **metrics}
+    atomic.write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    return metrics
+
+
+def write_best(
+    records: Iterable[Record], dataset: PromptSet, min_reward: float | None, folder: Path
+) -> int:
+    """Write each prompt's best sample as a chat. Returns the number of chats."""
+    lines = []
+    for _, group in groupby(records, key=lambda record: record["prompt_index"]):
+        rewarded = [record for record in group if record["reward"] is not None]
+        # Of equal rewards, a sample that has ended is better than one that was cut off.
+        best = max(
+            rewarded, key=lambda x: (x["reward"], x["finish_reason"] == "stop"), default=None
+        )
+        if best is not None and (min_reward is None or best["reward"] >= min_reward):
+            lines.append(json.dumps(_chat(best, dataset), default=str) + "\n")
+    atomic.write_text(folder / BEST, "".join(lines))
+    return len(lines)
+
+
+def _chat(record: Record, dataset: PromptSet) -> Record:
+    """In the columns that TRL's ``SFTTrainer`` reads."""
+    index = record["prompt_index"]
+    reply = record.get("conversation") or as_messages(record["completion"], "assistant")
+    chat = {
+        "version": VERSION,
+        "messages": joined(as_messages(dataset.inputs[index], "user"), reply),
+        **{name: record[name] for name in ("prompt_index", "reward", "finish_reason")},
+    }
+    template_kwargs = dict(dataset.template_kwargs[index])
+    if tools := template_kwargs.pop("tools", None):
+        chat["tools"] = tools
+    if template_kwargs:
+        chat["chat_template_kwargs"] = template_kwargs
+    return chat

@@ -1,0 +1,162 @@
+"""The work of ``rollout.fit``: from Python's values to a config, and then the recipe's own code."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from datasets import Dataset
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from rollout import live_objects
+from rollout.app import cli
+from rollout.app.config import saved
+from rollout.app.config.devices import DTYPES
+from rollout.app.config.keys import schema_fields
+from rollout.app.config.loading import check_config, naming_the_key, read_config
+from rollout.app.config.trees import Tree
+from rollout.components import COMPONENT
+from rollout.distributed.groups import ALONE, Group, broadcast
+from rollout.distributed.watchdog import process_count
+from rollout.errors import InputError, OptionTypeError
+from rollout.fitting import Run
+from rollout.schema import alternatives, checked
+
+# A model that is passed in has its weights, so the config's checkpointer must not replace them.
+_CHECKPOINTERS = {
+    "policy_model": ("checkpointer", "ref_policy_checkpointer"),
+    "teacher_model": ("teacher_checkpointer",),
+    "value_model": ("value_checkpointer",),
+}
+
+
+def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) -> Run:
+    checked("recipe", recipe, str, choices=("grpo", "ppo"))
+    module, group = import_module(f"rollout.recipes.{recipe}"), _callers_group()
+    name = "rollout.fit" if config_name is None else str(config_name)
+    written = OmegaConf.create({}) if config_name is None else read_config(name, recipe)
+    converter, known = _Converter(module.Config), schema_fields(module.Config)
+    # An unknown key is reported later, whatever object it holds.
+    keys = {key: x if key.partition(".")[0] in known else None for key, x in keys.items()}
+    with naming_the_key(name):
+        for key, value in (_following_live_models(keys, module.Config) | dict(keys)).items():
+            _set(written, key, converter.to_config(key, value))
+    with live_objects.providing(converter.objects):
+        config = check_config(module.Config, written, name, lambda _, x: broadcast(x, group))
+        resumes = config.resume_from_checkpoint is True
+        saved.require_same_on_all_ranks(config.saved_form, resumes, group)
+        return cli.execute(getattr(module, recipe), config, group)
+
+
+def _callers_group() -> Group:
+    if dist.is_available() and dist.is_initialized():
+        return Group.of(dist.group.WORLD)
+    if process_count() > 1:
+        raise InputError(
+            "on several processes, call torch.distributed.init_process_group before rollout.fit"
+        )
+    return ALONE
+
+
+def _following_live_models(keys: Mapping[str, Any], schema: type) -> Tree:
+    """The values that other keys take because a model was passed in."""
+    implied: Tree = {}
+    for key, checkpointers in _CHECKPOINTERS.items():
+        if isinstance(keys.get(key), nn.Module) and key in schema_fields(schema):
+            implied |= dict.fromkeys(checkpointers)
+    if isinstance(policy := keys.get("policy_model"), nn.Module):
+        weight = next(policy.parameters())
+        dtype = next((name for name, each in DTYPES.items() if each == weight.dtype), weight.dtype)
+        if keys.get("dtype", dtype) != dtype:
+            raise InputError(
+                f"dtype is {keys['dtype']}, and policy_model is in {dtype}. A model that is passed "
+                "in is trained as it is, so load it in the dtype that you want."
+            )
+        implied |= {"dtype": str(dtype), "device": str(weight.device)}
+    return implied
+
+
+def _set(config: DictConfig, key: str, value: Any) -> None:
+    """A section is merged with the config's, unless either names a component and the other not."""
+    is_new_component = isinstance(value, dict) and COMPONENT in value
+    old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    has_own_keys = isinstance(old, DictConfig) and COMPONENT not in old
+    replaces_dataset = key == "dataset" and "source" in (value or ()) and not has_own_keys
+    merges = not (is_new_component or replaces_dataset)
+    OmegaConf.update(config, key, value, merge=merges, force_add=True)
+
+
+class _Converter:
+    """Turns keyword arguments into plain values, and keeps the objects that it has named."""
+
+    def __init__(self, schema: type) -> None:
+        self.objects: dict[str, Any] = {}
+        fields = schema_fields(schema)
+        self._component_keys = {x for x in fields if dict[str, Any] in alternatives(fields[x].type)}
+        self._component_keys.add("engine.draft")
+
+    def to_config(self, key: str, value: Any) -> Any:
+        if key == "dataset" and (_is_rows(value) or isinstance(value, str | os.PathLike)):
+            value = {"source": value}
+        if key in ("dataset.source", "eval.source") and _is_rows(value):
+            self.objects[live_objects.PREFIX + key] = value
+            return live_objects.PREFIX + key
+        if key == "rewards" and callable(value):
+            value = [value]
+        if isinstance(value, DictConfig):
+            value = OmegaConf.to_container(value, resolve=True)
+        if isinstance(value, Mapping) and not hasattr(value, "column_names"):
+            return {name: self.to_config(f"{key}.{name}", x) for name, x in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.to_config(f"{key}.{index}", x) for index, x in enumerate(value)]
+        if isinstance(value, str | os.PathLike):
+            return saved.escape(os.fspath(value))  # Python's text is never looked up
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, bool | int | float | None):
+            return value
+        return self._as_component(key, value)
+
+    def _as_component(self, key: str, value: Any) -> Any:
+        section, _, name = key.rpartition(".")
+        if name == COMPONENT:
+            return self._name(section, value)
+        if key in self._component_keys or section == "rewards":
+            node = {COMPONENT: self._name(key, value)}
+            source = getattr(value, "name_or_path", None)
+            if source and isinstance(value, nn.Module):
+                node["name"] = saved.escape(str(source))  # the tokenizer's name may refer to it
+            return node
+        if section in self._component_keys or section.rpartition(".")[0] == "rewards":
+            self.objects[live_objects.name_for(key, value)] = live_objects.Instance(
+                value
+            )  # a component's argument
+            return {COMPONENT: live_objects.name_for(key, value)}
+        hint = ' Choose a split, as in dataset["train"].' if hasattr(value, "column_names") else ""
+        raise OptionTypeError(key, f"cannot be a {type(value).__name__}.{hint}")
+
+    def _name(self, key: str, value: Any) -> str:
+        """A function or a class keeps its own name if that can be imported."""
+        is_component = inspect.isroutine(value) or inspect.isclass(value)
+        if is_component and value.__module__ != "__main__":
+            own_name = f"{value.__module__}.{value.__qualname__}"
+            with suppress(ImportError, AttributeError, ValueError):
+                if resolve_name(own_name) is value:
+                    return own_name
+        name = live_objects.name_for(key, value)
+        self.objects[name] = value if is_component else live_objects.Instance(value)
+        return name
+
+
+def _is_rows(value: Any) -> bool:
+    """Whether it is a dataset itself, and not a list of torchtune's dataset components."""
+    if isinstance(value, list | tuple):
+        return not (value and isinstance(value[0], Mapping) and COMPONENT in value[0])
+    return isinstance(value, Dataset)

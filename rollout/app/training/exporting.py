@@ -1,0 +1,94 @@
+"""``rollout export``: the policy of any checkpoint, without the run's data or rewards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from transformers import set_seed
+
+from rollout import components
+from rollout.app.config import saved
+from rollout.app.config.devices import DTYPES
+from rollout.app.config.loading import naming_the_key
+from rollout.app.config.overrides import apply_override
+from rollout.app.config.training import TrainConfig
+from rollout.app.config.trees import read_tree
+from rollout.app.loading import Loader
+from rollout.app.output import history
+from rollout.app.output.export import Exporter
+from rollout.app.output.terminal import say
+from rollout.app.output.training_folder import EVALUATIONS
+from rollout.app.training.best import best_checkpoint
+from rollout.app.training.policy import LoraConfig, with_adapters
+from rollout.components.models import ModelSource
+from rollout.distributed.groups import ALONE
+from rollout.errors import InputError
+from rollout.models.tokenizers import wrap_tokenizer
+from rollout.schema import checked
+from rollout.train import checkpoint
+from rollout.train.checkpoint import Checkpoints
+from rollout.train.data import derive_seed
+
+_KEYS = ("policy_model", "checkpointer", "lora", "tokenizer", "dtype", "seed", "keep_best")
+_SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
+
+
+def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, best: bool) -> None:
+    """``path`` is a checkpoint or a run's folder. ``overrides`` change the run's saved config."""
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} exists already. Give a new folder to export to.")
+    path = checkpoint.find(path, "cannot export")
+    run = checkpoint.run_folder(path)
+    cfg = _read_keys(run, overrides)
+    if best:
+        path = _best_of(run, cfg["keep_best"])
+    checkpoint.verify(path)
+
+    source = ModelSource("policy_model", cfg["policy_model"], cfg["checkpointer"])
+    source.check()
+    tokenizer = components.build("tokenizer", cfg["tokenizer"])
+    set_seed(derive_seed(cfg["seed"], "load") % 2**32)  # as in the run, for frozen random weights
+    output = output.resolve()
+    loader = Loader(
+        "cpu", checked("dtype", cfg["dtype"], str, choices=tuple(DTYPES)), output.parent
+    )
+    lora = LoraConfig(**cfg["lora"])
+    lora.check()
+    policy = with_adapters(loader.load(source.without_output_dir()), lora)
+    checkpoint.load_policy(path, policy)
+
+    tokens = wrap_tokenizer(tokenizer).encode(_SAMPLE_TEXT)
+    exporter = Exporter(tokenizer, loader.checkpointers.get("checkpointer"), tokens)
+    exporter.export(policy, output, ALONE)
+    say(f"The policy of {path} is in {output}")
+
+
+def _read_keys(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """Only those keys are resolved that an export needs."""
+    file = run / saved.FILE_NAME
+    if not file.is_file():
+        raise InputError(f"cannot export: {file} is missing, so nothing says what the policy is")
+    with naming_the_key(str(file)):
+        config = OmegaConf.create({"keep_best": None} | read_tree(file))
+        for override in overrides:
+            key = override.lstrip("~").partition("=")[0].partition(".")[0]
+            if key not in _KEYS:
+                raise InputError(f"an export reads only {', '.join(_KEYS)}, and not {key}")
+            apply_override(config, override, TrainConfig)
+        wanted = {key: config[key] for key in _KEYS}
+        return {
+            key: OmegaConf.to_container(x, resolve=True) if OmegaConf.is_config(x) else x
+            for key, x in wanted.items()
+        }
+
+
+def _best_of(run: Path, metric: Any) -> Path:
+    if not metric:
+        raise InputError(f"--best needs a run with keep_best, and {run} had none")
+    rows = history.read_rows(run / EVALUATIONS)
+    metric = "reward" if metric is True else metric
+    found = best_checkpoint(rows, metric, Checkpoints(run / "checkpoints"))
+    if found is None:
+        raise InputError(f"--best: no checkpoint in {run} has been evaluated")
+    return found

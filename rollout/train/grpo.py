@@ -1,0 +1,186 @@
+"""GRPO and its relatives: an advantage from each sample's reward, and a loss for each token.
+
+Both are functions, which may be the user's. All else happens here, so that an update is the same
+for any split of its rows over passes and processes.
+
+Shapes: ``b`` samples, and ``r`` columns for their tokens.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import InputError, user_code
+from rollout.losses import LossInputs, kl_estimate
+from rollout.result import Rollouts
+from rollout.train.algorithm import Batch, Loss, Targets
+from rollout.train.data_parallel import forward_as_in_updates
+from rollout.train.metrics import LOGGED
+from rollout.train.scoring import score
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOSettings:
+    normalisation: str  # token, sequence or constant
+    max_new_tokens: int
+    kl_coeff: float = 0
+    entropy_coef: float = 0
+    teacher_coeff: float = 1
+    masks_truncated: bool = False
+    # Whether the old logprobs are the trainer's, and not the engine's.
+    recomputes_old_logprobs: bool = False
+    importance_cap: float = 2
+    # Whether the loss may read the entropy, whose backward pass takes time.
+    loss_needs_entropy: bool = False
+    batch_invariant: bool = False
+
+
+class GRPO:
+    def __init__(
+        self,
+        policy: nn.Module,
+        advantage: Callable[..., Any],
+        loss: Callable[[LossInputs], Any],
+        settings: GRPOSettings,
+    ) -> None:
+        self.models = {"policy": policy}
+        self._advantage, self._loss, self._settings = advantage, loss, settings
+        self._score = partial(score, policy, batch_invariant=settings.batch_invariant)
+
+    def targets(self, batch: Batch) -> Targets:
+        out, settings = batch.out, self._settings
+        advantages = self._sample_advantages(batch)[:, None]
+        if batch.teacher is not None:
+            advantages = advantages + settings.teacher_coeff * (batch.teacher - out.logprobs)
+        targets = {"advantages": advantages.where(self._mask(out), 0)}
+        if batch.reference is not None:
+            targets["reference"] = batch.reference
+        if not settings.recomputes_old_logprobs:
+            targets["old_logprobs"] = out.logprobs
+        elif sum(map(len, batch.epochs)) > 1:  # else the one update's own forward gives them
+            minibatches = batch.epochs[0]
+            targets["old_logprobs"] = forward_as_in_updates(
+                self._score, out, minibatches, batch.passes
+            )
+        return targets
+
+    def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
+        settings, inputs = self._settings, self._loss_inputs(out, targets)
+        mask, whole_mask = inputs.mask, self._mask(minibatch)
+        losses, logged = self._token_losses(inputs)
+        if settings.recomputes_old_logprobs:
+            importance = (inputs.old_logprobs - inputs.sampler_logprobs).exp()
+            losses = losses * importance.clamp(max=settings.importance_cap)
+
+        loss = policy_loss = self._loss_share(losses, mask, whole_mask)
+        if inputs.reference_logprobs is not None:
+            kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs)
+            loss = loss + settings.kl_coeff * self._loss_share(kl, mask, whole_mask)
+        if settings.entropy_coef:
+            loss = loss - settings.entropy_coef * _token_share(inputs.entropy, mask, whole_mask)
+
+        metrics = {LOGGED + x: self._metric_share(logged[x], mask, whole_mask) for x in logged}
+        return Loss(loss, inputs.logprobs, metrics | {"policy_loss": policy_loss})
+
+    def _mask(self, out: Rollouts) -> Tensor:
+        """``[b, r]``, true on the tokens that count."""
+        if not self._settings.masks_truncated:
+            return out.response_mask
+        is_whole = out.response_mask.new_tensor([x != "length" for x in out.finish_reasons])
+        return out.response_mask & is_whole[:, None]
+
+    def _sample_advantages(self, batch: Batch) -> Tensor:
+        rewards, groups = batch.rewards, batch.out.prompt_index
+        with user_code("the advantage"):
+            advantages = self._advantage(rewards=rewards.clone(), groups=groups.clone())
+        _require_tensor("the advantage", advantages, rewards, "one number per sample")
+        if not advantages.isfinite().all():
+            raise InputError(
+                f"the advantage is not finite for the rewards {rewards.tolist()!r:.300}. If it "
+                "divides by their spread, remember that a group's rewards may be equal."
+            )
+        return advantages.to(rewards)
+
+    def _loss_inputs(self, out: Rollouts, targets: Targets) -> LossInputs:
+        if self._settings.loss_needs_entropy or self._settings.entropy_coef:
+            logprobs, entropy = self._score(out, return_entropy=True)
+        else:
+            logprobs, entropy = self._score(out), out.entropy
+        mask = self._mask(out)
+        if logprobs.requires_grad:  # a loss may well be 0 / 0 where the mask is false
+            for each in (logprobs, entropy) if entropy.requires_grad else (logprobs,):
+                each.register_hook(lambda grad: grad.where(mask, 0))
+        return LossInputs(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=targets.get("old_logprobs", logprobs.detach()),
+            sampler_logprobs=out.sampling_logprobs,
+            reference_logprobs=targets.get("reference"),
+            advantages=targets["advantages"],
+            mask=mask,
+            rollouts=out,
+        )
+
+    def _token_losses(self, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Call the loss. Its result and each of its metrics are ``[b, r]``."""
+        with user_code("the loss"):
+            result = self._loss(inputs)
+        has_metrics = isinstance(result, tuple) and len(result) == 2
+        losses, metrics = result if has_metrics else (result, {})
+        _require_tensor("the loss", losses, inputs.mask, "one loss per token, not their mean")
+        if not losses.requires_grad:
+            raise InputError(
+                "the loss has no gradient: it must use batch.logprobs or batch.entropy"
+            )
+        if not isinstance(metrics, Mapping):
+            raise InputError(f"the loss must return its metrics as a dict, not {metrics!r:.100}")
+        return losses, {str(x): _per_token(str(x), metrics[x], inputs.mask) for x in metrics}
+
+    def _loss_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+        """A sample that is masked still counts as a sample."""
+        if self._settings.normalisation == "token":
+            return _token_share(x, mask, whole_mask)
+        if self._settings.normalisation == "sequence":
+            return _row_means(x, mask).sum() / len(whole_mask)
+        return x.where(mask, 0).sum() / (len(whole_mask) * self._settings.max_new_tokens)
+
+    def _metric_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+        """Of a true mean: over the samples that count if the loss is, and else over tokens."""
+        if self._settings.normalisation == "sequence":
+            return _row_means(x, mask).sum() / whole_mask.any(1).sum().clamp(min=1)
+        return _token_share(x, mask, whole_mask)
+
+
+def _token_share(x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+    return x.where(mask, 0).sum() / whole_mask.sum().clamp(min=1)
+
+
+def _row_means(x: Tensor, mask: Tensor) -> Tensor:
+    return x.where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)
+
+
+def _require_tensor(label: str, value: Any, like: Tensor, meaning: str) -> None:
+    if not isinstance(value, Tensor) or value.shape != like.shape:
+        found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise InputError(
+            f"{label} must return a tensor of shape {list(like.shape)}, with {meaning}, and "
+            f"returned {found}"
+        )
+
+
+def _per_token(name: str, metric: Any, mask: Tensor) -> Tensor:
+    """A number, or a tensor with one for each sample or each token, as ``[b, r]``."""
+    b, r = mask.shape
+    if isinstance(metric, Real):
+        metric = torch.tensor(float(metric))
+    if not isinstance(metric, Tensor) or metric.shape not in ((), (b,), (b, 1), (b, r)):
+        raise InputError(
+            f"the loss's metric {name!r} must be a number, or a tensor of shape [{b}] or [{b}, {r}]"
+        )
+    metric = metric.detach().to(mask.device, torch.float32)
+    return (metric[:, None] if metric.ndim == 1 else metric).expand(b, r)

@@ -1,0 +1,148 @@
+"""``rollout.fit``, with live objects."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM
+
+import rollout
+from tests import oracle, tiny
+from tests.recipes import toy
+from tests.recipes.conftest import history, rewards, weights
+
+
+@pytest.fixture
+def fit(train, tokenizer):
+    """What ``train`` runs, with objects in the place of names."""
+    rows = [json.loads(line) for line in Path("data.jsonl").read_text().splitlines()]
+
+    def fit(recipe="grpo", **keys):
+        defaults = {
+            "policy_model": tiny.llama(vocab=tiny.BYTE_VOCAB),
+            "tokenizer": tokenizer,
+            "dataset": rows,
+            "rewards": [lambda *, completion_ids: [float(sum(x) % 5) for x in completion_ids]],
+            "optimizer": {"lr": 1e-3},
+            "eval": {"holdout": 0},
+            "stop_token_ids": tuple(range(100, 140)),
+            "output_dir": Path("fitted"),
+        }
+        sizes = {"max_steps": 4, "max_generated_tokens": 6, "batch_size": 4, "n": 2}
+        return rollout.fit(
+            recipe, f"smollm2/{recipe}", **defaults | sizes | {"ppo_batch_size": 4} | keys
+        )
+
+    fit.rows = rows
+    return fit
+
+
+def test_it_trains_the_model_in_place_as_the_command_does(fit, train, recipe):
+    train(recipe, rewards("spy"), "policy_model=rollout.hub.transformers_model")
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    run = fit(recipe, policy_model=model, rewards=[toy.spy], dataset=Dataset.from_list(fit.rows))
+    assert history("fitted") == history()
+    assert [row["loss"] for row in run.metrics] == [row["loss"] for row in history()]
+    assert run.policy is model
+    for name, weight in model.named_parameters("policy"):
+        assert torch.equal(weight, weights()[name])
+
+
+def test_a_model_with_adapters_stays_as_it_was_trained(fit, folder):
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model = tiny.with_peft_lora(base)
+    dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
+    fit(policy_model=model)
+    assert {name: weight.dtype for name, weight in model.named_parameters()} == dtypes
+    out = rollout.generate(model.float(), prompts := tiny.prompts(5, 9), max_new_tokens=5)
+    oracle.assert_matches(AutoModelForCausalLM.from_pretrained("fitted/policy"), prompts, out)
+    assert len(fit(policy_model=model, output_dir="more").metrics) == 4
+
+
+def test_it_resumes_with_the_same_objects_and_a_command_asks_for_them(fit, train, capsys):
+    fit(output_dir="whole")
+    fit(max_steps=2)
+    run = fit(resume_from_checkpoint=True)
+    assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
+    torch.testing.assert_close(weights("fitted"), weights("whole"), atol=0, rtol=0)
+    with pytest.raises(SystemExit):
+        train.command("grpo", ["--config", "fitted/config.yaml", "output_dir=again"])
+    assert "was a Python object that rollout.fit was given" in capsys.readouterr().err
+
+
+class Scaled:
+    def __init__(self, scale):
+        self.scale, self.calls = scale, 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        return -self.scale * batch.advantages * batch.logprobs
+
+
+def test_every_kind_of_component_may_be_an_object(fit):
+    model, loss, seen = tiny.llama(vocab=tiny.BYTE_VOCAB), Scaled(2), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def reward(*, prompts, completions, notes):
+        notes.add(len(completions))
+        seen.extend(prompts)
+        return [len(text) for text in completions]
+
+    run = fit(
+        policy_model=model,
+        teacher_model=tiny.randomize(copy.deepcopy(model), seed=2),
+        engine={"draft": copy.deepcopy(model)},
+        optimizer=optimizer,
+        lr_scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5),
+        loss=loss,
+        advantage=lambda *, rewards, groups: rewards - rewards.mean(),
+        rewards=[{"_component_": reward, "name": "size", "weight": 2, "notes": (notes := set())}],
+        dataset=["${not} a key", "???", "007"],
+        eval={"source": [{"prompt": "Held out"}], "n": 2},
+        environment=lambda turn: None,
+    )
+    assert [row["lr"] for row in run.metrics] == [0.1, 0.05, 0.025, 0.0125]
+    assert (loss.calls, notes) == (8, {2, 8})
+    assert set(seen) == {"${not} a key", "???", "007", "Held out"}
+    assert run.metrics[0]["reward"] == 2 * run.metrics[0]["reward/size"]
+    assert run.metrics[0]["teacher_kl"] > 0
+    assert [row["step"] for row in run.evaluations] == [0, 4]
+
+
+def test_it_needs_no_config_and_the_tokenizer_may_follow_the_model(train, folder, tokenizer):
+    keys = {
+        "dataset": ["a", "b"],
+        "rewards": toy.is_even,
+        "max_steps": 1,
+        "max_generated_tokens": 3,
+    }
+    optimizer = {"_component_": torch.optim.AdamW, "lr": 1e-3}
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    alone = {"tokenizer": tokenizer, "optimizer": optimizer, "batch_size": 2, "output_dir": "one"}
+    assert len(rollout.fit("grpo", policy_model=model, **keys, **alone).metrics) == 1
+    run = rollout.fit("grpo", "smollm2/grpo", policy_model=model, **keys, output_dir="two")
+    assert f"name: {folder}" in (run.output_dir / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"recipe": "dpo"}, "recipe must be one of grpo, ppo"),
+        ({"num_generations": 4}, "num_generations is TRL's. Here, use n."),
+        ({"reward_funcs": [toy.spy]}, "reward_funcs is TRL's. Here, use rewards."),
+        ({"dtype": "bf16"}, "policy_model is in fp32"),
+        (
+            {"dataset": [{"prompt": "a"}, {"text": "b"}]},
+            "dataset.source, row 2: there is no single",
+        ),
+        ({"dataset": []}, "holds no prompts"),
+        ({"seed": object()}, "seed cannot be a object"),
+        ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "optimizer lacks some of the weights"),
+    ],
+)
+def test_bad_input_raises(fit, keys, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(**keys)

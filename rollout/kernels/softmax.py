@@ -27,9 +27,8 @@ def log_softmax(logits: Tensor) -> Tensor:
     On a CPU, torch's own adds a row up in order, which rounds more than all the model's layers do.
     """
     logits = logits.detach().float()
-    logprobs = logits - logits.amax(1, keepdim=True)
-    logprobs -= logprobs.exp().sum(1, keepdim=True).log()
-    return logprobs
+    distribution = Distribution(logits, temperature=1.0)
+    return (logits - distribution.highest).sub_(distribution.log_total[:, None])
 
 
 def chosen_logprobs(logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Tensor:

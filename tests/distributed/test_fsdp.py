@@ -1,6 +1,7 @@
 """A user's own FSDP2 model, on two real processes."""
 
 import gc
+import warnings
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -110,7 +111,9 @@ def gives_the_same_bits(rank):
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=torch.bfloat16)
     mixed = partial(shard, mp_policy=policy)
     names = "by layer", "norm and head", "checkpointed", "peft", "torchtune checkpointed"
-    for build, spread in [*(WAYS[name] for name in names), (tiny.llama, mixed)]:
+    with_lora = partial(tiny.tune, "llama3_2", lora=True), shard
+    warnings.filterwarnings("error", ".*returned a view tensor")
+    for build, spread in [*(WAYS[name] for name in names), with_lora, (tiny.llama, mixed)]:
         model = spread(build())
         out = rollout.generate(model, PROMPTS, max_new_tokens=NEW, seed=0, batch_invariant=True)
         own = out[[[0], [1, 2]][rank]]

@@ -165,3 +165,12 @@ def test_a_gpu_is_refused(llama, monkeypatch):
     monkeypatch.setattr("rollout.kernels.cuda.is_gpu", lambda device: True)
     with pytest.raises(ValueError, match="batch_invariant runs only on a CPU"):
         rollout.Engine(llama, batch_invariant=True)
+
+
+def test_guidance_over_a_large_vocabulary_has_the_same_bits_alone():
+    """torch shares the sum of a single long row among its threads."""
+    model, prompts = tiny.llama(vocab=50_000), tiny.prompts(9, 4, 13)
+    options = {"max_new_tokens": 24, "guidance_scale": 1.5, "batch_invariant": True}
+    alone = rollout.generate(model, prompts[:1], seed=[1], **options)
+    together = rollout.generate(model, prompts, seed=[1, 2, 3], **options)
+    assert torch.equal(alone.sampling_logprobs[0], together.sampling_logprobs[0])

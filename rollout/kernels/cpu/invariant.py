@@ -91,7 +91,7 @@ def _differentiable_layer(
 
     gate, up = _project(stacks.gate_up, _norm(layer.mlp_norm, rows))
     rows = rows + _project(stacks.down, rowwise.SwiGLU.apply(gate, up))[0]
-    return rows.to(x.dtype)[None]
+    return rows[None].to(x.dtype, copy=True)  # FSDP2 cannot hook a view
 
 
 def _final_norm(shadow: Shadow, module: nn.Module, x: Tensor) -> Tensor:

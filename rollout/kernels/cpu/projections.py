@@ -72,7 +72,8 @@ def _stack_adapters(projections: Sequence[Projection]) -> Adapters:
     for (base, adapter), rank, padded_rank in zip(projections, ranks, padded_ranks, strict=True):
         end = start + len(base.weight)
         if adapter is not None:
-            down[first_rank : first_rank + rank] = adapter.down.float().numpy(force=True)
+            # ``adapter.down.numpy()`` would keep FSDP2 from freeing the weight.
+            torch.from_numpy(down[first_rank : first_rank + rank]).copy_(adapter.down)
             up[:rank, start:end] = (adapter.up.float() * adapter.scale).numpy().T
             for column in range(start, end, BLOCK_COLUMNS):
                 blocks.append((column, min(BLOCK_COLUMNS, end - column), first_rank, padded_rank))

@@ -17,6 +17,7 @@ from rollout.app import cli
 from rollout.app.config import saved
 from rollout.app.config.budgets import fix_budgets
 from rollout.app.config.generation import GenerationConfig
+from rollout.app.config.keys import schema_defaults
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet, read_prompts
 from rollout.app.data_parallel import Generation, Steps
@@ -121,7 +122,8 @@ def generate(cfg: Config, group: Group) -> None:
         return
     file = RolloutFile(cfg.folder, dataset, n, resume=cfg.resume_from_checkpoint)
     if file.count:
-        saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS)
+        defaults = schema_defaults(Config)
+        saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS, defaults=defaults)
     rewards = _build_rewards(cfg, dataset)
     with dataset.locating_errors():
         generation = _load(cfg, dataset, tokenizer, group)

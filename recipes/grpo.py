@@ -4,18 +4,18 @@ rollout run grpo --config smollm2/grpo algorithm=gspo
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, cast
 
 from torch import nn
 
 from rollout import losses
 from rollout.app import cli
-from rollout.app.config.algorithms import ALGORITHMS, overridden_defaults
+from rollout.app.config.algorithms import ALGORITHMS, FUNCTIONS, overridden_defaults
+from rollout.app.config.keys import schema_defaults
 from rollout.app.config.training import TrainConfig
 from rollout.app.config.trees import Tree
 from rollout.app.training.setup import train
-from rollout.components import COMPONENT
 from rollout.components.functions import FunctionSource
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group
@@ -91,12 +91,12 @@ class Config(TrainConfig):
             raise InputError("epsilon_high has no effect on CISPO. Its cap is cispo_cap.")
 
     def loss_source(self) -> FunctionSource:
-        node = self.loss or {COMPONENT: "rollout.losses.clipped"}
+        node = self.loss or FUNCTIONS["loss"]
         offered = {key: getattr(self, key) for key in _LOSS_KEYS}
         return FunctionSource("loss", node, offered, positional=("batch",))
 
     def advantage_source(self) -> FunctionSource:
-        node = self.advantage or {COMPONENT: "rollout.advantages.grpo"}
+        node = self.advantage or FUNCTIONS["advantage"]
         offered = {key: getattr(self, key) for key in _ADVANTAGE_KEYS}
         return FunctionSource("advantage", node, offered, keywords=("rewards", "groups"))
 
@@ -114,12 +114,14 @@ class Config(TrainConfig):
             unused.append("importance_cap")
         if self.teacher_model is None:
             unused.append("teacher_coeff")
-        defaults = {each.name: each.default for each in fields(self)} | ALGORITHMS[self.algorithm]
+        defaults = schema_defaults(Config) | ALGORITHMS[self.algorithm]
         chosen = [key for key in unused if getattr(self, key) != defaults[key]]
         return [*super().keys_without_effect(), *chosen]
 
     def notices(self) -> list[str]:
-        if overridden := overridden_defaults(self.algorithm, self):
+        functions = {"loss": self.loss_source().node, "advantage": self.advantage_source().node}
+        values, defaults = vars(self) | functions, schema_defaults(Config)
+        if overridden := overridden_defaults(self.algorithm, values, defaults):
             notice = f"The config overrides defaults of {self.algorithm}: {', '.join(overridden)}"
             return [*super().notices(), notice]
         return super().notices()

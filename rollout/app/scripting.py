@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -10,10 +10,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from datasets import Dataset
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
+from transformers import PreTrainedModel
 
 from rollout import live_objects
 from rollout.app import cli
@@ -35,6 +37,13 @@ _CHECKPOINTERS = {
     "teacher_model": ("teacher_checkpointer",),
     "value_model": ("value_checkpointer",),
 }
+# What loads a model or a tokenizer that is given by its name alone.
+_LOADERS = {
+    "policy_model": "rollout.hub.transformers_model",
+    "teacher_model": "rollout.hub.transformers_model",
+    "value_model": "rollout.hub.value_model",
+    "tokenizer": "rollout.hub.tokenizer",
+}
 
 
 def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) -> Run:
@@ -45,11 +54,13 @@ def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) ->
     converter, known = _Converter(module.Config), schema_fields(module.Config)
     # An unknown key is reported later, whatever object it holds.
     keys = {key: x if key.partition(".")[0] in known else None for key, x in keys.items()}
+    keys = dict(_in_our_terms(key, value, converter.component_keys) for key, value in keys.items())
     with naming_the_key(name):
         for key, value in (_following_live_models(keys, module.Config) | dict(keys)).items():
             _set(written, key, converter.to_config(key, value))
     with live_objects.providing(converter.objects):
         config = check_config(module.Config, written, name, lambda _, x: broadcast(x, group))
+        config.has_caller = True
         resumes = config.resume_from_checkpoint is True
         saved.require_same_on_all_ranks(config.saved_form, resumes, group)
         return cli.execute(getattr(module, recipe), config, group)
@@ -65,21 +76,46 @@ def _callers_group() -> Group:
     return ALONE
 
 
+def _in_our_terms(key: str, value: Any, component_keys: Collection[str]) -> tuple[str, Any]:
+    """A key and its value as a config has them, where Python users would write them otherwise."""
+    if isinstance(value, torch.dtype):
+        return key, _dtype_name(value)
+    if isinstance(value, torch.device):
+        return key, str(value)
+    if key not in component_keys or key == "engine.draft" or not isinstance(value, str | Path):
+        return key, value
+    is_hub_name_or_path = isinstance(value, Path) or "/" in value or "." not in value
+    if key in _LOADERS and is_hub_name_or_path:
+        return key, {COMPONENT: _LOADERS[key], "name": value}
+    return f"{key}.{COMPONENT}", value
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
+
+
 def _following_live_models(keys: Mapping[str, Any], schema: type) -> Tree:
     """The values that other keys take because a model was passed in."""
     implied: Tree = {}
     for key, checkpointers in _CHECKPOINTERS.items():
-        if isinstance(keys.get(key), nn.Module) and key in schema_fields(schema):
+        model = keys.get(key)
+        is_from_the_hub = isinstance(model, Mapping) and model.get(COMPONENT) in _LOADERS.values()
+        if (isinstance(model, nn.Module) or is_from_the_hub) and key in schema_fields(schema):
             implied |= dict.fromkeys(checkpointers)
     if isinstance(policy := keys.get("policy_model"), nn.Module):
+        if hasattr(policy, "peft_config") and not hasattr(policy, "get_base_model"):
+            raise InputError(
+                "policy_model has adapters, and no PeftModel around it. If they are from an "
+                "earlier run with lora.rank, pass that run's policy, and leave lora out."
+            )
         weight = next(policy.parameters())
-        dtype = next((name for name, each in DTYPES.items() if each == weight.dtype), weight.dtype)
+        dtype = _dtype_name(weight.dtype)
         if keys.get("dtype", dtype) != dtype:
             raise InputError(
                 f"dtype is {keys['dtype']}, and policy_model is in {dtype}. A model that is passed "
                 "in is trained as it is, so load it in the dtype that you want."
             )
-        implied |= {"dtype": str(dtype), "device": str(weight.device)}
+        implied |= {"dtype": dtype, "device": str(weight.device)}
     return implied
 
 
@@ -88,8 +124,8 @@ def _set(config: DictConfig, key: str, value: Any) -> None:
     is_new_component = isinstance(value, dict) and COMPONENT in value
     old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
     has_own_keys = isinstance(old, DictConfig) and COMPONENT not in old
-    replaces_dataset = key == "dataset" and "source" in (value or ()) and not has_own_keys
-    merges = not (is_new_component or replaces_dataset)
+    is_new_dataset = key == "dataset" and isinstance(value, dict) and "source" in value
+    merges = not (is_new_component or (is_new_dataset and not has_own_keys))
     OmegaConf.update(config, key, value, merge=merges, force_add=True)
 
 
@@ -99,8 +135,8 @@ class _Converter:
     def __init__(self, schema: type) -> None:
         self.objects: dict[str, Any] = {}
         fields = schema_fields(schema)
-        self._component_keys = {x for x in fields if dict[str, Any] in alternatives(fields[x].type)}
-        self._component_keys.add("engine.draft")
+        self.component_keys = {x for x in fields if dict[str, Any] in alternatives(fields[x].type)}
+        self.component_keys.add("engine.draft")
 
     def to_config(self, key: str, value: Any) -> Any:
         if key == "dataset" and (_is_rows(value) or isinstance(value, str | os.PathLike)):
@@ -108,6 +144,12 @@ class _Converter:
         if key in ("dataset.source", "eval.source") and _is_rows(value):
             self.objects[live_objects.PREFIX + key] = value
             return live_objects.PREFIX + key
+        if key == "dataset" and _is_table_of_columns(value):
+            raise OptionTypeError(
+                key, "is a dict of columns. Pass datasets.Dataset.from_dict of it."
+            )
+        if key.rpartition(".")[0] == "rewards" and isinstance(value, str):
+            value = {COMPONENT: value}
         if key == "rewards" and callable(value):
             value = [value]
         if isinstance(value, DictConfig):
@@ -128,13 +170,19 @@ class _Converter:
         section, _, name = key.rpartition(".")
         if name == COMPONENT:
             return self._name(section, value)
-        if key in self._component_keys or section == "rewards":
+        if section == "rewards" and isinstance(value, PreTrainedModel):
+            raise OptionTypeError(
+                key,
+                "is a model. Give it as the model of rollout.rewards.reward_model, or give its "
+                "name to rollout.rewards.classifier.",
+            )
+        if key in self.component_keys or section == "rewards":
             node = {COMPONENT: self._name(key, value)}
             source = getattr(value, "name_or_path", None)
             if source and isinstance(value, nn.Module):
                 node["name"] = saved.escape(str(source))  # the tokenizer's name may refer to it
             return node
-        if section in self._component_keys or section.rpartition(".")[0] == "rewards":
+        if section in self.component_keys or section.rpartition(".")[0] == "rewards":
             self.objects[live_objects.name_for(key, value)] = live_objects.Instance(
                 value
             )  # a component's argument
@@ -153,6 +201,11 @@ class _Converter:
         name = live_objects.name_for(key, value)
         self.objects[name] = value if is_component else live_objects.Instance(value)
         return name
+
+
+def _is_table_of_columns(value: Any) -> bool:
+    is_own_dict = type(value) is dict and not value.keys() & {"source", COMPONENT}
+    return is_own_dict and any(isinstance(column, list) for column in value.values())
 
 
 def _is_rows(value: Any) -> bool:

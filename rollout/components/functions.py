@@ -23,7 +23,8 @@ class FunctionSource:
 
     @property
     def component(self) -> Callable[..., Any]:
-        return components.resolve(self.key, self.node)
+        component = components.resolve(self.key, self.node)
+        return component() if live_objects.is_instance(self.node) else component
 
     @property
     def is_ours(self) -> bool:
@@ -31,9 +32,9 @@ class FunctionSource:
 
     def check(self) -> None:
         supplied = list(self.offered)
-        if not self._must_be_built():
+        if not inspect.isclass(self.component):
             self._require_takes_inputs(self.component)
-            first_names = list(components.named_parameters(self.component))[: len(self.positional)]
+            first_names = list(self._parameters())[: len(self.positional)]
             if clashes := [name for name in (*first_names, *self.keywords) if name in self.node]:
                 raise InputError(f"{self.key}.{clashes[0]} comes from the trainer, not the config")
             supplied += [*first_names, *self.keywords]
@@ -42,23 +43,26 @@ class FunctionSource:
 
     def build(self) -> Callable[..., Any]:
         offered = {key: x for key, x in self.offered.items() if key not in self.unused_keys()}
-        if not self._must_be_built():
+        if not inspect.isclass(self.component):
             return partial(self.component, **offered | components.arguments(self.node))
         function = components.build(self.key, self.node, **offered)
-        self._require_takes_inputs(getattr(function, "forward", function))
+        self._require_takes_inputs(function)
         return function
 
     def unused_keys(self) -> list[str]:
         """Those of ``offered`` that it does not take, or that its own node sets."""
-        taken = components.named_parameters(self.component)
-        return [key for key in self.offered if key not in taken or key in self.node]
+        already_set = {*self.node, *getattr(self.component, "keywords", ())}  # of a partial
+        return [key for key in self.offered if key not in self._parameters() or key in already_set]
 
-    def _must_be_built(self) -> bool:
-        return inspect.isclass(self.component) or live_objects.is_instance(self.node)
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        component = self.component
+        return components.named_parameters(
+            component if inspect.isclass(component) else _signed(component)
+        )
 
     def _require_takes_inputs(self, function: Callable[..., Any]) -> None:
         try:
-            inspect.signature(function).bind_partial(
+            inspect.signature(_signed(function)).bind_partial(
                 *self.positional, **dict.fromkeys(self.keywords)
             )
         except TypeError as error:
@@ -66,3 +70,8 @@ class FunctionSource:
             raise InputError(
                 f"{self.key}: {self.node[COMPONENT]} is called as f({call}), and does not take that"
             ) from error
+
+
+def _signed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An ``nn.Module``'s own signature says nothing."""
+    return getattr(function, "forward", function)

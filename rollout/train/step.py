@@ -30,7 +30,14 @@ from rollout.train.data import (
 )
 from rollout.train.data_parallel import forward_in_passes, gather_rollouts
 from rollout.train.generation import BatchGenerator, Generated
-from rollout.train.metrics import Metrics, batch_metrics, mean_turns, share_of_equal_groups, timed
+from rollout.train.metrics import (
+    LOGGED,
+    Metrics,
+    batch_metrics,
+    mean_turns,
+    share_of_equal_groups,
+    timed,
+)
 from rollout.train.pass_at_k import PassRates
 from rollout.train.passes import Passes
 from rollout.train.updater import Updater
@@ -114,6 +121,8 @@ class Trainer:
         with timed("update", times):
             update_metrics = self._update(batch, targets)
         metrics = self._describe(experience, batch.reference, batch.teacher)
+        for name in metrics.keys() & update_metrics.keys():  # a reward and the loss both log it
+            update_metrics[name.replace(LOGGED, f"{LOGGED}loss/")] = update_metrics.pop(name)
         metrics |= times | update_metrics | self._describe_training(batch)
         return _with_advantages(experience, targets), metrics
 

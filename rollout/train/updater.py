@@ -48,6 +48,7 @@ class Updater:
             for name, weight in model.named_parameters(prefix):
                 if not weight.requires_grad:
                     continue
+                weight.grad = None  # a caller's model may bring one
                 if fp32_copies and weight.dtype != torch.float32:
                     self._copies.append((weight, nn.Parameter(weight.detach().float())))
                     weight = self._copies[-1][1]

@@ -104,9 +104,20 @@ def test_an_algorithm_sets_defaults_and_the_run_names_those_overridden(train, ca
     assert config["loss"] == {"_component_": "rollout.losses.gspo"}
     train.command("grpo", ["--config", "out/config.yaml", "output_dir=again"])
     assert history("again") == history()
+    train.command("grpo", ["--config", "out/config.yaml", "output_dir=other", "algorithm=grpo"])
+    assert "loss is rollout.losses.gspo (not rollout.losses.clipped)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("keys", [["rewards=null", "n=1", "batch_size=48"], ["n=12"]])
+def test_a_key_that_an_earlier_release_lacked_must_keep_its_default_on_a_resume(train):
+    train("grpo", "max_steps=1")
+    file = Path("out/config.yaml")
+    file.write_text(file.read_text().replace("entropy_coef: 0.0\n", ""))
+    message = train.fails("grpo", "entropy_coef=0.5", "resume_from_checkpoint=true")
+    assert "entropy_coef is 0.5, and was 0.0" in message
+    train("grpo", "resume_from_checkpoint=true")
+
+
+@pytest.mark.parametrize("keys", [["rewards=null", "n=1", "batch_size=48"], ["n=12", "teacher_coeff=5"]])
 def test_distilling_lowers_the_held_out_kl(train, keys):
     tiny.randomize(model := tiny.hf("qwen2", vocab_size=tiny.BYTE_VOCAB), seed=3)
     model.save_pretrained("teacher")
@@ -114,6 +125,12 @@ def test_distilling_lowers_the_held_out_kl(train, keys):
     train("grpo", teacher(), rewards("spy"), "scale_advantages=true", *more.split(), *keys)
     before, after = (row["teacher_kl"] for row in history(name="eval"))
     assert after < 0.7 * before
+
+
+def test_without_rewards_the_best_checkpoint_is_nearest_to_the_teacher(train, capsys):
+    tiny.randomize(tiny.llama(vocab=tiny.BYTE_VOCAB), seed=3).save_pretrained("teacher")
+    train("grpo", teacher(), "rewards=null", "keep_best=true", "eval.holdout=2", "max_steps=1")
+    assert "best checkpoint by teacher_kl" in capsys.readouterr().out
 
 
 def test_the_teachers_kl_is_from_its_own_forward(train):

@@ -72,6 +72,7 @@ def test_an_export_is_the_runs_own_and_needs_no_data(train, recipe, keys, capsys
     torch.testing.assert_close(exported("new/folder"), exported("out/policy"), atol=0, rtol=0)
     assert "exists already" in fails(capsys, "export", "out", "new/folder")
     assert "needs a run with keep_best" in fails(capsys, "export", "out", "other", "--best")
+    assert "unknown config key lora.r" in fails(capsys, "export", "out", "other", "lora.r=4")
     assert "there is no checkpoint in" in fails(capsys, "export", "nowhere", "other")
 
 

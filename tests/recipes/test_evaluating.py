@@ -45,6 +45,7 @@ def test_an_evaluation_has_pass_at_k_for_each_reward(train, recipe, capsys):
     assert f"reward/spy {row['reward/spy']:.3f}, pass@1" in capsys.readouterr().out
     assert not [*Path("out").glob("checkpoints/*"), *Path("out").glob("policy")]
     assert "eval.jsonl already holds results" in train.fails(recipe, *keys)
+    assert "only evaluated" in train.fails(recipe, "resume_from_checkpoint=true")
 
 
 def test_with_no_steps_and_nothing_held_out_the_dataset_is_evaluated_greedily(train):
@@ -63,6 +64,7 @@ def test_a_checkpoint_can_be_evaluated_with_other_settings(train):
     row = history("new", "eval")[-1]
     assert (row["step"], "pass@4" in row) == (4, True)
     assert abs(row["kl"]) > 0.01
+    assert "a new output_dir" in train.fails("grpo", "max_steps=0", "resume_from_checkpoint=true")
 
 
 def peaks_at_step_two(*, completion_ids, trainer_state):
@@ -73,6 +75,8 @@ def test_the_best_checkpoint_is_kept_through_a_resume(train, capsys):
     keys = f"rewards=[{{_component_: {__name__}.peaks_at_step_two}}]", "keep_best=true"
     keys += "eval.holdout=2", "eval.every_n_steps=1", "save_every_n_steps=null"
     train("grpo", *keys)
+    mistyped = "keep_best=rewrad", "max_steps=6", "resume_from_checkpoint=true"
+    assert "no metric rewrad" in train.fails("grpo", *keys, *mistyped)
     train("grpo", *keys, "max_steps=6", "resume_from_checkpoint=true")
     kept = sorted(path.name for path in Path("out/checkpoints").iterdir())
     assert kept == ["step_000002", "step_000006"]

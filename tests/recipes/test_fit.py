@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,10 @@ def test_it_needs_no_config_and_the_tokenizer_may_follow_the_model(train, folder
             {"dataset": [{"prompt": "a"}, {"text": "b"}]},
             "dataset.source, row 2: there is no single",
         ),
+        ({"dataset": {"prompt": ["a"]}}, "Dataset.from_dict"),
+        ({"dataset": 5}, "config key dataset"),
+        ({"optimizer": "adamw_torch"}, "cannot import adamw_torch"),
+        ({"rewards": [tiny.scalar("sequence", 20)]}, "rollout.rewards.classifier"),
         ({"dataset": []}, "holds no prompts"),
         ({"seed": object()}, "seed cannot be a object"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "optimizer lacks some of the weights"),
@@ -146,3 +151,51 @@ def test_it_needs_no_config_and_the_tokenizer_may_follow_the_model(train, folder
 def test_bad_input_raises(fit, keys, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(**keys)
+
+
+def test_gradients_that_a_model_already_has_are_dropped(fit):
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    oracle.logits(model, [1, 2]).sum().backward()
+    fit(policy_model=model, max_steps=1)
+    fit(max_steps=1, output_dir="fresh")
+    assert history("fitted") == history("fresh")
+
+
+@pytest.mark.parametrize("library", ["transformers", "torchtune"])
+def test_the_runs_policy_is_the_trained_one_when_the_config_names_it(fit, folder, library):
+    node = {"_component_": f"rollout.hub.{library}_model", "name": folder}
+    run = fit(policy_model=node, lora={"rank": 4}, optimizer={"lr": 1e-2})
+    assert any("lora" in name for name, _ in run.policy.named_parameters())
+    out = rollout.generate(run.policy, prompts := tiny.prompts(5, 9), max_new_tokens=5)
+    oracle.assert_matches(AutoModelForCausalLM.from_pretrained("fitted/policy"), prompts, out)
+
+
+def test_a_model_that_got_adapters_must_come_back_in_its_wrapper(fit):
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    run = fit(policy_model=model, lora={"rank": 4}, max_steps=1)
+    with pytest.raises(ValueError, match="pass that run's policy"):
+        fit(policy_model=model, lora={"rank": 4}, output_dir="again")
+    assert len(fit(policy_model=run.policy, max_steps=1, output_dir="again").metrics) == 1
+
+
+def test_names_may_be_text_and_a_callable_gets_the_keys_that_it_names(fit, folder):
+    def loss(batch, *, epsilon=1, epsilon_high=1):
+        return rollout.losses.gspo(batch)[0], {"low": epsilon, "high": epsilon_high, "shared": 1}
+
+    def reward(*, completions, log_metric):
+        log_metric("shared", 7)
+        return list(map(len, completions))
+
+    run = fit(
+        policy_model=str(folder),
+        tokenizer=folder,
+        advantage="rollout.advantages.rloo",
+        algorithm="gspo",
+        loss=partial(loss, epsilon_high=0.5),
+        rewards=[reward, "tests.recipes.toy.is_even"],
+        dtype=torch.float32,
+        device=torch.device("cpu"),
+        max_steps=1,
+    )
+    found = [run.metrics[0][key] for key in ("low", "high", "shared", "loss/shared")]
+    assert found == pytest.approx([3e-4, 0.5, 7, 1])

@@ -33,6 +33,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         self.saved_form: Tree = {}  # what goes into config.yaml. ``load_config`` sets it
+        self.has_caller = False  # whether ``rollout.fit`` runs it, and hands the policy back
 
     @classmethod
     def for_tree(cls, tree: Tree) -> type[Self]:

@@ -67,6 +67,12 @@ def schema_fields(schema: Any, prefix: str = "") -> dict[str, dataclasses.Field[
     return found
 
 
+def schema_defaults(schema: type) -> dict[str, Any]:
+    """Each key's default, by its dotted name."""
+    fields = schema_fields(schema).items()
+    return {key: x.default for key, x in fields if not dataclasses.is_dataclass(x.type)}
+
+
 def describe_keys(schema: type) -> str:
     """Each key with its default and its help, for ``--help``."""
     entries = []

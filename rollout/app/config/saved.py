@@ -28,6 +28,7 @@ FILE_NAME = "config.yaml"
 _FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
 _UNRESOLVED = re.compile(_FROM_ENVIRONMENT.pattern + r"|\$\{\s*output_dir")
 _HIDDEN_OPENING = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
+_DATE = "chat_template_date"  # a run fills it in, so its default says nothing
 _ALWAYS_FREE = (
     "output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout", "budgets",
 )  # fmt: skip
@@ -67,13 +68,14 @@ def as_literal(tree: Tree) -> DictConfig:
     return OmegaConf.create(map_text(tree, escape))
 
 
-def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str]) -> None:
+def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str], defaults: Tree) -> None:
     """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
     path = folder / FILE_NAME
     if not path.exists():
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
     before, now = flatten(read_tree(path)), flatten(tree)
-    # Any other new key comes from a later release, and its default changes nothing.
+    # A key that the saved config lacks comes from a later release. The run had its default then.
+    before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
     added = [key for key in now if key not in before and _is_in_open_section(key, now)]
     exempt = {*free, *_ALWAYS_FREE}
 
@@ -111,9 +113,8 @@ def require_same_on_all_ranks(tree: Tree, resumes: bool, group: Group) -> None:
 
 
 def _is_in_open_section(key: str, flat: Tree) -> bool:
-    """Whether the user chooses the keys or the entries of the section that ``key`` lies in."""
-    is_list = isinstance(flat[key], list)
-    return is_list or is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
+    """Whether the user chooses the keys of the section that ``key`` lies in."""
+    return is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
 
 
 def _values_from_environment(tree: Tree) -> Tree:

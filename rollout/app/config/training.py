@@ -133,6 +133,9 @@ class TrainConfig(GenerationConfig):
         self.eval.check()
         self._check_combinations()
         self._check_components()
+        if self.keep_best == "reward" and not self.reward_nodes():
+            self.keep_best = "teacher_kl"
+        self.saved_form["keep_best"] = self.keep_best  # ``rollout export`` reads the metric there
 
     def policy_source(self) -> ModelSource:
         return ModelSource("policy_model", self.policy_model, self.checkpointer)
@@ -198,6 +201,11 @@ class TrainConfig(GenerationConfig):
         if self.max_steps is None and self.num_steps is None:
             raise InputError(
                 "set max_steps, which counts steps, or num_steps, which counts samples"
+            )
+        if self.max_steps == 0 and self.resume_from_checkpoint is True:
+            raise InputError(
+                "max_steps=0 only evaluates, so it does not go on with a run. Give it a new "
+                f"output_dir, and resume_from_checkpoint={self.folder}"
             )
         if self.steps == 0 and self.max_steps != 0:
             raise InputError(

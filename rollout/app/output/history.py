@@ -14,7 +14,7 @@ VERSION = 1
 
 
 def count_rows(path: Path) -> int:
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+    return path.read_bytes().count(b"\n") if path.is_file() else 0
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

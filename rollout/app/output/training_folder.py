@@ -23,6 +23,7 @@ class TrainingFolder:
     resumes: bool  # whether it goes on with the run in this folder
     origin: Path | None  # or else another run's checkpoint, from which it starts
     config: Tree  # in the form in which it is saved
+    defaults: Tree  # of its keys
     free_keys: Sequence[str]  # those that may differ from the saved config's
     new_folder_keys: Sequence[str]  # those that may also differ from the origin's
 
@@ -40,20 +41,22 @@ class TrainingFolder:
 
     def inspect(self) -> Path | None:
         """Refuse a folder that this run must not write to. Returns the checkpoint to start from."""
-        results = [self.checkpoints, self.policy]
         if self._has_only_evaluated():
-            results.append(self.path / EVALUATIONS)
-        folder.require_usable(self.metrics, *results, resume=self.resumes)
+            raise InputError(
+                f"output_dir: {self.path / EVALUATIONS} already holds results, of a run that only "
+                "evaluated. Choose another output_dir."
+            )
+        folder.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
         if found := Checkpoints(self.checkpoints).saved():
             checkpoint.read_progress(found[-1])
-            saved.require_as_saved(self.config, self.path, free=self.free_keys)
+            self._require_as_saved(self.path, self.free_keys)
             return found[-1]
         origin = self._origin()
         first_step = 0 if origin is None else checkpoint.read_progress(origin).step
         steps = count_rows(self.metrics)
         self._require_nothing_to_lose(steps - first_step)
         if steps:
-            saved.require_as_saved(self.config, self.path, free=self.free_keys)
+            self._require_as_saved(self.path, self.free_keys)
         if origin is not None:
             self._require_continues(origin)
         return origin
@@ -81,9 +84,15 @@ class TrainingFolder:
             self.config | {_ORIGIN_KEY: origin is not None and saved.escape(str(origin))}, self.path
         )
 
+    def _require_as_saved(self, run: Path, free: Sequence[str]) -> None:
+        saved.require_as_saved(self.config, run, free=free, defaults=self.defaults)
+
     def _has_only_evaluated(self) -> bool:
         """Then its evaluation is a result. A run that failed in its first step has left none."""
-        return self.metrics.is_file() and saved.saved_value(self.path, "max_steps") == 0
+        return (
+            count_rows(self.path / EVALUATIONS) > 0
+            and saved.saved_value(self.path, "max_steps") == 0
+        )
 
     def _origin(self) -> Path | None:
         """The other run's checkpoint from which this folder's run starts, or once started."""
@@ -107,7 +116,7 @@ class TrainingFolder:
         source = checkpoint.run_folder(origin)
         if not (source / saved.FILE_NAME).exists():
             return
-        saved.require_as_saved(self.config, source, free=[*self.free_keys, *self.new_folder_keys])
+        self._require_as_saved(source, [*self.free_keys, *self.new_folder_keys])
         before, now = saved.saved_value(source, "optimizer._component_"), self.config["optimizer"]
         if before != now["_component_"]:
             raise InputError(

@@ -4,9 +4,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollout.errors import InputError
 from rollout.train.checkpoint import Checkpoints
 
 _LOWER_IS_BETTER = ("kl", "teacher_kl")
+
+
+def require_metric(evaluations: Sequence[dict[str, Any]], metric: str) -> None:
+    """Refuse a metric that none of the evaluations so far has, if there are any."""
+    names = dict.fromkeys(x for row in evaluations for x in row if isinstance(row[x], float))
+    if evaluations and metric not in names:
+        problem = f"an evaluation has no metric {metric}. It has {', '.join(names)}."
+        raise InputError(f"keep_best: {problem}")
 
 
 def best_step(

@@ -10,6 +10,7 @@ from transformers import set_seed
 from rollout import components
 from rollout.app.config import saved
 from rollout.app.config.devices import DTYPES
+from rollout.app.config.keys import schema_fields
 from rollout.app.config.loading import naming_the_key
 from rollout.app.config.overrides import apply_override
 from rollout.app.config.training import TrainConfig
@@ -72,8 +73,10 @@ def _read_keys(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     with naming_the_key(str(file)):
         config = OmegaConf.create({"keep_best": None} | read_tree(file))
         for override in overrides:
-            key = override.lstrip("~").partition("=")[0].partition(".")[0]
-            if key not in _KEYS:
+            key = override.lstrip("~").partition("=")[0]
+            if key.startswith("lora.") and key not in schema_fields(TrainConfig):
+                raise InputError(components.unknown_key(key, list(schema_fields(TrainConfig))))
+            if key.partition(".")[0] not in _KEYS:
                 raise InputError(f"an export reads only {', '.join(_KEYS)}, and not {key}")
             apply_override(config, override, TrainConfig)
         wanted = {key: config[key] for key in _KEYS}
@@ -87,7 +90,6 @@ def _best_of(run: Path, metric: Any) -> Path:
     if not metric:
         raise InputError(f"--best needs a run with keep_best, and {run} had none")
     rows = history.read_rows(run / EVALUATIONS)
-    metric = "reward" if metric is True else metric
     found = best_checkpoint(rows, metric, Checkpoints(run / "checkpoints"))
     if found is None:
         raise InputError(f"--best: no checkpoint in {run} has been evaluated")

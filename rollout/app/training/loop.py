@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from rollout.app.output.monitor import Monitor
 from rollout.app.output.terminal import say
-from rollout.app.training.best import best_checkpoint, best_step
+from rollout.app.training.best import best_checkpoint, best_step, require_metric
 from rollout.app.training.signals import Signals, Stopped
 from rollout.distributed.groups import require_equal, run_on_first
 from rollout.errors import Diverged, InputError, NonFiniteLogits
@@ -75,6 +75,8 @@ class TrainingLoop:
 
     def run(self, monitor: Monitor | None, after_step: Callable[[], object]) -> None:
         settings, self._monitor = self._settings, monitor
+        if monitor is not None and settings.best_metric:  # before any checkpoint is deleted by it
+            require_metric(monitor.evaluations.rows, settings.best_metric)
         try:
             while self.step < settings.steps and self.kl_past_limit() is None:
                 if self.step == 0 or _is_due(self.step, settings.evaluate_every):
@@ -156,11 +158,7 @@ class TrainingLoop:
         metric, rows = self._settings.best_metric, monitor.evaluations.rows
         if metric is None:
             return False
-        names = [name for name, x in rows[-1].items() if isinstance(x, float)]
-        if self.step == 0 and metric not in names:
-            raise InputError(
-                f"keep_best: an evaluation has no metric {metric}. It has {', '.join(names)}."
-            )
+        require_metric(rows, metric)
         return best_step(rows, metric, {*self._checkpoints.by_step(), self.step}) == self.step
 
     def _save(self) -> None:

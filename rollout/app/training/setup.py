@@ -19,7 +19,8 @@ import torchtune.training
 from torch import Tensor, nn
 from transformers import set_seed
 
-from rollout import components, live_objects
+from rollout import components
+from rollout.app.config.keys import schema_defaults
 from rollout.app.config.training import FREE_KEYS, NEW_FOLDER_KEYS, TrainConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet
@@ -69,6 +70,7 @@ def train(cfg: TrainConfig, make_algorithm: MakeAlgorithm, group: Group) -> Run:
         resumes=cfg.resume_from_checkpoint is True,
         origin=cfg.origin,
         config=cfg.saved_form,
+        defaults=schema_defaults(type(cfg)),
         free_keys=FREE_KEYS,
         new_folder_keys=NEW_FOLDER_KEYS,
     )
@@ -111,8 +113,8 @@ def _finish(
     group: Group,
 ) -> None:
     """Export the policy, and say how the run has ended."""
-    kl, is_callers = loop.kl_past_limit(), live_objects.is_instance(cfg.policy_model)
-    exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens(), is_callers)
+    kl = loop.kl_past_limit()
+    exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens(), cfg.has_caller)
     exporter.export(setup.policy, export_path, group)
     loop.trust_newest_checkpoint()
     if monitor is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from benchmarks.workloads import read
 
@@ -40,7 +41,9 @@ def main() -> None:
         )
     panels["reward"].set(title="mean reward", xlabel="step")
     panels["kl"].set(title="KL from the first weights, nats a sample", xlabel="step")
-    panels["reward"].legend()
+    for axes in panels.values():
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panels["kl"].legend()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.output, dpi=90)
 

@@ -1,4 +1,4 @@
-# SmolLM2-135M learns from SmolLM2-360M, with no reward. It needs no GPU and no login.
+# SmolLM2-135M learns from SmolLM2-360M-Instruct, with no reward. It needs no GPU and no login.
 #
 #   rollout run grpo --config smollm2/grpo_distil
 
@@ -8,7 +8,7 @@ policy_model:
 
 teacher_model:
   _component_: rollout.hub.transformers_model
-  name: HuggingFaceTB/SmolLM2-360M
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
 
 tokenizer:
   _component_: rollout.hub.tokenizer
@@ -33,7 +33,7 @@ clip_grad_norm: 1.0
 
 eval:
   holdout: 0.25
-  n: 8
+  n: 16
 
 device: auto
 dtype: fp32

@@ -60,6 +60,8 @@ def profile(model: nn.Module, work: workloads.Workload) -> str:
         for name, (owner, method) in PARTS.items():
             stack.enter_context(patch.object(owner, method, timed(name, getattr(owner, method))))
         whole = run(model, work)[0] * 1e9
+    if not spent["the layers' other work"]:  # this model's layers are not fused
+        spent["the layers' other work"] = spent["attention"]
     spent["the rest of the forward"] = spent.pop("forward") - spent["the layers' other work"]
     spent["the layers' other work"] -= spent["attention"]
     spent["the loop"] = round(whole) - spent.total()

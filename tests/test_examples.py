@@ -38,19 +38,20 @@ def test_its_advantages_need_no_mask():
 @pytest.fixture
 def checked_calls(monkeypatch):
     """Each result of the engine, which is compared with the weights of its moment."""
-    results, real = [], rollout.Engine.generate
+    results, real = [], rollout.generate
 
-    def generate(engine, *arguments, **options):
-        results.append(out := real(engine, *arguments, **options))
+    def generate(model, *arguments, **options):
+        results.append(out := real(model, *arguments, **options))
         p = out.prompt_length
         pairs = zip(out.tokens[:, :p], out.attention_mask[:, :p], strict=True)
         prompts = [ids[real_ones].tolist() for ids, real_ones in pairs]
-        is_mixed = hasattr(engine._model, "_original_forward")  # then the oracle rounds to bf16 too
+        is_mixed = hasattr(model, "_original_forward")  # then the oracle rounds to bf16 too
         tolerance = 0.2 if is_mixed else oracle.TOLERANCE / out.temperature
-        assert oracle.worst_error(engine._model, prompts, out) < tolerance
+        assert oracle.worst_error(model, prompts, out) < tolerance
         return out
 
-    monkeypatch.setattr(rollout.Engine, "generate", generate)
+    for name in ("rollout.generate", "rollout.engine.api.generate"):
+        monkeypatch.setattr(name, generate)
     return results
 
 

@@ -120,7 +120,7 @@ def _following_live_models(keys: Mapping[str, Any], schema: type) -> Tree:
 
 
 def _set(config: DictConfig, key: str, value: Any) -> None:
-    """A section is merged with the config's, unless either names a component and the other not."""
+    """A section is merged into the config's, unless it replaces a component or brings one."""
     is_new_component = isinstance(value, dict) and COMPONENT in value
     old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
     has_own_keys = isinstance(old, DictConfig) and COMPONENT not in old

@@ -167,7 +167,7 @@ def test_the_profiler_writes_a_trace(train):
 @pytest.mark.parametrize(
     ("recipe", "keys", "message"),
     [
-        ("ppo", ["kl_coef=1"], "Did you mean kl_coeff?"),
+        ("ppo", ["kl_coefff=1"], "Did you mean kl_coeff?"),
         ("ppo", ["loss.epsilom=1"], "Did you mean loss.epsilon?"),
         ("grpo", ["eval.hold_out=1"], "Did you mean eval.holdout?"),
         ("grpo", ["rewards.0.wieght=1"], "Did you mean rewards.0.weight?"),

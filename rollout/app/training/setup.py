@@ -1,11 +1,10 @@
 """From a training config to a finished run.
 
-This is the one place that reads the whole config. Each part gets only its own settings.
+Only this file and ``settings`` read the whole config. Each part gets only its own settings.
 """
 
 import ctypes
 import logging
-import math
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torchtune.training
 from torch import Tensor, nn
@@ -34,9 +33,14 @@ from rollout.app.output.sample_table import SampleTable
 from rollout.app.output.terminal import say
 from rollout.app.output.training_folder import EVALUATIONS, TrainingFolder
 from rollout.app.training import policy
-from rollout.app.training.loop import LoopSettings, TrainingLoop
+from rollout.app.training.loop import TrainingLoop
 from rollout.app.training.memory import fix_training_budgets
-from rollout.app.training.optimizer import OptimizerSettings
+from rollout.app.training.settings import (
+    evaluation_settings,
+    loop_settings,
+    optimizer_settings,
+    step_settings,
+)
 from rollout.app.training.signals import Signals
 from rollout.app.training.teacher import require_same_tokenizer
 from rollout.distributed import fsdp
@@ -58,7 +62,7 @@ from rollout.train.data import Example, derive_seed
 from rollout.train.generation import BatchGenerator
 from rollout.train.passes import Passes, key_copy_cost
 from rollout.train.scoring import score
-from rollout.train.step import EvaluationSettings, Penalty, StepSettings, Trainer
+from rollout.train.step import Trainer
 
 MakeAlgorithm = Callable[[nn.Module, Loader], Algorithm]  # from the policy, and a loader for more
 
@@ -134,8 +138,8 @@ class _Setup:
         self._loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
         self._shard = partial(fsdp.shard, device=self._loader.device, group=group)
         self._largest_row = 0  # in cached tokens, of the prompts that have been encoded
-        self._step_settings = self._make_step_settings()
-        self._optimizer_settings = self._make_optimizer_settings()
+        self._step_settings = step_settings(cfg)
+        self._optimizer_settings = optimizer_settings(cfg)
         self._optimizer_settings.try_out(self._loader.device, group)
         self.tokenizer = components.build("tokenizer", cfg.tokenizer)
         self._dated_tokenizer = cfg.dated(self.tokenizer)
@@ -160,19 +164,8 @@ class _Setup:
         self._trainer = self._make_trainer(make_algorithm)
         if self._loader.device.type == "cpu":
             _keep_freed_memory()
-        settings = LoopSettings(
-            steps=cfg.steps,
-            batch_size=cfg.batch_size,
-            seed=seed,
-            shuffle=cfg.shuffle,
-            evaluate_every=cfg.eval.every_n_steps,
-            save_every=cfg.save_every_n_steps,
-            keep_checkpoints=cfg.keep_checkpoints,
-            best_metric=cfg.keep_best,
-            max_kl=cfg.max_kl,
-        )
         data = self._examples, self._held_out
-        return TrainingLoop(self._trainer, *data, checkpoints, signals, settings)
+        return TrainingLoop(self._trainer, *data, checkpoints, signals, loop_settings(cfg))
 
     def make_monitor(self, step: int) -> Monitor:
         cfg, device = self._cfg, self._loader.device
@@ -261,7 +254,7 @@ class _Setup:
             teacher=teacher,
             updater=self._optimizer_settings.make_updater(algorithm.models),
             settings=self._step_settings,
-            evaluation=self._make_evaluation_settings(),
+            evaluation=evaluation_settings(cfg),
             passes=Passes(
                 group=self._group,
                 tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
@@ -367,43 +360,6 @@ class _Setup:
         longest_prompt = max(len(example.tokens) for example in self._examples + self._held_out)
         length = min(longest_prompt + self._step_settings.max_new_tokens, shadow.context)
         self._loader.require_readers_fit(vocab_size, length)
-
-    def _make_step_settings(self) -> StepSettings:
-        cfg = self._cfg
-        return StepSettings(
-            n=self._options.n,
-            temperature=self._options.temperature,
-            max_new_tokens=cast(int, self._options.max_new_tokens),
-            epochs=cfg.ppo_epochs,
-            minibatch_rows=min(cfg.ppo_batch_size or cfg.samples_per_step, cfg.samples_per_step),
-            penalty=Penalty(
-                value=cfg.reward_penalty,
-                min_length=cfg.min_response_length or 0,
-                requires_stop=cfg.penalise_no_eos,
-            ),
-        )
-
-    def _make_evaluation_settings(self) -> EvaluationSettings:
-        section = self._cfg.eval
-        temperature = section.temperature
-        return EvaluationSettings(
-            n=section.n,
-            temperature=self._options.temperature if temperature is None else temperature,
-            pass_threshold=section.pass_threshold,
-            pass_at=section.pass_at,
-        )
-
-    def _make_optimizer_settings(self) -> OptimizerSettings:
-        cfg = self._cfg
-        minibatches = math.ceil(cfg.samples_per_step / self._step_settings.minibatch_rows)
-        return OptimizerSettings(
-            optimizer=cfg.optimizer,
-            schedule=cfg.lr_scheduler,
-            updates=max(cfg.steps, 1) * cfg.ppo_epochs * minibatches,
-            group_options=cfg.group_options(),
-            max_norm=cfg.clip_grad_norm,
-            fp32_copies=cfg.fp32_master_weights,
-        )
 
 
 def _keep_freed_memory() -> None:

@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from torch import nn
 from torchtune import training
 from torchtune.modules import peft
+from transformers import set_seed
 
 from rollout import components, hub, live_objects
 from rollout.app.config.devices import DTYPES, choose_device
@@ -20,6 +21,7 @@ from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, InputTypeError, model_named
 from rollout.models import make_shadow
 from rollout.models.stages import LayerPlaceholder, Stage
+from rollout.train.data import derive_seed
 
 
 class _SampleReader(NamedTuple):
@@ -126,6 +128,11 @@ class Loader:
             shadow = make_shadow(model, scalar=scalar)
         self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context))
         return model
+
+
+def seed_new_weights(run_seed: int) -> None:
+    """A training run's random weights must be alike on all ranks, and again in a later export."""
+    set_seed(derive_seed(run_seed, "load") % 2**32)
 
 
 def _build_stage(source: ModelSource, stage: Stage) -> Any:

@@ -56,7 +56,7 @@ def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) ->
     keys = {key: x if key.partition(".")[0] in known else None for key, x in keys.items()}
     keys = dict(_in_our_terms(key, value, converter.component_keys) for key, value in keys.items())
     with naming_the_key(name):
-        for key, value in (_following_live_models(keys, module.Config) | dict(keys)).items():
+        for key, value in (_following_live_models(keys, module.Config) | keys).items():
             _set(written, key, converter.to_config(key, value))
     with live_objects.providing(converter.objects):
         config = check_config(module.Config, written, name, lambda _, x: broadcast(x, group))
@@ -183,10 +183,9 @@ class _Converter:
                 node["name"] = saved.escape(str(source))  # the tokenizer's name may refer to it
             return node
         if section in self.component_keys or section.rpartition(".")[0] == "rewards":
-            self.objects[live_objects.name_for(key, value)] = live_objects.Instance(
-                value
-            )  # a component's argument
-            return {COMPONENT: live_objects.name_for(key, value)}
+            argument = live_objects.name_for(key, value)  # of a component, which gets it as it is
+            self.objects[argument] = live_objects.Instance(value)
+            return {COMPONENT: argument}
         hint = ' Choose a split, as in dataset["train"].' if hasattr(value, "column_names") else ""
         raise OptionTypeError(key, f"cannot be a {type(value).__name__}.{hint}")
 

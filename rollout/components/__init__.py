@@ -139,6 +139,11 @@ def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Paramete
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
+def with_real_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, or its ``forward``, because an ``nn.Module``'s own signature says nothing."""
+    return getattr(function, "forward", function)
+
+
 def takes_kwargs(function: Callable[..., Any]) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in _signature(function).parameters.values())
 

@@ -26,7 +26,7 @@ class ColumnFunction:
     ) -> None:
         self.label, self.function, self.provided = label, function, provided
         self.bindings = dict(bindings or {})
-        signed = getattr(function, "forward", function)  # an nn.Module's own signature says nothing
+        signed = components.with_real_signature(function)
         self.parameters = components.named_parameters(signed)
         self.takes_all = components.takes_kwargs(signed)
         # An object may also list columns that it reads from ``**kwargs``.

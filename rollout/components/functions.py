@@ -56,22 +56,16 @@ class FunctionSource:
 
     def _parameters(self) -> dict[str, inspect.Parameter]:
         component = self.component
-        return components.named_parameters(
-            component if inspect.isclass(component) else _signed(component)
-        )
+        if not inspect.isclass(component):
+            component = components.with_real_signature(component)
+        return components.named_parameters(component)
 
     def _require_takes_inputs(self, function: Callable[..., Any]) -> None:
         try:
-            inspect.signature(_signed(function)).bind_partial(
-                *self.positional, **dict.fromkeys(self.keywords)
-            )
+            signature = inspect.signature(components.with_real_signature(function))
+            signature.bind_partial(*self.positional, **dict.fromkeys(self.keywords))
         except TypeError as error:
             call = ", ".join([*self.positional, *(f"{name}=..." for name in self.keywords)])
             raise InputError(
                 f"{self.key}: {self.node[COMPONENT]} is called as f({call}), and does not take that"
             ) from error
-
-
-def _signed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An ``nn.Module``'s own signature says nothing."""
-    return getattr(function, "forward", function)

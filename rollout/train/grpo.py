@@ -112,8 +112,8 @@ class GRPO:
         else:
             logprobs, entropy = self._score(out), out.entropy
         mask = self._mask(out)
-        if logprobs.requires_grad:  # a loss may well be 0 / 0 where the mask is false
-            for each in (logprobs, entropy) if entropy.requires_grad else (logprobs,):
+        for each in (logprobs, entropy):
+            if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
                 each.register_hook(lambda grad: grad.where(mask, 0))
         return LossInputs(
             logprobs=logprobs,

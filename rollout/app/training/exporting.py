@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from transformers import set_seed
 
 from rollout import components
 from rollout.app.config import saved
@@ -15,7 +14,7 @@ from rollout.app.config.loading import naming_the_key
 from rollout.app.config.overrides import apply_override
 from rollout.app.config.training import TrainConfig
 from rollout.app.config.trees import read_tree
-from rollout.app.loading import Loader
+from rollout.app.loading import Loader, seed_new_weights
 from rollout.app.output import history
 from rollout.app.output.export import Exporter
 from rollout.app.output.terminal import say
@@ -29,7 +28,6 @@ from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import checked
 from rollout.train import checkpoint
 from rollout.train.checkpoint import Checkpoints
-from rollout.train.data import derive_seed
 
 _KEYS = ("policy_model", "checkpointer", "lora", "tokenizer", "dtype", "seed", "keep_best")
 _SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
@@ -49,7 +47,7 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     source = ModelSource("policy_model", cfg["policy_model"], cfg["checkpointer"])
     source.check()
     tokenizer = components.build("tokenizer", cfg["tokenizer"])
-    set_seed(derive_seed(cfg["seed"], "load") % 2**32)  # as in the run, for frozen random weights
+    seed_new_weights(cfg["seed"])
     output = output.resolve()
     loader = Loader(
         "cpu", checked("dtype", cfg["dtype"], str, choices=tuple(DTYPES)), output.parent

@@ -16,7 +16,6 @@ from typing import Any
 
 import torchtune.training
 from torch import Tensor, nn
-from transformers import set_seed
 
 from rollout import components
 from rollout.app.config.keys import schema_defaults
@@ -24,7 +23,7 @@ from rollout.app.config.training import FREE_KEYS, NEW_FOLDER_KEYS, TrainConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet
 from rollout.app.data.splits import read_splits
-from rollout.app.loading import Loader
+from rollout.app.loading import Loader, seed_new_weights
 from rollout.app.output import export, folder, history
 from rollout.app.output.export import Exporter
 from rollout.app.output.logger import Logger
@@ -58,7 +57,7 @@ from rollout.rewards.building import build_rewards
 from rollout.rewards.calling import compute_rewards
 from rollout.train.algorithm import Algorithm
 from rollout.train.checkpoint import Checkpoints
-from rollout.train.data import Example, derive_seed
+from rollout.train.data import Example
 from rollout.train.generation import BatchGenerator
 from rollout.train.passes import Passes, key_copy_cost
 from rollout.train.scoring import score
@@ -160,7 +159,7 @@ class _Setup:
         cfg, seed = self._cfg, int(self._cfg.seed or 0)
         if cfg.cudnn_deterministic_mode is not None:
             torchtune.training.set_seed(0, cfg.cudnn_deterministic_mode)
-        set_seed(derive_seed(seed, "load") % 2**32)  # new weights must be alike on all ranks
+        seed_new_weights(seed)
         self._trainer = self._make_trainer(make_algorithm)
         if self._loader.device.type == "cpu":
             _keep_freed_memory()

@@ -18,9 +18,17 @@ from rollout.token_lists import common_prefix_length
 
 # JSON Schema ignores unknown keys, so a dict with none of these would constrain nothing.
 _SCHEMA_KEYWORDS = {
-    "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties",
-    "patternProperties", "additionalProperties", "required", "items", "prefixItems", "pattern",
-    "format", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems",
+    # for any value
+    "type", "enum", "const", "$ref", "$dynamicRef", "anyOf", "oneOf", "allOf", "not", "if",
+    # for objects
+    "properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "required",
+    "propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas",
+    # for arrays
+    "items", "prefixItems", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems",
+    # for strings
+    "pattern", "format", "minLength", "maxLength",
+    # for numbers
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 }  # fmt: skip
 # The spacing of json.dumps. Given free whitespace, a model may write nothing else.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

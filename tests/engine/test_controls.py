@@ -108,6 +108,21 @@ def test_every_sample_follows_the_schema_and_logprobs_stay_the_policys(byte_mode
         assert out.completions == rollout.generate(byte_model, PROMPTS, **options).completions
 
 
+@pytest.mark.parametrize(
+    "keyword",
+    ["multipleOf", "exclusiveMinimum", "exclusiveMaximum", "minProperties", "maxProperties"],
+)
+def test_a_schema_may_have_only_a_rare_keyword(byte_model, tokenizer, keyword):
+    schema = {keyword: 2}
+    options = {"tokenizer": tokenizer, "max_new_tokens": 6, "n": 16, "seed": 0}
+    out = rollout.generate(byte_model, PROMPTS, json_schema=schema, **options)
+    ends = zip(out.texts, out.finish_reasons, strict=True)
+    complete = [text for text, reason in ends if reason == "stop"]
+    assert complete
+    for text in complete:
+        jsonschema.validate(json.loads(text), schema)
+
+
 def test_each_turn_matches_its_own_rows_regex(byte_model, tokenizer):
     turns = []
 
@@ -133,6 +148,7 @@ def test_each_turn_matches_its_own_rows_regex(byte_model, tokenizer):
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "json_schema cannot be"),
         ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "has no keyword"),
         ({"json_schema": '{"ok": "boolean"}'}, "has no keyword"),
+        ({"json_schema": {"uniqueItems": True}}, "Unimplemented keys.*uniqueItems"),
         ({"regex": "a", "json_schema": {}}, "json_schema cannot be used with regex"),
         ({"regex": "a", "min_new_tokens": 2}, "regex cannot be used with min_new_tokens"),
         ({"regex": "a", "tokenizer": None}, "regex needs tokenizer"),

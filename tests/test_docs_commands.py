@@ -46,6 +46,7 @@ def follow(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
+    monkeypatch.setenv("TEST_DRAWS_NO_CURVES", "1")  # for the processes of tests.distributed
     for name in [*POLICIES, "distilbert/distilgpt2", CLASSIFIER]:  # a folder wins over the hub
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(models / ("classifier" if name == CLASSIFIER else "policy"))

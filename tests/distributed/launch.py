@@ -4,7 +4,7 @@ They are forked from a server that has imported the libraries, which saves ten s
 """
 
 import faulthandler
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import tempfile
@@ -12,24 +12,13 @@ import time
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "rollout.recipes.ppo",
-        "rollout.recipes.generate",
-        "rollout.models.torchtune",
-        "rollout.models.transformers",
-        "transformers.models.llama.modeling_llama",
-        "matplotlib.backends.backend_agg",
-        "peft",
-        "pytest",
-        "numba",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["tests.distributed.preloaded"])
 PATIENCE = 100
 
 
@@ -50,6 +39,7 @@ class Ranks:
         self._folder, port = tempfile.TemporaryDirectory(), free_port()
         self._logs = [Path(self._folder.name, str(rank)) for rank in range(count)]
         self.processes = []
+        _start_server()
         for rank, log in enumerate(self._logs):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_PORT": port}
             place |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -96,6 +86,12 @@ def free_port():
         return server.getsockname()[1]
 
 
+def _start_server():
+    """It does not inherit ``sys.path``, and would skip a module that it cannot find."""
+    with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])):
+        multiprocessing.forkserver.ensure_running()
+
+
 def _enter(environment, log, target, arguments):
     os.environ.clear()
     os.environ.update(environment)
@@ -105,6 +101,8 @@ def _enter(environment, log, target, arguments):
     faulthandler.enable()
     torch.set_num_threads(1)
     torch.seed()  # or all would share the server's
+    if os.environ.get("TEST_DRAWS_NO_CURVES"):
+        patch("rollout.app.output.monitor.save_curves", lambda *_: None).start()
     target(*arguments)
 
 

@@ -99,6 +99,7 @@ def train(folder, tmp_path, monkeypatch, capsys, request):
     # Drawing the curves takes nearly as long as the rest of a tiny run.
     if not request.node.get_closest_marker("draws_curves"):
         monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
+        monkeypatch.setenv("TEST_DRAWS_NO_CURVES", "1")  # for the processes of tests.distributed
     monkeypatch.chdir(tmp_path)
     rows = [
         {"prompt": start + end, "letters": letters}

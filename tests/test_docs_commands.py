@@ -45,8 +45,7 @@ def follow(models, tmp_path, monkeypatch):
     """Gives the working folder the files that a reader of the page would have."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
-    monkeypatch.setenv("TEST_DRAWS_NO_CURVES", "1")  # for the processes of tests.distributed
+    launch.skip_curves(monkeypatch)
     for name in [*POLICIES, "distilbert/distilgpt2", CLASSIFIER]:  # a folder wins over the hub
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(models / ("classifier" if name == CLASSIFIER else "policy"))

@@ -14,12 +14,14 @@ from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.distributed.preloaded"])
 PATIENCE = 100
+_NO_CURVES = "TEST_DRAWS_NO_CURVES"  # an environment variable, so that it reaches the ranks
 
 
 @dataclass
@@ -74,6 +76,12 @@ def recipe(name, arguments):
     cli.run(getattr(module, name), module.Config, arguments)
 
 
+def skip_curves(monkeypatch):
+    """In this process and in its ranks. Drawing takes nearly as long as the rest of a tiny run."""
+    monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
+    monkeypatch.setenv(_NO_CURVES, "1")
+
+
 def wait_for(path):
     deadline = time.monotonic() + PATIENCE
     while not Path(path).exists():
@@ -101,8 +109,8 @@ def _enter(environment, log, target, arguments):
     faulthandler.enable()
     torch.set_num_threads(1)
     torch.seed()  # or all would share the server's
-    if os.environ.get("TEST_DRAWS_NO_CURVES"):
-        patch("rollout.app.output.monitor.save_curves", lambda *_: None).start()
+    if _NO_CURVES in os.environ:
+        skip_curves(pytest.MonkeyPatch())
     target(*arguments)
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from rollout.app import cli
 from tests import tiny
+from tests.distributed import launch
 from tests.recipes import toy
 
 LETTERS, DIGITS = "abcdefghijklmnopqrstuvwxyz", "0123456789"
@@ -96,10 +97,8 @@ class Runner:
 
 @pytest.fixture
 def train(folder, tmp_path, monkeypatch, capsys, request):
-    # Drawing the curves takes nearly as long as the rest of a tiny run.
     if not request.node.get_closest_marker("draws_curves"):
-        monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
-        monkeypatch.setenv("TEST_DRAWS_NO_CURVES", "1")  # for the processes of tests.distributed
+        launch.skip_curves(monkeypatch)
     monkeypatch.chdir(tmp_path)
     rows = [
         {"prompt": start + end, "letters": letters}

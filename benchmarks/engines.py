@@ -121,12 +121,13 @@ def continuous_batching(setup: Setup) -> Run:
         config = GenerationConfig(
             max_new_tokens=work.new_tokens,
             eos_token_id=list(work.stops) or -1,
+            num_return_sequences=work.n,
             **(sampling if work.temperature else {}),
         )
         # On a CPU it would take nearly all of the machine's memory.
         share = None if setup.device == "cuda" else 0.1
         batching = ContinuousBatchingConfig(return_logprobs=True, max_memory_percent=share)
-        results = model.generate_batch(work.rows, config, batching, progress_bar=False).values()
+        results = model.generate_batch(work.prompts, config, batching, progress_bar=False).values()
         if len(results) < len(work.rows) or any(result.error for result in results):
             raise RuntimeError("transformers' continuous batching did not finish every row")
         return sum(len(result.generated_tokens) for result in results)
@@ -172,9 +173,10 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
         columns = zip(*(prompt[:-1] for prompt in work.prompts), strict=False)
         shared = len(list(takewhile(lambda ids: share_prefix and len(set(ids)) == 1, columns)))
         results = generator.generate_batch(
-            [to_pieces(row[shared:]) for row in work.rows],
+            [to_pieces(prompt[shared:]) for prompt in work.prompts],
+            num_hypotheses=work.n,
             static_prompt=to_pieces(work.prompts[0][:shared]) or None,
-            max_batch_size=setup.peer_batch,
+            max_batch_size=max(setup.peer_batch // work.n, 1),
             max_length=work.new_tokens,
             include_prompt_in_result=False,
             sampling_topk=0 if work.temperature else 1,
@@ -183,7 +185,7 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
             return_end_token=True,
             return_scores=True,
         )
-        return sum(len(result.sequences_ids[0]) for result in results)
+        return sum(len(ids) for result in results for ids in result.sequences_ids)
 
     return run
 
@@ -261,6 +263,7 @@ PEERS: dict[str, Callable[[Setup], Run]] = {
     "openvino": lambda setup: openvino_peer.load(setup.scratch, setup.dtype),
     "torchtune": torchtune,
     "transformers": partial(transformers, True),
+    "transformers-continuous": continuous_batching,
     "ctranslate2": partial(ctranslate2, False),
     "ctranslate2-prefix": partial(ctranslate2, True),
 }
@@ -268,8 +271,5 @@ CACHE_CHECK: dict[str, Callable[[Setup], Run]] = {
     "rollout-padded": partial(Ours, hub.transformers_model, "padded"),
     "no-cache": partial(transformers, False),
 }
-ON_A_GPU: dict[str, Callable[[Setup], Run]] = {
-    "transformers-continuous": continuous_batching,
-    "vllm": vllm,
-}
+ON_A_GPU: dict[str, Callable[[Setup], Run]] = {"vllm": vllm}
 ENGINES = OURS | WITH_LORA | PEERS | CACHE_CHECK | ON_A_GPU

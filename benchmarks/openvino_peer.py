@@ -39,7 +39,8 @@ def load(scratch: Path, dtype: torch.dtype) -> Callable[[Workload], int]:
     pipeline = genai.ContinuousBatchingPipeline(scratch / "openvino", scheduling, "CPU", properties)
 
     def run(work: Workload) -> int:
-        prompts = [openvino.Tensor(np.array([row], np.int64)) for row in work.rows]
+        # As requests of their own, a prompt's samples would take over twice as long.
+        prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in work.prompts]
         configs = []
         for seed in range(len(prompts)):
             config = genai.GenerationConfig(
@@ -48,9 +49,12 @@ def load(scratch: Path, dtype: torch.dtype) -> Callable[[Workload], int]:
             config.stop_token_ids = set(work.stops)
             if work.temperature:
                 config.do_sample, config.temperature = True, work.temperature
-                config.top_k, config.rng_seed = 0, seed
+                config.top_k, config.rng_seed, config.num_return_sequences = 0, seed, work.n
             configs.append(config)
         results = pipeline.generate(prompts, configs)
-        return sum(len(ids) for result in results for ids in result.m_generation_ids)
+        samples = [ids for result in results for ids in result.m_generation_ids]
+        if len(samples) != len(work.rows):
+            raise RuntimeError(f"OpenVINO returned {len(samples)} of {len(work.rows)} samples")
+        return sum(map(len, samples))
 
     return run

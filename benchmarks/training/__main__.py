@@ -27,11 +27,11 @@ def main() -> None:
 
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     args.output.mkdir(parents=True, exist_ok=True)
-    lines = ["| workload | trainer | seconds a step | each | speed / peer | peak GB |"]
+    lines = ["| workload | trainer | seconds a step | each | speed / best peer | peak GB |"]
     lines.append("| --- " * 6 + "|")
     for case in args.cases:
-        seconds, peer = {}, "torchtune" if case == "ppo" else "trl"
-        for trainer in (peer, f"{peer}+rollout", "rollout", "rollout-invariant"):
+        seconds, peers = {}, ["torchtune"] if case == "ppo" else ["trl", "trl-continuous"]
+        for trainer in (*peers, f"{peers[0]}+rollout", "rollout", "rollout-invariant"):
             needs_a_cpu = trainer == "rollout-invariant"
             if trainer not in args.trainers or (needs_a_cpu and args.device != "cpu"):
                 continue
@@ -44,7 +44,8 @@ def main() -> None:
                 }
                 each, peak = in_new_process(measure, trainer, config, args.steps)
             seconds[trainer] = mean(each)
-            ratio = f"{seconds[peer] / mean(each):.2f}" if peer in seconds else ""
+            best = min((seconds[peer] for peer in peers if peer in seconds), default=None)
+            ratio = f"{best / mean(each):.2f}" if best else ""
             cells = [case, trainer, f"{mean(each):.1f}", ", ".join(f"{x:.1f}" for x in each)]
             lines.append(f"| {' | '.join(cells)} | {ratio} | {peak:.1f} |")
             (args.output / "training.md").write_text("\n".join(lines) + "\n")

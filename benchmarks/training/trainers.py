@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import distribution
 from itertools import pairwise
 from pathlib import Path
@@ -82,7 +83,7 @@ def trl_on_our_engine(config: ConfigTree) -> None:
     trl(config, rollout_func=runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["generate"])
 
 
-def trl(config: ConfigTree, **options: Any) -> None:
+def trl(config: ConfigTree, *, is_continuous: bool = False, **options: Any) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -98,6 +99,7 @@ def trl(config: ConfigTree, **options: Any) -> None:
     def same_reward(prompts: Any, completions: Any, answer: Any = None, **_: Any) -> list[float]:
         return reward(prompts=prompts, completions=completions, answer=answer)
 
+    on_cpu = config["device"] == "cpu"
     settings = GRPOConfig(
         output_dir=config["output_dir"],
         model_init_kwargs={"dtype": "bfloat16" if config["dtype"] == "bf16" else "float32"},
@@ -111,7 +113,10 @@ def trl(config: ConfigTree, **options: Any) -> None:
         optim="adamw_torch_fused",
         activation_checkpointing=False,
         bf16=False,  # no autocast: both sides compute in the dtype of the weights
-        use_cpu=config["device"] == "cpu",
+        use_cpu=on_cpu,
+        use_transformers_continuous_batching=is_continuous,
+        # On a CPU it would take nearly all of the machine's memory.
+        transformers_continuous_batching_config={"max_memory_percent": 0.1} if on_cpu else None,
         report_to="none",
         save_strategy="no",
         seed=config["seed"],
@@ -132,5 +137,6 @@ TRAINERS: dict[str, Callable[[ConfigTree], None]] = {
     "torchtune": torchtune,
     "torchtune+rollout": torchtune_on_our_engine,
     "trl": trl,
+    "trl-continuous": partial(trl, is_continuous=True),
     "trl+rollout": trl_on_our_engine,
 }

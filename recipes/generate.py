@@ -24,6 +24,7 @@ from rollout.app.loading import Loader
 from rollout.app.output.live import LivePrinter
 from rollout.app.output.logger import Logger
 from rollout.app.output.report import Report
+from rollout.app.output.reward_inputs import show_reward_inputs
 from rollout.app.output.rollout_file import RolloutFile, require_writable
 from rollout.app.output.summary import BEST, write_best, write_summary
 from rollout.app.output.terminal import say
@@ -92,7 +93,7 @@ def generate(cfg: Config, group: Group) -> None:
     n = cfg.options().n
     if group.is_first:
         require_writable(cfg.folder, len(dataset.prompts) * n, resume=cfg.resume_from_checkpoint)
-    prompt_format = cfg.prompt_format(cfg.build_tokenizer())
+    prompt_format = cfg.prompt_format(tokenizer := cfg.build_tokenizer())
     dataset = prompt_format.apply(dataset)
     if not group.is_first:  # the first rank alone reads and writes output_dir
         with dataset.locating_errors():
@@ -106,10 +107,12 @@ def generate(cfg: Config, group: Group) -> None:
     with ExitStack() as stack:
         loader, nodes = Loader(cfg.device, cfg.dtype, cfg.folder), reward_nodes(cfg.rewards)
         rewards = build_rewards(nodes, loader, prompt_format.interaction, stack)
+        loader.require_readers_share(tokenizer)
         dataset.match_columns(rewards)
+        show_reward_inputs(rewards, dataset.prompts[0])
         with dataset.locating_errors():
             generation = _load(cfg, dataset, prompt_format, group)
-        rewarder = Rewarder(rewards, dataset, n, prompt_format.tokenizer.decode)
+        rewarder = Rewarder(rewards, dataset, n, prompt_format.interaction.parser)
         _write(cfg, generation, rewarder, file, dataset, group)
 
 

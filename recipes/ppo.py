@@ -26,7 +26,6 @@ from rollout.losses import clipped_objective, token_mean
 from rollout.schema import checked, option
 from rollout.train.algorithm import Batch, Loss, Targets
 from rollout.train.critics import Critic, ValueHead, ValueModel
-from rollout.train.data_parallel import forward_in_passes
 
 DEFAULT_LOSS = {COMPONENT: "torchtune.rlhf.loss.PPOLoss", "epsilon": 0.2}
 
@@ -106,15 +105,19 @@ class PPO:
         self.models = {"policy": self.policy, "value": self.critic.module}
 
     def targets(self, batch: Batch) -> Targets:
-        out, rewards, reference = batch.out, batch.rewards, batch.reference
-        mask = out.response_mask
-        kl = torch.zeros_like(out.logprobs) if reference is None else out.logprobs - reference
-        rewards = token_rewards(rewards, self.kl_coeff * kl, mask)  # [b, r]
+        mask = batch.out.response_mask
+        if batch.reference is None:
+            targets, values = {}, batch.run(self.critic.values)
+            kl = torch.zeros_like(values)
+        else:
+            both = batch.run(lambda out: torch.stack(self.critic.logprobs_and_values(out), dim=2))
+            targets, values = {"logprobs": both[..., 0]}, both[..., 1]
+            kl = targets["logprobs"] - batch.reference
+        rewards = token_rewards(batch.rewards, self.kl_coeff * kl, mask)  # [b, r]
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        values = forward_in_passes(self.critic.values, out, batch.passes)
         advantages = gae(rewards, values, mask, self.gamma, self.lmbda)
-        return {
+        return targets | {
             "advantages": whiten(advantages, mask),
             "values": values,
             "returns": advantages + values,

@@ -63,7 +63,7 @@ def whiten(x: Tensor, mask: Tensor, *, keep_mean: bool = False) -> Tensor:
 
 
 def group_sizes(prompt_index: Tensor) -> list[int]:
-    """The number of rows of each prompt. It is below ``n`` where an environment failed."""
+    """The number of rows of each prompt. It is below ``n`` where samples are left out."""
     return prompt_index.unique_consecutive(return_counts=True)[1].tolist()
 
 

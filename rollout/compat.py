@@ -50,7 +50,7 @@ def generate(
         max_new_tokens=checked("max_generated_tokens", max_generated_tokens, int, at_least=1),
         temperature=temperature,
         top_k=top_k,
-        stop_tokens=stop_tokens,
+        stop_tokens=[] if stop_tokens is None else stop_tokens,
         pad_id=pad_id,
         seed=None if rng is None else draw_seed(rng),
         return_logits=True,

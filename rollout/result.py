@@ -187,6 +187,9 @@ class Rollouts:
         )
 
 
+torch.serialization.add_safe_globals([Rollouts, Stats])  # so torch.load needs no weights_only=False
+
+
 def _index_tensor(rows: int | Sequence[int] | Tensor) -> Tensor:
     index = torch.as_tensor(rows).cpu()
     return index if index.numel() else index.long()  # an empty list comes as floats

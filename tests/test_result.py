@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +93,11 @@ def test_a_pickle_without_errors_still_opens(llama):
     out = rollout.generate(llama, tiny.prompts(3, 2), max_new_tokens=2)
     del out.errors
     assert pickle.loads(pickle.dumps(out))[[1]].errors == [None]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_torch_load_opens_saved_rollouts_without_running_code(version):
+    path = Path(__file__).parent / "fixtures" / f"rollouts-v{version}" / "rollouts.pt"
+    safe, unsafe = torch.load(path), torch.load(path, weights_only=False)
+    assert (safe.completions, safe.stats) == (unsafe.completions, unsafe.stats)
+    assert torch.equal(safe.policy_version, unsafe.policy_version)

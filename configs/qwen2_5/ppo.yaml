@@ -61,7 +61,6 @@ eval:
 
 device: cuda
 dtype: bf16
-fp32_master_weights: true
 enable_activation_checkpointing: true
 
 output_dir: null  # a new, dated folder under outputs/

@@ -3,7 +3,7 @@
 Until then, such a weight has its shape and dtype, and takes no memory.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rollout.distributed.fsdp import rows_of_rank
 from rollout.internals.torch import buffer_table, parameter_table
+from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.models.stages import LayerChoice, LayerPlaceholder, layers_of
 
 _MAX_PARTS = 16  # each part reads the embedding and the head again
@@ -23,7 +24,13 @@ class DeferredLayers:
         self._read = read
         self._empty: dict[int, dict[str, Tensor]] = {}
 
-    def empty_out(self, index: int, layer: nn.Module, dtype: torch.dtype) -> None:
+    def empty_out(
+        self,
+        index: int,
+        layer: nn.Module,
+        dtype: torch.dtype,
+        in_fp32: Collection[Tensor] = frozenset(),
+    ) -> None:
         """Defer the layer's parameters, and those of its buffers that have no values."""
         empty = self._empty[index] = {}
         for path, module in layer.named_modules():
@@ -31,7 +38,8 @@ class DeferredLayers:
             parameters, buffers = parameter_table(module), buffer_table(module)
             for name, old in parameters.items():
                 if old is not None:
-                    new = _without_memory(old, dtype if old.is_floating_point() else old.dtype)
+                    own = torch.float32 if old in in_fp32 else dtype
+                    new = _without_memory(old, own if old.is_floating_point() else old.dtype)
                     empty[prefix + name] = parameters[name] = nn.Parameter(new, old.requires_grad)
             for name, buffer in buffers.items():
                 if buffer is not None and buffer.is_meta:
@@ -64,7 +72,9 @@ def load_in_parts(
     deferred = DeferredLayers(read)
     for index, layer in first.removed.items():
         layers[index] = layer.train(model.training)
-        deferred.empty_out(index, layer, dtype)
+    kept = weights_kept_in_fp32(model, dtype)
+    for index, layer in first.removed.items():
+        deferred.empty_out(index, layer, dtype, kept)
     return model, deferred
 
 

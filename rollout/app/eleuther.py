@@ -10,6 +10,11 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import nn
 from tqdm import tqdm
+from transformers import (
+    NoRepeatNGramLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+)
 
 from rollout.app.data.prompts import local_path
 from rollout.engine.api import Engine
@@ -21,7 +26,20 @@ from rollout.models.tokenizers import wrap_tokenizer
 from rollout.train.likelihood import Pair, likelihoods
 
 _SAME_NAMES = (*FILTERS, "min_new_tokens", "repetition_penalty")  # in the harness and here
-_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0}
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "no_repeat_ngram_size": 0}
+_NEUTRAL |= {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_length": 0}
+_PROCESSORS = {
+    "no_repeat_ngram_size": NoRepeatNGramLogitsProcessor,
+    "suppress_tokens": SuppressTokensLogitsProcessor,
+    "sequence_bias": SequenceBiasLogitsProcessor,
+}
+# What a model's generation config may set that changes an answer, and that a task does not replace.
+_FOR_SAMPLING = (*FILTERS, "typical_p", "epsilon_cutoff", "eta_cutoff")
+_ALWAYS = (
+    *_PROCESSORS, "min_new_tokens", "repetition_penalty", "num_beams", "min_length",
+    "bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id",
+    "exponential_decay_length_penalty",
+)  # fmt: skip
 
 
 def find_tasks(
@@ -62,21 +80,31 @@ def find_tasks(
     return manager
 
 
-def engine_arguments(gen_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Our arguments for a task's ``generation_kwargs``, read as the harness's ``hf`` model does."""
+def engine_arguments(gen_kwargs: dict[str, Any], model_config: Any = None) -> dict[str, Any]:
+    """Our arguments for a task's ``generation_kwargs``, read as the harness's ``hf`` model does.
+
+    There, the model's generation config gives whatever the task leaves out.
+    """
     given = dict(normalize_gen_kwargs(gen_kwargs))
     temperature, samples = given.pop("temperature", 1.0), given.pop("do_sample")
-    arguments = {
+    arguments: dict[str, Any] = {
         "max_new_tokens": given.pop("max_gen_toks"),
         "stop_strings": [text for text in given.pop("until") if text],
         "temperature": float(temperature) if samples else 0.0,
     }
-    for key, value in given.items():
-        if value is None or value == _NEUTRAL.get(key):
+    keys = (*_ALWAYS, *_FOR_SAMPLING) if samples else _ALWAYS
+    from_model = {key: getattr(model_config, key, None) for key in keys if key not in given}
+    for key, value in (from_model | given).items():
+        if value in (None, [], _NEUTRAL.get(key)):
             continue
-        if key not in _SAME_NAMES:
-            raise InputError(f"the generation argument {key}={value!r} is not supported")
-        arguments[key] = value
+        if key in _PROCESSORS:
+            arguments.setdefault("logits_processors", []).append(_PROCESSORS[key](value))
+        elif key in _SAME_NAMES:
+            arguments[key] = value
+        else:
+            advice = f". It is the model's own. To drop it, set gen_kwargs.{key}=null"
+            problem = f"the generation argument {key}={value!r} is not supported"
+            raise InputError(problem + (advice if key in from_model else ""))
     Options(**arguments)
     return arguments
 
@@ -141,7 +169,8 @@ class RolloutLM(TemplateLM):
             groups.setdefault(repr(request.args[1]), []).append(index)
         texts: dict[int, str] = {}
         for indices in groups.values():
-            arguments = engine_arguments(requests[indices[0]].args[1])
+            model_config = getattr(self.model, "generation_config", None)
+            arguments = engine_arguments(requests[indices[0]].args[1], model_config)
             longest_prompt = self.max_length - arguments["max_new_tokens"]
             if longest_prompt < 1:
                 raise InputError(

@@ -17,6 +17,7 @@ from transformers import set_seed
 from rollout import components, hub, live_objects
 from rollout.app.config.devices import DTYPES, choose_device
 from rollout.app.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
+from rollout.app.same_tokenizer import require_same_tokenizer, source_of
 from rollout.components import COMPONENT
 from rollout.components.models import ModelSource
 from rollout.distributed import fsdp
@@ -24,6 +25,7 @@ from rollout.distributed.groups import ALONE, Group, all_gather
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, InputTypeError, model_named
 from rollout.internals.bitsandbytes import is_4bit
+from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.models import make_shadow
 from rollout.models.stages import LayerChoice, LayerPlaceholder, Stage, is_dropped, layers_of
 from rollout.train.data import derive_seed
@@ -35,6 +37,7 @@ class _SampleReader(NamedTuple):
     key: str
     vocab_size: int
     context: int
+    source: str  # where its tokenizer would be
 
 
 class Loader:
@@ -71,8 +74,9 @@ class Loader:
         # Weights only: a cast of the whole model would round its rotary tables as well.
         # A model from the caller of rollout.fit stays as it is.
         if not live_objects.is_instance(source.node):
+            kept = weights_kept_in_fp32(model, self.dtype)
             for parameter in model.parameters():
-                if parameter.is_floating_point():
+                if parameter.is_floating_point() and parameter not in kept:
                     parameter.data = parameter.data.to(self.dtype)
         if self.group.size > 1:
             stages = stage.count if stage else 1
@@ -82,10 +86,6 @@ class Loader:
         if stage is not None:
             stage.drop_unused_weights(model)
         return model
-
-    def is_deferred(self, model: nn.Module) -> bool:
-        """Whether its layers get their weights only in ``shard``."""
-        return any(module in self._deferred for module in model.modules())
 
     def shard(self, model: nn.Module) -> nn.Module:
         """Spread a model that was loaded ``to_shard`` over the ranks, a layer at a time."""
@@ -98,7 +98,8 @@ class Loader:
 
     def load_reward_model(self, source: ModelSource, to_shard: bool) -> nn.Module:
         model = self.load(source.without_output_dir(), to_shard=to_shard)
-        return self._noting_reader(source.key, model)
+        self.note_reader(source.key, model, source)
+        return model
 
     def load_classifier(self, key: str, name: str) -> nn.Module:
         """A reward's classifier, to shard. It stays in fp32, as it does in one process."""
@@ -110,11 +111,27 @@ class Loader:
 
     def load_value_model(self, source: ModelSource) -> nn.Module:
         model = self.load(source.without_output_dir(), new_head=True, to_shard=True)
-        return self._noting_reader(source.key, model)
+        self.note_reader(source.key, model, source)
+        return model
 
     def load_teacher(self, source: ModelSource) -> nn.Module:
         model = self.load(source.without_output_dir(), to_shard=True)
-        return self._noting_reader(source.key, model, scalar=False)
+        self.note_reader(source.key, model, source, scalar=False)
+        return model
+
+    def note_reader(
+        self, key: str, model: nn.Module, source: ModelSource | None = None, *, scalar: bool = True
+    ) -> None:
+        """``model`` will read the ids of the policy's samples."""
+        with model_named(key):
+            shadow = make_shadow(model, scalar=scalar)
+        folder = source and (source.checkpointer or {}).get("checkpoint_dir")
+        origin = str(folder or source_of(model))
+        self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context, origin))
+
+    def require_readers_share(self, tokenizer: Any) -> None:
+        for model in self._readers:
+            require_same_tokenizer(model.key, model.source, tokenizer)
 
     def with_draft(self, options: EngineOptions, draft: ModelSource | None) -> EngineOptions:
         """``options`` with the draft model loaded, if there is one."""
@@ -193,12 +210,6 @@ class Loader:
             _load_weights(model, checkpointer.load_checkpoint()[training.MODEL_KEY], new_head)
         except Exception as error:  # from the files, or from converting their keys
             raise InputError(f"{key}: its weights do not fit {source.key}: {error}") from error
-
-    def _noting_reader(self, key: str, model: nn.Module, *, scalar: bool = True) -> nn.Module:
-        with model_named(key):
-            shadow = make_shadow(model, scalar=scalar)
-        self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context))
-        return model
 
 
 def seed_new_weights(run_seed: int) -> None:

@@ -1,15 +1,15 @@
 """Rewards for the ``generate`` recipe's rows, on their way to its file."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rollout.app.data.prompts import PromptSet
-from rollout.engine.conversation import conversation_of
 from rollout.engine.row import Row
+from rollout.models.parsing import TurnParser
 from rollout.rewards.calling import compute_rewards
 from rollout.rewards.function import Reward
-from rollout.train.data import Example, Position, Sample
+from rollout.train.data import Example, Position, Sample, with_failures_lowest
 
 ROWS_PER_CALL = 32  # at least. A reward always gets all the samples of a prompt together
 Fields = dict[str, Any]  # for a row's line in the file
@@ -21,10 +21,12 @@ class Rewarder:
         rewards: Sequence[Reward],
         dataset: PromptSet,
         n: int,
-        decode: Callable[[list[int]], str],
+        parser: TurnParser,
     ) -> None:
         self._rewards, self._dataset, self._n = rewards, dataset, n
-        self._decode = decode
+        self._parser = parser
+        if rewards and dataset.has_chats:
+            parser.require_reads_reasoning()
 
     def rewarded(self, rows: Iterable[Row], first_prompt: int) -> Iterator[tuple[Row, Fields]]:
         """``rows`` may come in any order. They are all those from ``first_prompt`` on."""
@@ -42,27 +44,29 @@ class Rewarder:
                 batch = range(batch.stop, min(batch.stop + size, total))
 
     def _reward(self, rows: list[Row]) -> Iterator[tuple[Row, Fields]]:
-        samples = {row.index: self._sample(row) for row in rows if row.error is None}
-        result = compute_rewards(self._rewards, list(samples.values()), Position(0, 0, 0))
-        places = {index: place for place, index in enumerate(samples)}
-        for row in rows:
-            if row.index not in places:  # its environment failed
+        samples = list(map(self._sample, rows))
+        result = compute_rewards(self._rewards, samples, Position(0, 0, 0))
+        groups = [row.prompt_index for row in rows]
+        totals = with_failures_lowest(result.totals, result.failures, groups)
+        for place, (row, sample) in enumerate(zip(rows, samples, strict=True)):
+            if row.error is not None:  # its environment failed
                 yield row, {"reward": None, "rewards": {}}
                 continue
-            place, parts = places[row.index], result.by_name
-            fields: Fields = {
-                "reward": result.totals[place],
-                "rewards": {name: scores[place] for name, scores in parts.items()},
-            }
-            if (conversation := samples[row.index].conversation) is not None:
-                fields["conversation"] = conversation
+            parts = {name: scores[place] for name, scores in result.by_name.items()}
+            fields: Fields = {"reward": totals[place], "rewards": parts}
+            if result.failures[place] is not None:
+                fields["error"] = result.failures[place]
+            if sample.has_turns or sample.messages != [{"role": "assistant", "content": row.text}]:
+                fields["conversation"] = sample.messages
             yield row, fields
 
     def _sample(self, row: Row) -> Sample:
-        dataset, index, text = self._dataset, row.prompt_index, row.text or ""
+        dataset, index = self._dataset, row.prompt_index
         example = Example(
-            dataset.prompts[index], row.prompt, dataset.columns[index], dataset.where(index)
+            dataset.prompts[index],
+            row.prompt,
+            dataset.columns[index],
+            dataset.where(index),
+            dataset.template_kwargs[index],
         )
-        if row.settings.options.environment is None:
-            return Sample(example, text, row.completion)
-        return Sample(example, text, row.completion, conversation_of(row, self._decode))
+        return Sample.of(row, example, self._parser)

@@ -1,9 +1,11 @@
 """The work of ``rollout.fit``: from Python's values to a config, and then the recipe's own code."""
 
+import csv
 import inspect
 import os
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+import random
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,11 +26,13 @@ from rollout.app.config.devices import DTYPES
 from rollout.app.config.keys import schema_fields
 from rollout.app.config.loading import check_config, naming_the_key, read_config
 from rollout.app.config.trees import Tree
+from rollout.app.data.tables import READERS
 from rollout.components import COMPONENT
 from rollout.distributed.groups import ALONE, Group, broadcast
 from rollout.distributed.watchdog import process_count
 from rollout.errors import InputError, OptionTypeError
 from rollout.fitting import Run
+from rollout.kernels.grad_mode import keeping_grad_mode
 from rollout.schema import alternatives, checked
 
 # A model that is passed in has its weights, so the config's checkpointer must not replace them.
@@ -47,6 +51,7 @@ _LOADERS = {
 }
 
 
+@keeping_grad_mode
 def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) -> Run:
     checked("recipe", recipe, str, choices=("grpo", "ppo"))
     module, group = import_module(f"rollout.recipes.{recipe}"), _callers_group()
@@ -62,12 +67,31 @@ def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) ->
                 _set(written, key, converter.to_config(key, value))
         for key, value in (_following_live_models(keys, module.Config) | keys).items():
             _set(written, key, converter.to_config(key, value))
-    with live_objects.providing(converter.objects):
+    with live_objects.providing(converter.objects), _leaving_the_process_as_it_is():
         config = check_config(module.Config, written, name, lambda _, x: broadcast(x, group))
         config.has_caller = True
         resumes = config.resume_from_checkpoint is True
         saved.require_same_on_all_ranks(config.saved_form, resumes, group)
         return cli.execute(getattr(module, recipe), config, group)
+
+
+@contextmanager
+def _leaving_the_process_as_it_is() -> Iterator[None]:
+    """A run seeds the global generators, and may set how long a cell is and how torch computes."""
+    python, numpy, cell_limit = random.getstate(), np.random.get_state(), csv.field_size_limit()
+    cudnn, debug_mode = torch.backends.cudnn, torch.get_deterministic_debug_mode()
+    cudnn_modes = cudnn.deterministic, cudnn.benchmark
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        csv.field_size_limit(cell_limit)
+        cudnn.deterministic, cudnn.benchmark = cudnn_modes
+        if torch.get_deterministic_debug_mode() != debug_mode:
+            torch.set_deterministic_debug_mode(debug_mode)
 
 
 def _callers_group() -> Group:
@@ -157,7 +181,7 @@ class _Converter:
         self.component_keys.add("engine.draft")
 
     def to_config(self, key: str, value: Any) -> Any:
-        if key == "dataset" and (_is_rows(value) or isinstance(value, str | os.PathLike)):
+        if key == "dataset" and (_is_rows(value) or _is_source(value)):
             value = {"source": value}
         if key in ("dataset.source", "eval.source") and _is_rows(value):
             self.objects[live_objects.PREFIX + key] = value
@@ -233,8 +257,23 @@ def _is_table_of_columns(value: Any) -> bool:
     return is_own_dict and any(isinstance(column, list) for column in value.values())
 
 
-def _is_rows(value: Any) -> bool:
-    """Whether it is a dataset itself, and not a list of torchtune's dataset components."""
+def _is_source(value: Any) -> bool:
+    """Whether it is a name or a path, or a list of paths and not of prompts."""
+
+    def is_path(item: Any) -> bool:
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        has_extension = os.path.splitext(item)[1].lower() in READERS
+        is_there = os.path.exists(os.path.expanduser(item))
+        return (has_extension and (is_there or " " not in item)) or (is_there and os.sep in item)
+
     if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_path, value))
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_rows(value: Any) -> bool:
+    """Whether it is a dataset itself, and not a list of files or of torchtune's components."""
+    if isinstance(value, list | tuple) and not _is_source(value):
         return not (value and isinstance(value[0], Mapping) and COMPONENT in value[0])
     return isinstance(value, Dataset)

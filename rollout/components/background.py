@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Lock, Thread
 from typing import Any
 
@@ -13,6 +13,23 @@ PATIENCE_SECONDS = 60.0
 
 _EVENT_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process, as a fork has no threads
 _EVENT_LOOPS_LOCK = Lock()
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """A thread for each call. One that never returns holds up no later call, and not the exit."""
+
+    def submit(self, function: Any, /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*arguments, **keywords))
+            except BaseException as error:
+                future.set_exception(error)
+
+        Thread(target=run, daemon=True).start()
+        return future
 
 
 def run_in_background(awaitable: Awaitable[Any]) -> Future[Any]:
@@ -34,21 +51,15 @@ def result_of(value: Any) -> Any:
 
 
 async def call_beside_loop(function: Callable[[], Any]) -> Any:
-    """Call ``function`` on a thread of its own, and await what it returns if that is awaitable.
+    """Call ``function`` on a thread of its own, and await what it returns if that is awaitable."""
 
-    It is a daemon thread, since one that never returns must hold up nothing else.
-    """
-    future: Future[tuple[Any, BaseException | None]] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
+    def run() -> tuple[Any, BaseException | None]:
         try:
-            future.set_result((function(), None))
+            return function(), None
         except BaseException as error:  # asyncio cannot carry some, such as StopIteration
-            future.set_result((None, error))
+            return None, error
 
-    Thread(target=run, daemon=True).start()
-    result, error = await asyncio.wrap_future(future)
+    result, error = await asyncio.to_thread(run)
     if error is not None:
         raise error
     return await result if inspect.isawaitable(result) else result
@@ -66,6 +77,7 @@ def event_loop() -> asyncio.AbstractEventLoop:
     """The process's one event loop. Clients and locks are tied to the loop that they began on."""
     with _EVENT_LOOPS_LOCK:
         if os.getpid() not in _EVENT_LOOPS:
-            _EVENT_LOOPS[os.getpid()] = asyncio.new_event_loop()
-            Thread(target=_EVENT_LOOPS[os.getpid()].run_forever, daemon=True).start()
+            loop = _EVENT_LOOPS[os.getpid()] = asyncio.new_event_loop()
+            loop.set_default_executor(DaemonThreads())
+            Thread(target=loop.run_forever, daemon=True).start()
         return _EVENT_LOOPS[os.getpid()]

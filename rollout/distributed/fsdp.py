@@ -28,8 +28,28 @@ def shard(modules: Iterable[nn.Module], device: torch.device, group: Group) -> N
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = DeviceMesh.from_group(group.handle, device.type)
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for module in modules:
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
+        for part in (*_parts_of_other_dtypes(module), module):
+            fully_shard(part, mesh=mesh, mp_policy=policy)
+
+
+def _parts_of_other_dtypes(module: nn.Module, dtype: Any = None) -> Iterator[nn.Module]:
+    """The trained weights that FSDP2 shards together need one dtype, and a router may be fp32."""
+
+    def trained(weights: Iterable[Tensor]) -> list[Tensor]:
+        return [x for x in weights if x.requires_grad and not is_shard(x)]
+
+    if dtype is None:
+        weights = trained(module.parameters(recurse=False)) or trained(module.parameters())
+        dtype = max(weights, key=Tensor.numel).dtype if weights else None
+    for child in module.children():
+        own, every = trained(child.parameters(recurse=False)), trained(child.parameters())
+        if any(x.dtype != dtype for x in own):
+            yield from _parts_of_other_dtypes(child)
+            yield child
+        elif any(x.dtype != dtype for x in every):
+            yield from _parts_of_other_dtypes(child, dtype)
 
 
 def is_shard(tensor: Tensor) -> bool:

@@ -34,7 +34,7 @@ class RequestChecker:
     ) -> None:
         self._vocab_size, self._context = model.vocab_size, model.context
         self._tokenizer, self._has_private_tokenizer = tokenizer, False
-        self._model_end_ids = model.end_ids
+        self._model_end_ids, self._model_pad_ids = model.end_ids, model.pad_ids
         self._budget, self._layout = budget, layout
         self._memory = memory.MemoryLimit(model)
 
@@ -44,7 +44,9 @@ class RequestChecker:
         if options.top_logprobs > self._vocab_size:
             raise OptionError("top_logprobs", f"is above the model's {self._vocab_size} tokens")
         stop_tokens = resolve_stop_tokens(options, tokenizer, self._model_end_ids, self._vocab_size)
-        encoder = PromptEncoder(tokenizer, self._vocab_size, self._context, options)
+        encoder = PromptEncoder(
+            tokenizer, self._vocab_size, self._context, options, self._model_pad_ids
+        )
         ids = encoder.encode_prompts(prompts)
         if len(ids) * options.n > sys.maxsize:
             raise OptionError("n", f"is too large: a call has at most {sys.maxsize:,} rows")

@@ -102,21 +102,28 @@ class Grammar:
         self._end_id, self._stop_ids = tokenizer.end_ids[0], sorted(stop_tokens)
         size = max(vocab_size, len(tokenizer.inner))
         vocabulary = _vocabulary(tokenizer.inner.backend_tokenizer.to_str(), size, self._end_id)
+        self._name = name
         self._fresh_matcher = LLMatcher(vocabulary, compile_grammar(name, value), log_level=0)
-        if self._fresh_matcher.is_error():
-            raise OptionError(name, f"cannot be built: {self._fresh_matcher.get_error():.500}")
+        self._bitmask(self._fresh_matcher.deep_copy())  # raises if it cannot be built
         self._readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
 
     def __call__(self, rows: Sequence[_Row], scores: Tensor) -> Tensor:
         """Rule out the tokens that cannot come next, in ``scores [b, v]`` itself."""
         matchers = list(map(self._matcher_after, rows))
-        packed = np.frombuffer(b"".join(each.compute_bitmask() for each in matchers), np.uint8)
+        packed = np.frombuffer(b"".join(map(self._bitmask, matchers)), np.uint8)
         bits = ~packed.reshape(len(rows), -1)
         is_banned = np.unpackbits(bits, axis=1, count=scores.shape[1], bitorder="little").view(bool)
         # llguidance knows one end token. Our stop tokens take its place, once the text is complete.
         is_banned[:, self._end_id] = True
         is_banned[:, self._stop_ids] = [[not each.is_accepting()] for each in matchers]
         return scores.masked_fill_(torch.from_numpy(is_banned).to(scores.device), -torch.inf)
+
+    def _bitmask(self, matcher: Any) -> bytes:
+        bitmask = matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = matcher.get_error().split("<state>")[0].strip()
+            raise OptionError(self._name, f"is refused by llguidance: {reason:.500}")
+        return bitmask
 
     def _matcher_after(self, row: _Row) -> Any:
         """The row's matcher, once it has read all of the row's present turn."""
@@ -152,7 +159,26 @@ def _as_json(schema: Any) -> str:
 @lru_cache(maxsize=2)
 def _vocabulary(tokenizer_json: str, size: int, end_id: int) -> Any:
     """llguidance's tokenizer. It takes about a second to build, and each request needs it."""
-    from llguidance import LLTokenizer
+    from llguidance import LLTokenizer, TokenizerWrapper
+    from tokenizers import Tokenizer as Backend
 
-    without_limits = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
-    return LLTokenizer(json.dumps(without_limits), n_vocab=size, eos_token=end_id)
+    settings = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
+    vocabulary = LLTokenizer(json.dumps(settings), n_vocab=size, eos_token=end_id)
+    # It takes an added token such as <think> for a special one, which no pattern could match.
+    as_text = {x["id"] for x in settings["added_tokens"] if not x["special"]} - {end_id}
+    if not any(map(vocabulary.is_special_token, as_text)):
+        return vocabulary
+    backend = Backend.from_str(json.dumps(settings))
+    backend.encode_special_tokens = True  # as text
+
+    class WithAddedTokens:
+        eos_token_id, bos_token_id = end_id, None
+        tokens = tuple(vocabulary.decode_bytes([index]) for index in range(size))
+        special_token_ids = tuple(set(filter(vocabulary.is_special_token, range(size))) - as_text)
+
+        def __call__(self, text: str) -> list[int]:
+            ids = backend.encode(text, add_special_tokens=False).ids
+            is_exact = b"".join(self.tokens[index] for index in ids) == text.encode()
+            return ids if is_exact else vocabulary.greedy_tokenize(text)
+
+    return LLTokenizer(TokenizerWrapper(WithAddedTokens()), n_vocab=size)

@@ -23,8 +23,8 @@ class LiveModel:
     """The shadows of the policy and of any draft model, and the cache layout that they run on.
 
     The constructor refuses a model that cannot run with these options, and allocates nothing.
-    PyTorch gives no sign of a fused optimizer's step or of a write through ``.data``. So whatever
-    is derived from the weights lasts only from ``load`` to ``release``.
+    PyTorch gives no sure sign of a write through ``.data``. So whatever is derived from the weights
+    lasts only from ``load`` to ``release``.
     """
 
     layout: str  # "packed", "padded", or "general" on the general path

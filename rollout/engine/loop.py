@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rollout.engine.budget import Budget
@@ -71,7 +72,7 @@ class DecodeLoop:
 
     def step(self) -> list[Row]:
         """Run one forward, and return the rows that gained a token or a reply, or that finished."""
-        with timed(self._stats), self._runner.ready():
+        with timed(self._stats), self._runner.ready(), torch.no_grad():
             rows = self._decode()
         self.unfinished -= sum(row.finish_reason is not None for row in rows)
         return rows

@@ -18,6 +18,7 @@ from rollout.schema import check_options, checked, option
 
 LogitsProcessor = Callable[[Sequence[Any], Tensor], Tensor]  # (rows, logits [b, v]) to logits
 
+_REPLY_SECONDS = 600
 # Arguments of ``apply_chat_template`` that would cut or pad a prompt, or change its form.
 _NOT_FOR_THE_TEMPLATE = (
     "conversation", "tokenize", "padding", "truncation", "max_length", "return_tensors",
@@ -137,8 +138,10 @@ class Options:
         help="A dict of arguments for the chat template, such as enable_thinking or tools. The API "
         "also takes one dict per prompt.",
     )
-    special_tokens_as_text: bool = option(
-        False, help="Encode a special token's name in a prompt or a reply as ordinary text."
+    special_tokens_as_text: bool | None = option(
+        None,
+        help="By default, a special token's name in a message stays text. With true it does so in "
+        "a raw string too, and with false it becomes that token.",
     )
     min_new_tokens: int = option(
         0,
@@ -192,8 +195,8 @@ class Options:
         None,
         at_least=0,
         config_key="stop_token_ids",
-        help="Ids that end a row, and belong to it. Given a tokenizer, the default is its end "
-        "ids, the model's, and the chat template's end of turn.",
+        help="Ids that end a row, and belong to it. The default is the end ids of the model and "
+        "of any tokenizer, and the chat template's end of turn.",
     )
     stop_strings: Sequence[str] | None = option(
         None, check=_check_stop_strings, help="Texts that end a row, also across tokens."
@@ -258,7 +261,8 @@ class Options:
         None,
         above=0,
         also=(math.inf,),
-        help="Seconds to wait for one reply, after which that row ends in an error.",
+        help="Seconds to wait for one reply, after which that row ends in an error. By "
+        f"default, {_REPLY_SECONDS}.",
     )
     top_logprobs: int = option(
         0,
@@ -296,6 +300,10 @@ class Options:
     def has_tool_schemas(self) -> bool:
         kwargs = self.chat_template_kwargs
         return any("tools" in x for x in (kwargs if isinstance(kwargs, list) else [kwargs or {}]))
+
+    @property
+    def reply_seconds(self) -> float:
+        return self.environment_timeout or _REPLY_SECONDS
 
     @property
     def is_guided(self) -> bool:

@@ -1,11 +1,12 @@
 """Every form of prompt, and of an environment's reply, becomes a checked list of token ids here."""
 
+import json
 import math
-import warnings
+import re
 from array import array
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -25,7 +26,7 @@ from rollout.errors import (
     PromptError,
     PromptTooLong,
 )
-from rollout.models.chat import ChatSettings, is_message
+from rollout.models.chat import ChatSettings, is_message, plain_messages
 from rollout.models.replies import encode_chat_reply
 from rollout.models.tokenizers import Tokenizer
 from rollout.schema import as_python
@@ -34,6 +35,8 @@ Prompts = Tensor | Sequence[Any]
 TokenIds: TypeAlias = "array[int]"  # a ninth of a list's memory, for prompts that are queued
 
 _PIECE_CHARACTERS = 2**16
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_USUAL_ROLES = "system, developer, user, assistant, tool"
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,13 @@ class PromptEncoder:
     vocab_size: int
     context: int
     options: Options
+    model_pad_ids: Sequence[int] = ()
+    _tried_roles: set[tuple[str, bool]] = field(default_factory=set)
 
     def encode_prompts(self, prompts: Prompts) -> list[TokenIds]:
         """The real tokens of each prompt."""
         mask = self.options.attention_mask
-        listed = self._as_list(prompts, mask, "Pass attention_mask to say which.")
+        listed = self._as_list(prompts, mask, "Pass attention_mask, of ones if it is real.")
         self._require_template_kwargs_fit(listed)
         return [self._encode_prompt(index, prompt) for index, prompt in enumerate(listed)]
 
@@ -74,6 +79,8 @@ class PromptEncoder:
             if not ids:
                 raise InputError("is empty")
             _require_in_vocabulary(ids, self.vocab_size)
+            if is_chat(prompt):
+                self._require_roles_kept(plain_messages(prompt), settings)
         except InputError as error:
             raise PromptError(index, *error.parts) from error.__cause__
         except InputTypeError as error:
@@ -82,6 +89,30 @@ class PromptEncoder:
         if len(ids) >= self.context:
             raise self._too_long(index, str(len(ids)))
         return array("i", ids)
+
+    def _require_roles_kept(self, chat: list[dict[str, Any]], settings: ChatSettings) -> None:
+        """Many templates skip a role that they do not know, or know only in the first message."""
+
+        def with_content(place: int, content: str) -> list[int]:
+            short = [x | {"content": content if i == place else "?"} for i, x in enumerate(chat)]
+            return encode(short, self.tokenizer, settings)
+
+        for place, message in enumerate(chat):
+            role = message["role"]
+            has_text = isinstance(message.get("content"), str) and message["content"].strip()
+            if (role, place == 0) in self._tried_roles or not has_text or "tool_calls" in message:
+                continue
+            self._tried_roles.add((role, place == 0))
+            try:
+                is_lost = with_content(place, "A") == with_content(place, "Z")
+            except BadInput:  # the template took the real chat, and not this stand-in
+                continue
+            if is_lost:
+                raise InputError(
+                    f"would lose message {place}, as the chat template leaves out the role "
+                    f"{role!r:.80} there. Move its text to another. The usual ones are "
+                    f"{_USUAL_ROLES}."
+                )
 
     def _too_long(self, index: int, length: str) -> PromptTooLong:
         return PromptTooLong(
@@ -114,31 +145,17 @@ class PromptEncoder:
             raise InputError(f"a tensor of prompts must be [b, s], not {list(prompts.shape)}")
         if mask is not None:
             return _unpad(prompts.cpu(), mask)
-        rows, pad_id = list(prompts.cpu()), self.options.pad_id
+        rows = list(prompts.cpu())
+        pad_ids = self.options.pad_id, self.tokenizer and self.tokenizer.pad_id, *self.model_pad_ids
         for index, row in enumerate(rows):
-            if len(row) and pad_id in (row[0].item(), row[-1].item()):
-                raise PromptError(
-                    index,
-                    f"starts or ends with pad_id ({pad_id}), which may be padding or a real "
-                    f"token. {advice_on_padding}",
-                )
-        if pad_id is None and self.tokenizer is not None:
-            _warn_of_padding(prompts, self.tokenizer.pad_id, advice_on_padding)
+            for edge in (*row[:1].tolist(), *row[-1:].tolist()):
+                if edge in pad_ids:
+                    raise PromptError(
+                        index,
+                        f"starts or ends with the pad_id {edge}, which may be padding or a real "
+                        f"token. {advice_on_padding}",
+                    )
         return rows
-
-
-def _warn_of_padding(prompts: Tensor, pad_id: int | None, advice: str) -> None:
-    """A tokenizer's pad id may be a real token too, but then all rows usually have it there."""
-    if pad_id is None or not prompts.numel():
-        return
-    for edge, verb in ((prompts[:, 0], "starts"), (prompts[:, -1], "ends")):
-        is_pad = edge == pad_id
-        if is_pad.any() and not is_pad.all():
-            warnings.warn(
-                f"prompt {int(is_pad.nonzero()[0])} {verb} with the tokenizer's pad id ({pad_id}), "
-                f"which is read as a real token and not as padding. {advice}",
-                stacklevel=2,
-            )
 
 
 def require_one_per_prompt(name: str, values: Sized, prompts: int) -> None:
@@ -219,6 +236,11 @@ def encode(
             return tokenizer.encode_chat(prompt, settings)
         return encode_chat_reply(tokenizer, prompt, after_turn, settings)
     except Exception as error:  # a chat template raises whatever its author chose
+        if half := _SURROGATE.search(json.dumps(prompt, ensure_ascii=False, default=str)):
+            raise InputError(
+                f"cannot be encoded: it holds {half[0]!r}, which is half of a surrogate pair and "
+                "no character. Was the text cut in the middle of an emoji?"
+            ) from error
         raise InputError(f"cannot be encoded: {error}") from error
 
 

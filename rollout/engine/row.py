@@ -104,7 +104,7 @@ class Row:
     text: str | None = None  # once it has stopped, given a tokenizer
     replies: list[range] = field(default_factory=list)  # where each stands in the completion
     reply_messages: list[list[Message] | None] = field(default_factory=list)  # None for text or ids
-    last_calls: Message | None = None  # its last turn, if that called tools
+    turn_text_start: int = 0  # where the latest turn begins in ``text``, with an environment
     is_waiting: bool = False  # for its environment
     # If a turn ends with at least so many sampled tokens, the environment is not called until this
     # limit is raised. Nothing outside the row has then seen the turn, so it can be taken back.
@@ -129,6 +129,11 @@ class Row:
     def turn_start(self) -> int:
         """Where in the completion the policy's latest turn begins."""
         return self.replies[-1].stop if self.replies else 0
+
+    @property
+    def is_in_last_turn(self) -> bool:
+        """Whether even a reply of one token would leave the policy no turn or no token."""
+        return len(self.replies) + 1 == self.settings.options.max_turns or self.tokens_left <= 1
 
     @property
     def sampled_count(self) -> int:

@@ -78,7 +78,7 @@ class ModelRunner:
 
     @contextmanager
     def ready(self) -> Iterator[None]:
-        """The context of a step: the model loaded and tuned, and gradients off.
+        """The context of a step: the model loaded and tuned.
 
         Every step runs in the inference and autocast modes of the one that made the cache.
         """
@@ -100,12 +100,12 @@ class ModelRunner:
                 stack.enter_context(
                     torch.autocast(device_type, first.autocast_dtype, first.autocast)
                 )
-            stack.enter_context(torch.no_grad())
             self._model.load()
             if self._was_released:
                 self._fit_cache_to_memory()
             is_long = self._expected_steps >= _STEPS_TO_REPAY_PREPACKING
-            self._model.tune(prepack=is_long and self._budget.can_copy_weights)
+            with torch.no_grad():
+                self._model.tune(prepack=is_long and self._budget.can_copy_weights)
             yield
 
     def forward(self, spans: Sequence[Span], sampling: Sampling | None = None) -> Tensor:

@@ -16,7 +16,9 @@ from rollout.engine.progress import ProgressBar
 from rollout.engine.prompts import Prompts
 from rollout.engine.request import Request
 from rollout.engine.row import Row
+from rollout.engine.weight_watch import WeightWatch
 from rollout.errors import OptionError
+from rollout.kernels.grad_mode import keeping_grad_mode
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.result import Rollouts, Stats, stats_since
 from rollout.schema import checked, from_arguments
@@ -37,6 +39,7 @@ class Session:
     leaving ``paused`` gather them, so every rank must do both.
     """
 
+    @keeping_grad_mode
     def __init__(
         self,
         model: nn.Module,
@@ -58,6 +61,9 @@ class Session:
             core = EngineCore(model, wrapped, options)
             self._model, self._checker = core.model, core.checker
             self._loop = core.single_loop(self._stats)
+        # The caller's code runs between the steps of such a session, and may change the weights.
+        self._watched_model = model if starts_later else None
+        self._watch: WeightWatch | None = None
         if starts_later:
             self._model.mark_stale()
         if is_open_ended:
@@ -71,8 +77,7 @@ class Session:
 
     def __enter__(self) -> Self:
         self._require_running("with")
-        with timed(self._stats):
-            self._model.load()
+        self._load()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -119,6 +124,7 @@ class Session:
         self._events.forget(rows)
         self._count_in_progress(rows)
 
+    @keeping_grad_mode
     def take(self, ids: Sequence[int] | None = None) -> Rollouts:
         """Remove these finished rows, or all that have finished, and return them in that order.
 
@@ -150,7 +156,7 @@ class Session:
         """
         self._require_running("paused")
         self._loop.pause()
-        self._is_paused = True
+        self._is_paused, self._watch = True, None
         try:
             yield
         except BaseException:
@@ -161,8 +167,14 @@ class Session:
         finally:
             self._is_paused = False
         if self._end_reason is None:
-            with timed(self._stats):
-                self._model.load()
+            self._load()
+
+    @keeping_grad_mode
+    def _load(self) -> None:
+        with timed(self._stats):
+            self._model.load()
+            if self._watch is None and self._watched_model is not None:
+                self._watch = WeightWatch(self._watched_model)
 
     def _note_added(self, request: Request) -> None:
         self._row_count += len(request)
@@ -171,13 +183,21 @@ class Session:
         if request.settings.options.progress:
             self._progress.expect(len(request))
 
+    @keeping_grad_mode
     def _advance(self) -> list[Row]:
         """Take a step, and return the rows that it changed."""
         self._require_running("step")
         if not self.unfinished:
             return []
+        if self._watch is not None and self._watch.has_changed:
+            raise RuntimeError(
+                "step: the weights have changed, and the cache holds the old ones' keys and "
+                "values. Change them only inside a session's paused(), or after a stream has ended."
+            )
         self._is_stepping = True
         try:
+            if self._watch is None:
+                self._load()
             rows = self._loop.step()
         except BaseException:  # the cache may now lack tokens that count as computed
             self._end("a step has failed")
@@ -230,7 +250,7 @@ class Session:
 
     def _end(self, reason: str) -> None:
         """Free all but the rows, of which the finished ones can still be taken."""
-        self._end_reason = self._end_reason or reason
+        self._end_reason, self._watch = self._end_reason or reason, None
         self._loop.close()
         self._progress.close()
 

@@ -1,5 +1,7 @@
 """When a row ends, and with what text."""
 
+from weakref import WeakKeyDictionary
+
 from rollout.engine.detokenizer import Detokenizer, decode_whole
 from rollout.engine.options import Options
 from rollout.engine.row import Row
@@ -14,10 +16,12 @@ def resolve_stop_tokens(
     tokens, strings = set(options.stop_tokens or ()), options.stop_strings or ()
     if strings and tokenizer is None:
         raise OptionError("stop_strings", "needs tokenizer=")
+    if options.stop_tokens is None:
+        tokens.update(index for index in model_end_ids if 0 <= index < vocab_size)
     if tokenizer is not None:
         if options.stop_tokens is None:
             tokens.update(tokenizer.end_ids)
-            further_ids = (*model_end_ids, *tokenizer.end_of_turn_ids())
+            further_ids = tuple(tokenizer.end_of_turn_ids())
             if options.environment is not None and options.has_tool_schemas:
                 further_ids += tuple(tokenizer.ends_of_calls())
             tokens.update(index for index in further_ids if 0 <= index < vocab_size)
@@ -36,8 +40,8 @@ class Stopper:
     """Sets ``finish_reason`` and ``text`` on the rows that their newest token ends."""
 
     def __init__(self) -> None:
-        # For rows with stop strings: the text so far, and where the present turn starts in it.
-        self._texts: dict[Row, tuple[Detokenizer, int]] = {}
+        # For rows with stop strings or turns: the text so far, and the turn that it has reached.
+        self._texts: WeakKeyDictionary[Row, tuple[Detokenizer, int]] = WeakKeyDictionary()
 
     def check(self, row: Row) -> None:
         row.text = self._text_to_stop_string(row) if row.settings.options.stop_strings else None
@@ -47,30 +51,40 @@ class Stopper:
             self.finish(row, "length")
 
     def finish(self, row: Row, reason: str) -> None:
-        self._texts.pop(row, None)
-        if row.text is None and row.settings.tokenizer is not None:
-            row.text = decode_whole(row.settings.tokenizer, row.completion)
+        tokenizer, has_turns = row.settings.tokenizer, row.settings.options.environment is not None
+        if row.text is None and tokenizer is not None:
+            if has_turns:  # decoding all of it at the end of each turn would take quadratic time
+                detokenizer = self._detokenizer(row, len(row.completion))
+                row.text = detokenizer.text + detokenizer.partial
+            else:
+                row.text = decode_whole(tokenizer, row.completion)
             if reason == "stop":
-                row.text += _special_stop_string(row, row.settings.tokenizer)
+                row.text += _special_stop_string(row, tokenizer)
+        if not (has_turns and reason == "stop"):
+            self._texts.pop(row, None)
         row.finish_reason = reason
+
+    def _detokenizer(self, row: Row, length: int) -> Detokenizer:
+        """The row's own, once it has read so many tokens. It notes where the turn's text starts."""
+        assert row.settings.tokenizer is not None
+        detokenizer, turn = self._texts.get(row) or (Detokenizer(row.settings.tokenizer), -1)
+        if turn != len(row.replies):
+            detokenizer.update(row.completion, row.turn_start)
+            row.turn_text_start = len(detokenizer.text + detokenizer.partial)
+            self._texts[row] = detokenizer, len(row.replies)
+        detokenizer.update(row.completion, length)
+        return detokenizer
 
     def _text_to_stop_string(self, row: Row) -> str | None:
         """The text up to the first stop string, if the newest token completes one."""
-        options, tokenizer = row.settings.options, row.settings.tokenizer
-        assert tokenizer is not None
-        if row not in self._texts:
-            detokenizer = Detokenizer(tokenizer)
-            detokenizer.update(row.completion, row.turn_start)
-            self._texts[row] = detokenizer, len(detokenizer.text)
-            detokenizer.update(row.completion, len(row.completion) - 1)  # if it came with tokens
-        detokenizer, turn_start = self._texts[row]
+        options, detokenizer = row.settings.options, self._detokenizer(row, len(row.completion) - 1)
         searched = len(detokenizer.text)
         detokenizer.update(row.completion, len(row.completion))
         if len(row.completion) <= options.min_new_tokens:
             return None
         cuts = []
         for stop in options.stop_strings or ():
-            start = detokenizer.text.find(stop, max(turn_start, searched - len(stop) + 1))
+            start = detokenizer.text.find(stop, max(row.turn_text_start, searched - len(stop) + 1))
             if start >= 0:
                 cuts.append(start + len(stop) if options.include_stop_string else start)
         return detokenizer.text[: min(cuts)] if cuts else None

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from rollout.engine.options import Options
-from rollout.environments.tool_formats import choose_format
 from rollout.environments.toolbox import Toolbox, schemas_of
 from rollout.errors import OptionError, OptionName
+from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
 
 
@@ -26,8 +26,8 @@ def with_tools(options: Options, tokenizer: Tokenizer | None, prompts: Any) -> O
         raise OptionError("tools", "needs prompts that are lists of messages, and not text")
     schemas = {"tools": schemas_of(tools)}
     if has_functions:
-        read_calls = choose_format(tokenizer, options.tool_parser)
-        toolbox = Toolbox(tools, tokenizer, read_calls, options.max_tool_result_chars)
+        parser = TurnParser(tokenizer, reads_calls=True, tool_parser=options.tool_parser)
+        toolbox = Toolbox(tools, parser, options.max_tool_result_chars)
         environment = toolbox.environment(otherwise=environment)
     kwargs = options.chat_template_kwargs or {}
     kwargs = [x | schemas for x in kwargs] if isinstance(kwargs, list) else kwargs | schemas

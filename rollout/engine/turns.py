@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from rollout.engine.detokenizer import decode_whole
 from rollout.engine.prompts import encode_reply, is_chat, is_surely_longer
 from rollout.engine.row import Row
 from rollout.environments.calling import Answer, PendingCalls, Turn
 from rollout.errors import BadInput
 from rollout.models.chat import Message, ToolResults
+from rollout.models.parsing import TurnParser
 from rollout.result import Stats
 
 # A step with nothing to compute waits this long for a reply, so its caller can still abort a row.
@@ -26,7 +27,6 @@ class Outcome:
     error: str | None = None
     tokens: Sequence[int] = ()
     messages: list[Message] | None = None  # the reply, if it came as messages
-    last_calls: Message | None = None  # the turn, if its tools' results came too late for the row
     tool_calls: int = 0
     tool_errors: int = 0
 
@@ -39,6 +39,7 @@ class Turns:
         self._calls: PendingCalls[Row] = PendingCalls()
         self.waiting: dict[int, Row] = {}  # by id
         self._unasked: dict[int, Row] = {}  # those of them whose call has not started
+        self._parser_for = cache(TurnParser)
 
     def wait_if_stopped(self, row: Row) -> None:
         """If the row has just stopped and has an environment, it waits and is not finished."""
@@ -51,7 +52,7 @@ class Turns:
         for row in [row for row in self._unasked.values() if not row.is_held]:
             options = self._unasked.pop(row.id).settings.options
             assert options.environment is not None
-            self._calls.start(row, options.environment, _turn(row), options.environment_timeout)
+            self._calls.start(row, options.environment, self._turn(row), options.reply_seconds)
         answers = self._calls.collect(_WAIT_SECONDS if wait else 0)
         return [self._outcome(row, answer) for row, answer in answers]
 
@@ -60,7 +61,6 @@ class Turns:
         row = self.waiting[outcome.row_id]
         self.cancel(row)
         row.finish_reason, row.error = outcome.finish_reason, outcome.error
-        row.last_calls = outcome.last_calls
         if outcome.finish_reason is None:
             row.append_reply(outcome.tokens, outcome.messages)
         for counter in (row, self._stats):
@@ -88,8 +88,6 @@ class Turns:
             outcome = Outcome(row_id=row.id, finish_reason="error", error=str(error))
         if isinstance(reply, ToolResults):
             outcome = replace(outcome, tool_calls=len(reply), tool_errors=reply.failures)
-            if outcome.finish_reason is not None:
-                outcome = replace(outcome, last_calls=reply.request)
         return outcome
 
     def _encoded(self, row: Row, reply: Any) -> Outcome:
@@ -100,19 +98,21 @@ class Turns:
             return Outcome(row_id=row.id, finish_reason="length")
         turn = row.completion[row.turn_start :]
         tokens = encode_reply(reply, turn, tokenizer, settings, self._vocab_size)
-        was_last_turn = len(row.replies) + 1 == row.settings.options.max_turns
-        if was_last_turn or len(tokens) >= row.tokens_left:
+        if row.is_in_last_turn or len(tokens) >= row.tokens_left:
             return Outcome(row_id=row.id, finish_reason="length")
         are_messages = is_chat(reply) and isinstance(reply[0], Mapping)
         messages = copy.deepcopy(reply) if are_messages else None  # the environment may reuse them
         return Outcome(row_id=row.id, tokens=tokens, messages=messages)
 
-
-def _turn(row: Row) -> Turn:
-    """The turn that the row has just ended."""
-    tokenizer, text = row.settings.tokenizer, None
-    if tokenizer is not None and row.text is not None:
-        earlier_text = decode_whole(tokenizer, row.completion[: row.turn_start])
-        text = row.text[len(earlier_text) :]
-    tokens = row.completion[row.turn_start :]
-    return Turn(row.index, row.prompt_index, len(row.replies), tokens, text)
+    def _turn(self, row: Row) -> Turn:
+        """The turn that the row has just ended."""
+        tokenizer, tokens = row.settings.tokenizer, row.completion[row.turn_start :]
+        before = (
+            row.completion[row.replies[-1].start : row.turn_start] if row.replies else row.prompt
+        )
+        text = None if row.text is None else row.text[row.turn_text_start :]
+        if tokenizer is not None and (parser := self._parser_for(tokenizer)).hides_thinking:
+            cut = tokenizer.decode(tokens)[len(text or "") :]
+            text = parser.parse(tokens, before, cut=cut).content
+        number = len(row.replies)
+        return Turn(row.index, row.prompt_index, number, tokens, text, before, row.is_in_last_turn)

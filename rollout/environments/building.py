@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from rollout.components import COMPONENT, Node
 from rollout.components.columns import ColumnFunction
 from rollout.environments.calling import Turn
 from rollout.environments.life_cycle import Factories
-from rollout.environments.tool_formats import choose_format
 from rollout.environments.toolbox import Toolbox, schemas_of
 from rollout.errors import InputError, InputTypeError
+from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
 
 _KEY = "environment"
@@ -26,10 +26,11 @@ class Environment(ColumnFunction):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__("the environment", function, provided=("turn", "prompt"))
 
+    def wanted(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in row.items() if self.takes_all or name in self.parameters}
+
     def reply(self, turn: Turn, prompt: Any, columns: Mapping[str, Any]) -> Any:
-        row = {**columns, "prompt": prompt}
-        wanted = {name: x for name, x in row.items() if self.takes_all or name in self.parameters}
-        wanted = copy.deepcopy(wanted)  # it may write to them
+        wanted = copy.deepcopy(self.wanted({**columns, "prompt": prompt}))  # it may write to them
         if self.parameters["turn"].kind is inspect.Parameter.KEYWORD_ONLY:
             return self.function(turn=turn, **wanted)
         return self.function(turn, **wanted)
@@ -39,6 +40,7 @@ class Environment(ColumnFunction):
 class Interaction:
     """All that answers the policy in a run: its environment, its tools, or their factories."""
 
+    parser: TurnParser  # it reads the policy's turns, for the tools and for the rewards
     environment: Environment | None = None
     toolbox: Toolbox | None = None
     factories: Factories | None = None
@@ -57,6 +59,12 @@ class Interaction:
         if self.factories is None:
             return self.schemas
         return self.factories.schemas[self.factories.name_for(columns, where)] or self.schemas
+
+    def cells_read(self, columns: Mapping[str, Any], where: str) -> dict[str, Any]:
+        """Those of a row's other cells that its environment gets."""
+        if self.factories is not None:
+            return self.factories.cells_read(columns, where)
+        return self.environment.wanted(columns) if self.environment else {}
 
     def reply(self, turn: Turn, prompt: Any, columns: Mapping[str, Any]) -> Any:
         """The answer to a turn of a sample that has no object of its own."""
@@ -81,26 +89,30 @@ def build_interaction(
     tools: Sequence[Any],
     factories: Mapping[Any, Callable[[], Any]],
     tokenizer: Tokenizer,
-    parser: Callable[[str], Any] | None,
+    tool_parser: Callable[[str], Any] | None,
     result_limit: int,
+    seconds: float,
 ) -> Interaction:
-    private_tokenizer = cache(tokenizer.private_copy)  # the environments' threads use it
-    read_calls = cache(lambda: choose_format(tokenizer, parser))
+    @cache
+    def parser_of_calls() -> TurnParser:
+        private_tokenizer = tokenizer.private_copy()  # the environments' threads use it
+        return TurnParser(private_tokenizer, reads_calls=True, tool_parser=tool_parser)
 
     def make_toolbox(methods: list[Any]) -> Toolbox | None:
         every = [*tools, *methods]
         if not any(map(callable, every)):
             return None
-        return Toolbox(
-            every, private_tokenizer(), read_calls(), result_limit, in_order=bool(methods)
-        )
+        return Toolbox(every, parser_of_calls(), result_limit, in_order=bool(methods))
 
-    return Interaction(
+    interaction = Interaction(
+        parser=TurnParser(tokenizer),
         environment=_build_environment(environment),
         toolbox=make_toolbox([]),
-        factories=Factories(factories, make_toolbox) if factories else None,
+        factories=Factories(factories, make_toolbox, seconds) if factories else None,
         schemas=schemas_of(tools),
     )
+    has_functions = parser_of_calls.cache_info().currsize
+    return replace(interaction, parser=parser_of_calls()) if has_functions else interaction
 
 
 def check_environment(node: Node) -> None:

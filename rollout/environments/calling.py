@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +28,8 @@ class Turn:
     number: int  # from 0
     tokens: list[int]  # with the one that stopped it
     text: str | None  # given a tokenizer: without special tokens, and cut before a stop string
+    before: Sequence[int] = field(default=(), repr=False, compare=False)  # the prompt or a reply
+    is_last: bool = False  # whether the row has no turn or no token left for what follows a reply
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,8 @@ class PendingCalls(Generic[Key]):
         self._has_warned_of_delay = False
 
     def start(
-        self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float | None
+        self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float
     ) -> None:
-        timeout = math.inf if timeout is None else timeout
         call = self._calls[key] = _Call(timeout, time.monotonic())
         # A daemon thread of its own, since one that never returns must hold up nothing else.
         Thread(target=self._run, args=(key, call, environment, turn), daemon=True).start()
@@ -123,7 +124,7 @@ class PendingCalls(Generic[Key]):
             self._has_warned_of_delay = True
             logging.getLogger(__name__).warning(
                 f"Still waiting for the environment, after {seconds:g} seconds. "
-                "environment_timeout sets a limit."
+                f"environment_timeout is {oldest.timeout:g}."
             )
 
     def _log_once(self, error: BaseException) -> None:

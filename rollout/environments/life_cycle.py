@@ -8,13 +8,16 @@ may be async.
 import copy
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rollout import components
-from rollout.components.background import future_of, result_of
+from rollout.components.background import future_of
+from rollout.components.deadlines import Deadline, TimedOut
 from rollout.environments.calling import Turn
 from rollout.environments.toolbox import Toolbox
 from rollout.errors import USER_EXCEPTIONS, InputError, summarise, user_code
@@ -34,6 +37,7 @@ class Episode:
     value: Any = None  # the user's object
     observation: Any = None  # what its ``reset`` returned
     toolbox: Toolbox | None = None
+    error: str | None = None  # if its ``reset`` timed out
 
     def reply(self, turn: Turn) -> Any:
         step = self.value.step if _is_step(self.value, "step") else None
@@ -47,12 +51,14 @@ class Factories:
 
     Args:
         factories: One under the name ``None``, or several by the names that the dataset uses.
+        seconds: The time limit of each call of a factory, of ``reset`` and of ``close``.
     """
 
     def __init__(
-        self, factories: Mapping[Any, Callable[[], Any]], make_toolbox: MakeToolbox
+        self, factories: Mapping[Any, Callable[[], Any]], make_toolbox: MakeToolbox, seconds: float
     ) -> None:
-        self._factories, self._make_toolbox = factories, make_toolbox
+        self._factories, self._make_toolbox, self.seconds = factories, make_toolbox, seconds
+        self._resets: dict[Any, Callable[..., Any]] = {}  # of each kind, for its signature
         self._open: dict[Episode, None] = {}
         self.schemas: dict[Any, list[dict[str, Any]]] = {}  # of each kind's tools
         self.rewarding_classes: dict[type, None] = {}  # those with a ``get_reward``
@@ -60,6 +66,7 @@ class Factories:
             for name in factories:
                 episode = self._make(name)
                 self.schemas[name] = episode.toolbox.schemas if episode.toolbox else []
+                self._resets[name] = episode.value.reset
                 if hasattr(episode.value, "get_reward"):
                     self.rewarding_classes[type(episode.value)] = None
         finally:
@@ -82,24 +89,33 @@ class Factories:
             )
         return name
 
+    def cells_read(self, columns: Mapping[str, Any], where: str) -> dict[str, Any]:
+        """The cells that choose a row's factory, and those that its ``reset`` takes."""
+        name = self.name_for(columns, where)
+        return _taken_by(self._resets[name], columns) | dict.fromkeys(self.choice_columns, name)
+
     def start(self, rows: Sequence[DatasetRow]) -> list[Episode]:
         """Plain resets run in order, as they may draw random numbers. Async ones run together."""
-        episodes, resets = [], []
+        episodes, resets = [], list[tuple[Episode, Deadline, Future[Any], str]]()
         try:
             for prompt, columns, where in rows:
                 name = self.name_for(columns, where)
-                episodes.append(self._make(name))
-                cells = {**columns, "prompt": prompt}
-                if name is not None:
-                    del cells[CHOICE_COLUMN]
-                with user_code(f"{where}: the environment's reset"):
-                    resets.append(_start_reset(episodes[-1].value, cells))
-        finally:
-            wait(resets)  # also after a failure, or a close could come before its reset has ended
-        for episode, reset, (_, _, where) in zip(episodes, resets, rows, strict=True):
-            with user_code(f"{where}: the environment's reset"):
-                observation = reset.result()
-            episode.observation = _checked_observation(observation, where)
+                episodes.append(episode := self._make(name))
+                cells = {key: x for key, x in columns.items() if key not in self.choice_columns}
+                cells = copy.deepcopy(_taken_by(episode.value.reset, cells | {"prompt": prompt}))
+                deadline = Deadline(self.seconds)
+                with self._resetting(episode, where):
+                    reset = future_of(deadline.call(partial(episode.value.reset, **cells)))
+                    resets.append((episode, deadline, reset, where))
+            for episode, deadline, reset, where in resets:
+                with self._resetting(episode, where):
+                    episode.observation = deadline.result(reset)
+                episode.observation = _checked_observation(episode.observation, where)
+        except InputError:
+            for _, deadline, reset, _ in resets:  # or a close could come before its reset has ended
+                with suppress(*USER_EXCEPTIONS, TimedOut):
+                    deadline.result(reset)
+            raise
         return episodes
 
     def close(self, episodes: Sequence[Episode]) -> None:
@@ -109,8 +125,9 @@ class Factories:
                 del self._open[episode]
                 try:
                     if _is_close(episode.value, "close"):
-                        result_of(episode.value.close())
-                except USER_EXCEPTIONS as error:
+                        deadline = Deadline(self.seconds)
+                        deadline.result(future_of(deadline.call(episode.value.close)))
+                except (*USER_EXCEPTIONS, TimedOut) as error:
                     logging.getLogger(__name__).warning(
                         f"The environment's close raised {summarise(error)}"
                     )
@@ -118,9 +135,24 @@ class Factories:
     def close_all(self) -> None:
         self.close(list(self._open))
 
+    @contextmanager
+    def _resetting(self, episode: Episode, where: str) -> Iterator[None]:
+        try:
+            with user_code(f"{where}: the environment's reset"):
+                yield
+        except TimedOut:
+            episode.error = f"{where}: the environment's reset {self._too_late}"
+
+    @property
+    def _too_late(self) -> str:
+        return f"did not return within environment_timeout ({self.seconds:g} s)"
+
     def _make(self, name: Any) -> Episode:
-        with user_code(KEY):
-            episode = Episode(value=self._factories[name]())
+        try:
+            with user_code(KEY):
+                episode = Episode(value=Deadline(self.seconds).call(self._factories[name]))
+        except TimedOut:
+            raise InputError(f"{KEY} {self._too_late}") from None
         self._open[episode] = None
         if not callable(getattr(episode.value, "reset", None)):
             raise InputError(
@@ -158,11 +190,9 @@ def _checked_observation(value: Any, where: str) -> Any:
     )
 
 
-def _start_reset(value: Any, cells: Mapping[str, Any]) -> Future[Any]:
-    if not components.takes_kwargs(value.reset):
-        wanted = components.named_parameters(value.reset)
-        cells = {name: cell for name, cell in cells.items() if name in wanted}
-    return future_of(value.reset(**copy.deepcopy(cells)))
+def _taken_by(reset: Callable[..., Any], cells: Mapping[str, Any]) -> dict[str, Any]:
+    takes_all, named = components.takes_kwargs(reset), components.named_parameters(reset)
+    return {name: cell for name, cell in cells.items() if takes_all or name in named}
 
 
 def _tools_of(value: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,13 +10,10 @@ from typing import Any
 
 from rollout.components.background import call_beside_loop
 from rollout.environments.calling import Turn
-from rollout.environments.tool_formats import Call, Format, Schema
 from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback
-from rollout.models.chat import ToolResults, call_message, tool_schema
-from rollout.models.tokenizers import Tokenizer
-
-# A template may put the name into the reply's header, and the policy may have written anything.
-_PLAIN_NAME = re.compile(r"[\w.-]{1,64}")
+from rollout.models.call_formats import Call, Schema
+from rollout.models.chat import ToolResults, tool_schema
+from rollout.models.parsing import TurnParser, plain_name
 
 
 def schemas_of(tools: Sequence[Any]) -> list[Schema]:
@@ -49,19 +45,12 @@ class Toolbox:
     """
 
     def __init__(
-        self,
-        tools: Sequence[Any],
-        tokenizer: Tokenizer,
-        read_calls: Format,
-        limit: int,
-        *,
-        in_order: bool = False,
+        self, tools: Sequence[Any], parser: TurnParser, limit: int, *, in_order: bool = False
     ) -> None:
         self.schemas = schemas_of(tools)
         names = [schema["function"]["name"] for schema in self.schemas]
         self._tools = dict(zip(names, tools, strict=True))
-        self._tokenizer, self._read_calls = tokenizer, read_calls
-        self._limit, self._in_order = limit, in_order
+        self._parser, self._limit, self._in_order = parser, limit, in_order
         self._logged: set[tuple[str, type]] = set()
 
     def environment(self, otherwise: Callable[[Turn], Any] | None) -> Callable[[Turn], Any]:
@@ -69,24 +58,20 @@ class Toolbox:
         return partial(self._reply, otherwise)
 
     def _reply(self, otherwise: Callable[[Turn], Any] | None, turn: Turn) -> Any:
-        is_closed = turn.tokens[-1] in self._tokenizer.ends_of_calls()
-        text = self._tokenizer.decode_with_marks(turn.tokens[:-1] if is_closed else turn.tokens)
-        parsed = self._read_calls(text, self.schemas)
-        if all(isinstance(self._tools.get(call.name), Mapping) for call in parsed.calls):
+        calls = self._parser.parse(turn.tokens, turn.before, self.schemas).calls
+        if all(isinstance(self._tools.get(call.name), Mapping) for call in calls):
             return otherwise(turn) if otherwise else None
-        return self._run_all(parsed.content, parsed.calls)
+        # The policy would never see what the calls of its last turn gave, so they do not run.
+        return [] if turn.is_last else self._run_all(calls)
 
-    async def _run_all(self, content: str, calls: Sequence[Call]) -> ToolResults:
+    async def _run_all(self, calls: Sequence[Call]) -> ToolResults:
         if self._in_order:
             results = [await self._run(call) for call in calls]
         else:
             results = await asyncio.gather(*map(self._run, calls))
         reply = ToolResults()
-        reply.request = {"role": "assistant", "content": content, "tool_calls": []}
         for call, (text, has_failed) in zip(calls, results, strict=True):
-            name = call.name if _PLAIN_NAME.fullmatch(call.name) else "unknown"
-            reply.append({"role": "tool", "name": name, "content": self._cut(text)})
-            reply.request["tool_calls"] += call_message(name, call.arguments)["tool_calls"]
+            reply.append({"role": "tool", "name": plain_name(call), "content": self._cut(text)})
             reply.failures += has_failed
         return reply
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torchtune.models.gemma2._attention import Gemma2Attention
 
-__all__ = ["Gemma2Attention", "replace_attention_call"]
+__all__ = ["Gemma2Attention", "leave_wandb_run_open", "replace_attention_call"]
 
 
 def replace_attention_call(attention: Any, call: Callable[..., Tensor]) -> None:
@@ -16,3 +16,8 @@ def replace_attention_call(attention: Any, call: Callable[..., Tensor]) -> None:
     """
     attention._attention_call = call
     attention.num_kv_heads = attention.num_heads  # or its forward would expand keys and values
+
+
+def leave_wandb_run_open(logger: Any) -> None:
+    """A ``WandBLogger`` that is collected would finish the run, whoever has opened it."""
+    del logger._wandb

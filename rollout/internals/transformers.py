@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
@@ -46,6 +47,17 @@ def return_only_logits(config: Any) -> None:
     config.output_attentions = config.output_hidden_states = False
     if getattr(config, "output_router_logits", False):
         config.output_router_logits = False
+
+
+def weights_kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[Tensor]:
+    """Those that ``from_pretrained`` leaves in fp32, such as DeepSeek-V3's routers."""
+    kept = set[Tensor]()
+    for module in model.modules():
+        for pattern in module._get_dtype_plan(dtype) if hasattr(module, "_get_dtype_plan") else ():  # type: ignore[operator]
+            search = re.compile(pattern.replace("*", ".*")).search
+            named = module.named_parameters()
+            kept |= {x for name, x in named if search(name.replace(".base_layer", ""))}
+    return kept
 
 
 def describe_config(config: Any) -> str:

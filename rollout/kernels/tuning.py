@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from rollout.internals import torch as torch_internals
 from rollout.kernels import cuda
+from rollout.kernels.cpu import require_own_threads
 from rollout.kernels.cpu.tuning import tune_for_cpu
 from rollout.kernels.head import fp32_head_forward
 from rollout.kernels.lora import lora_forward
@@ -26,6 +27,8 @@ def tune(shadow: Shadow, *, prepack: bool = False, invariant: bool = False) -> R
         invariant: Use the forwards of ``batch_invariant`` alone. ``require_invariance`` must have
             accepted the shadow.
     """
+    if shadow.device.type == "cpu":
+        require_own_threads()
     replacements = Replacements()
     if invariant:
         from rollout.kernels.cpu.invariant import replace_forwards

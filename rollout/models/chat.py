@@ -1,6 +1,8 @@
 """Chat messages, in the form in which a template can be trusted to render them."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +19,7 @@ class ChatSettings:
     """How one prompt, and any reply in its rows, is encoded."""
 
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    special_tokens_as_text: bool = False
+    special_tokens_as_text: bool | None = None  # the option of that name
 
 
 DEFAULT_SETTINGS = ChatSettings()
@@ -26,14 +28,39 @@ DEFAULT_SETTINGS = ChatSettings()
 class ToolResults(list[Message]):
     """The messages that answer a turn's tool calls. Their text never becomes a control token."""
 
-    request: Message  # the turn, as a message with ``tool_calls``
     failures = 0
+
+
+class Verbatim(str):
+    """JSON text that is to reach the template as the text that it is."""
 
 
 def call_message(name: str, arguments: Mapping[str, Any]) -> Message:
     """The assistant's message that calls one tool."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def with_arguments_as(kind: type, message: Message) -> Message:
+    """The message with its calls' arguments as a ``dict``, or as a ``str`` of JSON."""
+
+    def converted(call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if "function" in call:
+            return call | {"function": converted(call["function"])}
+        arguments = call.get("arguments")
+        if kind is str and isinstance(arguments, dict):
+            return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+        if kind is dict and type(arguments) is str:
+            with suppress(ValueError):  # a model may have written anything
+                return call | {"arguments": json.loads(arguments or "{}")}
+        return call
+
+    calls = message.get("tool_calls")
+    return (
+        message | {"tool_calls": [*map(converted, calls)]} if isinstance(calls, list) else message
+    )
 
 
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:

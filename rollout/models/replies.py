@@ -24,7 +24,7 @@ def encode_chat_reply(
     """
     kwargs = settings.template_kwargs.items()
     for_replies = {key: value for key, value in kwargs if key not in _HOW_THE_PROMPT_ENDS}
-    settings = replace(settings, template_kwargs=for_replies)
+    settings = ChatSettings(for_replies, settings.special_tokens_as_text is not False)
     if isinstance(messages, ToolResults):
         return _encode_tool_results(tokenizer, messages, turn, settings)
 
@@ -39,7 +39,13 @@ def encode_chat_reply(
                 raise InputError(f"the chat template leaves out the role {message['role']!r}")
     # Two chats that differ only in the answer end alike from just after that answer.
     ids = common_end(whole, after("Z", messages))
-    return ids[_already_written(tokenizer, ids, turn) :]
+    if written := _already_written(tokenizer, ids, turn):
+        return ids[written:]
+    # GPT-OSS ends its last message with one token, and its template all others with another.
+    question = [{"role": "user", "content": "A"}], [{"role": "user", "content": "Z"}]
+    closing = common_end(*(tokenizer.encode_chat(chat, settings) for chat in question))[:1]
+    ends_any_message = ids[:1] == closing and tokenizer.ids_without_text.issuperset(closing)
+    return ids[1:] if ends_any_message and turn[-1] in tokenizer.ends_of_calls() else ids
 
 
 def _encode_tool_results(

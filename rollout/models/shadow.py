@@ -48,6 +48,8 @@ class Shadow(ABC):
     kv_width: int  # key/value heads times head size, as a mean over the layers
     state_bytes = 0  # what the layers that keep a state hold for one row, whatever its length
     mixers: Sequence[Mixer] = ()  # those layers' modules, on the fast path
+    balances_experts = False  # whether its config asks for a loss on the routing of every token
+    router_logits: Sequence[Tensor] = ()  # each [t, experts], after ``keep_router_logits``
 
     # On a pipeline stage after the first, this fetches the hidden states of the stage before.
     receive_hidden: stages.Receive | None = None
@@ -55,7 +57,7 @@ class Shadow(ABC):
 
     def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
         self.name, self.for_training, self.scalar = type(model).__name__, for_training, scalar
-        self.end_ids = _end_ids(model)
+        self.end_ids, self.pad_ids = _end_ids(model), _pad_ids(model)
         self.sharding = sharding = Sharding(model)
         weights = [x for x in model.parameters() if not stages.is_dropped(x)]
         self.device = sharding.compute_device(weights[0])
@@ -108,6 +110,9 @@ class Shadow(ABC):
     def describe_layer(self, layer: nn.Module) -> structure.DecoderLayer | None:
         """What one of ``layers`` computes, if it is built as Llama's are."""
         return None
+
+    def keep_router_logits(self) -> None:  # noqa: B027
+        """Make the next ``hidden_states`` set ``router_logits``, if the model has experts."""
 
     def follow_gathered_weights(self) -> None:  # noqa: B027
         """Called in training once FSDP2 has gathered the weights outside the layers."""
@@ -284,3 +289,13 @@ def _end_ids(model: nn.Module) -> list[int]:
     if ids is None:
         return []
     return [int(index) for index in ids] if isinstance(ids, list | tuple) else [int(ids)]
+
+
+def _pad_ids(model: Any) -> list[int]:
+    config = getattr(model, "config", None) or getattr(model, "transformers_config", None)
+    configs = (
+        config,
+        getattr(config, "text_config", None),
+        getattr(model, "generation_config", None),
+    )
+    return [x for each in configs if (x := getattr(each, "pad_token_id", None)) is not None]

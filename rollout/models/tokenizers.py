@@ -3,13 +3,21 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from rollout.errors import InputError, OptionTypeError
-from rollout.models.chat import DEFAULT_SETTINGS, ChatSettings, ends_in_answer, plain_messages
+from rollout.errors import InputError, OptionName, OptionTypeError
+from rollout.models.chat import (
+    DEFAULT_SETTINGS,
+    ChatSettings,
+    call_message,
+    ends_in_answer,
+    plain_messages,
+    with_arguments_as,
+)
 from rollout.token_lists import common_prefix_length
 
 _ENDS_OF_CALLS = ("<|eom_id|>", "<|call|>")  # Llama 3's and GPT-OSS's
@@ -17,6 +25,7 @@ _ENDS_OF_CALLS = ("<|eom_id|>", "<|call|>")  # Llama 3's and GPT-OSS's
 
 class Tokenizer(ABC):
     special_ids: dict[str, int]  # by their text, where the tokenizer names them
+    mark_ids: dict[str, int]  # those, and other added tokens such as <think>
     ids_without_text: set[int | None]  # those that ``decode`` skips
     end_ids: list[int]
     pad_id: int | None
@@ -83,9 +92,19 @@ class Tokenizer(ABC):
             return ids[len(newline) :]
         return self.encode(text, settings)[len(self.start_ids) :]
 
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """Decode ids that follow others, and keep SentencePiece's leading space."""
+        letter, length = self._a_letter
+        return self.decode([letter, *ids])[length:]
+
     def private_copy(self) -> "Tokenizer":
         """A tokenizer that the user's own threads cannot disturb."""
         return self
+
+    @cached_property
+    def _a_letter(self) -> tuple[int, int]:
+        letter = self.encode("a")[-1]
+        return letter, len(self.decode([letter]))
 
     @cached_property
     def _ends_of_calls(self) -> frozenset[int]:
@@ -94,9 +113,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def _control_token_pattern(self) -> re.Pattern[str]:
-        matches_nothing = "(?!)"
-        longest_first = sorted(self.control_tokens(), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or matches_nothing)
+        return any_of(self.control_tokens())
 
 
 def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -116,6 +133,8 @@ class TransformersTokenizer(Tokenizer):
         self.inner = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.special_ids = {token.content: index for index, token in added if token.special}
+        others = {x.content: index for index, x in added if re.fullmatch(r"[<\[].+", x.content)}
+        self.mark_ids = others | self.special_ids
         self.ids_without_text = set(self.special_ids.values())
         self.end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.pad_id, self.bos_id = tokenizer.pad_token_id, tokenizer.bos_token_id
@@ -141,12 +160,19 @@ class TransformersTokenizer(Tokenizer):
         self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS
     ) -> list[int]:
         output: dict[str, Any] = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        chat, kwargs, inner = self._for_template(messages), settings.template_kwargs, self.inner
         if settings.special_tokens_as_text:
             output["sanitize_control_tokens"] = True
-        return self._apply_template(messages, settings.template_kwargs, **output)
+        elif settings.special_tokens_as_text is None and self.control_token_in(
+            repr([chat, kwargs.get("tools"), kwargs.get("documents")])
+        ):
+            inner, output["sanitize_control_tokens"] = copy.copy(inner), True
+            inner.chat_control_tokens = []  # so only the special ones
+        return _apply_template(inner, chat, kwargs, **output)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
-        return self._apply_template(messages, settings.template_kwargs, tokenize=False)
+        chat = self._for_template(messages)
+        return _apply_template(self.inner, chat, settings.template_kwargs, tokenize=False)
 
     def control_tokens(self) -> list[str]:
         template = str(self.inner.chat_template)
@@ -162,11 +188,18 @@ class TransformersTokenizer(Tokenizer):
         closed = {"continue_final_message": False, "add_generation_prompt": False}
         try:
             first, second = (self.chat_text(one_exchange(x), ChatSettings(closed)) for x in "AZ")
+            question, answer = one_exchange("A7")
+            chat = [question, answer | {"reasoning_content": "R7"}]
+            thoughtful = self.chat_text(chat, ChatSettings(closed))
         except Exception:  # a template may insist on arguments or messages that this chat lacks
             return []
         closing = first[len(first) - common_prefix_length(first[::-1], second[::-1]) :].lstrip()
-        token = self._control_token_pattern.match(closing)
-        return [self.inner.convert_tokens_to_ids(token[0])] if token else []
+        after_thinking = thoughtful.partition("R7")[2].partition("A7")[0]
+        while token := self._control_token_pattern.match(closing):
+            if token[0] not in after_thinking:  # which would stop a row before its answer
+                return [self.inner.convert_tokens_to_ids(token[0])]
+            closing = closing[token.end() :]
+        return []
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -174,22 +207,39 @@ class TransformersTokenizer(Tokenizer):
     def _encode_plain(self, text: str, **options: Any) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _apply_template(
-        self, messages: Sequence[Any], template_kwargs: Mapping[str, Any], **output: Any
-    ) -> Any:
-        """The user's own arguments may say how the chat ends. Otherwise its last message does."""
-        chat, arguments = plain_messages(messages), dict(template_kwargs)
-        continues = ends_in_answer(chat) and not arguments.get("add_generation_prompt")
-        arguments.setdefault("continue_final_message", continues)
-        arguments.setdefault("add_generation_prompt", not arguments["continue_final_message"])
-        return self.inner.apply_chat_template(chat, **arguments | output)
+    def _for_template(self, messages: Sequence[Any]) -> list[dict[str, Any]]:
+        chat = plain_messages(messages)
+        if any("tool_calls" in message for message in chat):
+            return [with_arguments_as(self._type_of_arguments, message) for message in chat]
+        return chat
+
+    @cached_property
+    def _type_of_arguments(self) -> type:
+        """Most templates want a call's arguments as a dict. DeepSeek-V3's wants JSON text."""
+        for kind in (dict, str):
+            chat = [one_exchange("")[0], with_arguments_as(kind, call_message("f", {"a": "A7"}))]
+            with suppress(Exception):  # a template raises whatever its author chose
+                if "A7" in self.inner.apply_chat_template(chat, tokenize=False):
+                    return kind
+        return dict
+
+
+def _apply_template(
+    tokenizer: Any, chat: list[dict[str, Any]], template_kwargs: Mapping[str, Any], **output: Any
+) -> Any:
+    """The user's own arguments may say how the chat ends. Otherwise its last message does."""
+    arguments = dict(template_kwargs)
+    continues = ends_in_answer(chat) and not arguments.get("add_generation_prompt")
+    arguments.setdefault("continue_final_message", continues)
+    arguments.setdefault("add_generation_prompt", not arguments["continue_final_message"])
+    return tokenizer.apply_chat_template(chat, **arguments | output)
 
 
 class TorchtuneTokenizer(Tokenizer):
     def __init__(self, tokenizer: Any) -> None:
         self.inner = copy.copy(tokenizer)
         self.inner.max_seq_len = None  # it would cut a long prompt silently
-        self.special_ids = dict(getattr(tokenizer, "special_tokens", {}))
+        self.mark_ids = self.special_ids = dict(getattr(tokenizer, "special_tokens", {}))
         ends = getattr(tokenizer, "stop_tokens", None) or [tokenizer.eos_id]
         self.end_ids = [index for index in ends if _is_id(index)]
         pad_id = getattr(tokenizer, "pad_id", None)
@@ -209,7 +259,8 @@ class TorchtuneTokenizer(Tokenizer):
         return {*plain, *self.special_ids.values()}
 
     def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:
-        self._require_stays_text(text, settings)
+        if settings.special_tokens_as_text:
+            self._require_no_control_token(text)
         return self.inner.encode(text, add_bos=bool(self.start_ids), add_eos=False)
 
     def encode_chat(
@@ -223,7 +274,8 @@ class TorchtuneTokenizer(Tokenizer):
                 "a torchtune tokenizer takes no tools, tool calls or chat_template_kwargs. Use the "
                 "model's transformers tokenizer."
             )
-        self._require_stays_text(self.chat_text(plain), settings)
+        if settings.special_tokens_as_text is not False:
+            self._require_no_control_token(self.chat_text(plain))
         chat = [
             Message.from_dict(as_dict) if isinstance(original, Mapping) else original
             for original, as_dict in zip(messages, plain, strict=True)
@@ -250,12 +302,19 @@ class TorchtuneTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([index for index in ids if index not in self.ids_without_text])
 
-    def _require_stays_text(self, text: str, settings: ChatSettings) -> None:
-        if settings.special_tokens_as_text and (token := self.control_token_in(text)):
+    def _require_no_control_token(self, text: str) -> None:
+        if token := self.control_token_in(text):
             raise InputError(
                 f"this torchtune tokenizer cannot encode {token} as text. Use the model's "
-                "transformers tokenizer."
+                "transformers tokenizer. If you mean that token, set ",
+                OptionName("special_tokens_as_text"),
+                " to false.",
             )
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    matches_nothing, longest_first = "(?!)", sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or matches_nothing)
 
 
 def one_exchange(answer: str) -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rollout.components.paths import as_structure, cell_at, column_at, paths_in
 from rollout.engine.conversation import Conversation
 from rollout.errors import InputError
+from rollout.models.parsing import after_thinking
 from rollout.rewards.text import Text, as_plain_text
 
 # A minus sign after a word or a digit is a hyphen or a subtraction.
@@ -16,9 +17,10 @@ _NUMBER = re.compile(
     r"(?P<numerator>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<denominator>0*[1-9]\d*))?"
 )
+BOX = r"\\(?:boxed|fbox|framebox)"
 # A line with a box in it is not itself a mark.
 _MARK_OR_BRACE = re.compile(
-    r"(?<!#)####++(?P<line>(?:(?!\\boxed|####).)*+)$|\\boxed\s*\{|[{}]", re.MULTILINE
+    rf"(?<!#)####++(?P<line>(?:(?!{BOX}|####).)*+)$|{BOX}\s*\{{|[{{}}]", re.MULTILINE
 )
 _LABEL = re.compile(r"^[\s*]*(?:the )?(?:final )?answer(?: is\b:?|\**:)[\s*]*", re.IGNORECASE)
 _NUMBER_WITH_UNIT = re.compile(_NUMBER.pattern + r"[%$]?(?: +[^\W\d]+)*")
@@ -59,18 +61,25 @@ class exact_answer:
         if _DECIMAL_COMMA.fullmatch(cell):
             raise InputError(f"the answer {cell} may have a decimal comma. Write it with a point.")
 
-    def __call__(self, *, completions: Sequence[Text], **columns: Any) -> list[float]:
+    def __call__(
+        self, *, completions: Sequence[Text], final_answers: Sequence[str] = (), **columns: Any
+    ) -> list[float]:
         answers = [answer_text(cell, self.column) for cell in column_at(columns, self.column)]
-        pairs = zip(last_turns(completions, columns), answers, strict=True)
+        pairs = zip(
+            final_answers or after_last_thinking(completions, columns), answers, strict=True
+        )
         return [float(_is_right(text, _expected(answer))) for text, answer in pairs]
 
 
-def last_turns(completions: Sequence[Text], columns: Mapping[str, Any]) -> list[str]:
-    """The text to judge. Only the policy's last turn counts, so a tool's words earn nothing."""
+def after_last_thinking(completions: Sequence[Text], columns: Mapping[str, Any]) -> list[str]:
+    """What a run gives as ``final_answers``, for a reward that the user's own code calls."""
     conversations = columns.get("conversations")
     if conversations and isinstance(conversations[0], Conversation):
         completions = [conversation[-1:] for conversation in conversations]
-    return list(map(as_plain_text, completions))
+    return [
+        after_thinking(as_plain_text(each[-1:] if isinstance(each, list) else each))
+        for each in completions
+    ]
 
 
 def answer_text(cell: Any, column: str) -> str:
@@ -101,6 +110,17 @@ def last_marked(text: str) -> str | None:
     marks = list(_marks(text))
     marks = [mark for mark in marks if not mark.may_be_heading] or marks
     return marks[-1].text if marks else None
+
+
+def last_answer_line(text: str) -> str | None:
+    """What follows ``####`` in the last mark that is no heading, unless that mark is a box."""
+    for mark in reversed(list(_marks(text))):
+        if mark.is_box:
+            return None
+        has_words = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", mark.text) or not mark.text.strip()
+        if not (mark.may_be_heading and has_words) or _NUMBER_WITH_UNIT.fullmatch(_tidy(mark.text)):
+            return mark.text
+    return None
 
 
 def _marks(text: str) -> Iterator[_Mark]:

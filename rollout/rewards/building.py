@@ -1,10 +1,11 @@
 """From a config's ``rewards`` to functions that can be called."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -31,7 +32,13 @@ from rollout.schema import checked
 
 _RECIPE_KEYS = ("name", "weight", "columns")  # in a reward's node, but no arguments of its function
 _WORKER_KEYS = ("workers", "time_limit", "timeout_score")  # likewise
-_DEFAULT_TIME_LIMIT = 60.0
+_SECONDS_IN_A_WORKER, _SECONDS_FOR_A_BATCH = 60.0, 1200.0  # the default limits of one call
+
+
+class _Limits(NamedTuple):
+    workers: int | None
+    seconds: float | None
+    timeout_score: float | None
 
 
 class ModelLoader(Protocol):
@@ -39,6 +46,7 @@ class ModelLoader(Protocol):
     group: Group
 
     def load_reward_model(self, source: ModelSource, to_shard: bool) -> nn.Module: ...
+    def note_reader(self, key: str, model: nn.Module) -> None: ...
     def load_classifier(self, key: str, name: str) -> nn.Module: ...
     def shard(self, model: nn.Module) -> nn.Module: ...
 
@@ -76,19 +84,30 @@ def build_rewards(
         weight, bindings = node.get("weight", 1), _bindings(key, node)
         reward = kind(_name(node), weight, function, bindings=bindings, **kinds)
         _require_takes_bindings(key, reward)
-        if settings := _worker_settings(key, node):
-            if ENVIRONMENTS in reward.parameters:
-                raise InputError(f"{key}.workers: {ENVIRONMENTS} cannot be sent to another process")
-            count, seconds, reward.timeout_score = settings
-            reward.workers = stack.enter_context(closing(WorkerPool(key, function, count, seconds)))
+        _set_limits(key, reward, _limits(key, node), stack)
+        if isinstance(function, reward_model) and not _model_source(key, node):
+            loader.note_reader(key, function.model)  # the caller of rollout.fit has built it
         rewards.append(reward)
     if interaction.factories is None:
         return rewards
     for cls in interaction.factories.rewarding_classes:
         if any(reward.name == cls.__name__ for reward in rewards):
             raise InputError(f"an environment and another reward are both named {cls.__name__}")
-        rewards.append(Reward(cls.__name__, 1, partial(_own_rewards, cls), **kinds))
+        rewards.append(reward := Reward(cls.__name__, 1, partial(_own_reward, cls), **kinds))
+        reward.is_per_sample, reward.seconds = True, interaction.factories.seconds
     return rewards
+
+
+def _set_limits(key: str, reward: Reward, limits: _Limits, stack: ExitStack) -> None:
+    reward.timeout_score, reward.logs_timeouts = limits.timeout_score, any(limits)
+    if limits.workers is None:
+        is_a_model = isinstance(reward.function, classifier | reward_model)  # which never hangs
+        reward.seconds = limits.seconds or (math.inf if is_a_model else _SECONDS_FOR_A_BATCH)
+        return
+    if ENVIRONMENTS in reward.parameters:
+        raise InputError(f"{key}.workers: {ENVIRONMENTS} cannot be sent to another process")
+    pool = WorkerPool(key, reward.function, limits.workers, limits.seconds or _SECONDS_IN_A_WORKER)
+    reward.workers, reward.is_per_sample = stack.enter_context(closing(pool)), True
 
 
 def _build_function(key: str, node: Node, loader: ModelLoader) -> Callable[..., Any]:
@@ -124,24 +143,23 @@ def _build_sharded(key: str, node: Node, loader: ModelLoader) -> Callable[..., A
     return reward
 
 
-def _own_rewards(cls: Any, /, *, environments: list[Any]) -> list[Any]:
+def _own_reward(cls: Any, /, *, environments: list[Any]) -> list[Any]:
     return [result_of(each.get_reward()) if type(each) is cls else None for each in environments]
 
 
-def _worker_settings(key: str, node: Node) -> tuple[int, float, float] | None:
-    """The number of workers, their time limit and the score on a timeout, if it has any workers."""
+def _limits(key: str, node: Node) -> _Limits:
     own_keys = _without_recipe_keys(key, node)
-    given = {name: node[name] for name in _WORKER_KEYS if name in node and name not in own_keys}
-    if given.get("workers") is None:
-        if others := [name for name in given if name != "workers"]:
-            raise InputError(f"{key}.{others[0]} has no effect without {key}.workers")
-        return None
-    if components.resolve(key, node) in (reward_model, classifier):
-        raise InputError(f"{key}.workers: a reward model runs in batches, in the trainer's process")
-    count = checked(f"{key}.workers", given["workers"], int, at_least=1, at_most=1024)
-    seconds = given.get("time_limit", _DEFAULT_TIME_LIMIT)
-    seconds = checked(f"{key}.time_limit", seconds, float, above=0, at_most=1e6)
-    return count, seconds, checked(f"{key}.timeout_score", given.get("timeout_score", 0), float)
+    workers, seconds, score = (None if x in own_keys else node.get(x) for x in _WORKER_KEYS)
+    if (workers or seconds) and components.resolve(key, node) in (reward_model, classifier):
+        name = "workers" if workers else "time_limit"
+        raise InputError(f"{key}.{name}: a reward model runs in batches, in the trainer's process")
+    if workers is not None:
+        workers = checked(f"{key}.workers", workers, int, at_least=1, at_most=1024)
+    if seconds is not None:
+        seconds = checked(f"{key}.time_limit", seconds, float, above=0, at_most=1e6)
+    if score is not None:
+        score = checked(f"{key}.timeout_score", score, float)
+    return _Limits(workers, seconds, score)
 
 
 def _check_reward(key: str, node: Node) -> None:
@@ -159,7 +177,7 @@ def _check_reward(key: str, node: Node) -> None:
         named_only=is_function,  # its **kwargs are for columns, and would swallow a mistyped key
     )
     _bindings(key, node)
-    _worker_settings(key, node)
+    _limits(key, node)
     if source := _model_source(key, node):
         if component is classifier and not live_objects.is_instance(source.node):
             raise InputError(f"{key}.model must be the classifier's name or its folder")

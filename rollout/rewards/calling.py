@@ -5,14 +5,15 @@ Coroutines and workers run beside them, beside each other, and beside the decode
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Timer
 from typing import Any, NamedTuple
 
 from rollout.components import background
+from rollout.components.deadlines import Deadline, TimedOut
 from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, summarise
 from rollout.rewards.function import Reward, as_columns
 from rollout.rewards.models import is_sharded
@@ -52,19 +53,23 @@ class StepRewards:
                 reward.function(**{name: [] for name in reward.parameters})
 
     def are_ready(self, samples: Sequence[Sample]) -> bool:
-        return all(calls[x].is_done for calls in self._calls.values() for x in samples)
+        return all(
+            calls[x].is_done for calls in self._calls.values() for x in samples if x in calls
+        )
 
     def results(self, samples: Sequence[Sample]) -> Rewards:
         """Each sample's weighted sum and its parts. A reward of ``None`` adds nothing."""
-        result = Rewards(totals=[0.0] * len(samples))
+        result = Rewards(totals=[0.0] * len(samples), failures=[x.error for x in samples])
         if not samples:  # a rank may have none
             return result
         for reward, calls in self._calls.items():
-            _add(result, reward, [calls[sample] for sample in samples], samples)
+            _add(result, reward, calls, samples)
         result.names = [reward.name for reward in self._calls]
-        by_sample = zip(*result.by_name.values(), strict=True)
-        if any(all(score is None for score in scores) for scores in by_sample):
-            _warn("Every reward returned None for some samples. Those count as a reward of 0.")
+        # A reward of weight 0 is only logged, so it does not make a sample scored.
+        counting = [reward.name for reward in self._calls if reward.weight] or result.names
+        for row, scores in enumerate(zip(*(result.by_name[x] for x in counting), strict=True)):
+            if all(score is None for score in scores) and result.failures[row] is None:
+                result.totals[row] = None
         return result
 
     def close(self) -> None:
@@ -74,12 +79,10 @@ class StepRewards:
 
     def _start(self, reward: Reward, samples: Sequence[Sample]) -> bool:
         """Call the reward on those samples that it has not seen. Returns whether there are any."""
-        new = [sample for sample in samples if sample not in self._calls[reward]]
+        new = [x for x in samples if x not in self._calls[reward] and x.error is None]
         if not new:
             return False
-        # A worker takes one sample at a time, so that a failure costs no other.
-        batches = [new] if reward.workers is None else [[sample] for sample in new]
-        for batch in batches:
+        for batch in [[sample] for sample in new] if reward.is_per_sample else [new]:
             call = _Call(reward, batch, self._position)
             self._calls[reward] |= dict.fromkeys(batch, call)
             with call.watched():
@@ -93,7 +96,7 @@ class _Answer(NamedTuple):
     score: float | None
     others: dict[str, Any]  # the other entries of a dict that it returned
     columns: dict[str, Any]  # from ``log_extra``
-    has_timed_out: bool
+    timeout: str | None = None  # why the call gave no answer
 
 
 class _Call:
@@ -103,7 +106,8 @@ class _Call:
         self.reward, self.samples, self._position = reward, samples, position
         self.log = RewardLog()
         self._future: Future[Any] = Future()
-        self._has_timed_out = False
+        self._deadline = Deadline(reward.seconds)
+        self._timeout: str | None = None
 
     def start(self) -> None:
         """Run a plain function to its end, or set a coroutine going."""
@@ -112,18 +116,23 @@ class _Call:
             "log_metric": lambda: self.log.log_metric,
             "log_extra": lambda: self.log.log_extra,
         }
-        self._future = background.future_of(self.reward.call(self.samples, from_trainer))
+        try:
+            result = self._deadline.call(partial(self.reward.call, self.samples, from_trainer))
+            self._future = background.future_of(result)
+        except TimedOut as error:
+            self._future.set_exception(error)
 
     @property
     def is_done(self) -> bool:
-        return self._future.done()
+        return self._future.done() or not self._deadline.seconds_left
 
     def wait(self) -> Any:
         try:
-            return self._future.result()
-        except NoAnswer:
-            self._has_timed_out = True
-            return [self.reward.timeout_score]
+            return self._deadline.result(self._future)
+        except (NoAnswer, TimedOut) as error:
+            late = f"took more than its time_limit of {self.reward.seconds:g} s"
+            self._timeout, self.log = f"{self.reward.label} {str(error) or late}", RewardLog()
+            return [self.reward.timeout_score] * len(self.samples)
 
     @cached_property
     def answers(self) -> dict[Sample, _Answer]:
@@ -142,7 +151,7 @@ class _Call:
                 scores[index],
                 {name: values[index] for name, values in others.items()},
                 {name: values[index] for name, values in self.log.columns.items()},
-                self._has_timed_out,
+                self._timeout,
             )
             for index, sample in enumerate(self.samples)
         }
@@ -197,21 +206,23 @@ class _Call:
 
 
 def _add(
-    result: Rewards, reward: Reward, calls: Sequence[_Call], samples: Sequence[Sample]
+    result: Rewards, reward: Reward, calls: Mapping[Sample, _Call], samples: Sequence[Sample]
 ) -> None:
-    """Add one reward to ``result``. ``calls`` has each sample's."""
-    answers = [call.answers[sample] for call, sample in zip(calls, samples, strict=True)]
-    for index, answer in enumerate(answers):
-        result.totals[index] += reward.weight * (answer.score or 0.0)
+    """Add one reward to ``result``. A sample whose environment failed has no call."""
+    answers = [calls[x].answers[x] if x in calls else _Answer(None, {}, {}) for x in samples]
+    for row, answer in enumerate(answers):
+        result.totals[row] = (result.totals[row] or 0.0) + reward.weight * (answer.score or 0.0)
+        if answer.score is None and reward.weight:
+            result.failures[row] = result.failures[row] or answer.timeout
     result.parts[f"reward/{reward.name}"] = [answer.score for answer in answers]
-    if reward.workers is not None:
-        result.parts[f"reward/{reward.name}/timed_out"] = [float(x.has_timed_out) for x in answers]
+    if reward.logs_timeouts:
+        result.parts[f"reward/{reward.name}/timed_out"] = [float(bool(x.timeout)) for x in answers]
     for name, values in as_columns([answer.others for answer in answers]).items():
         if any(isinstance(value, str) for value in values):
             result.table_columns[f"{reward.name}/{name}"] = values
         else:
             result.parts[f"reward/{reward.name}/{name}"] = values
-    for call in dict.fromkeys(calls):
+    for call in dict.fromkeys(calls[x] for x in samples if x in calls):
         for name, values in call.log.metrics.items():
             result.logged.setdefault(name, []).extend(values)
     for name, values in as_columns([answer.columns for answer in answers]).items():

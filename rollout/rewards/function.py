@@ -1,15 +1,14 @@
 """A reward function and its arguments, in our own convention, in TRL's and in verl's."""
 
-import asyncio
 import copy
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
 from rollout.components import without_partial
-from rollout.components.background import without_exit
 from rollout.components.columns import ColumnFunction
 from rollout.components.paths import cell_at, has_cell
 from rollout.rewards.text import as_messages
@@ -20,7 +19,7 @@ TEXT_ARGUMENTS = ("prompts", "completions")
 ENVIRONMENTS = "environments"  # given only in a run with an environment_factory
 CONVERSATIONS = "conversations"  # given only in a run with an environment
 # These two kinds go only to a function that names them, so ``**columns`` holds only columns.
-ID_ARGUMENTS = ("prompt_ids", "completion_ids")
+ID_ARGUMENTS = ("prompt_ids", "completion_ids", "response_masks", "final_answers")
 TRAINER_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")  # one value for the whole batch
 
 # verl calls a function once per sample with these names, or once per batch with their plurals.
@@ -39,7 +38,10 @@ class Reward(ColumnFunction):
     """One of a run's reward functions, which is called once per batch."""
 
     workers: WorkerPool | None = None
-    timeout_score = 0.0
+    seconds = math.inf  # the limit of one call in this process. Workers keep their own
+    timeout_score: float | None = None  # without one, a sample fails if its call times out
+    logs_timeouts = False
+    is_per_sample = False  # whether each sample gets a call of its own, and a limit of its own
 
     def __init__(
         self,
@@ -106,15 +108,17 @@ class Reward(ColumnFunction):
         completion: Any = sample.text
         if self._wants_messages or not isinstance(prompt, str):  # as in TRL
             prompt = as_messages(prompt, "user")
-            completion = sample.conversation or as_messages(sample.text, "assistant")
+            completion = list(sample.messages)
         offered = self.bind(sample.example.columns) | {
             "prompts": prompt,
             "completions": completion,
             "prompt_ids": sample.example.tokens,
             "completion_ids": sample.tokens,
+            "response_masks": sample.response_mask,
+            "final_answers": sample.final_answer,
         }
-        if sample.conversation is not None:
-            offered[CONVERSATIONS] = sample.conversation
+        if sample.has_turns:
+            offered[CONVERSATIONS] = sample.messages
         if sample.environment is not None and self.workers is None:
             offered[ENVIRONMENTS] = sample.environment
         return offered
@@ -125,8 +129,8 @@ class VerlReward(Reward):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._is_per_sample = VERL_TEXT in self.parameters
-        self._suffix = "" if self._is_per_sample else "s"
+        self._takes_one = self.is_per_sample = VERL_TEXT in self.parameters
+        self._suffix = "" if self._takes_one else "s"
         self.columns = [name for name in self.columns if name != VERL_TEXT + self._suffix]
 
     def bind(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,12 +144,11 @@ class VerlReward(Reward):
         }
 
     def call(self, samples: Sequence[Sample], from_trainer: Mapping[str, Callable[[], Any]]) -> Any:
-        if not self._is_per_sample:
+        if not self._takes_one:
             return super().call(samples, from_trainer)
-        common = self._trainer_arguments(from_trainer)
-        function = self.workers or self.function
-        results = [function(**common | self._copy_of_arguments(x)) for x in samples]
-        return _all_awaited(results) if inspect.isawaitable(results[0]) else results
+        (sample,), function = samples, self.workers or self.function
+        result = function(**self._trainer_arguments(from_trainer) | self._copy_of_arguments(sample))
+        return _in_a_list(result) if inspect.isawaitable(result) else [result]
 
     def _arguments(self, sample: Sample) -> dict[str, Any]:
         offered = self._offered(sample) | {VERL_TEXT + self._suffix: sample.text}
@@ -170,8 +173,8 @@ def is_verls(parameters: Mapping[str, Any]) -> bool:
     return bool({VERL_TEXT, VERL_TEXTS} & set(parameters)) and not names_samples(parameters)
 
 
-async def _all_awaited(awaitables: Sequence[Any]) -> list[Any]:
-    return await asyncio.gather(*map(without_exit, awaitables))
+async def _in_a_list(awaitable: Any) -> list[Any]:
+    return [await awaitable]
 
 
 def _texts_in_code(function: Any) -> Iterator[str]:

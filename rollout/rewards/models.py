@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import cached_file
 
 from rollout import hub, masks
 from rollout.distributed.groups import ALONE, Group, all_gather
 from rollout.errors import InputError, OptionError
 from rollout.models import make_shadow
-from rollout.models.chat import ends_in_answer
+from rollout.models.chat import ChatSettings, ends_in_answer
+from rollout.models.parsing import THINK
+from rollout.models.tokenizers import TransformersTokenizer
 from rollout.rewards.text import Text, as_messages, as_plain_text, joined
 from rollout.train.scoring import final_values
+
+# What TRL's reward trainer leaves in a model's folder. The first is only searched, never unpickled.
+_TRACES_OF_TRL = {"training_args.bin": b"RewardConfig", "README.md": b"- reward-trainer"}
 
 
 class classifier:
@@ -27,6 +35,7 @@ class classifier:
         chat: Whether it reads them in its chat template. By default, if it has one.
         batch_size: Texts in one forward.
         device: Where to load it. A model that is loaded already stays where it is.
+        eos: Whether plain text ends with the EOS. By default, if TRL's reward trainer made it.
     """
 
     def __init__(
@@ -37,6 +46,7 @@ class classifier:
         chat: bool | None = None,
         batch_size: int = 32,
         device: torch.device | str = "cpu",
+        eos: bool | None = None,
     ) -> None:
         self.model: Any = model
         if not isinstance(model, nn.Module):
@@ -46,12 +56,18 @@ class classifier:
             raise OptionError("model", "must come from a name or a folder, which has its tokenizer")
         self.tokenizer = hub.tokenizer(self.model.name_or_path)
         self.tokenizer.truncation_side = "left"  # the completion is what is judged
+        self._wrapped = TransformersTokenizer(self.tokenizer)
+        # No text in a sample can then forge a turn. The marks of thinking are part of an answer.
+        self.tokenizer.chat_control_tokens = [*set(self._wrapped.control_tokens()) - set(THINK)]
         config = self.model.config
         self.index = _label_index(config.id2label, label)
         self.with_prompt, self.sharded_over = with_prompt, ALONE
         if chat is None:
             chat = with_prompt and bool(self.tokenizer.chat_template)
+        if eos and (chat or self.tokenizer.eos_token_id is None):
+            raise OptionError("eos", "needs chat=false, and a tokenizer that has an EOS")
         self.chat = chat
+        self.eos = not chat and _is_from_trl(self.model.name_or_path) if eos is None else eos
         context = getattr(config, "max_position_embeddings", None) or 2**31
         self.context = min(self.tokenizer.model_max_length, context)
         # A decoder finds a row's end by its config's pad id, which may not be the tokenizer's.
@@ -62,13 +78,7 @@ class classifier:
     def __call__(
         self, *, prompts: Sequence[Text], completions: Sequence[Text], **_: Any
     ) -> list[float]:
-        texts = [self._text(*sample) for sample in zip(prompts, completions, strict=True)]
-        options = {
-            "add_special_tokens": not self.chat,
-            "truncation": True,
-            "max_length": self.context,
-        }
-        rows = self.tokenizer(texts, **options)["input_ids"] if texts else []
+        rows = [self._ids(*sample) for sample in zip(prompts, completions, strict=True)]
         for _batch in range(_missing_batches(len(rows), self.batch_size, self.sharded_over)):
             self.model(torch.tensor([self.tokenizer.encode("a")], device=self.model.device))
         if not rows:
@@ -82,6 +92,10 @@ class classifier:
             rewards[batch] = self._rewards_from(logits).cpu()
         return rewards.tolist()
 
+    def input_text(self, prompt: Text, completion: Text) -> str:
+        """A sample as the model gets it."""
+        return self.tokenizer.decode(self._ids(prompt, completion))
+
     def _rewards_from(self, logits: torch.Tensor) -> torch.Tensor:
         if self.index is None:
             return logits[:, 0]
@@ -90,16 +104,24 @@ class classifier:
             return logits.sigmoid()[:, self.index]
         return logits.softmax(-1)[:, self.index]
 
-    def _text(self, prompt: Text, completion: Text) -> str:
+    def _ids(self, prompt: Text, completion: Text) -> list[int]:
         if self.chat:
             chat = as_messages(completion, "assistant")
             if self.with_prompt:
                 chat = joined(as_messages(prompt, "user"), chat)
-            return self.tokenizer.apply_chat_template(chat, tokenize=False)
-        if not self.with_prompt:
-            return as_plain_text(completion)
-        separator = "" if isinstance(prompt, str) or ends_in_answer(prompt) else "\n"
-        return as_plain_text(prompt) + separator + as_plain_text(completion)
+            closed = {"add_generation_prompt": False, "continue_final_message": False}
+            settings = ChatSettings(closed, special_tokens_as_text=True)
+            return self._wrapped.encode_chat(chat, settings)[-self.context :]
+        text = as_plain_text(completion)
+        # A raw prompt is its own framing, unless the completion would add to that.
+        as_text = not isinstance(prompt, str) or self._wrapped.control_token_in(text) is not None
+        if self.with_prompt:
+            separator = "" if isinstance(prompt, str) or ends_in_answer(prompt) else "\n"
+            text = as_plain_text(prompt) + separator + text
+        limits = {"truncation": True, "max_length": self.context - self.eos}
+        ids = self.tokenizer.encode(text, split_special_tokens=as_text, **limits)
+        end = [self.tokenizer.eos_token_id]
+        return ids + end if self.eos and ids[-1:] != end else ids
 
 
 class reward_model:
@@ -128,6 +150,15 @@ class reward_model:
 def is_sharded(reward: Any) -> bool:
     """Whether every rank must call it, if only with no samples."""
     return type(reward) in (classifier, reward_model) and reward.sharded_over.size > 1
+
+
+def _is_from_trl(name: str) -> bool:
+    """Its trainer puts the EOS after plain text, and the model is read there."""
+    for file, trace in _TRACES_OF_TRL.items():
+        with suppress(OSError):  # there is no such file
+            if trace in Path(cached_file(name, file)).read_bytes():
+                return True
+    return False
 
 
 def _missing_batches(rows: int, batch_size: int, group: Group) -> int:

@@ -1,15 +1,25 @@
 """A reward for answers that only a computer algebra system can compare."""
 
 import re
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
+from rollout.components.background import result_of
 from rollout.components.paths import cell_at, column_at
 from rollout.errors import InputError
-from rollout.rewards.answers import answer_text, last_marked, last_turns
+from rollout.rewards.answers import (
+    BOX,
+    after_last_thinking,
+    answer_text,
+    last_answer_line,
+    last_marked,
+)
 from rollout.rewards.text import Text
+from rollout.rewards.workers import WorkerPool
 
 _MATH_DELIMITER = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
 
@@ -28,29 +38,41 @@ class math_answer:
 
     def check_row(self, row: Mapping[str, Any]) -> None:
         """Refuse a row without a usable answer. A recipe calls this before training starts."""
-        self._expected(cell_at(row, self.column))
-
-    def __call__(self, *, completions: Sequence[Text], **columns: Any) -> list[float]:
-        from math_verify import verify
-
-        pairs = zip(last_turns(completions, columns), column_at(columns, self.column), strict=True)
-        return [
-            float(verify(self._expected(cell), _parse_completion(text))) for text, cell in pairs
-        ]
-
-    def _expected(self, cell: Any) -> list[Any]:
-        text = answer_text(cell, self.column)
-        if not (parsed := _parse_answer(last_marked(text) or text)):
+        text = answer_text(cell_at(row, self.column), self.column)
+        if not _parse_answer(last_marked(text) or text):
             raise InputError(f"math-verify cannot read the answer {text!r:.200}")
-        return parsed
+
+    def __call__(
+        self, *, completions: Sequence[Text], final_answers: Sequence[str] = (), **columns: Any
+    ) -> list[float]:
+        texts = final_answers or after_last_thinking(completions, columns)
+        answers = [answer_text(cell, self.column) for cell in column_at(columns, self.column)]
+        if _is_main_thread():
+            return _are_equal(texts, answers)
+        return result_of(self._worker(texts=texts, answers=answers))
+
+    @cached_property
+    def _worker(self) -> WorkerPool:
+        """math-verify ends an endless sum by an alarm, which only a main thread can take."""
+        worker = WorkerPool("math_answer", _are_equal, 1, seconds=1e6)
+        weakref.finalize(self, worker.close)
+        return worker
+
+
+def _are_equal(texts: Sequence[str], answers: Sequence[str]) -> list[float]:
+    from math_verify import verify
+
+    expected = [_parse_answer(last_marked(answer) or answer) for answer in answers]
+    if [] in expected:
+        raise InputError(f"math-verify cannot read the answer {answers[expected.index([])]!r:.200}")
+    return [float(verify(a, _parse_completion(b))) for a, b in zip(expected, texts, strict=True)]
 
 
 def _parse_completion(text: str) -> list[Any]:
     from math_verify import parse
 
-    after_hashes = text.rpartition("####")[2].strip()
-    is_marked_as_in_gsm8k = "####" in text and "\n" not in after_hashes
-    return _parse_answer(last_marked(text) or "") if is_marked_as_in_gsm8k else parse(text)
+    line = last_answer_line(text)
+    return parse(re.sub(BOX, r"\\boxed", text)) if line is None else _parse_answer(line)
 
 
 @lru_cache(maxsize=2**16)
@@ -58,4 +80,9 @@ def _parse_answer(answer: str) -> list[Any]:
     """Parse a bare answer. Outside of delimiters, math-verify would read ``2\\pi`` as 2."""
     from math_verify import parse
 
-    return parse(answer if _MATH_DELIMITER.search(answer) else f"\\boxed{{{answer.strip()}}}")
+    text = answer if _MATH_DELIMITER.search(answer) else f"\\boxed{{{answer.strip()}}}"
+    return parse(text) if _is_main_thread() else parse(text, parsing_timeout=0)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

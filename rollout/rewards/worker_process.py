@@ -1,8 +1,9 @@
 """The program of a reward's worker. It imports nothing of ours, so that it starts at once."""
 
 import asyncio
-import faulthandler
 import inspect
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,8 +14,7 @@ from multiprocessing.spawn import import_main_path
 from typing import Any
 
 import dill
-
-_GRACE_SECONDS = 10
+import psutil
 
 
 def main(connection: Connection) -> None:
@@ -25,7 +25,7 @@ def main(connection: Connection) -> None:
             message = dill.dumps((True, traceback.format_exc()))
         connection.send_bytes(message)
 
-    sys.path[:], script, code, seconds = dill.loads(connection.recv_bytes())
+    sys.path[:], script, code = dill.loads(connection.recv_bytes())
     if script is not None:
         import_main_path(script)
     functions: list[Any] = []
@@ -35,10 +35,7 @@ def main(connection: Connection) -> None:
             arguments, callback_names = dill.loads(connection.recv_bytes())
             answer(lambda: None)
             connection.recv_bytes()  # the time limit starts now
-            # If the trainer has been killed, nobody else would end a call that hangs.
-            faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
             answer(partial(_call, functions[0], arguments, callback_names, runner))
-            faulthandler.cancel_dump_traceback_later()
 
 
 def _call(function: Any, arguments: Any, callback_names: list[str], runner: asyncio.Runner) -> Any:
@@ -51,6 +48,24 @@ def _call(function: Any, arguments: Any, callback_names: list[str], runner: asyn
     return runner.run(result) if inspect.iscoroutine(result) else result, recorded
 
 
+def kill_with_children(worker: int) -> None:
+    """Its process group has its orphans, and its tree has those that left the group."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(worker).children(recursive=True):
+            with suppress(psutil.Error):
+                if child.pid != os.getpid():
+                    child.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(worker, signal.SIGKILL)
+
+
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError):  # the trainer has gone
-        main(Connection(int(sys.argv[1])))
+    connection, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
+    # This child ends all once the trainer has gone. A reward could keep a thread from running.
+    if (watcher := os.fork()) == 0:
+        connection.close()
+        os.read(lifeline, 1)
+        kill_with_children(os.getpgrp())
+    with suppress(EOFError, BrokenPipeError):
+        main(connection)
+    os.waitpid(watcher, 0)

@@ -1,14 +1,10 @@
 """A reward in processes of its own, so that a checker that hangs or crashes costs one sample."""
 
 import asyncio
-import logging
-import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,6 +13,7 @@ from typing import Any
 import dill
 
 from rollout.errors import USER_EXCEPTIONS, InputError, summarise
+from rollout.rewards.worker_process import kill_with_children
 
 _PROGRAM = Path(__file__).with_name("worker_process.py")
 _CALLBACKS = ("log_metric", "log_extra")  # a worker records their calls, and they are made here
@@ -71,11 +68,6 @@ class WorkerPool:
         worker = self._idle.get()
         try:
             return worker.call(arguments, callback_names)
-        except NoAnswer as error:
-            logging.getLogger(__name__).warning(
-                f"A reward's worker {error}. Such a sample gets timeout_score."
-            )
-            raise
         finally:
             self._idle.put(worker)
 
@@ -92,17 +84,19 @@ class _Worker:
     def start(self) -> None:
         """It is run by its path, so that it imports no torch. Loading has no time limit."""
         self._connection, theirs = Pipe()
-        with theirs:
+        their_lifeline, self._lifeline = Pipe(duplex=False)  # it closes when this process dies
+        with theirs, their_lifeline:
+            descriptors = [theirs.fileno(), their_lifeline.fileno()]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", str(_PROGRAM), str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", str(_PROGRAM), *map(str, descriptors)],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # so that what it starts can be killed with it
             )
         # In a process that multiprocessing has spawned, dill sends the script's functions by name.
         main = sys.modules["__main__"]
         script = main.__file__ if main.__name__ == "__mp_main__" else None
-        self._exchange((sys.path, script, self._code, self._seconds))
+        self._exchange((sys.path, script, self._code))
 
     def call(self, arguments: dict[str, Any], callback_names: list[str]) -> Any:
         if self._process is None and not self.is_retired:
@@ -113,8 +107,7 @@ class _Worker:
     def kill(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_with_children(process.pid)
             process.wait()
 
     def _exchange(self, message: Any, seconds: float | None = None) -> Any:
@@ -128,7 +121,7 @@ class _Worker:
             self.kill()
             if self.is_retired:
                 raise WorkerError("the run has ended") from error
-            raise NoAnswer("has crashed") from error
+            raise NoAnswer("has crashed its worker") from error
         if has_failed:
             raise WorkerError(value)
         return value

@@ -1,28 +1,35 @@
 """What an algorithm such as PPO or GRPO gives the training step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
 
 from rollout.result import Rollouts
+from rollout.train.data_parallel import forward_as_in_updates
 from rollout.train.passes import Passes
 
 # Each is indexed by row first. There are always ``advantages [b, r]``, which are 0 on the tokens
-# that do not count.
+# that do not count. With a reference or a teacher there are ``logprobs [b, r]``, the trainer's
+# before the first update, unless the step has only one.
 Targets = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """All of a step's samples, before its first update."""
+    """The samples that a step trains on, before its first update."""
 
     out: Rollouts
     rewards: Tensor  # [b], after penalties
     reference: Tensor | None  # [b, r], the reference model's logprobs
     teacher: Tensor | None  # [b, r], the teacher's
     epochs: list[list[Tensor]]  # for each epoch, the rows of each of its updates
-    passes: Passes  # for an algorithm that runs a model on the batch
+    passes: Passes
+
+    def run(self, forward: Callable[[Rollouts], Tensor]) -> Tensor:
+        """``forward(out)`` in the passes of the first epoch, so that it rounds as they will."""
+        return forward_as_in_updates(forward, self.out, self.epochs[0], self.passes)
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(f"cannot write {path}: {error}") from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, is_private: bool = False) -> None:
     draft = path.with_name(f".{path.name}.new")
     with writing(path):
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600 if is_private else 0o666)
         draft.write_text(text, encoding="utf-8")
         sync(draft)
         draft.replace(path)

@@ -13,14 +13,14 @@ SavedRow = dict[str, Any]  # a row's fields. Without an environment, JSON can ho
 
 _PER_TOKEN = ("completion", "logprobs", "sampling_logprobs", "entropy", "policy_versions")
 _PER_TOP_TOKEN = ("top_tokens", "top_logprobs")
-_OF_TURNS = ("replies", "reply_messages", "last_calls", "tool_calls", "tool_errors")
+_OF_TURNS = ("replies", "reply_messages", "tool_calls", "tool_errors")
 _OF_THE_END = ("finish_reason", "text", "error")
 
 
 @dataclass(frozen=True)
 class CarriedGroup:
     ticket: Ticket
-    owner: int | None = None  # the pipeline that has its rows. After a resume, any may take it
+    owner: int | None = None  # the pipeline that has its rows
     rows: list[SavedRow] = field(default_factory=list)  # none if it has yet to start
     episodes: list[Episode] = field(default_factory=list)  # with an environment_factory
 
@@ -34,15 +34,18 @@ class Backlog:
         """The groups of all ranks. Without their rows, they start again after a resume."""
         own = {x.ticket.place: x.rows for x in self.groups if x.rows and with_rows}
         rows = {place: x for each in all_gather(own, group) for place, x in each.items()}
-        return [asdict(x.ticket) | {"rows": rows.get(x.ticket.place, [])} for x in self.groups]
+        return [
+            asdict(x.ticket) | {"owner": x.owner, "rows": rows.get(x.ticket.place, [])}
+            for x in self.groups
+        ]
 
     @classmethod
     def from_json(cls, place: int, saved: list[dict[str, Any]], *, with_rows: bool) -> "Backlog":
         groups = []
         for each in saved:
-            ticket = Ticket(**{key: value for key, value in each.items() if key != "rows"})
+            ticket = Ticket(**{key: x for key, x in each.items() if key not in ("owner", "rows")})
             if with_rows and each["rows"]:
-                groups.append(CarriedGroup(ticket, rows=each["rows"]))
+                groups.append(CarriedGroup(ticket, each.get("owner"), each["rows"]))
             else:
                 groups.append(CarriedGroup(replace(ticket, age=0)))
         return cls(place, groups)

@@ -6,11 +6,12 @@ Each rank writes its own shards, and any number of ranks can resume. Every rank 
 
 import hashlib
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,10 @@ from rollout.train.optimizer_state import decode_optimizer, encode_optimizer
 from rollout.train.tensor_files import file_name, open_tensors, own_part
 from rollout.train.updater import Updater
 
-VERSION = 2  # version 1 has whole tensors, no place in the data and no unfinished groups
+# Version 2 says nothing of the weights that it lacks, and has no reference and no stop tokens.
+# Version 1 also has whole tensors, and no checksums, place in the data or unfinished groups.
+VERSION = 3
+_REFERENCE = "reference"
 _WEIGHTS, _OPTIMIZER, _STATE, _UNFINISHED = "weights", "optimizer", "state.json", "unfinished.json"
 
 
@@ -45,6 +49,17 @@ class Progress:
     seed: int  # with the step, it is the whole random state
     prompts: str  # their fingerprint
     place: int | None = None  # how many prompts the run has drawn. In version 1, a batch per step
+    # Checksums of the weights that the run depends on and the checkpoint lacks, by what they are.
+    first_weights: dict[str, str] = field(default_factory=dict)
+    stop_tokens: list[int] | None = None
+
+    def require_first_weights(self, found: Mapping[str, str], path: Path) -> None:
+        for name, checksum in found.items():
+            if self.first_weights.get(name, checksum) != checksum:
+                raise InputError(
+                    f"cannot use {path}: {name} are not those that its run began with. Load the "
+                    "model as the run first got it, and not as it has been trained."
+                )
 
 
 class Checkpoints:
@@ -61,16 +76,20 @@ class Checkpoints:
         paths = {path.name.removeprefix("step_"): path for path in self.folder.glob("step_*")}
         return dict(sorted((int(step), path) for step, path in paths.items() if step.isdecimal()))
 
-    def save(self, progress: Progress, updater: Updater, unfinished: Sequence[Any] = ()) -> None:
-        """``unfinished`` has the groups of partial rollouts, as JSON."""
+    def save(
+        self,
+        progress: Progress,
+        updater: Updater,
+        unfinished: Sequence[Any] = (),
+        reference: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """``unfinished`` has the groups of partial rollouts, and ``reference`` its own adapters."""
         group = self._group
         optimizer, moments = encode_optimizer(updater, partial(own_part, group=group))
-        parts = {name: own_part(weight, group) for name, weight in updater.weights.items()}
-        weights = {name: part.contiguous() for name, part in parts.items() if part is not None}
-        files = {
-            file_name(_WEIGHTS, group.rank, group.size): weights,
-            file_name(_OPTIMIZER, group.rank, group.size): moments,
-        }
+        tensors = {_WEIGHTS: _own_parts(updater.weights, group), _OPTIMIZER: moments}
+        if reference:
+            tensors[_REFERENCE] = _own_parts(reference, group)
+        files = {file_name(name, group.rank, group.size): x for name, x in tensors.items()}
         state = {"version": VERSION, **asdict(progress), "updates": updater.updates}
         state |= {"ranks": group.size, "optimizer": optimizer}
         path = self.folder / f"step_{progress.step:06}"
@@ -121,10 +140,15 @@ def run_folder(path: Path) -> Path:
 
 
 def verify(path: Path) -> None:
-    """Refuse a checkpoint that has changed since it was written. An older one has no checksums."""
+    """Refuse a checkpoint that has changed since it was written. Version 1 has no checksums."""
     with _reading(path):
         state = _read_state(path)
-        for name, expected in dict(state.pop("sha256", {})).items():
+        checksums = dict(state.pop("sha256", {}))
+        if state["version"] > 1 or checksums:
+            files = {x.name for x in path.glob("*.safetensors")} | {_STATE}
+            if lacking := (files | {x.name for x in path.glob(_UNFINISHED)}) - checksums.keys():
+                raise _damaged(path, f"it has no checksum of {min(lacking)}")
+        for name, expected in checksums.items():
             checksum = _state_checksum(state) if name == _STATE else _checksum(path / name)
             if checksum != expected:
                 raise _damaged(path, f"the checksum of {name} is wrong")
@@ -133,7 +157,7 @@ def verify(path: Path) -> None:
 def read_progress(path: Path) -> Progress:
     with _reading(path):
         state = _read_state(path)
-        return Progress(state["step"], state["seed"], state["prompts"], state.get("place"))
+        return Progress(**{x.name: state[x.name] for x in fields(Progress) if x.name in state})
 
 
 def read_unfinished(path: Path) -> list[Any]:
@@ -150,10 +174,17 @@ def load(path: Path, updater: Updater, *, keep_settings: bool = False) -> None:
     """
     with _reading(path):
         state = _read_state(path)
-        _load_weights(path, updater.weights)
+        dtypes = _load_weights(path, updater.weights)
         updater.resume_at(state["updates"])
         with open_tensors(path, _OPTIMIZER, state.get("ranks", 1)) as files:
-            decode_optimizer(state["optimizer"], files.read, updater, keep_settings)
+            decode_optimizer(state["optimizer"], files.read, updater, keep_settings, dtypes)
+
+
+def load_reference(path: Path, weights: Mapping[str, Tensor]) -> None:
+    """Set the reference's adapters to those of a checkpoint, if it has any."""
+    if weights and any(path.glob(f"{_REFERENCE}*.safetensors")):
+        with _reading(path):
+            _load_weights(path, weights, name=_REFERENCE)
 
 
 def load_policy(path: Path, policy: nn.Module) -> None:
@@ -164,12 +195,27 @@ def load_policy(path: Path, policy: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _load_weights(path: Path, weights: Mapping[str, Tensor], prefix: str = "") -> None:
-    with open_tensors(path, _WEIGHTS, _read_state(path).get("ranks", 1)) as files:
-        saved = {name: shape for name, shape in files.shapes().items() if name.startswith(prefix)}
+def _load_weights(
+    path: Path, weights: Mapping[str, Tensor], prefix: str = "", name: str = _WEIGHTS
+) -> dict[str, torch.dtype]:
+    """Returns the dtype in which each was saved."""
+    state, dtypes = _read_state(path), {}
+    with open_tensors(path, name, state.get("ranks", 1)) as files:
+        saved = {key: shape for key, shape in files.shapes().items() if key.startswith(prefix)}
+        if state["version"] < 3:  # some families' experts had no adapters then. They start anew
+            is_new = {key for key in weights.keys() - saved if re.search(r"experts.*\.lora_", key)}
+            weights = {key: x for key, x in weights.items() if key not in is_new}
         _require_same_shapes(saved, weights, path)
-        for name, weight in weights.items():
-            weight.copy_(files.read(name, like=weight))
+        for key, weight in weights.items():
+            values = files.read(key, like=weight)
+            weight.copy_(values)
+            dtypes[key] = values.dtype
+    return dtypes
+
+
+def _own_parts(weights: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:
+    parts = {name: own_part(weight, group) for name, weight in weights.items()}
+    return {name: part.contiguous() for name, part in parts.items() if part is not None}
 
 
 def _require_same_shapes(saved: dict[str, Any], weights: Mapping[str, Tensor], path: Path) -> None:

@@ -6,6 +6,7 @@ their groups have come, and let ``Selection`` choose. A plain step needs just on
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -85,10 +86,17 @@ class _Step:
         )
         self._owners: dict[Ticket, int] = {}
         self._loads = [0] * generator.pipelines  # in tokens, as if each row ran to its limit
-        self._own: dict[Ticket, LiveGroup] = {}
+        self._queued: dict[Ticket, LiveGroup | None] = {}  # None for another pipeline's
+        self._own: dict[Ticket, LiveGroup] = {}  # those that have started
         self._unrewarded: list[LiveGroup] = []  # they have ended since the last round
         self._verdicts: dict[LiveGroup, bool] = {}
         self.reward_seconds = 0.0
+        rules, cap = order.rules, self._settings.max_environments
+        self._most_open = max(cap // order.n, 1) if cap and not rules.is_partial else math.inf
+        if self._most_open >= rules.batch_size:
+            self._most_open = math.inf
+        # Whether a group is rewarded when it ends: to drop it, or to close its environments.
+        self._rewards_early = rules.is_dynamic or self._most_open < math.inf
 
     def decode_until_enough_have_ended(self) -> None:
         selection, group = self._selection, self._settings.group
@@ -99,6 +107,8 @@ class _Step:
             by_rank = all_gather(self._own_reports(), group)
             selection.advance({place: x for reports in by_rank for place, x in reports.items()})
             self._forget(selection.dropped)
+            if self._most_open < math.inf:
+                self._close_environments(selection.chosen)
 
     def carry_over(self) -> Backlog:
         """Bring each row that goes on to the very length that it has when the last group ends."""
@@ -154,7 +164,7 @@ class _Step:
             example = order.example_at(ticket.place)
             carried = self._carried.get(ticket, CarriedGroup(ticket))
             owner = self._loads.index(min(self._loads)) if carried.owner is None else carried.owner
-            self._owners[ticket] = owner
+            self._owners[ticket] = owner = owner % len(self._loads)  # a resume may have fewer
             self._loads[owner] += len(example.tokens) + order.n * self._settings.max_new_tokens
             if owner == self._generator.pipeline:
                 own[ticket] = LiveGroup(
@@ -164,8 +174,22 @@ class _Step:
                     saved_rows=carried.rows,
                     episodes=carried.episodes,
                 )
-        self._own |= own
-        if tickets:
+        self._queued |= {ticket: own.get(ticket) for ticket in tickets}
+        if self._queued:
+            self._start_queued_groups()
+
+    def _start_queued_groups(self) -> None:
+        """As many as ``max_environments`` leaves room for. Every rank counts alike."""
+        running = self._selection.running
+        open_groups = Counter(self._owners[x] for x in running if x not in self._queued)
+        started = {}
+        for ticket in list(self._queued):
+            if open_groups[self._owners[ticket]] < self._most_open:
+                open_groups[self._owners[ticket]] += 1
+                started[ticket] = self._queued.pop(ticket)
+        if started:
+            own = {ticket: group for ticket, group in started.items() if group is not None}
+            self._own |= own
             self._start_rewards(self._generator.start(list(own.values())))
 
     def _hold_unsure_turns(self) -> None:
@@ -178,14 +202,14 @@ class _Step:
     def _decode_one_round(self) -> None:
         rules, loop = self._order.rules, self._generator.loop
         steps: float = 1 if self._settings.group.size == 1 else _STEPS_PER_ROUND
-        if not (rules.is_partial or rules.is_dynamic):
+        if not (rules.is_partial or self._rewards_early):
             steps = math.inf
         generated = self._generator.stats.generated
         while steps and loop.unfinished:
             self._start_rewards(self._generator.step())
             steps -= 1
         awaits_reward = any(x.has_ended and x not in self._verdicts for x in self._own.values())
-        if rules.is_dynamic and awaits_reward and self._generator.stats.generated == generated:
+        if self._rewards_early and awaits_reward and self._generator.stats.generated == generated:
             time.sleep(_PAUSE_SECONDS)
 
     def _start_rewards(self, ended: Sequence[tuple[LiveGroup, Row]]) -> None:
@@ -199,7 +223,7 @@ class _Step:
                 self._unrewarded.append(group)
 
     def _own_reports(self) -> dict[int, Report]:
-        if self._order.rules.is_dynamic:
+        if self._rewards_early:
             with self._rewarding():  # on every rank, as a reward model may be sharded
                 self._rewards.start_the_rest(
                     [x for group in self._unrewarded for x in group.kept_samples]
@@ -215,22 +239,29 @@ class _Step:
         has_turns = self._settings.interaction.has_turns
         length = max(row.sampled_count + (has_turns or not row.finish_reason) for row in group.rows)
         if group.has_ended and group not in self._verdicts:
-            if not self._order.rules.is_dynamic:
+            if not self._rewards_early:
                 self._verdicts[group] = True
             elif self._rewards.are_ready(group.kept_samples):
-                self._verdicts[group] = self._rewards_differ(group)
+                self._verdicts[group] = (
+                    self._rewards_differ(group) or not self._order.rules.is_dynamic
+                )
         error = next((row.error for row in group.rows if row.error), None)
         return Report(length, self._verdicts.get(group), error)
 
     def _rewards_differ(self, group: LiveGroup) -> bool:
-        totals = self._rewards.results(group.kept_samples).totals
-        penalised = self._penalty.apply(totals, self._generator.rollouts(group.kept_rows))
-        return len(penalised.unique()) > 1
+        rewards = self._rewards.results(group.kept_samples)
+        out = self._generator.rollouts(group.kept_rows)
+        out.prompt_index.zero_()  # each sample of an environment is a prompt of its own there
+        return len(set(self._penalty.apply(rewards, out)) - {None}) > 1
 
     def _forget(self, tickets: Sequence[Ticket]) -> None:
-        """Close the environments of groups that are done with."""
-        groups = [self._own.pop(ticket) for ticket in tickets if ticket in self._own]
+        self._close_environments(tickets)
+        for ticket in tickets:
+            self._own.pop(ticket, None)
+
+    def _close_environments(self, tickets: Sequence[Ticket]) -> None:
         if factories := self._settings.interaction.factories:
+            groups = [self._own[ticket] for ticket in tickets if ticket in self._own]
             factories.close([episode for group in groups for episode in group.episodes])
 
     @contextmanager

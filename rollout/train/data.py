@@ -11,9 +11,10 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from rollout.engine.conversation import Conversation
+from rollout.engine.conversation import Conversation, conversation_of
+from rollout.engine.row import Row
+from rollout.models.parsing import TurnParser
 from rollout.result import Rollouts
 
 
@@ -36,8 +37,33 @@ class Sample:
     example: Example
     text: str
     tokens: list[int]
-    conversation: Conversation | None = None  # with an environment
+    response_mask: list[bool] = field(default_factory=list)  # true where the policy sampled
+    messages: Conversation = field(default_factory=Conversation)  # all that follow the prompt
+    final_answer: str = ""  # what follows the last turn's thinking
+    reasoning: str | None = None  # the last turn's, if ``text`` lacks it
+    has_turns: bool = False
     environment: Any = None  # its own object, with an environment_factory
+    error: str | None = None  # of its environment. No reward is called on it then
+
+    @classmethod
+    def of(cls, row: Row, example: Example, parser: TurnParser) -> "Sample":
+        messages, turn = conversation_of(row, parser, example.template_kwargs.get("tools") or ())
+        text, reasoning = row.text or "", None
+        if parser.hides_thinking:
+            text, reasoning = "".join(str(x.get("content", "")) for x in messages), turn.reasoning
+        elif not (row.replies or turn.calls or turn.reasoning is not None):
+            messages[0]["content"] = text  # with any stop string that it keeps
+        return cls(
+            example,
+            text,
+            row.completion,
+            response_mask=row.response_mask,
+            messages=messages,
+            final_answer=turn.final_answer,
+            reasoning=reasoning,
+            has_turns=row.settings.options.environment is not None,
+            error=row.error,
+        )
 
 
 @dataclass(frozen=True)
@@ -51,9 +77,10 @@ class Position:
 
 @dataclass
 class Rewards:
-    """What the rewards say of a batch. The first three have one entry per sample."""
+    """What the rewards say of a batch. The first four have one entry per sample."""
 
-    totals: list[float]  # the weighted sums
+    totals: list[float | None]  # the weighted sums, or None where no reward gave a score
+    failures: list[str | None]  # why an environment or a reward gave no answer. That part counts 0
     parts: dict[str, list[float | None]] = field(default_factory=dict)  # by their metrics' names
     table_columns: dict[str, list[Any]] = field(default_factory=dict)  # for the table of samples
     logged: dict[str, list[float]] = field(default_factory=dict)  # what ``log_metric`` was given
@@ -94,12 +121,33 @@ class Penalty:
     min_length: int
     requires_stop: bool
 
-    def apply(self, rewards: list[float], out: Rollouts) -> Tensor:
-        """``[b]``, the rewards after the penalty."""
-        is_penalised = out.response_mask.sum(1) < self.min_length
-        if self.requires_stop:
-            is_penalised |= is_penalised.new_tensor([x != "stop" for x in out.finish_reasons])
-        return out.logprobs.new_tensor(rewards).masked_fill(is_penalised, self.value)
+    def apply(self, rewards: Rewards, out: Rollouts) -> list[float | None]:
+        """The rewards to train on. A sample with ``None`` is left out."""
+        lengths, totals = out.response_mask.sum(1).tolist(), list(rewards.totals)
+        for row, reason in enumerate(out.finish_reasons):
+            if lengths[row] < self.min_length or (self.requires_stop and reason != "stop"):
+                totals[row] = self.value
+        return with_failures_lowest(totals, rewards.failures, out.prompt_index.tolist())
+
+
+def with_failures_lowest(
+    totals: Sequence[float | None], failures: Sequence[str | None], groups: Sequence[int]
+) -> list[float | None]:
+    """A policy must not gain by failing, so a failed sample gets at most its group's lowest reward.
+
+    If no other in its group has one, the batch's lowest counts. If none has, it is left out.
+    """
+    lowest: dict[int, float] = {}
+    for total, failure, group in zip(totals, failures, groups, strict=True):
+        if total is not None and failure is None:
+            lowest[group] = min(total, lowest.get(group, total))
+    of_batch, found = min(lowest.values(), default=None), list(totals)
+    for row, group in enumerate(groups):
+        if failures[row] is not None:
+            found[row] = (
+                None if of_batch is None else min(found[row] or 0, lowest.get(group, of_batch))
+            )
+    return found
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:

@@ -28,11 +28,15 @@ def forward_as_in_updates(
 
     Other passes would round differently, and in bf16 that alone is enough to clip a ratio.
     """
-    result = torch.zeros_like(out.logprobs)
-    for rows in minibatches:
-        for part in passes.for_update(out, rows):
-            result[part] = forward(out[part])
-    return torch.stack(all_gather(result.cpu(), passes.group)).sum(0).to(result.device)
+    parts = [part for rows in minibatches for part in passes.for_update(out, rows)]
+    own = torch.cat([forward(out[part]) for part in parts])
+    result = own.new_zeros(len(out), *own.shape[1:])
+    result[torch.cat(parts)] = own
+    return sum_over_ranks(result, passes.group)
+
+
+def sum_over_ranks(x: Tensor, group: Group) -> Tensor:
+    return torch.stack(all_gather(x.cpu(), group)).sum(0).to(x.device)
 
 
 def gather_rollouts(out: Rollouts, rewards: Rewards, group: Group) -> tuple[Rollouts, Rewards]:
@@ -64,6 +68,7 @@ def _join_rewards(by_rank: Sequence[Rewards], order: list[int]) -> Rewards:
 
     whole = Rewards(
         totals=ordered([rewards.totals for rewards in by_rank]),
+        failures=ordered([rewards.failures for rewards in by_rank]),
         parts=join([rewards.parts for rewards in by_rank]),
         table_columns=join([rewards.table_columns for rewards in by_rank]),
         names=max((rewards.names for rewards in by_rank), key=len),

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rollout.distributed.groups import all_gather
 from rollout.errors import InputError
 from rollout.result import Rollouts, Stats
-from rollout.train.data import Example, Rewards, Sample
+from rollout.train.data import Example, Rewards, Sample, with_failures_lowest
 from rollout.train.data_parallel import gather_rollouts
 from rollout.train.generation import Generator, GeneratorSettings, LiveGroup
 from rollout.train.metrics import Metrics
@@ -15,21 +16,30 @@ from rollout.train.metrics import Metrics
 
 @dataclass(frozen=True)
 class Experience:
-    """The whole batch's samples and their rewards, without those whose environment failed."""
+    """The whole batch's samples and their rewards, without those whose ``reset`` failed."""
 
     out: Rollouts
     samples: list[Sample]
     rewards: Rewards  # before penalties and KL
-    errors: list[str]  # of the samples that are left out
+    errors: list[str]  # of environments and of rewards, one for each sample that failed
     metrics: Metrics  # of the collecting itself
     advantages: list[float] | None = None  # in training: each sample's mean over its tokens
+
+    @cached_property
+    def totals(self) -> list[float | None]:
+        """Each sample's reward before penalties and KL, or ``None`` if it has none."""
+        rewards = self.rewards
+        return with_failures_lowest(
+            rewards.totals, rewards.failures, self.out.prompt_index.tolist()
+        )
 
 
 class _Summary(NamedTuple):
     """What the ranks tell each other of a group, beside its rollouts and rewards."""
 
-    prompts: list[Any]  # of its kept samples. An environment's reset may have changed each
-    errors: list[str]
+    # The prompt, text and reasoning of its kept samples. A reset may have changed each prompt.
+    samples: list[tuple[Any, str, str | None]]
+    errors: list[str]  # of its environments
     tool_calls: int
     tool_errors: int
 
@@ -54,15 +64,18 @@ def gather_experience(
         by_index |= of_one_rank
     summaries = [by_index[index] for index in range(len(examples))]
     errors = [error for summary in summaries for error in summary.errors]
-    if not len(out):
-        raise InputError(f"the environment failed in all {len(errors)} samples: {errors[0]}")
+    timeouts = [x for x, error in zip(rewards.failures, out.errors, strict=True) if x and not error]
+    if all(rewards.failures):
+        cause = "a reward" if timeouts else "the environment"
+        count = len(errors + timeouts)
+        raise InputError(f"{cause} failed in all {count} samples: {(timeouts or errors)[0]}")
 
-    row_examples = [
-        replace(example, prompt=prompt)
+    completions = iter(out.completions)
+    samples = [
+        Sample(replace(example, prompt=prompt), text, next(completions), reasoning=reasoning)
         for example, summary in zip(examples, summaries, strict=True)
-        for prompt in summary.prompts
+        for prompt, text, reasoning in summary.samples
     ]
-    samples = list(map(Sample, row_examples, out.texts or (), out.completions))
     metrics = Metrics()
     if settings.interaction.has_turns:
         starts_later_turn = out.response_mask[:, 1:] & ~out.response_mask[:, :-1]
@@ -70,14 +83,14 @@ def gather_experience(
         metrics["environment_errors"] = len(errors)
     if settings.interaction.has_tools:
         calls = sum(summary.tool_calls for summary in summaries)
-        metrics["tool_calls"] = calls / (len(out) + len(errors))
+        metrics["tool_calls"] = calls / len(out)
         metrics["tool_error_rate"] = sum(x.tool_errors for x in summaries) / max(calls, 1)
-    return Experience(out, samples, rewards, errors, metrics)
+    return Experience(out, samples, rewards, errors + timeouts, metrics)
 
 
 def _summary(group: LiveGroup) -> _Summary:
     return _Summary(
-        prompts=[sample.example.prompt for sample in group.kept_samples],
+        samples=[(x.example.prompt, x.text, x.reasoning) for x in group.kept_samples],
         errors=[row.error for row in group.rows if row.error is not None],
         tool_calls=sum(row.tool_calls for row in group.rows),
         tool_errors=sum(row.tool_errors for row in group.rows),

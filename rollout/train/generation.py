@@ -9,7 +9,6 @@ from torch import nn
 from rollout.distributed.groups import Group, all_gather
 from rollout.distributed.pipeline import StageLink
 from rollout.engine.collect import collect
-from rollout.engine.conversation import conversation_of
 from rollout.engine.core import EngineCore
 from rollout.engine.loop import timed
 from rollout.engine.options import EngineOptions, Options
@@ -34,6 +33,7 @@ class GeneratorSettings:
     negative_prompt: Any  # for guidance: one that serves every prompt, or None
     interaction: Interaction
     largest_row: int  # in cached tokens
+    max_environments: int | None = None  # that one pipeline has open, with an environment_factory
     group: Group
     stages: int  # of each pipeline. Without pipeline stages, each rank is a pipeline of one
 
@@ -52,7 +52,7 @@ class LiveGroup:
     saved_rows: list[SavedRow] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)  # one per sample, if it has any
     rows: list[Row] = field(default_factory=list)
-    samples: dict[Row, Sample] = field(default_factory=dict)  # of the rows that have ended well
+    samples: dict[Row, Sample] = field(default_factory=dict)  # of the kept rows that have ended
 
     @property
     def has_ended(self) -> bool:
@@ -60,8 +60,8 @@ class LiveGroup:
 
     @property
     def kept_rows(self) -> list[Row]:
-        """Those whose environment has not failed."""
-        return [row for row in self.rows if row.error is None]
+        """All but those whose environment failed before the policy wrote anything."""
+        return [row for row in self.rows if row.completion]
 
     @property
     def kept_samples(self) -> list[Sample]:
@@ -121,6 +121,9 @@ class Generator:
             self._groups |= dict.fromkeys(group.rows, group)
             for row, saved in zip(group.rows, group.saved_rows, strict=False):
                 restore_row(row, saved)
+            for row, episode in zip(group.rows, group.episodes, strict=False):
+                if episode.error is not None:
+                    row.finish_reason, row.error = "error", episode.error
         self.loop.add_rows(request, [row for row in rows if not row.finish_reason])
         return self._note_ended(rows)
 
@@ -136,15 +139,12 @@ class Generator:
             return []
         ended = [(self._groups[row], row) for row in rows if row.finish_reason]
         for group, row in ended:
-            if row.error is None:
+            if row.completion:
                 group.samples[row] = self._sample(group, row)
         return ended
 
     def _sample(self, group: LiveGroup, row: Row) -> Sample:
-        sample = Sample(group.example, row.text or "", row.completion)
-        if row.settings.options.environment is not None:
-            conversation = conversation_of(row, self._settings.tokenizer.decode)
-            sample = replace(sample, conversation=conversation)
+        sample = Sample.of(row, group.example, self._settings.interaction.parser)
         if group.episodes:
             episode = group.episodes[group.rows.index(row)]
             prompt = with_observation(group.example.prompt, episode.observation)
@@ -162,10 +162,10 @@ class Generator:
         ]
         episodes = factories.start(rows) if self.is_last_stage else []
         if (stages := self._settings.stages) > 1:
-            observations = all_gather([x.observation for x in episodes], self._settings.group)
+            starts = [Episode(observation=x.observation, error=x.error) for x in episodes]
+            by_rank = all_gather(starts, self._settings.group)
             if not self.is_last_stage:
-                last_stage = (self.pipeline + 1) * stages - 1
-                episodes = [Episode(observation=each) for each in observations[last_stage]]
+                episodes = by_rank[(self.pipeline + 1) * stages - 1]
         for index, group in enumerate(new):
             group.episodes = episodes[index * n : (index + 1) * n]
 

@@ -19,7 +19,6 @@ from rollout.errors import InputError, user_code
 from rollout.losses import LossInputs, kl_estimate
 from rollout.result import Rollouts
 from rollout.train.algorithm import Batch, Loss, Targets
-from rollout.train.data_parallel import forward_as_in_updates
 from rollout.train.metrics import LOGGED
 from rollout.train.scoring import score
 
@@ -55,19 +54,14 @@ class GRPO:
     def targets(self, batch: Batch) -> Targets:
         out, settings = batch.out, self._settings
         advantages = self._sample_advantages(batch)[:, None]
+        targets = {} if batch.reference is None else {"reference": batch.reference}
+        needs_logprobs = settings.recomputes_old_logprobs or batch.reference is not None
+        has_one_update = sum(map(len, batch.epochs)) == 1  # whose own forward then gives them
+        if batch.teacher is not None or (needs_logprobs and not has_one_update):
+            targets["logprobs"] = batch.run(self._score)
         if batch.teacher is not None:
-            advantages = advantages + settings.teacher_coeff * (batch.teacher - out.logprobs)
-        targets = {"advantages": advantages.where(self._mask(out), 0)}
-        if batch.reference is not None:
-            targets["reference"] = batch.reference
-        if not settings.recomputes_old_logprobs:
-            targets["old_logprobs"] = out.logprobs
-        elif sum(map(len, batch.epochs)) > 1:  # else the one update's own forward gives them
-            minibatches = batch.epochs[0]
-            targets["old_logprobs"] = forward_as_in_updates(
-                self._score, out, minibatches, batch.passes
-            )
-        return targets
+            advantages = advantages + settings.teacher_coeff * (batch.teacher - targets["logprobs"])
+        return targets | {"advantages": advantages.where(self._mask(out), 0)}
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
         settings, inputs = self._settings, self._loss_inputs(out, targets)
@@ -115,10 +109,11 @@ class GRPO:
         for each in (logprobs, entropy):
             if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
                 each.register_hook(lambda grad: grad.where(mask, 0))
+        trainers = targets.get("logprobs", logprobs.detach())
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
-            old_logprobs=targets.get("old_logprobs", logprobs.detach()),
+            old_logprobs=trainers if self._settings.recomputes_old_logprobs else out.logprobs,
             sampler_logprobs=out.sampling_logprobs,
             reference_logprobs=targets.get("reference"),
             advantages=targets["advantages"],

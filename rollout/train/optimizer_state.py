@@ -5,15 +5,16 @@ stand for what JSON cannot say by itself.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rollout.distributed.fsdp import is_shard, shard_like
 from rollout.errors import InputTypeError
 from rollout.internals.torch import flatten_subclass, unflatten_subclass
-from rollout.train.updater import Updater
+from rollout.train.updater import Updater, state_in_dtype
 
 _SET_BY_THE_CONFIG = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")
 
@@ -58,8 +59,9 @@ def decode_optimizer(
     read_tensor: Callable[[str, Tensor | None], Tensor],
     updater: Updater,
     keep_settings: bool,
+    saved_dtypes: Mapping[str, torch.dtype],
 ) -> None:
-    """Set the optimizer's state. ``load_state_dict`` would cast it to each parameter's dtype."""
+    """Set the state of the weights in ``saved_dtypes``. ``load_state_dict`` would cast it all."""
 
     def decode(value: Any, weight: Tensor | None) -> Any:
         device = "cpu" if weight is None else weight.device
@@ -84,9 +86,11 @@ def decode_optimizer(
     for group, options in zip(optimizer.param_groups, decode(saved["groups"], None), strict=True):
         group.update({key: value for key, value in options.items() if key not in own_settings})
         for weight in group["params"]:
-            if weight not in names:  # an optimizer from rollout.fit's caller may hold frozen ones
+            name = names.get(weight, "")  # a caller's optimizer may hold frozen ones
+            if name not in saved_dtypes:
                 continue
-            state = optimizer.state[weight] = decode(saved["state"][names[weight]], weight)
+            state = state_in_dtype(decode(saved["state"][name], weight), saved_dtypes[name], weight)
+            optimizer.state[weight] = state
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.ndim and not is_shard(value):
                     state[key] = shard_like(weight, value)

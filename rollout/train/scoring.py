@@ -1,9 +1,11 @@
 """The differentiable logprobs and values of rollouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rollout.errors import InputError, OptionTypeError
 from rollout.internals import torch as torch_internals
+from rollout.kernels.grad_mode import keeping_grad_mode
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.transfers import to_device
@@ -34,6 +37,27 @@ class _States:
     hidden: Tensor  # [k, e], the head's input just before each token
     to_logits: Head
     tokens: Tensor  # [k]
+
+
+class Routing(NamedTuple):
+    """What one layer's router made of the ``t`` tokens of a forward."""
+
+    logits: Tensor  # [t, experts]
+    counts: Tensor  # [t], in how many rows each token stands
+
+
+_routings: ContextVar[list[Routing] | None] = ContextVar("routings", default=None)
+
+
+@contextmanager
+def noting_routing() -> Iterator[list[Routing]]:
+    """The list gains the routing of every token of the rows that a policy scores in the block."""
+    routings: list[Routing] = []
+    token = _routings.set(routings)
+    try:
+        yield routings
+    finally:
+        _routings.reset(token)
 
 
 Reader = Callable[[_States], Sequence[Tensor]]  # gives one or more results, each [k]
@@ -118,6 +142,7 @@ def as_sequences(shadow: Shadow, rows: Sequence[list[int]], name: str) -> list[n
     return sequences
 
 
+@keeping_grad_mode
 def _per_token(
     model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool, invariant: bool = False
 ) -> list[Tensor]:
@@ -135,10 +160,13 @@ def _per_token(
     # The token before a sampled one gives its logprob, and nothing after the last such is needed.
     wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
+    if shadow.balances_experts:  # whose loss counts the last token too
+        sequences = rows
+    routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant=invariant)
+        hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant, routings)
         results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device)))
         return [result.new_zeros(mask.shape).masked_scatter(mask, result) for result in results]
 
@@ -149,31 +177,42 @@ def hidden_states(
     shadow: Shadow,
     sequences: list[np.ndarray],
     wanted: list[np.ndarray],
-    *,
     invariant: bool = False,
+    routings: list[Routing] | None = None,
 ) -> tuple[Tensor, Head]:
     """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
-    if not sequences:  # a rank with no rows must still reach every parameter
+    has_rows = bool(sequences)
+    if not has_rows:  # a rank with no rows must still reach every parameter
         sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
     shadow.follow_gathered_weights()
     tune(shadow, invariant=invariant)
+    if routings is not None:
+        shadow.keep_router_logits()
     if isinstance(shadow, OwnCacheShadow):
-        return _padded_hidden_states(shadow, sequences, wanted)
-    packing = Packing(sequences, shadow.device)
-    indices = np.concatenate([path[at] for path, at in zip(packing.paths, wanted, strict=True)])
-    logit_indices = to_device(indices, shadow.device)
-    inputs = ModelInput(packing.tokens, packing.positions, logit_indices, packing.mix)
-    return shadow.hidden_states(inputs, packing.attend)
+        # No token reads what follows it, so padding on the right needs no mask.
+        width = max(map(len, sequences))
+        padded = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])
+        paths = [row * width + np.arange(len(x)) for row, x in enumerate(sequences)]
+        tokens, indices = to_device(padded, shadow.device), _indices(paths, wanted, shadow)
+        result = shadow.padded_hidden_states(tokens, indices)
+    else:
+        packing = Packing(sequences, shadow.device)
+        paths, tokens = packing.paths, packing.tokens
+        inputs = ModelInput(tokens, packing.positions, _indices(paths, wanted, shadow), packing.mix)
+        result = shadow.hidden_states(inputs, packing.attend)
+    if routings is not None:
+        if not shadow.router_logits:
+            raise InputError(f"{shadow.name} returns no router_logits for its balancing loss")
+        in_rows = np.bincount(np.concatenate(paths), minlength=tokens.numel()) * has_rows
+        counts = to_device(in_rows, shadow.device).float()
+        routings += [Routing(x.reshape(len(counts), -1), counts) for x in shadow.router_logits]
+    return result
 
 
-def _padded_hidden_states(
-    shadow: OwnCacheShadow, sequences: list[np.ndarray], wanted: list[np.ndarray]
-) -> tuple[Tensor, Head]:
-    """The general path's. No token reads what follows it, so padding on the right needs no mask."""
-    width = max(map(len, sequences))
-    tokens = np.stack([np.pad(each[:, 0], (0, width - len(each)), "edge") for each in sequences])
-    indices = np.concatenate([row * width + at for row, at in enumerate(wanted)])
-    return shadow.padded_hidden_states(*(to_device(x, shadow.device) for x in (tokens, indices)))
+def _indices(paths: list[np.ndarray], wanted: list[np.ndarray], shadow: Shadow) -> Tensor:
+    """Where the wanted tokens stand in a forward. A path says so for all of a sequence's."""
+    places = [path[at] for path, at in zip(paths, wanted, strict=True)]
+    return to_device(np.concatenate(places), shadow.device)
 
 
 def _logprobs(states: _States, temperature: float, entropy: bool) -> Sequence[Tensor]:

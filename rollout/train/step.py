@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -21,12 +22,15 @@ from rollout.train.algorithm import Algorithm, Batch, Targets
 from rollout.train.backlog import Backlog
 from rollout.train.collector import Collector, Order
 from rollout.train.data import Example, Position, derive_seed, permutation
-from rollout.train.data_parallel import forward_in_passes
+from rollout.train.data_parallel import forward_as_in_updates, forward_in_passes, sum_over_ranks
 from rollout.train.experience import Experience
 from rollout.train.metrics import (
     LOGGED,
     Metrics,
-    batch_metrics,
+    divergences,
+    reward_metrics,
+    rewards_that_failing_cannot_raise,
+    sample_metrics,
     share_of_equal_groups,
     timed,
 )
@@ -34,6 +38,8 @@ from rollout.train.pass_at_k import PassRates
 from rollout.train.passes import Passes
 from rollout.train.selection import Rules
 from rollout.train.updater import Updater
+
+Scorer = Callable[[Rollouts], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +63,10 @@ class EvaluationSettings:
 class Trainer:
     algorithm: Algorithm
     collector: Collector
-    reference: Callable[[Rollouts], Tensor] | None  # gives the reference model's logprobs
-    teacher: Callable[[Rollouts], Tensor] | None  # gives the teacher's
+    # Each of these three gives the logprobs under that model.
+    policy: Scorer
+    reference: Scorer | None
+    teacher: Scorer | None
     updater: Updater
     settings: StepSettings
     evaluation: EvaluationSettings
@@ -74,7 +82,7 @@ class Trainer:
         before_update: Callable[[], object],
     ) -> tuple[Experience, Metrics, Backlog]:
         """Train on one batch. No weight changes until ``before_update`` has been called."""
-        settings, times = self.settings, Metrics()
+        settings = self.settings
         order = Order(
             example_at=example_at,
             rules=settings.rules,
@@ -84,22 +92,27 @@ class Trainer:
             position=position,
         )
         experience, backlog = self.collector.collect(order, backlog)  # generate, and reward
-        with timed("score", times), torch.no_grad():
-            batch = self._batch(experience, seed)
+        metrics = _describe(experience) | {"score_seconds": 0.0, "update_seconds": 0.0}
+        rewards = self.collector.penalty.apply(experience.rewards, experience.out)
+        rows = [row for row, reward in enumerate(rewards) if reward is not None]
+        if not rows:  # no reward could score any sample
+            before_update()
+            return replace(experience, advantages=[0.0] * len(rewards)), metrics, backlog
+        with timed("score", metrics), torch.no_grad():
+            batch = self._batch(experience.out[rows], [rewards[row] for row in rows], seed)
             targets = self.algorithm.targets(batch)
         before_update()
-        with timed("update", times):
+        with timed("update", metrics):
             update_metrics = self._update(batch, targets, order.version)
-        metrics = _describe(experience, batch.reference, batch.teacher)
         for name in metrics.keys() & update_metrics.keys():  # a reward and the loss both log it
             update_metrics[name.replace(LOGGED, f"{LOGGED}loss/")] = update_metrics.pop(name)
-        metrics |= times | update_metrics | self._describe_training(batch)
-        return _with_advantages(experience, targets), metrics, backlog
+        metrics |= update_metrics | self._describe_training(batch)
+        return _with_advantages(experience, rows, targets), metrics, backlog
 
     def evaluate(
-        self, examples: Sequence[Example], seed: int, position: Position
+        self, examples: Sequence[Example], seed: int, position: Position, earlier: Metrics
     ) -> tuple[Experience, Metrics]:
-        """Reward samples of each example, and change nothing."""
+        """Reward samples of each example, and change nothing. ``earlier`` is the last result."""
         order = Order(
             example_at=examples.__getitem__,
             rules=Rules(batch_size=len(examples)),
@@ -109,26 +122,28 @@ class Trainer:
             position=position,
         )
         experience, _ = self.collector.collect(order, Backlog())
-        times = Metrics()
-        with timed("score", times), torch.no_grad():
-            reference = self._logprobs(self.reference, experience.out)
-            teacher = self._logprobs(self.teacher, experience.out)
-        metrics = _describe(experience, reference, teacher)
-        return experience, metrics | self._pass_rates(experience, len(examples)) | times
+        out, metrics = experience.out, _describe(experience)
+        with timed("score", metrics), torch.no_grad():
+            if self.reference or self.teacher:
+                run = partial(forward_in_passes, out=out, passes=self.passes)
+                others = (run(model) if model else None for model in (self.reference, self.teacher))
+                metrics |= divergences(out, run(self.policy), *others)
+        if experience.rewards.names:
+            metrics |= rewards_that_failing_cannot_raise(experience.rewards, earlier)
+            metrics |= self._pass_rates(experience, len(examples))
+        return experience, metrics
 
-    def _batch(self, experience: Experience, seed: int) -> Batch:
-        out = experience.out
+    def _batch(self, out: Rollouts, rewards: list[float | None], seed: int) -> Batch:
+        epochs = [self._minibatches(out, seed, epoch) for epoch in range(self.settings.epochs)]
+        run = partial(forward_as_in_updates, out=out, minibatches=epochs[0], passes=self.passes)
         return Batch(
             out=out,
-            rewards=self.collector.penalty.apply(experience.rewards.totals, out),
-            reference=self._logprobs(self.reference, out),
-            teacher=self._logprobs(self.teacher, out),
-            epochs=[self._minibatches(out, seed, epoch) for epoch in range(self.settings.epochs)],
+            rewards=out.logprobs.new_tensor(rewards),
+            reference=run(self.reference) if self.reference else None,
+            teacher=run(self.teacher) if self.teacher else None,
+            epochs=epochs,
             passes=self.passes,
         )
-
-    def _logprobs(self, model: Callable[[Rollouts], Tensor] | None, out: Rollouts) -> Tensor | None:
-        return None if model is None else forward_in_passes(model, out, self.passes)
 
     def _minibatches(self, out: Rollouts, seed: int, epoch: int) -> list[Tensor]:
         """Prompts are shuffled, and their samples stay together to share the prompt's forward."""
@@ -139,18 +154,23 @@ class Trainer:
     def _update(self, batch: Batch, targets: Targets, version: int) -> Metrics:
         """Update the weights on each minibatch, and return the mean of the updates' metrics."""
         minibatches = [rows for epoch in batch.epochs for rows in epoch]
-        updates = [self._update_once(batch.out, targets, rows, version) for rows in minibatches]
-        metrics: Metrics = {}
+        out, metrics = batch.out, Metrics()
+        seen = torch.zeros_like(out.logprobs)  # the logprobs in this rank's own forwards
+        updates = [self._update_once(out, targets, rows, version, seen) for rows in minibatches]
+        logprobs = (
+            targets["logprobs"] if "logprobs" in targets else sum_over_ranks(seen, self.group)
+        )
         for key in dict.fromkeys(key for update in updates for key in update):
             mean = fmean(update[key] for update in updates if key in update)
             metrics[key] = mean if math.isfinite(mean) else None  # JSON has no NaN
         has_new_tokens = _new_tokens(batch.out, version)[minibatches[0]].any()
         for key in ("logprob_gap", "logprob_gap_mean"):  # later updates have other weights
             metrics[key] = updates[0][key] if has_new_tokens else None
+        metrics |= divergences(out, logprobs, batch.reference, batch.teacher)
         return metrics | {"lr": updates[0]["lr"]}
 
     def _update_once(
-        self, out: Rollouts, targets: Targets, rows: Tensor, version: int
+        self, out: Rollouts, targets: Targets, rows: Tensor, version: int, seen: Tensor
     ) -> dict[str, float]:
         minibatch, largest_gap = out[rows], 0.0
         is_new = _new_tokens(out, version)
@@ -161,6 +181,7 @@ class Trainer:
             part_out, part_targets = out[part], {key: x[part] for key, x in targets.items()}
             loss = self.algorithm.loss(part_out, part_targets, minibatch)
             self.updater.backward(loss.value * (weight * self.group.size))  # FSDP2 takes their mean
+            seen[own_rows] = loss.logprobs.detach()[: len(own_rows)]
             gaps = (loss.logprobs.detach() - part_out.logprobs).abs().where(is_new[part], 0)
             largest_gap = max(largest_gap, gaps.max().item())
             mean_gap = gaps.sum() / is_new[rows].sum().clamp(min=1)
@@ -182,19 +203,18 @@ class Trainer:
 
     def _pass_rates(self, experience: Experience, prompts: int) -> dict[str, float]:
         settings, rewards = self.evaluation, experience.rewards
-        if not rewards.names:
-            return {}
         rates = PassRates(settings.n, settings.pass_threshold, settings.pass_at)
         for row, prompt in enumerate(experience.out.prompt_index.tolist()):
             parts = {name: scores[row] for name, scores in rewards.by_name.items()}
-            rates.add(prompt, rewards.totals[row], parts)
+            if rewards.failures[row] is None:
+                rates.add(prompt, rewards.totals[row], parts)
         return rates.metrics(prompts)
 
 
-def _describe(experience: Experience, reference: Tensor | None, teacher: Tensor | None) -> Metrics:
-    return (
-        batch_metrics(experience.out, experience.rewards, reference, teacher) | experience.metrics
-    )
+def _describe(experience: Experience) -> Metrics:
+    metrics = reward_metrics(experience.rewards, experience.totals)
+    metrics["failed_samples"] = len(experience.errors)
+    return metrics | sample_metrics(experience.out) | experience.metrics
 
 
 def _new_tokens(out: Rollouts, version: int) -> Tensor:
@@ -202,6 +222,8 @@ def _new_tokens(out: Rollouts, version: int) -> Tensor:
     return out.response_mask & (out.policy_version == version)
 
 
-def _with_advantages(experience: Experience, targets: Targets) -> Experience:
-    means = targets["advantages"].sum(1) / experience.out.response_mask.sum(1)
-    return replace(experience, advantages=means.tolist())
+def _with_advantages(experience: Experience, rows: list[int], targets: Targets) -> Experience:
+    """A sample that is not among the ``rows`` that were trained on has the advantage 0."""
+    sums = experience.out.logprobs.new_zeros(len(experience.out))
+    sums[rows] = targets["advantages"].sum(1)
+    return replace(experience, advantages=(sums / experience.out.response_mask.sum(1)).tolist())

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rollout.distributed.fsdp import gather_whole
+from rollout.distributed.fsdp import gather_whole, is_shard
 from rollout.errors import Diverged
 from rollout.internals.torch import name_without_checkpoint_wrappers
-
-# Adam moves a weight by about its rate. Near a typical weight of 0.03, bf16 has steps of 1e-4.
-_LOWEST_BF16_RATE = 1e-4
 
 
 class Updater:
@@ -37,7 +34,7 @@ class Updater:
         group_options: Mapping[str, Mapping[str, Any]] | None = None,
         make_schedule: Callable[[Optimizer], Any] | None = None,
         max_norm: float | None = None,
-        fp32_copies: bool = False,
+        fp32_copies: bool = True,
     ) -> None:
         self.weights: dict[str, Tensor] = {}  # what the optimizer steps
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -56,6 +53,7 @@ class Updater:
                 group.append(weight)
             groups.append({"params": group, **(group_options or {}).get(prefix, {})})
         self.optimizer = make_optimizer(groups)
+        _replace_weights(self.optimizer, dict(self._copies))  # a caller's holds the model's own
         self.schedule = make_schedule(self.optimizer) if make_schedule else None
         self.max_norm, self.updates = max_norm, 0
         self.updates_begun = 0  # in this process. It rises before any weight moves
@@ -86,13 +84,9 @@ class Updater:
         self._advance(1)
         return {"grad_norm": float(norm), "lr": rate}
 
-    def rounds_updates_away(self) -> bool:
-        """Whether a bf16 weight has a rate so low that most of its updates change nothing."""
-        return any(
-            float(group.get("initial_lr", group["lr"])) < _LOWEST_BF16_RATE
-            and any(weight.dtype == torch.bfloat16 for weight in group["params"])
-            for group in self.optimizer.param_groups
-        )
+    def close(self) -> None:
+        """Leave the optimizer with the model's own weights."""
+        _replace_weights(self.optimizer, {copy: weight for weight, copy in self._copies})
 
     def resume_at(self, updates: int) -> None:
         """Go on from loaded ``weights``. The schedule is replayed, so it needs no saved state."""
@@ -107,3 +101,21 @@ class Updater:
             for _ in range(updates):
                 self.schedule.step()
         self.updates += updates
+
+
+def state_in_dtype(state: dict[str, Any], old: torch.dtype, weight: Tensor) -> dict[str, Any]:
+    """An optimizer's state for a weight whose dtype was ``old``. Its moments follow the weight."""
+
+    def follows(value: Any) -> bool:
+        is_plain = type(value) is Tensor or is_shard(value)
+        return is_plain and value.dtype == old and value.ndim == weight.ndim
+
+    return {key: x.to(weight.dtype) if follows(x) else x for key, x in state.items()}
+
+
+def _replace_weights(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"] = [new.get(weight, weight) for weight in group["params"]]
+    for old, weight in new.items():
+        if old in optimizer.state:
+            optimizer.state[weight] = state_in_dtype(optimizer.state.pop(old), old.dtype, weight)

@@ -86,7 +86,7 @@ def rewards_as_the_whole_classifier(rank, folders):
     for folder in folders:
         loader, keys = CheckedLoader(), {"model": folder, "chat": False, "batch_size": 2}
         nodes = {"rewards.0": {"_component_": "rollout.rewards.classifier", **keys}}
-        (reward,) = build_rewards(nodes, loader, Interaction(), ExitStack())
+        (reward,) = build_rewards(nodes, loader, Interaction(parser=None), ExitStack())
         assert loader.sharded == [reward.function.model]
         expected = rewards.classifier(**keys)(**texts)
         assert len(set(expected)) == 3 * rank

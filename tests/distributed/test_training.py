@@ -350,3 +350,43 @@ def test_a_rank_that_cannot_see_the_folder_sends_its_shards(train):
     checkpoint.verify(last_checkpoint("machine0"))
     assert weights("machine0")["policy.weight"].tolist() == [[1, 2, 3]]
     assert not Path("machine1").exists()
+
+
+def test_partial_rollouts_on_two_ranks_resume_with_the_same_bits(train):
+    keys = ["partial_rollouts=true", "batch_size=3", "max_generated_tokens=24", "seed=1"]
+    keys.append(f"stop_token_ids={list(range(100, 120))}")
+    start(2, train, "grpo", *keys, "max_steps=5", "output_dir=whole").wait().require_success()
+    start(2, train, "grpo", *keys, "max_steps=2").wait().require_success()
+    start(2, train, "grpo", *keys, "max_steps=5", "resume_from_checkpoint=true").wait()
+    assert history() == history("whole")
+    torch.testing.assert_close(weights(), weights("whole"), atol=0, rtol=0)
+
+
+def with_trained_adapters():
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
+    model = tiny.hf("mixtral", vocab_size=tiny.BYTE_VOCAB, **tiny.SETTINGS["mixtral"], **settings)
+    return tiny.with_peft_lora(model, target_modules=["q_proj", "o_proj"])
+
+
+def sometimes(*, completion_ids):
+    return [None if sum(ids) % 3 == 0 else -float(sum(ids) % 5) for ids in completion_ids]
+
+
+def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_does(train, folder):
+    keys = [f"policy_model={{_component_: {__name__}.with_trained_adapters}}", "~policy_model.name"]
+    keys += [f"tokenizer.name={folder}", f"rewards=[{{_component_: {__name__}.sometimes}}]"]
+    train("grpo", *keys, "output_dir=alone")
+    start(2, train, "grpo", *keys, "max_steps=2").wait().require_success()
+    start(3, train, "grpo", *keys, "resume_from_checkpoint=true").wait().require_success()
+    assert history()[0]["kl"] == 0
+    assert history()[0]["balancing_loss"] > 1
+    assert_same_run("out", "alone")
+
+
+def test_pipeline_stages_open_few_environments(train):
+    keys = ["environment_factory=tests.recipes.test_failing_samples.Sandbox", "max_steps=2"]
+    train("grpo", STEADY, *keys, "output_dir=alone")
+    start(
+        2, train, "grpo", *keys, "max_environments=4", "pipeline_stages=2"
+    ).wait().require_success()
+    assert_same_run("out", "alone")

@@ -163,3 +163,27 @@ def test_a_bad_control_is_refused_before_any_forward(byte_model, tokenizer, opti
         rollout.generate(
             byte_model, PROMPTS, max_new_tokens=5, **{"tokenizer": tokenizer} | options
         )
+
+
+@pytest.mark.parametrize("pattern", ["<think>[a-z]{3}</think>", "é?<think>a</think><s>[0-9]"])
+def test_a_regex_may_hold_an_added_token(pattern):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    options = {"tokenizer": tokenizer, "regex": pattern, "max_new_tokens": 40, "n": 4}
+    out = rollout.generate(tiny.llama(vocab=len(tokenizer)), ["a"], **options)
+    assert all(re.fullmatch(pattern, text) for text in out.texts)
+    assert set(out.finish_reasons) == {"stop"}
+    assert all(tokenizer.convert_tokens_to_ids("</think>") in ids for ids in out.completions)
+
+
+@pytest.mark.parametrize("start", ["", "xxx"])
+def test_a_grammar_past_llguidances_limits_is_refused_with_its_reason(tokenizer, start):
+    pattern = start + "(a?){3000}a{3000}"
+    with pytest.raises(ValueError, match=r"regex .*llguidance.*too many expressions"):
+        rollout.generate(
+            tiny.llama(vocab=tiny.BYTE_VOCAB),
+            ["a"],
+            tokenizer=tokenizer,
+            regex=pattern,
+            max_new_tokens=99,
+        )

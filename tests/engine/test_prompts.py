@@ -58,11 +58,14 @@ def test_a_bad_prompt_is_named(llama, layout, prompts, options, message):
         rollout.generate(llama, prompts, max_new_tokens=4, layout=layout, **options)
 
 
-def test_a_tensor_that_looks_padded_by_the_tokenizer_gets_a_warning(tokenizer, recwarn):
-    model, pad = tiny.llama(vocab=tiny.BYTE_VOCAB), tokenizer.pad_token_id
-    options = {"tokenizer": tokenizer, "max_new_tokens": 1}
-    rollout.generate(model, torch.tensor([[pad, 1], [pad, 2]]), **options)  # as a BOS would
-    assert not [each for each in recwarn if "padding" in str(each.message)]
-    for rows in ([[1, 2], [pad, 3]], [[1, 2], [3, pad]]):
-        with pytest.warns(UserWarning, match="prompt 1 .* pad id.*attention_mask"):
-            rollout.generate(model, torch.tensor(rows), **options)
+@pytest.mark.parametrize("source", ["tokenizer", "config", "generation_config"])
+@pytest.mark.parametrize("rows", [[[257, 1, 2], [257, 3, 4]], [[1, 2, 3], [4, 5, 257]]])
+def test_a_tensor_that_may_be_padded_needs_a_mask(tokenizer, source, rows):
+    model, tokens = tiny.llama(vocab=tiny.BYTE_VOCAB), torch.tensor(rows)
+    options = {"max_new_tokens": 1, "tokenizer": tokenizer if source == "tokenizer" else None}
+    if source != "tokenizer":
+        getattr(model, source).pad_token_id = 257
+    with pytest.raises(ValueError, match=r"ends with the pad_id 257.*attention_mask"):
+        rollout.generate(model, tokens, **options)
+    out = rollout.generate(model, tokens, attention_mask=torch.ones_like(tokens), **options)
+    assert out.tokens[:, :3].tolist() == rows

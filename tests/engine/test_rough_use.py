@@ -167,8 +167,8 @@ def test_a_long_text_that_fits_is_encoded_whole(tokenizer, monkeypatch):
 
 def test_a_chat_counts_as_its_template_renders_it():
     model, tokenizer = tiny.llama(vocab=tiny.BYTE_VOCAB), tiny.byte_tokenizer()
-    tokenizer.chat_template = "{{ messages[-1].content }}"
-    chat = [{"role": "user", "content": "x" * 300}] * 300 + [{"role": "user", "content": "hi"}]
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content[:1] }}{% endfor %}"
+    chat = [{"role": "user", "content": "x" * 90_000}, {"role": "user", "content": "hi"}]
     assert rollout.generate(model, [chat], tokenizer=tokenizer, max_new_tokens=1).prompt_length == 2
 
 

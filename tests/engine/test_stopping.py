@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import rollout
 from tests import tiny
@@ -83,3 +84,13 @@ def test_no_stop_string_is_matched_before_min_new_tokens(write):
 def test_a_special_token_works_as_a_stop_string(write):
     out = write("ab<s>cd", stop_strings=["<s>"])
     assert (out.texts, out.lengths.tolist()) == (["ab"], [3])
+
+
+def test_without_a_tokenizer_a_row_stops_at_the_models_end_id(llama):
+    llama.generation_config.eos_token_id = [5, 6]
+    options = {"max_new_tokens": 3, "logits_processors": [tiny.script([1, 6, 2])]}
+    assert rollout.generate(llama, [[1]], **options).completions == [[1, 6]]
+    assert rollout.generate(llama, [[1]], stop_tokens=[], **options).completions == [[1, 6, 2]]
+    llama.generation_config.eos_token_id = list(range(tiny.VOCAB))
+    tokens, _ = rollout.compat.generate(llama, torch.tensor([[1]]), max_generated_tokens=3)
+    assert tokens.shape == (1, 4)

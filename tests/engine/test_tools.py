@@ -1,6 +1,7 @@
 """``tools``, in the real chat templates of Qwen, Llama 3 and GPT-OSS, as TRL ships them."""
 
 import asyncio
+import copy
 import json
 import threading
 from functools import partial
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rollout
-from tests import oracle, tiny
+from tests import oracle, templates, tiny
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 QWEN = "<|im_end|> <|im_start|> <tool_call> </tool_call> <tool_response> </tool_response>"
@@ -219,12 +220,16 @@ def test_a_tokenizers_own_response_template_reads_other_formats():
     tokenizer = tokenizer_for("qwen2_5")
     tokenizer.add_special_tokens({"eos_token": "<|observation|>"})
     tokenizer.chat_template = (TEMPLATES / "glm4moe.jinja").read_text()
-    with pytest.raises(ValueError, match="give a tool_parser"):
-        play(tokenizer, [], tools=[add])
     arguments = "".join(f"<arg_key>{x}</arg_key>\n<arg_value>21</arg_value>\n" for x in "ab")
     turns = [f"<tool_call>add\n{arguments}</tool_call><|observation|>", "<|observation|>"]
+    assert "\n42\n" in replies(tokenizer, play(tokenizer, turns, tools=[add])[1])
+
+    tokenizer = copy.deepcopy(templates.tokenizer_for("lfm2_2_5"))
+    with pytest.raises(ValueError, match="give a tool_parser"):
+        play(tokenizer, [], tools=[add])
+    turns = ["<|tool_call_start|>[add(a=21, b=21)]<|tool_call_end|><|im_end|>", "<|im_end|>"]
     _, out = play(add_response_schema(tokenizer), turns, tools=[add])
-    assert "\n42\n" in replies(tokenizer, out)
+    assert "42" in replies(tokenizer, out)
 
 
 def test_the_policy_neither_sees_nor_changes_a_partials_arguments():
@@ -254,3 +259,40 @@ def test_a_schema_reaches_the_template_and_is_not_called():
 def test_bad_tools_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         play(tokenizer_for("qwen2_5"), [], **options)
+
+
+@pytest.mark.parametrize("limit", ["max_turns", "max_new_tokens"])
+def test_the_tools_of_a_last_turn_do_not_run(limit):
+    def pay(amount: int) -> str:
+        """Pay.
+
+        Args:
+            amount: How much.
+        """
+        paid.append(amount)
+
+    tokenizer, turn, paid = tokenizer_for("qwen2_5"), qwen_turn(call("pay", amount=3)), []
+    value = 1 if limit == "max_turns" else len(tokenizer.encode(turn, add_special_tokens=False))
+    _, out = play(tokenizer, [turn], tools=[pay], **{limit: value})
+    assert (paid, out.finish_reasons) == ([], ["length"])
+
+
+def test_a_gpt_oss_turn_has_one_end_token_before_a_users_reply():
+    tokenizer, turn = tokenizer_for("gptoss"), "<|channel|>final<|message|>Hi<|return|>"
+    reply = {"role": "user", "content": "More"}
+    _, out = play(tokenizer, [turn, turn], environment=lambda x: None if x.number else reply)
+    assert replies(tokenizer, out) == "<|start|>user<|message|>More<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize("template", ["deepseekv3_v2", "deepseekv3_v5", "mistral_large_4"])
+def test_other_formats_run_their_calls(template):
+    tokenizer = templates.tokenizer_for(template)
+    asked = call("add", a=2, b=3)
+    if template.startswith("deepseek"):
+        asked["tool_calls"][0]["function"]["arguments"] = '{"a": 2, "b": 3}'
+    render = partial(tokenizer.apply_chat_template, tools=[add], return_dict=False)
+    prompt, whole = render(QUESTION, add_generation_prompt=True), render([*QUESTION, asked])
+    answered = [*QUESTION, asked, {"role": "tool", "name": "add", "content": "5"}]
+    expected = render(answered, add_generation_prompt=True)
+    _, out = play(tokenizer, [whole[len(prompt) :], tokenizer.eos_token], tools=[add])
+    assert out.tokens[0, :-1].tolist() == expected

@@ -168,3 +168,40 @@ def test_images_are_refused_by_name(tokenizer):
     model = tiny.llama(vocab=tiny.BYTE_VOCAB)
     with pytest.raises(ValueError, match="'image', and only text is supported"):
         rollout.generate(model, [chat], tokenizer=tokenizer, max_new_tokens=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*general path")
+def test_rwkv_does_not_rescale_the_users_weights():
+    model = tiny.hf("rwkv", num_hidden_layers=3, attention_hidden_size=32, rescale_every=1)
+    before, prompts = copy.deepcopy(model), tiny.prompts(3, 6)
+    for _ in range(2):
+        out = rollout.generate(model, prompts, max_new_tokens=4)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+    oracle.assert_matches(before.train(), prompts, out)
+
+
+class InFloat64(torch.overrides.TorchFunctionMode):
+    """Where a model casts to fp32 for precision, it gets fp64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def wider(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wider, args), **{k: wider(v) for k, v in (kwargs or {}).items()})
+
+
+@torch.no_grad()
+def test_a_model_that_magnifies_rounding_is_as_close_to_fp64_as_its_own_forward():
+    ours, its_own = [], []
+    for seed in range(4):
+        model = tiny.randomize(tiny.with_peft_lora(every_type.build("qwen3_5_text")), seed)
+        exact, prompts = copy.deepcopy(model).double(), tiny.prompts(30, 3, 11, seed=seed)
+        out = rollout.generate(model, prompts, max_new_tokens=16, seed=seed)
+        for prompt, ids, logprobs in zip(prompts, out.completions, out.logprobs, strict=True):
+            with InFloat64():
+                truth = oracle.logprobs(exact, prompt, ids)
+            ours.append(logprobs[: len(ids)] - truth)
+            its_own.append(oracle.logprobs(model, prompt, ids) - truth)
+    assert truth.dtype == torch.float64
+    assert torch.cat(ours).abs().mean() < torch.cat(its_own).abs().mean()

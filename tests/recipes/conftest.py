@@ -7,6 +7,7 @@ import torch
 from rollout.recipes import generate, grpo, ppo
 from safetensors.torch import load_file
 
+import rollout
 from rollout.app import cli
 from tests import tiny
 from tests.distributed import launch
@@ -107,6 +108,32 @@ def train(folder, tmp_path, monkeypatch, capsys, request):
     ]
     Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return Runner(folder, capsys)
+
+
+@pytest.fixture
+def fit(train, tokenizer):
+    """What ``train`` runs, with objects in the place of names."""
+    rows = [json.loads(line) for line in Path("data.jsonl").read_text().splitlines()]
+
+    def fit(recipe="grpo", **keys):
+        if "policy_model" not in keys:
+            keys["policy_model"] = tiny.llama(vocab=tiny.BYTE_VOCAB)
+        defaults = {
+            "tokenizer": tokenizer,
+            "dataset": rows,
+            "rewards": [lambda *, completion_ids: [float(sum(x) % 5) for x in completion_ids]],
+            "optimizer": {"lr": 1e-3},
+            "eval": {"holdout": 0},
+            "stop_token_ids": tuple(range(100, 140)),
+            "output_dir": Path("fitted"),
+        }
+        sizes = {"max_steps": 4, "max_generated_tokens": 6, "batch_size": 4, "n": 2}
+        return rollout.fit(
+            recipe, f"smollm2/{recipe}", **defaults | sizes | {"ppo_batch_size": 4} | keys
+        )
+
+    fit.rows = rows
+    return fit
 
 
 def rewards(*names):

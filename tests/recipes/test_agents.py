@@ -118,7 +118,8 @@ def test_a_column_chooses_among_several_factories(train, column):
     metrics = fit_scripted(
         qwen_turn(call("step", code=7)), environment_factory=factories, dataset=rows
     )
-    assert (metrics["reward"], metrics["reward/Safe"], metrics["tool_calls"]) == (0.5, 1, 0.5)
+    assert (metrics["reward"], metrics["reward/Safe"], metrics["tool_calls"]) == (1, 1, 0.5)
+    assert metrics["unscored_samples"] > 0  # an idle one has no reward
 
 
 @pytest.mark.parametrize("more", [[], ["partial_rollouts=true", "dynamic_sampling=true"]], ids=str)

@@ -165,7 +165,7 @@ def test_a_checkpoint_of_version_2_opens_whole(train):
         (["partial_rollouts=true", "groups_in_flight=4"], "above batch_size (4)"),
         (["partial_rollouts=true", "groups_in_flight=9", "max_staleness=1"], "at most the 8"),
         (["dynamic_sampling=true", "n=1"], "n above 1"),
-        (["rewards.0.time_limit=3"], "no effect without rewards.0.workers"),
+        (["rewards.0.time_limit=0"], "rewards.0.time_limit must be above 0"),
         (["rewards.0.workers=0"], "rewards.0.workers must be at least 1"),
         (["pipeline_stages=2"], "must divide the number of processes"),
     ],

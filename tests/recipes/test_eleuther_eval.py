@@ -170,3 +170,15 @@ def test_bad_input_is_refused_before_the_model_loads(run, key, message, capsys, 
     with pytest.raises(SystemExit):
         run(*key.split(), "model.name=absent")
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("setting", [{"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 1}])
+def test_the_models_generation_config_applies_as_in_the_harness(models, setting):
+    ours, theirs = models
+    asked = requests(*((text, {"max_gen_toks": 16, "until": []}) for text in ("Hello", "a b a")))
+    plain = ours.generate_until(asked)
+    ours.model.generation_config.update(**setting)
+    assert ours.generate_until(asked) == theirs.generate_until(asked) != plain
+    ours.model.generation_config.num_beams = 2
+    with pytest.raises(ValueError, match=r"set gen_kwargs\.num_beams=null"):
+        ours.generate_until(asked)

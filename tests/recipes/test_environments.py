@@ -10,6 +10,8 @@ from rollout.recipes import generate
 import rollout
 from rollout.app import cli
 from rollout.engine.conversation import Conversation, conversation_of
+from rollout.models.parsing import TurnParser
+from rollout.models.tokenizers import wrap_tokenizer
 from rollout.rewards import exact_answer
 from rollout.train.generation import Generator
 from tests import oracle, tiny
@@ -38,14 +40,14 @@ def generated(monkeypatch):
 def kept_rows(out, model):
     """Each one's prompt index, reward and oracle logprobs, at the sampled tokens alone."""
     for row, ids in enumerate(out.completions):
-        if out.finish_reasons[row] != "error":
-            prompt = out.tokens[row][out.attention_mask[row]].tolist()[: -len(ids)]
-            logprobs = oracle.logprobs(model, prompt, ids)[out.response_mask[row, : len(ids)]]
-            yield int(out.prompt_index[row]), float(sum(ids) % 5), logprobs
+        prompt = out.tokens[row][out.attention_mask[row]].tolist()[: -len(ids)]
+        logprobs = oracle.logprobs(model, prompt, ids)[out.response_mask[row, : len(ids)]]
+        reward = 0.0 if out.finish_reasons[row] == "error" else float(sum(ids) % 5)
+        yield int(out.prompt_index[row]), reward, logprobs
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded"])
-def test_a_grpo_update_comes_from_the_sampled_tokens_of_rows_that_did_not_fail(
+def test_a_grpo_update_comes_from_the_sampled_tokens_and_a_failed_row_earns_nothing(
     train, generated, layout
 ):
     keys = ["n=4", "ppo_batch_size=null", "environment.fails_on=Now", f"engine.layout={layout}"]
@@ -54,11 +56,11 @@ def test_a_grpo_update_comes_from_the_sampled_tokens_of_rows_that_did_not_fail(
     rows = list(kept_rows(out, model))
     for index, reward, logprobs in rows:
         group = torch.tensor([other for each, other, _ in rows if each == index])
-        advantage = (reward - group.mean()) / (group.std() + 1e-4) if len(group) > 1 else 0
+        advantage = (reward - group.mean()) / (group.std() + 1e-4)
         losses.append(-advantage * logprobs)
     assert_one_sgd_step({"policy": model}, torch.cat(losses).mean())
     (metrics,) = history()
-    assert metrics["environment_errors"] == 16 - len(rows) > 0
+    assert metrics["environment_errors"] == generated[0].finish_reasons.count("error") > 0
     assert metrics["response_length"] == pytest.approx(len(torch.cat(losses)) / len(rows))
     assert metrics["turns"] > 2
     assert abs(metrics["kl"]) < 1e-3
@@ -100,7 +102,7 @@ def test_the_last_message_is_cut_before_its_stop_string_as_the_text_is(tokenizer
     options["environment"] = lambda turn: None if turn.number else "?"
     model = tiny.llama(vocab=tiny.BYTE_VOCAB)
     rollout.generate(model, ["x"], tokenizer=tokenizer, max_new_tokens=20, **options)
-    talk = conversation_of(seen[0], tokenizer.decode)
+    talk, _ = conversation_of(seen[0], TurnParser(wrap_tokenizer(tokenizer)), [])
     assert [message["content"] for message in talk] == ["a]]", "?", "Paris"]
 
 

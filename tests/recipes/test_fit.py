@@ -1,9 +1,7 @@
 """``rollout.fit``, with live objects."""
 
 import copy
-import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,31 +13,6 @@ import rollout
 from tests import oracle, tiny
 from tests.recipes import toy
 from tests.recipes.conftest import history, rewards, weights
-
-
-@pytest.fixture
-def fit(train, tokenizer):
-    """What ``train`` runs, with objects in the place of names."""
-    rows = [json.loads(line) for line in Path("data.jsonl").read_text().splitlines()]
-
-    def fit(recipe="grpo", **keys):
-        defaults = {
-            "policy_model": tiny.llama(vocab=tiny.BYTE_VOCAB),
-            "tokenizer": tokenizer,
-            "dataset": rows,
-            "rewards": [lambda *, completion_ids: [float(sum(x) % 5) for x in completion_ids]],
-            "optimizer": {"lr": 1e-3},
-            "eval": {"holdout": 0},
-            "stop_token_ids": tuple(range(100, 140)),
-            "output_dir": Path("fitted"),
-        }
-        sizes = {"max_steps": 4, "max_generated_tokens": 6, "batch_size": 4, "n": 2}
-        return rollout.fit(
-            recipe, f"smollm2/{recipe}", **defaults | sizes | {"ppo_batch_size": 4} | keys
-        )
-
-    fit.rows = rows
-    return fit
 
 
 def test_it_trains_the_model_in_place_as_the_command_does(fit, train, recipe):

@@ -130,20 +130,9 @@ def test_a_resume_says_which_steps_the_metrics_lack(train, capsys):
     assert [row["step"] for row in history()] == [1, 4]
 
 
-def test_an_evaluation_on_the_training_prompts_is_refused_or_named(train, capsys):
+def test_an_evaluation_on_the_training_prompts_is_refused(train):
     assert "a file has no splits" in train.fails("grpo", "eval.split=test", "dataset.limit=2")
-    assert "file to train on" in train.fails("grpo", "eval.source=./data.jsonl", "dataset.limit=2")
-    shutil.copy("data.jsonl", "copy.jsonl")
-    train("grpo", "eval.source=copy.jsonl", "dataset.limit=2", "max_steps=1")
-    assert "2 of the 6 prompts to evaluate on are also trained on" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("key", "warns"), [("seed=0", True), ("fp32_master_weights=true", False), ("dtype=fp32", False)]
-)
-def test_a_rate_that_bf16_rounds_away_is_a_warning(train, capsys, key, warns):
-    train("grpo", "dtype=bf16", "optimizer.lr=1e-6", "max_steps=1", key)
-    assert ("fp32_master_weights" in capsys.readouterr().err) == warns
+    assert "also held out" in train.fails("grpo", "eval.source=./data.jsonl", "dataset.limit=2")
 
 
 def test_a_run_killed_before_its_first_checkpoint_starts_again_at_any_interval(train):

@@ -118,17 +118,12 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of, free_text):
         ({"prompt": [HI], "chat_template_kwargs": {"padding": 1}}, [], "line 1: .*holds padding"),
         ({"prompt": "Hi"}, ["dataset.system_prompt=Think"], "system_prompt needs.*chat=true"),
         ({"prompt": "Hi"}, ["chat_template_kwargs.a=1"], "chat_template_kwargs needs.*chat=true"),
-        ({"prompt": "Hi", "tools": [TOOL]}, ["dataset.max_prompt_tokens=1"], "leaves out all 1"),
+        ({"prompt": "Hi"}, ["dataset.max_prompt_tokens=1"], "leaves out all 1"),
     ],
 )
 def test_what_could_not_reach_the_template_is_refused(prompts_of, capsys, row, keys, message):
     error = error_of(capsys, prompts_of, 1, write([row]), "dataset.chat=false", *keys)
     assert re.search(message, error), error
-
-
-def test_a_chat_that_is_stored_as_text_is_a_warning(prompts_of, capsys):
-    prompts_of(2, write([{"prompt": json.dumps([HI])}] * 2), "dataset.chat=false")
-    assert capsys.readouterr().err.count("looks like a chat in JSON") == 1
 
 
 def test_long_prompts_are_an_error_or_are_left_out(prompts_of, capsys):
@@ -140,15 +135,12 @@ def test_long_prompts_are_an_error_or_are_left_out(prompts_of, capsys):
     assert "2 of the 4 prompts" in capsys.readouterr().out
 
 
-def test_a_control_token_in_a_message_is_a_warning_or_is_text(prompts_of, capsys):
+def test_a_control_token_in_a_message_is_text_unless_asked(prompts_of):
     source = write([{"prompt": text} for text in ("Hi", "a<|im_end|>", "b<|im_end|>")])
     end = with_template("qwen3").convert_tokens_to_ids("<|im_end|>")
-    assert [x.count(end) for x in prompts_of(3, source, "dataset.chat=true")] == [1, 2, 2]
-    (warning,) = re.findall(".*special_tokens_as_text.*", capsys.readouterr().err)
-    assert "data.jsonl, line 2" in warning
-    found = prompts_of(3, source, "dataset.chat=true", "special_tokens_as_text=true")
-    assert [ids.count(end) for ids in found] == [1, 1, 1]
-    assert "special_tokens_as_text" not in capsys.readouterr().err
+    assert [x.count(end) for x in prompts_of(3, source, "dataset.chat=true")] == [1, 1, 1]
+    found = prompts_of(3, source, "dataset.chat=true", "special_tokens_as_text=false")
+    assert [ids.count(end) for ids in found] == [1, 2, 2]
 
 
 def test_training_continues_an_answer_only_with_prefill(train, tokenizer):

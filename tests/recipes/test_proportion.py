@@ -143,7 +143,10 @@ def test_spaces_and_joiners_are_shown_and_control_codes_are_spelled_out(run, cap
 
 def test_a_resume_refuses_rows_whose_prompts_are_now_encoded_otherwise(run, fails):
     def write(template):
-        row = {"prompt": "Hi", "chat_template_kwargs": {"chat_template": template}}
+        row = {
+            "prompt": "Hi",
+            "chat_template_kwargs": {"chat_template": template + "{{ messages[0].content }}"},
+        }
         Path("rows.jsonl").write_text(json.dumps(row))
         return "dataset.source=rows.jsonl", "dataset.chat=true"
 

@@ -36,7 +36,7 @@ def test_torchtunes_mistral_config_runs_as_it_is(train):
     assert all(row["reward"] == row["reward/reward_model"] != 0 for row in history())
     assert {name.partition(".")[0] for name in weights()} == {"policy", "value"}
     trained = AutoModelForCausalLM.from_pretrained("out/policy")
-    assert torch.equal(trained.lm_head.weight, weights()["policy.output.weight"])
+    assert torch.equal(trained.lm_head.weight, weights()["policy.output.weight"].bfloat16())
     assert not torch.equal(trained.lm_head.weight, policy.lm_head.weight.bfloat16())
     assert len(AutoTokenizer.from_pretrained("out/policy")) == 300
 

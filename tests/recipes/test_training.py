@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
 from rollout.app.output.export import Exporter
-from rollout.train.data import Penalty
+from rollout.train.data import Penalty, Rewards
 from rollout.train.generation import Generator
 from tests import oracle, tiny
 from tests.recipes import toy
@@ -189,7 +189,7 @@ def test_the_saved_policy_keeps_its_generation_config(train, folder, library):
     shutil.copytree(folder, "source")
     GenerationConfig(eos_token_id=[257, 5]).save_pretrained("source")
     train("grpo", library, "policy_model.name=source", "max_steps=1")
-    assert GenerationConfig.from_pretrained("out/policy").eos_token_id == [257, 5]
+    assert GenerationConfig.from_pretrained("out/policy").eos_token_id == [257, 5, *range(100, 140)]
 
 
 @pytest.mark.parametrize("keys", [[TRANSFORMERS], [TORCHTUNE], [TRANSFORMERS, "lora.rank=2"]])
@@ -220,7 +220,7 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
     forwards, real = [], rollout.train.scoring.hidden_states
-    monkeypatch.setattr("rollout.app.training.setup.copy", None)
+    monkeypatch.setattr("rollout.app.training.setup.Reference", None)
     monkeypatch.setattr(
         "rollout.train.scoring.hidden_states",
         lambda *x, **options: forwards.append(len(x[1])) or real(*x, **options),
@@ -266,9 +266,10 @@ def test_a_stop_token_in_the_last_slot_is_not_penalised(llama):
         logits_processors=[tiny.script([5, 5, 9], [5, 5, 5], [5, 9], [9])],
     )
     penalty = Penalty(value=-3, min_length=2, requires_stop=True)
-    assert penalty.apply([1, 2, 3, 4], out).tolist() == [1, -3, 3, -3]
+    given = Rewards(totals=[1, 2, 3, 4], failures=[None] * 4)
+    assert penalty.apply(given, out) == [1, -3, 3, -3]
     lenient = replace(penalty, min_length=0, requires_stop=False)
-    assert lenient.apply([1, 2, 3, 4], out).tolist() == [1, 2, 3, 4]
+    assert lenient.apply(given, out) == [1, 2, 3, 4]
 
 
 def test_the_schedule_spans_the_runs_updates(train, recipe):

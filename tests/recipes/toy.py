@@ -129,3 +129,8 @@ class Counting:
 
     def close(self):
         SEEN.append("closed")
+
+
+def falling(*, completions, trainer_state):
+    """Its best evaluation is that of step 1."""
+    return [-abs(trainer_state.global_step - 1)] * len(completions)

@@ -175,3 +175,19 @@ def test_the_overlong_penalty_is_trls():
     assert overlong_penalty(10, 4)(completion_ids=ids) == expected
     with pytest.raises(ValueError, match="soft_punish_cache must be above 0 and at most 10"):
         overlong_penalty(10, 11)
+
+
+@pytest.mark.parametrize("reward", [rewards.exact_answer, rewards.math_answer])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("#### 18\nThat took 3 steps.", 1),
+        ("#### Step 3\nSo it is 18", 1),
+        ("\\fbox{18} after 3 steps", 1),
+        ("<think>Perhaps \\boxed{18}? No.</think>It is 20.", 0),
+        ("Perhaps \\boxed{20}? No.</think>It is 18.", 1),
+        ("<think>It is \\boxed{18}", 0),
+    ],
+)
+def test_the_answer_is_what_is_marked_after_any_thinking(reward, text, expected):
+    assert reward()(completions=[text], answer=["18"]) == [expected]

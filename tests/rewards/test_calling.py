@@ -41,6 +41,7 @@ def test_messages_are_answered_with_messages_and_cannot_be_spoiled():
         return [len(prompts[0]) * (prompts[0][-1] == {"role": "assistant", "content": "yes"})]
 
     sample = Sample(Example([{"role": "user", "content": "hi"}], [1], {}, ""), "yes", [2])
+    sample.messages.append({"role": "assistant", "content": "yes"})
     assert [scores(spoil, [sample]) for _ in range(2)] == [[2], [2]]
 
 

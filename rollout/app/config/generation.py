@@ -197,6 +197,7 @@ class GenerationConfig(EngineRunConfig):
                 wrapped,
                 parser,
                 options.max_tool_result_chars,
+                options.reply_seconds,
             ),
             dataset=self.dataset if has_own_keys else DatasetConfig(),
             template_kwargs=options.chat_template_kwargs or {},

@@ -84,7 +84,7 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
         structure = OmegaConf.structured(schema)
         defaults = schema.defaults_for(OmegaConf.merge(structure, tree))
         merged = cast(DictConfig, OmegaConf.merge(structure, defaults, tree))
-        _fill_in_open_keys(merged, schema, agree)
+        _fill_in_open_keys(merged, flatten(tree), schema, agree)
         config = cast(ConfigT, OmegaConf.to_object(merged))
         config.saved_form = saved.saved_form(merged)
     with naming_config_keys():
@@ -145,7 +145,9 @@ def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
     return problems
 
 
-def _fill_in_open_keys(config: DictConfig, schema: type[RunConfig], agree: Agree) -> None:
+def _fill_in_open_keys(
+    config: DictConfig, written: Tree, schema: type[RunConfig], agree: Agree
+) -> None:
     """Choose what the config leaves open, so that the saved config repeats the run."""
     resume = config.resume_from_checkpoint = _resume_value(config.resume_from_checkpoint, schema)
     if not config.output_dir:
@@ -163,10 +165,25 @@ def _fill_in_open_keys(config: DictConfig, schema: type[RunConfig], agree: Agree
         if key in config and config[key] is None:
             earlier_value = earlier_values.get(key)
             config[key] = agree(key, new_value if earlier_value is None else earlier_value)
+    if resume:
+        _keep_earlier_values(config, written, earlier_values, schema, agree)
     if resume and "budgets" in config and config.budgets.made_for is None:
         for name in list(config.budgets):
             key = f"budgets.{name}"
             config.budgets[name] = agree(key, earlier_values.get(key))
+
+
+def _keep_earlier_values(
+    config: DictConfig, written: Tree, earlier: Tree, schema: type[RunConfig], agree: Agree
+) -> None:
+    """A resume that leaves these keys out gets the run's own values, and not today's defaults."""
+    kept = dict(saved.EARLIER_DEFAULTS)
+    if config.resume_from_checkpoint is True:  # or its best checkpoint would be deleted
+        kept["keep_best"] = None
+    for key, default in kept.items():
+        if key in schema_fields(schema) and key not in written:
+            value = earlier.get(key, default) if earlier else OmegaConf.select(config, key)
+            OmegaConf.update(config, key, agree(key, value))
 
 
 def _resume_value(value: Any, schema: type[RunConfig]) -> bool | str:

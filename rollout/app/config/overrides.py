@@ -13,7 +13,7 @@ from rollout.components import COMPONENT
 from rollout.errors import InputError
 
 # Untyped keys whose values stay as typed, so that 007 is no number and No is no boolean,
-_TEXT_KEYS = ("max_filename", "negative_prompts")
+_TEXT_KEYS = ("max_filename", "negative_prompts", "dataset.source", "eval.source")
 # unless the value is a list or in quotes.
 _LIST_OR_QUOTED = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)
 

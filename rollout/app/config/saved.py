@@ -8,6 +8,7 @@ from typing import cast
 from omegaconf import DictConfig, OmegaConf
 
 from rollout.app.config import env_hashes
+from rollout.app.config.secrets import secrets_in, without_secrets
 from rollout.app.config.trees import (
     Tree,
     as_tree,
@@ -29,6 +30,15 @@ _FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
 _UNRESOLVED = re.compile(_FROM_ENVIRONMENT.pattern + r"|\$\{\s*output_dir")
 _HIDDEN_OPENING = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
 _DATE = "chat_template_date"  # a run fills it in, so its default says nothing
+# How runs behaved before these keys had today's defaults, or existed. A resumed run keeps to that.
+EARLIER_DEFAULTS: Tree = {
+    "special_tokens_as_text": False,
+    "fp32_master_weights": False,
+    "dataset.parse_json": False,
+    "eval.on_training_prompts": True,
+}
+# An earlier release took these where they had no effect. The prompts' tokens are checked anyway.
+_MAY_GO = ("dataset.split", "dataset.name", "dataset.system_prompt")
 _ALWAYS_FREE = (
     "output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout", "budgets",
 )  # fmt: skip
@@ -54,7 +64,9 @@ def saved_form(config: DictConfig) -> Tree:
 
 def save(tree: Tree, folder: Path) -> None:
     env_hashes.save(_values_from_environment(tree), folder)
-    atomic.write_text(folder / FILE_NAME, OmegaConf.to_yaml(tree))
+    atomic.write_text(
+        folder / FILE_NAME, OmegaConf.to_yaml(tree), is_private=bool(secrets_in(tree))
+    )
 
 
 def saved_values(folder: Path) -> Tree:
@@ -75,18 +87,21 @@ def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str], defaults:
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
     before, now = flatten(read_tree(path)), flatten(tree)
     # A key that the saved config lacks comes from a later release. The run had its default then.
+    defaults = defaults | EARLIER_DEFAULTS
     before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
     added = [key for key in now if key not in before and _is_in_open_section(key, now)]
-    exempt = {*free, *_ALWAYS_FREE}
+    exempt = {*free, *_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))}
 
     def is_fixed(key: str) -> bool:
         return key not in exempt and key.partition(".")[0] not in exempt
 
     for key in filter(is_fixed, (*before, *added)):
         if now.get(key) != before.get(key):
+            both = f"{now.get(key)!r}, and was {before.get(key)!r}"
             raise InputError(
-                f"cannot resume: {key} is {now.get(key)!r}, and was {before.get(key)!r}. To go on "
-                f"as before, use --config {path}"
+                f"cannot resume: {key} is "
+                f"{without_secrets(both, secrets_in(now) | secrets_in(before))}. To go on as "
+                f"before, use --config {path}"
             )
     values = {key: x for key, x in _values_from_environment(tree).items() if is_fixed(key)}
     if changed := env_hashes.changed_keys(values, folder):

@@ -27,6 +27,7 @@ FREE_KEYS = (
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
     "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
     "pipeline_stages", "dynamic_sampling_tries", "environment_factory", "tools", "tool_parser",
+    "max_environments",
 )  # fmt: skip
 # What may also change when a new folder starts from another run's checkpoint.
 NEW_FOLDER_KEYS = (
@@ -73,6 +74,11 @@ class TrainConfig(GenerationConfig):
     environment_factory: dict[str, Any] | None = option(
         None, help="A class with reset, of which each sample gets an object. Or several, by name."
     )
+    max_environments: int | None = option(
+        None,
+        at_least=1,
+        help="The most of those objects that a process has open. By default, the rows that run.",
+    )
 
     dynamic_sampling: bool = option(
         False, help="Replace each group whose rewards are all equal with a new prompt."
@@ -109,7 +115,7 @@ class TrainConfig(GenerationConfig):
         1, at_least=1, help="The fewest backward passes per update."
     )
     forward_batch_size: int | None = option(
-        None, at_least=1, help="Samples at once in generation and in forwards without gradients."
+        None, at_least=1, help="Samples at once in generation, and in an evaluation's forwards."
     )
 
     optimizer: dict[str, Any] = option(MISSING, help="The optimizer's component.")
@@ -117,7 +123,9 @@ class TrainConfig(GenerationConfig):
     clip_grad_norm: float | None = option(
         None, above=0, also=(math.inf,), help="The largest norm of all the gradients together."
     )
-    fp32_master_weights: bool = option(False, help="In bf16, add the updates up in fp32 copies.")
+    fp32_master_weights: bool = option(
+        True, help="In bf16, add the updates up in fp32 copies, or most are rounded away."
+    )
     enable_activation_checkpointing: bool = option(False, help="Save memory in the backward pass.")
     cudnn_deterministic_mode: Any = option(None, check=_check_cudnn_mode, help="As in torchtune.")
 
@@ -198,6 +206,7 @@ class TrainConfig(GenerationConfig):
             "dynamic_sampling_tries": self.dynamic_sampling,
             "groups_in_flight": self.partial_rollouts,
             "max_staleness": self.partial_rollouts,
+            "max_environments": bool(self.environment_factory),
         }
         is_default = {key: getattr(self, key) == getattr(TrainConfig, key) for key in settings}
         return unused + [key for key, is_on in settings.items() if not (is_on or is_default[key])]
@@ -269,6 +278,12 @@ class TrainConfig(GenerationConfig):
         if self.dynamic_sampling and not (self.options().n > 1 and self._may_have_rewards):
             raise InputError(
                 "dynamic_sampling compares a prompt's samples, so it needs rewards, and n above 1"
+            )
+        needed = self.options().n * (self.groups_at_once if self.partial_rollouts else 1)
+        if self.max_environments and self.max_environments < max(needed, self.eval.n):
+            raise InputError(
+                f"max_environments must be at least {max(needed, self.eval.n)}: a prompt's samples "
+                "are open together, and with partial_rollouts all the groups in flight are"
             )
         most = (self.max_staleness + 1) * self.batch_size
         if self.partial_rollouts and not self.batch_size < self.groups_at_once <= most:

@@ -1,7 +1,7 @@
 """The cells of one record that make its prompt, checked."""
 
+import ast
 import json
-import logging
 import re
 from typing import Any
 
@@ -9,19 +9,33 @@ from rollout.app.data.tables import MAX_DEPTH, same_name
 from rollout.components.paths import cell_at, has_cell
 from rollout.engine.options import check_template_kwargs
 from rollout.errors import InputError
-from rollout.models.chat import plain_messages, without_nulls
+from rollout.models.chat import Verbatim, plain_messages, without_nulls
 from rollout.schema import is_nested_deeper
 
 Prompt = str | list[dict[str, Any]]
 Record = dict[str, Any]
 
-_CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+# As JSON, or as pandas writes a list into a CSV file.
+_CHAT_AS_TEXT = re.compile(
+    r"\s*\[\s*\{\s*(?:\"(?:role|content)\"|(?P<python>'(?:role|content)'))\s*:"
+)
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 
 
 def require_shallow(record: Record) -> None:
     for name, cell in record.items():
         if is_nested_deeper(cell, MAX_DEPTH):
             raise InputError(f"the {name!r} cell is nested more than {MAX_DEPTH} levels deep")
+
+
+def require_no_media(record: Record, prompt_name: str | None) -> None:
+    for name, cell in record.items():
+        is_empty = cell is None or (isinstance(cell, str | list) and not len(cell))
+        if name != prompt_name and not is_empty and any(same_name(name, x) for x in _MEDIA_COLUMNS):
+            raise InputError(
+                f"the policy would not see the column {name!r}, as only text is supported. If it "
+                "is meant for a reward or an environment alone, rename it."
+            )
 
 
 def has_column(record: Record, column: str) -> bool:
@@ -41,23 +55,32 @@ def prompt_column(record: Record, column: str) -> str:
     return names[0]
 
 
-def read_prompt(record: Record, column: str) -> Prompt:
+def read_prompt(record: Record, column: str, *, parse_json: bool = True) -> Prompt:
     cell = cell_at(record, column)
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         raise InputError(f"the {column!r} cell is empty")
     if isinstance(cell, str):
-        if _CHAT_IN_JSON.match(cell):
-            logging.getLogger(__name__).warning(
-                f"A {column!r} cell looks like a chat in JSON, and is used as the text that it is. "
-                "For messages, store the list itself, in a JSONL or Parquet file."
-            )
-        return cell
+        if not (parse_json and (found := _CHAT_AS_TEXT.match(cell))):
+            return cell
+        try:
+            cell = ast.literal_eval(cell.strip()) if found["python"] else json.loads(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"the {column!r} cell starts as a chat does, and cannot be read as one: {error}. "
+                "If it is meant as text, set dataset.parse_json=false."
+            ) from error
+        require_shallow({column: cell})
     if not isinstance(cell, list) or not all(map(_is_message, cell)):
         raise InputError(
             f"the {column!r} cell must hold text, or a list of messages that each have a role and "
             f"text as content. It holds {cell!r:.200}."
         )
-    return plain_messages(cell)
+    messages = plain_messages(cell)
+    for call in () if parse_json else (x for each in messages for x in each.get("tool_calls", ())):
+        function = call.get("function", call)
+        if isinstance(function.get("arguments"), str):
+            function["arguments"] = Verbatim(function["arguments"])
+    return messages
 
 
 def read_template_kwargs(record: Record) -> dict[str, Any]:
@@ -69,11 +92,11 @@ def read_template_kwargs(record: Record) -> dict[str, Any]:
     tools = _structured_cell(record, "tools")
     if isinstance(tools, dict):
         tools = [tools]
-    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+    # Without any schema, such as a list of names, it is a column for a reward or an environment.
+    if isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools):
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise InputError("only some entries of the 'tools' cell are JSON schemas")
         kwargs = kwargs | {"tools": tools}
-    elif tools:  # the column may be meant for a reward or an environment alone
-        message = "The column 'tools' holds no JSON schemas, so the chat template does not get it."
-        logging.getLogger(__name__).warning(message)
     return check_template_kwargs("chat_template_kwargs", kwargs) if kwargs else kwargs
 
 

@@ -1,7 +1,6 @@
 """From a dataset's rows to what the engine encodes: messages, and the template's arguments."""
 
 import copy
-import logging
 import re
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,10 +11,9 @@ from rollout.app.output.terminal import say
 from rollout.engine.prompts import encode, is_surely_longer
 from rollout.environments.building import Interaction
 from rollout.errors import BadInput, InputError, OptionError
-from rollout.models.chat import ChatSettings, Message
+from rollout.models.chat import ChatSettings
 from rollout.models.tokenizers import Tokenizer
 
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _JINJA_TAG = re.compile(r"\{[{%]")
 _CALL_FOR_THE_DATE = re.compile(
     r"""strftime_now\(\s*(?P<quote>['"])(?P<format>.*?)(?P=quote)\s*\)"""
@@ -72,7 +70,7 @@ class PromptFormat:
     tokenizer: Tokenizer
     dataset: DatasetConfig
     template_kwargs: dict[str, Any]  # a row's own take precedence
-    special_tokens_as_text: bool
+    special_tokens_as_text: bool | None
     interaction: Interaction  # its replies may be messages, even if no prompt is
 
     def apply(self, rows: PromptSet) -> PromptSet:
@@ -85,9 +83,6 @@ class PromptFormat:
         rows = replace(rows, template_kwargs=self._template_kwargs(rows))
         if self.dataset.max_prompt_tokens is not None:
             rows = self._without_long_prompts(rows, self.dataset.max_prompt_tokens)
-        self._check_roles(rows)
-        if not self.special_tokens_as_text:
-            self._warn_of_control_tokens(rows)
         return rows
 
     def _with_system_prompt(self, prompt: Any, where: str) -> Any:
@@ -112,7 +107,7 @@ class PromptFormat:
         if self.template_kwargs:
             raise OptionError("chat_template_kwargs", advice)
         if any(rows.template_kwargs):
-            _warn(f"{rows.source}: its tools or chat_template_kwargs column {advice}")
+            raise InputError(f"{rows.source}: its tools or chat_template_kwargs column {advice}")
         return [{}] * len(rows.inputs)
 
     def _kwargs_with_tools(self, rows: PromptSet, index: int) -> dict[str, Any]:
@@ -155,46 +150,6 @@ class PromptFormat:
             error.prefix(f"{rows.where(index)}: the prompt ")
             raise
 
-    def _check_roles(self, rows: PromptSet) -> None:
-        """Many templates skip a role that they do not know. Each role's first message is tried."""
-        seen: set[str] = set()
-        for index, prompt in enumerate(rows.inputs):
-            for place, message in enumerate(prompt if _is_chat(prompt) else ()):
-                role = message["role"]
-                if role in seen or not isinstance(message.get("content"), str):
-                    continue
-                seen.add(role)
-                if self._is_left_out(prompt, place, ChatSettings(rows.template_kwargs[index])):
-                    problem = f"{rows.where(index)}: the chat template leaves out the role {role!r}"
-                    if role not in _USUAL_ROLES:
-                        raise InputError(
-                            f"{problem}. The usual ones are {', '.join(_USUAL_ROLES)}."
-                        )
-                    _warn(problem)
-
-    def _is_left_out(self, chat: list[Message], place: int, settings: ChatSettings) -> bool:
-        def encoded(content: str) -> list[int]:
-            short = [{**x, "content": content if i == place else "?"} for i, x in enumerate(chat)]
-            return encode(short, self.tokenizer, settings)
-
-        try:
-            return encoded("A") == encoded("Z")
-        except BadInput:  # encoding the real chat will name the fault
-            return False
-
-    def _warn_of_control_tokens(self, rows: PromptSet) -> None:
-        """Plain text may be a chat rendered on purpose, and an answer may hold ``<think>``."""
-        for index, prompt in enumerate(rows.inputs):
-            messages = [x for x in prompt if x["role"] != "assistant"] if _is_chat(prompt) else []
-            for message in messages:
-                if token := self.tokenizer.control_token_in(str(message.get("content", ""))):
-                    _warn(
-                        f"{rows.where(index)}: a message holds {token}, which becomes that control "
-                        "token and can end its turn or open another. To keep such text as text, "
-                        "set special_tokens_as_text=true."
-                    )
-                    return
-
 
 def as_chat(prompts: list[Prompt], tokenizer: Tokenizer, chat: bool | str) -> list[Prompt]:
     """The prompts for the engine: with ``chat``, each text becomes a user's message."""
@@ -220,7 +175,3 @@ def negative_prompts(
 def _is_chat(prompt: Any) -> bool:
     """An input is text, messages, or the token ids of a torchtune dataset."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
-
-
-def _warn(message: str) -> None:
-    logging.getLogger(__name__).warning(message)

@@ -1,15 +1,24 @@
 """A training run's prompts: those that it learns from, and those held out."""
 
-import logging
+import json
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from rollout import components
 from rollout.app.data.chats import PromptFormat
-from rollout.app.data.prompts import DatasetConfig, PromptSet, is_file, local_path, read_prompts
+from rollout.app.data.prompts import (
+    DatasetConfig,
+    PromptSet,
+    check_source,
+    has_splits,
+    read_prompts,
+    sources_of,
+)
 from rollout.components import Node
+from rollout.environments.building import Interaction
 from rollout.errors import InputError
+from rollout.models.chat import without_nulls
 from rollout.models.tokenizers import TransformersTokenizer, wrap_tokenizer
 from rollout.schema import option
 from rollout.train.pass_at_k import PASS_AT_HELP, PASS_THRESHOLD_HELP, checked_pass_at
@@ -26,9 +35,14 @@ class EvalConfig:
         at_least=0,
         help="How many of the dataset's last prompts to hold out. A value below 1 is a fraction.",
     )
-    source: str | None = option(None, help="Read the held-out prompts from this source instead.")
+    source: Any = option(
+        None, check=check_source, help="Read the held-out prompts from this source instead."
+    )
     split: str | None = option(None, help="Read them from this split instead.")
     limit: int | None = option(None, at_least=1, help="The most prompts to evaluate on.")
+    on_training_prompts: bool = option(
+        False, help="Also train on those prompts of the dataset that are evaluated on."
+    )
     every_n_steps: int | None = option(
         None, at_least=1, help="Steps between evaluations, beside those at the start and the end."
     )
@@ -52,19 +66,14 @@ def read_splits(
 ) -> tuple[PromptSet, PromptSet]:
     """The prompts to train on, and those to evaluate on."""
     if isinstance(dataset, DatasetConfig):
-        _require_other_rows(dataset, evaluation)
+        _require_split_exists(dataset, evaluation)
     may_lack_prompts = prompt_format.interaction.factories is not None
     read = partial(_read, tokenizer=tokenizer, may_lack_prompts=may_lack_prompts)
     prompts = prompt_format.apply(read(dataset))
     elsewhere = {"source": evaluation.source, "split": evaluation.split}
     if changes := {key: value for key, value in elsewhere.items() if value}:
         held_out = prompt_format.apply(read(_changed(dataset, changes)))
-        if held_out.prompts == prompts.prompts and not may_lack_prompts:
-            raise InputError(f"eval: {changes} gives the very prompts to train on")
-        held_out = held_out[: evaluation.limit]
-        if not may_lack_prompts:
-            _warn_of_overlap(prompts, held_out)
-        return prompts, held_out
+        return prompts, held_out[: evaluation.limit]
     total, count = len(prompts.prompts), int(evaluation.holdout)
     if evaluation.holdout < 1:
         count = min(int(evaluation.holdout * total), evaluation.limit or total)
@@ -73,35 +82,48 @@ def read_splits(
     return prompts[: total - count], prompts[total - count :][: evaluation.limit]
 
 
-def _require_other_rows(dataset: DatasetConfig, evaluation: EvalConfig) -> None:
-    """Refuse keys that would evaluate on the rows that are trained on."""
-    if not is_file(dataset):
-        if evaluation.source is None and evaluation.split == dataset.split:
-            raise InputError(f"eval.split is {dataset.split}, which is also the split to train on")
-        return
-    advice = "Give another file as eval.source, or hold out some rows with eval.holdout."
-    if evaluation.split and not evaluation.source:
+def rows_also_held_out(
+    training: PromptSet, held_out: PromptSet, evaluation: EvalConfig, interaction: Interaction
+) -> set[int]:
+    """The training rows that give the policy and its environment all that a held-out one does."""
+
+    def seen(rows: PromptSet, index: int) -> str:
+        cells = interaction.cells_read(rows.columns[index], rows.where(index))
+        given = rows.inputs[index], rows.template_kwargs[index], without_nulls(cells)
+        return json.dumps(_sorted(given), default=repr)
+
+    if evaluation.on_training_prompts or not held_out.prompts:
+        return set()
+    if interaction.environment is not None:
+        for rows in (training, held_out):
+            rows.spell_columns_as(interaction.environment.paths())
+    evaluated = {seen(held_out, index) for index in range(len(held_out.prompts))}
+    return {index for index in range(len(training.prompts)) if seen(training, index) in evaluated}
+
+
+def _sorted(value: Any) -> Any:
+    """Two files may have their keys in another order."""
+    if isinstance(value, dict):
+        return {str(key): _sorted(value[key]) for key in sorted(value, key=str)}
+    return list(map(_sorted, value)) if isinstance(value, list | tuple) else value
+
+
+def _require_split_exists(dataset: DatasetConfig, evaluation: EvalConfig) -> None:
+    sources = sources_of(replace(dataset, source=evaluation.source or dataset.source))
+    if evaluation.split and not all(map(has_splits, sources)):
         raise InputError(
-            f"eval.split: dataset.source is a file, and a file has no splits. {advice}"
-        )
-    if evaluation.source and dataset.source:
-        path = local_path(evaluation.source)
-        if path.is_file() and path.samefile(local_path(dataset.source)):
-            raise InputError(f"eval.source is the file to train on. {advice}")
-
-
-def _warn_of_overlap(training: PromptSet, held_out: PromptSet) -> None:
-    trained_on = set(map(repr, training.prompts))
-    if shared := [i for i, prompt in enumerate(held_out.prompts) if repr(prompt) in trained_on]:
-        logging.getLogger(__name__).warning(
-            f"{len(shared)} of the {len(held_out.prompts)} prompts to evaluate on are also trained "
-            f"on. The first is {held_out.where(shared[0])}."
+            f"eval.split: {'eval' if evaluation.source else 'dataset'}.source is a file, and a "
+            "file has no splits. Give another file as eval.source, or hold out some rows with "
+            "eval.holdout."
         )
 
 
 def _changed(dataset: Dataset, changes: dict[str, Any]) -> Dataset:
     if isinstance(dataset, DatasetConfig):
-        return replace(dataset, **changes, limit=None)
+        changed = replace(dataset, **changes, limit=None)
+        if any(map(has_splits, sources_of(changed))):
+            return changed
+        return replace(changed, name=DatasetConfig.name, split=DatasetConfig.split)
     return [node | changes for node in dataset] if isinstance(dataset, list) else dataset | changes
 
 
@@ -138,7 +160,7 @@ def _read_torchtune_datasets(nodes: dict[str, Node], tokenizer: Any) -> PromptSe
                 result.template_kwargs.append({})
                 result.prompts.append(wrapped.decode(tokens))
                 result.columns.append({k: x for k, x in row.items() if k not in ("labels", "mask")})
-                result.places.append(f"row {index + 1}{suffix}")
+                result.places.append(f"dataset, row {index + 1}{suffix}")
     if not result.prompts:
         raise InputError("dataset holds no prompts")
     return result

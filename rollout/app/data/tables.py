@@ -24,6 +24,7 @@ _DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _ROWS_ABOVE_HEADER = 50
 _HEADER_CHARACTERS = 2**20
+_FENCE = re.compile(r"\s*(?:`{3,}|~{3,})\w*\s*")
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -52,7 +53,9 @@ def same_name(name: object, column: str) -> bool:
 
 
 def read_lines(path: Path, column: str) -> Records:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    lines = read_text(path).split("\n")
+    _require_no_fence(path, lines)
+    for number, line in enumerate(lines, 1):
         if line.strip():
             yield f"line {number}", {column: line}
 
@@ -66,6 +69,7 @@ def read_json(path: Path, column: str) -> Records:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            _require_no_fence(path, text.split("\n"))
             raise InputError(
                 f"{path}, line {error.lineno}: the value that starts on line {line} is not valid "
                 f"JSON: {error.msg}"
@@ -99,6 +103,7 @@ def read_csv(path: Path, column: str) -> Records:
         )
     # The earliest header counts, under the delimiter that gives it the most columns.
     _, above, names, delimiter = min(found, key=lambda x: (x.first_mention, -len(x.names), *x[1:]))
+    _require_no_fence(path, lines[:above])
     reader = csv.reader(
         lines[above:],
         delimiter=delimiter if len(names) > 1 else _NO_DELIMITER,
@@ -127,6 +132,15 @@ def read_csv(path: Path, column: str) -> Records:
             )
         if len(names) == 1 or cells != names:  # files joined end to end repeat their header
             yield f"line {line}", dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+
+
+def _require_no_fence(path: Path, lines: list[str]) -> None:
+    for number, line in enumerate(lines, 1):
+        if _FENCE.fullmatch(line):
+            raise InputError(
+                f"{path}, line {number} is a Markdown code fence, and no data. Remove the fences, "
+                "and any text outside them."
+            )
 
 
 def _find_header(path: Path, lines: list[str], delimiter: str, column: str) -> _Header | None:
@@ -193,3 +207,10 @@ READERS: dict[str, Callable[[Path, str], Records]] = {
     ".tsv": read_csv,
     ".txt": read_lines,
 }
+
+
+def text_reader_for(name: str) -> Callable[[Path, str], Records] | None:
+    """For a file of text, which may be compressed, as in ``train.csv.gz``."""
+    suffixes = [suffix.lower() for suffix in Path(name).suffixes[-2:]]
+    is_read = ".parquet" not in suffixes and not {".zip", ".tar"} & {*suffixes}
+    return next((READERS[x] for x in suffixes[::-1] if x in READERS and is_read), None)

@@ -2,8 +2,8 @@
 
 import copy
 import json
-import shutil
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,26 +15,22 @@ from torch import Tensor, nn
 from torchtune import training
 from torchtune.models.convert_weights import tune_to_hf
 from torchtune.modules import TransformerDecoder, peft
-from transformers import GenerationConfig
-from transformers.utils import cached_file
+from transformers import GenerationConfig, PretrainedConfig
 
 from rollout import hub
-from rollout.app.output import export_check
+from rollout.app.output import export_check, source_files
 from rollout.distributed.fsdp import Sharding
 from rollout.distributed.groups import Group, run_on_first
 from rollout.errors import InputError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.torch import name_without_checkpoint_wrappers
+from rollout.internals.transformers import choose_attention_for_fp32
 from rollout.models.copying import copy_tree
-from rollout.models.stages import is_tower
 from rollout.models.transformers.listed import REMOTE_CODE
 from rollout.train import atomic
 
 # torchtune's checkpointer writes to output_dir/epoch_N, and a real N may hold the user's results.
 _DRAFT_EPOCH = "draft"
-_PROCESSOR_FILES = (
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
 
 
 def has_transformers_config(policy: nn.Module, checkpointer: Any) -> bool:
@@ -51,7 +47,9 @@ class Exporter:
     tokenizer: Any
     checkpointer: Any  # the policy's, if it has one
     sample_tokens: list[int]  # on which the export is compared with the trained policy
+    stop_tokens: Sequence[int]  # of training
     keeps_policy: bool = False  # whether the caller goes on using it
+    is_as_loaded: bool = False  # whether its frozen weights are surely those of its name
 
     def export(self, policy: nn.Module, path: Path, group: Group) -> None:
         """Write the policy to ``path``. Every rank must call this, and the first one writes.
@@ -67,7 +65,13 @@ class Exporter:
         run_on_first(lambda: self._write_and_check(whole, path), group)
 
     def _write_and_check(self, policy: Any, path: Path) -> None:
+        names_base = hasattr(policy, "merge_and_unload") and (
+            self.is_as_loaded or source_files.has_its_sources_weights(policy.get_base_model())
+        )
         policy.to("cpu")
+        for module in policy.modules():  # the checks below run on the CPU
+            if isinstance(config := vars(module).get("config"), PretrainedConfig):
+                choose_attention_for_fp32(config)
         if any(map(is_4bit, policy.modules())):
             policy = _dequantised(policy)
         export_check.restore_fp32_buffers(policy)
@@ -77,6 +81,8 @@ class Exporter:
         expected = export_check.predictions_unless_diverged(policy, tokens)
         with atomic.folder(path, path.with_name(f"epoch_{_DRAFT_EPOCH}")) as draft:
             self._write(policy, draft)
+            if (draft / "adapter").exists() and not names_base:
+                source_files.name_no_base(draft / "adapter")
             error = export_check.difference(expected, _read_back(draft, policy, tokens))
             if not error <= export_check.TOLERANCE:
                 kept = path.with_name(f"{path.name}_unverified")
@@ -96,7 +102,8 @@ class Exporter:
                 policy = _merge_peft(policy)
             policy.save_pretrained(folder)
             source = policy.name_or_path
-            _copy_processor_files(policy, folder)
+            source_files.copy_processor_files(policy, folder)
+            source_files.copy_prediction_heads(policy.config, folder)
         elif isinstance(self.checkpointer, training.FullModelHFCheckpointer):
             # This also copies the config and the tokenizer that lie beside the first weights.
             self.checkpointer.save_checkpoint({training.MODEL_KEY: _merged(policy)}, _DRAFT_EPOCH)
@@ -110,6 +117,7 @@ class Exporter:
         else:
             _save_weights(_merged(policy), folder)
         _record_dtype(folder / "config.json", policy)
+        _record_stop_tokens(folder, self.stop_tokens)
         if hasattr(self.tokenizer, "save_pretrained"):
             self.tokenizer.save_pretrained(folder)
         elif source:  # torchtune's tokenizers cannot save themselves
@@ -136,16 +144,6 @@ def _dequantised(policy: Any) -> Any:
     plain = huggingface_peft.get_peft_model(base, config)
     huggingface_peft.set_peft_model_state_dict(plain, adapters)
     return plain
-
-
-def _copy_processor_files(policy: Any, folder: Path) -> None:
-    """A checkpoint with a vision tower needs them to read images."""
-    has_tower = any(is_tower(name) for name, _ in policy.named_parameters())
-    if not (has_tower and policy.name_or_path):
-        return
-    for name in _PROCESSOR_FILES:
-        with suppress(OSError):  # the source has no such file
-            shutil.copyfile(cached_file(policy.name_or_path, name), folder / name)
 
 
 def _read_back(folder: Path, policy: nn.Module, tokens: list[int]) -> Tensor:
@@ -212,3 +210,19 @@ def _record_dtype(path: Path, policy: nn.Module) -> None:
             config["torch_dtype"] = dtype
         path.unlink()  # a copy keeps its source's permissions
         path.write_text(json.dumps(config, indent=2))
+
+
+def _record_stop_tokens(folder: Path, stop_tokens: Sequence[int]) -> None:
+    """transformers' ``generate`` must stop where training did, as well as where it would have."""
+    path = folder / "generation_config.json"
+    if not (folder / "config.json").exists():
+        return
+    settings = json.loads((path if path.exists() else folder / "config.json").read_bytes())
+    if not path.exists():
+        settings = {k: settings.get(k) for k in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    ends = settings.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if further := [token for token in stop_tokens if token not in ends]:
+        settings.pop("_from_model_config", None)  # which would let the model's config override it
+        path.unlink(missing_ok=True)  # a copy keeps its source's permissions
+        path.write_text(json.dumps(settings | {"eos_token_id": ends + further}, indent=2))

@@ -1,15 +1,18 @@
 """The config's metric logger, which also takes tables."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchtune.training.metric_logging import DiskLogger, StdoutLogger, WandBLogger
 
-from rollout import components
+from rollout import components, live_objects
 from rollout.app.config.saved import as_literal
+from rollout.app.config.secrets import secrets_in, without_secrets
 from rollout.app.config.trees import Tree
 from rollout.errors import literal, printable
+from rollout.internals.torchtune import leave_wandb_run_open
 from rollout.train.atomic import writing
 
 
@@ -18,10 +21,21 @@ class Logger:
         node = node or {components.COMPONENT: "torchtune.training.metric_logging.DiskLogger"}
         log_dir = str(folder.absolute() / "logs")  # wandb writes from another process
         self._log_dir = Path(node.get("log_dir") or log_dir)
-        self._inner: Any = components.build("metric_logger", node, log_dir=log_dir)
+        had_wandb_run = getattr(sys.modules.get("wandb"), "run", None) is not None
+        secrets, command_line = secrets_in(config), sys.argv
+        try:
+            sys.argv = without_secrets(command_line, secrets)  # wandb records it
+            self._inner: Any = components.build("metric_logger", node, log_dir=log_dir)
+        finally:
+            sys.argv = command_line
+        # What the caller of rollout.fit has opened stays open.
+        self._is_callers = live_objects.is_instance(node)
+        self._joins_callers_run = had_wandb_run and isinstance(self._inner, WandBLogger)
+        if self._joins_callers_run:  # which may have the config of an earlier call
+            self._inner.config_allow_val_change = True
         self._is_text = isinstance(self._inner, DiskLogger | StdoutLogger)
         if not self._is_text:  # those two would only save the config a second time
-            self._inner.log_config(as_literal(config))
+            self._inner.log_config(as_literal(without_secrets(config, secrets)))
 
     def log(self, metrics: Mapping[str, float | None], step: int) -> None:
         self._write({name: value for name, value in metrics.items() if value is not None}, step)
@@ -39,9 +53,13 @@ class Logger:
                 self._write({f"{name}/{k}": literal(v) for k, v in row.items()}, step)
 
     def close(self) -> None:
-        if self._inner is not None:
-            # A WandBLogger that is collected later would end the next run.
-            inner, self._inner = self._inner, None
+        # A WandBLogger that is collected later would end the next run.
+        inner, self._inner = self._inner, None
+        if inner is None or self._is_callers:
+            return
+        if self._joins_callers_run:
+            leave_wandb_run_open(inner)
+        else:
             with writing(self._log_dir):
                 inner.close()
 

@@ -98,7 +98,7 @@ class Monitor:
                 print(_shown_reply(label, sample))
         print()
         for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
-            if any(values := [row[key] for row in self.metrics.rows if key in row]):
+            if any(values := [row[key] for row in self.metrics.rows if row.get(key) is not None]):
                 print(
                     f"The {name} was {values[0]:.3f} in the first step, and "
                     f"{fmean(values[-5:]):.3f} over the last {len(values[-5:])}."
@@ -111,12 +111,14 @@ class Monitor:
 
     def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         self._show_errors(step, experience.errors)
-        rewards = experience.rewards.totals
+        rewards = experience.totals
         if step == 1 and experience.rewards.names and len(rewards) > 1 and len(set(rewards)) == 1:
             self._bar.write(f"Every sample got the reward {rewards[0]}. Is that right?")
         if not any(experience.advantages or ()):
             cause = "every advantage is 0, or its sample is masked"
-            if metrics.get("frac_reward_zero_std") == 1:
+            if metrics["reward"] is None:
+                cause = "no reward gave any sample a score"
+            elif metrics.get("frac_reward_zero_std") == 1:
                 cause = "in every group, all the samples got the same reward"
             self._bar.write(f"Step {step} has no signal to learn from: {cause}")
         keys = ("reward", "kl", "teacher_kl", "response_length", "dropped_groups")
@@ -126,12 +128,13 @@ class Monitor:
 
     def _show_errors(self, step: int, errors: list[str]) -> None:
         if errors:
-            left_out = f"{len(errors)} samples are left out, as their environment failed"
-            self._bar.write(printable(f"Step {step}: {left_out}. The first: {errors[0]:.300}"))
+            count = f"{len(errors)} samples failed"
+            self._bar.write(printable(f"Step {step}: {count}. The first: {errors[0]:.300}"))
 
 
 def _shown_reply(label: str, sample: dict[str, Any]) -> str:
-    return labelled(label, sample["completion"]) + f"  [reward {sample['reward']:.2f}]"
+    reward = "no reward" if sample["reward"] is None else f"reward {sample['reward']:.2f}"
+    return labelled(label, sample["completion"]) + f"  [{reward}]"
 
 
 def _scores(metrics: Metrics, experience: Experience) -> str:

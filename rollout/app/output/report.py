@@ -24,7 +24,7 @@ class Report:
         self.rows += 1
         self.stopped += record["finish_reason"] == "stop"
         self.tokens += _sampled_tokens(record)
-        if "error" in record:
+        if record["finish_reason"] == "error":
             self.errors += 1
             self.first_error = self.first_error or record["error"]
         is_new_prompt = (

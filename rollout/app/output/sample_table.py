@@ -25,7 +25,10 @@ class SampleTable:
         cells = [experience.samples[index].example.columns for index in indices]
         paths = (*_USUAL_ANSWER_COLUMNS, *self.reward_columns)
         answer = next((path for path in paths if any(has_cell(x, path) for x in cells)), None)
-        return [self._row(experience, index, answer) for index in indices]
+        rows = [self._row(experience, index, answer) for index in indices]
+        if any(thoughts := [experience.samples[index].reasoning for index in indices]):
+            return [{**row, "reasoning": x} for row, x in zip(rows, thoughts, strict=True)]
+        return rows
 
     def _row(self, experience: Experience, index: int, answer: str | None) -> dict[str, Any]:
         sample, rewards, out = experience.samples[index], experience.rewards, experience.out
@@ -36,13 +39,13 @@ class SampleTable:
         }
         if answer is not None:
             row["answer"] = _as_text(sample.example.columns, answer)
-        row["reward"] = rewards.totals[index]
+        row["reward"] = experience.totals[index]
         row |= {name: values[index] for name, values in rewards.parts.items()}
         if experience.advantages is not None:
             row["advantage"] = experience.advantages[index]
         row |= {"tokens": len(sample.tokens), "finish_reason": out.finish_reasons[index]}
         for name, values in rewards.table_columns.items():
-            is_taken = name in (*row, "version", "step")
+            is_taken = name in (*row, "version", "step", "reasoning")
             row[f"logged/{name}" if is_taken else name] = values[index]
         return row
 

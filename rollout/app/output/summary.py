@@ -20,19 +20,28 @@ SUMMARY, BEST = "summary.json", "best.jsonl"
 
 
 def write_summary(records: Iterable[Record], rates: PassRates, folder: Path) -> dict[str, float]:
-    """Returns its metrics: the mean of the reward and of each part, and pass@k."""
+    """Returns its metrics: the mean of the reward and of each part, and pass@k.
+
+    A sample that failed counts as the lowest reward, or as 0, so that failing raises no mean.
+    """
     sums: dict[str, float] = defaultdict(float)
+    lowest: dict[str, float] = defaultdict(float)
     counts: Counter[str] = Counter()
-    prompts = samples = 0
+    prompts = samples = failures = 0
     for record in records:
         prompts, samples = record["prompt_index"] + 1, samples + 1
+        if "error" in record:
+            failures += 1
+            continue
         rates.add(record["prompt_index"], record["reward"], record["rewards"])
         parts = {f"reward/{name}": value for name, value in record["rewards"].items()}
         for name, value in {"reward": record["reward"], **parts}.items():
             if value is not None:
                 sums[name] += value
                 counts[name] += 1
-    metrics = {name: sums[name] / counts[name] for name in sums} | rates.metrics(prompts)
+                lowest[name] = min(lowest[name], value)
+    metrics = {x: (sums[x] + failures * lowest[x]) / (counts[x] + failures) for x in sums}
+    metrics |= rates.metrics(prompts)
     summary = {"version": VERSION, "prompts": prompts, "samples": samples, **metrics}
     atomic.write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
     return metrics
@@ -44,7 +53,9 @@ def write_best(
     """Write each prompt's best sample as a chat. Returns the number of chats."""
     lines = []
     for _, group in groupby(records, key=lambda record: record["prompt_index"]):
-        rewarded = [record for record in group if record["reward"] is not None]
+        rewarded = [
+            record for record in group if record["reward"] is not None and "error" not in record
+        ]
         # Of equal rewards, a sample that has ended is better than one that was cut off.
         best = max(
             rewarded, key=lambda x: (x["reward"], x["finish_reason"] == "stop"), default=None

@@ -1,12 +1,13 @@
 """``rollout export``: the policy of any checkpoint, without the run's data or rewards."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from rollout import components
+from rollout import components, hub
 from rollout.app.config import saved
 from rollout.app.config.devices import DTYPES
 from rollout.app.config.keys import schema_fields
@@ -24,10 +25,12 @@ from rollout.app.training.best import best_checkpoint
 from rollout.app.training.policy import LoraConfig, with_adapters
 from rollout.components.models import ModelSource
 from rollout.distributed.groups import ALONE
+from rollout.engine.options import Options
+from rollout.engine.stopping import resolve_stop_tokens
 from rollout.errors import InputError
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import checked
-from rollout.train import checkpoint
+from rollout.train import checkpoint, first_weights
 from rollout.train.checkpoint import Checkpoints
 
 _KEYS = (
@@ -39,6 +42,7 @@ _KEYS = (
     "dtype",
     "seed",
     "keep_best",
+    "stop_token_ids",
 )
 _SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
 
@@ -65,10 +69,22 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     lora = LoraConfig(**cfg["lora"])
     lora.check()
     policy = with_adapters(loader.load(source.without_output_dir()), lora)
+    progress, frozen = checkpoint.read_progress(path), first_weights.frozen_weights(policy)
+    found = {first_weights.frozen_part_of("policy"): first_weights.checksum(frozen, ALONE)}
+    progress.require_first_weights(found, path)
     checkpoint.load_policy(path, policy)
 
-    tokens = wrap_tokenizer(tokenizer).encode(_SAMPLE_TEXT)
-    exporter = Exporter(tokenizer, loader.checkpointers.get("checkpointer"), tokens)
+    wrapped, stop_tokens = wrap_tokenizer(tokenizer), progress.stop_tokens
+    if stop_tokens is None:  # the checkpoint is from before version 3
+        options = Options(max_new_tokens=1, stop_tokens=cfg["stop_token_ids"])
+        stop_tokens = sorted(resolve_stop_tokens(options, wrapped, [], sys.maxsize))
+    exporter = Exporter(
+        tokenizer,
+        loader.checkpointers.get("checkpointer"),
+        wrapped.encode(_SAMPLE_TEXT),
+        stop_tokens,
+        is_as_loaded=components.resolve("policy_model", source.node) in hub.STAGE_LOADERS,
+    )
     exporter.export(policy, output, ALONE)
     say(f"The policy of {path} is in {output}")
 
@@ -79,7 +95,9 @@ def _read_keys(run: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if not file.is_file():
         raise InputError(f"cannot export: {file} is missing, so nothing says what the policy is")
     with naming_the_key(str(file)):
-        config = OmegaConf.create({"keep_best": None, "chat_template": None} | read_tree(file))
+        config = OmegaConf.create(
+            dict.fromkeys(("keep_best", "chat_template", "stop_token_ids")) | read_tree(file)
+        )
         for override in overrides:
             key = override.lstrip("~").partition("=")[0]
             if key.startswith("lora.") and key not in schema_fields(TrainConfig):

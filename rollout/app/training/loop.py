@@ -1,18 +1,22 @@
 """The training loop: steps, evaluations and checkpoints, until the run ends or is stopped."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import set_seed
 
 from rollout.app.output.monitor import Monitor
 from rollout.app.output.terminal import say
 from rollout.app.training.best import best_checkpoint, best_step, require_metric
 from rollout.app.training.signals import Signals, Stopped
+from rollout.components.deadlines import with_last_resort
 from rollout.distributed.groups import require_equal, run_on_first
 from rollout.errors import Diverged, InputError, NonFiniteLogits
 from rollout.train import checkpoint
@@ -34,6 +38,16 @@ class LoopSettings:
     max_kl: float | None
 
 
+@dataclass(frozen=True)
+class Identity:
+    """What a checkpoint records of the run, beside its state."""
+
+    prompts: str  # their fingerprint
+    first_weights: dict[str, str]  # checksums of the weights that it depends on and does not hold
+    reference_adapters: Mapping[str, Tensor]  # the first values of the policy's, which it holds
+    stop_tokens: list[int]
+
+
 class TrainingLoop:
     """Every rank runs it. The first alone has a monitor and writes files."""
 
@@ -42,14 +56,15 @@ class TrainingLoop:
         trainer: Trainer,
         examples: list[Example],
         held_out: list[Example],
+        identity: Identity,
         checkpoints: Checkpoints,
         signals: Signals,
         settings: LoopSettings,
     ) -> None:
         self._trainer, self._examples, self._held_out = trainer, examples, held_out
         self._checkpoints, self._signals, self._settings = checkpoints, signals, settings
-        self._group, self._fingerprint = trainer.group, fingerprint(examples)
-        both = self._fingerprint, fingerprint(held_out)
+        self._group, self._identity = trainer.group, identity
+        both = identity.prompts, fingerprint(held_out)
         require_equal("the dataset's tokens", both, self._group)
         self.step = self._saved_step = 0
         self._backlog, self._updates_in_whole_steps = Backlog(), 0
@@ -64,9 +79,11 @@ class TrainingLoop:
         if not path.exists():
             raise InputError(f"cannot resume: every machine must be able to read {path}")
         progress = checkpoint.read_progress(path)
-        if progress.prompts != self._fingerprint:
+        if progress.prompts != self._identity.prompts:
             raise InputError(f"cannot resume: the dataset's prompts are not those of {path}")
+        progress.require_first_weights(self._identity.first_weights, path)
         checkpoint.load(path, self._trainer.updater, keep_settings=not is_own)
+        checkpoint.load_reference(path, self._identity.reference_adapters)
         self.step = progress.step
         place = progress.place or progress.step * self._trainer.settings.rules.batch_size
         unfinished = checkpoint.read_unfinished(path)
@@ -85,6 +102,10 @@ class TrainingLoop:
             say(f"It has done {progress.step} steps already. To train on, raise max_steps.")
 
     def run(self, monitor: Monitor | None, after_step: Callable[[], object]) -> None:
+        with with_last_resort(self._save_and_exit):
+            self._run(monitor, after_step)
+
+    def _run(self, monitor: Monitor | None, after_step: Callable[[], object]) -> None:
         settings, self._monitor = self._settings, monitor
         if monitor is not None and settings.best_metric:  # before any checkpoint is deleted by it
             require_metric(monitor.evaluations.rows, settings.best_metric)
@@ -134,7 +155,7 @@ class TrainingLoop:
         if self._settings.max_kl is None:
             return None
         rows = self._ask_monitor(lambda monitor: monitor.metrics.rows[-1:])
-        return rows[0]["kl"] if rows and rows[0]["kl"] > self._settings.max_kl else None
+        return rows[0]["kl"] if rows and (rows[0]["kl"] or 0) > self._settings.max_kl else None
 
     def _take_step(self) -> None:
         settings, updater = self._settings, self._trainer.updater
@@ -161,7 +182,8 @@ class TrainingLoop:
         only_evaluates = self._settings.steps == 0
         if self._held_out and (only_evaluates or self.step not in done):
             seed = self._seed_generators("evaluate")
-            results = self._trainer.evaluate(self._held_out, seed, self._position())
+            earlier = self._ask_monitor(lambda monitor: ([{}, *monitor.evaluations.rows])[-1])
+            results = self._trainer.evaluate(self._held_out, seed, self._position(), earlier)
             self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, *results))
             if not only_evaluates and self._ask_monitor(self._is_best_so_far):
                 self._save()
@@ -178,11 +200,29 @@ class TrainingLoop:
             return
         with self._signals.deferred():
             self._saved_step = self.step  # a save that fails is not tried again
+            identity = self._identity
             progress = Progress(
-                self.step, self._settings.seed, self._fingerprint, self._backlog.place
+                step=self.step,
+                seed=self._settings.seed,
+                prompts=identity.prompts,
+                place=self._backlog.place,
+                first_weights=identity.first_weights,
+                stop_tokens=identity.stop_tokens,
             )
             unfinished = self._backlog.to_json(self._group, with_rows=self._can_save_rows)
-            self._checkpoints.save(progress, self._trainer.updater, unfinished)
+            self._checkpoints.save(
+                progress, self._trainer.updater, unfinished, identity.reference_adapters
+            )
+
+    def _save_and_exit(self) -> None:
+        """Another thread calls this, while the main one is stuck in a reward or an environment."""
+        try:
+            if self._group.size == 1:
+                self._save()
+        finally:
+            message = "error: a reward or an environment is past its time limit, and cannot be "
+            print(message + "interrupted. For a reward, set workers.", file=sys.stderr, flush=True)
+            os._exit(1)
 
     def _position(self) -> Position:
         epoch = self._backlog.place / len(self._examples)

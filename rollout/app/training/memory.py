@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import nn
 
 from rollout.app.config.budgets import Budgets, fix_budgets
@@ -27,11 +28,13 @@ def fix_training_budgets(
         trained: The models that get gradients, with the policy under the name ``policy``.
     """
     weights = [x for model in trained.values() for x in model.parameters() if x.requires_grad]
-    count = sum(weight.numel() for weight in weights) // group.size
-    weight_bytes = sum(weight.numel() * weight.dtype.itemsize for weight in weights) // group.size
-    # Adam has two numbers per weight. With fp32 copies, it and the gradient's sum are in fp32.
-    optimizer_bytes = 12 * count if fp32_copies else 2 * weight_bytes
-    gradient_bytes = weight_bytes + (4 * count if fp32_copies else 0)
+    copied = [x for x in weights if fp32_copies and x.dtype != torch.float32]
+    count = sum(x.numel() for x in copied) // group.size
+    weight_bytes = sum(x.numel() * x.dtype.itemsize for x in weights) // group.size
+    copied_bytes = sum(x.numel() * x.dtype.itemsize for x in copied) // group.size
+    # Adam has two numbers per weight. With an fp32 copy, they and the gradient's sum are in fp32.
+    optimizer_bytes = 12 * count + 2 * (weight_bytes - copied_bytes)
+    gradient_bytes = weight_bytes + 4 * count
     bytes_per_token = sum(
         activation_bytes(model, scalar=name != "policy", is_checkpointed=is_checkpointed)
         for name, model in trained.items()

@@ -27,7 +27,7 @@ class OptimizerSettings:
     fp32_copies: bool
 
     def make_updater(self, models: Mapping[str, nn.Module]) -> Updater:
-        return Updater(
+        updater = Updater(
             models,
             self._make_optimizer,
             group_options=self.group_options,
@@ -35,6 +35,15 @@ class OptimizerSettings:
             max_norm=self.max_norm,
             fp32_copies=self.fp32_copies,
         )
+        held = {weight for group in updater.optimizer.param_groups for weight in group["params"]}
+        if live_objects.is_instance(self.optimizer) and not held >= {*updater.weights.values()}:
+            updater.close()
+            raise InputError(
+                "optimizer lacks some of the weights to train. The run makes new ones for "
+                "lora.rank, a value head and sharding. Pass its class instead, as in "
+                'optimizer={"_component_": torch.optim.AdamW, "lr": 1e-5}'
+            )
+        return updater
 
     def try_out(self, device: torch.device, group: Group) -> None:
         """Run it on one small layer, so that a bad value is refused before the models load."""
@@ -63,23 +72,12 @@ class OptimizerSettings:
 
     def _make_optimizer(self, groups: list[dict[str, Any]]) -> Any:
         if live_objects.is_instance(self.optimizer):
-            return self._callers_optimizer(groups)
+            return components.build("optimizer", self.optimizer)
         # The fused step is several times as fast, on a CPU too.
         component = components.resolve("optimizer", self.optimizer)
         is_adam = component in (torch.optim.Adam, torch.optim.AdamW)
         fused = {"fused": True} if is_adam and not self.optimizer.get("foreach") else {}
         return components.build("optimizer", self.optimizer, params=groups, **fused)
-
-    def _callers_optimizer(self, groups: list[dict[str, Any]]) -> Any:
-        optimizer = components.build("optimizer", self.optimizer)
-        held = {weight for group in optimizer.param_groups for weight in group["params"]}
-        if not all(weight in held for group in groups for weight in group["params"]):
-            raise InputError(
-                "optimizer lacks some of the weights to train. The run makes new ones for "
-                "lora.rank, a value head, fp32_master_weights and sharding. Pass its class "
-                'instead, as in optimizer={"_component_": torch.optim.AdamW, "lr": 1e-5}'
-            )
-        return optimizer
 
     def _make_schedule(self, optimizer: Any) -> Any:
         if self.schedule is None:

@@ -1,14 +1,12 @@
-"""The policy as a config asks for it: its adapters, its reference and activation checkpointing."""
+"""The policy as a config asks for it: its adapters, and activation checkpointing."""
 
+import re
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchtune import training
 from torchtune.modules import TransformerDecoder, TransformerSelfAttentionLayer, peft
 
@@ -16,9 +14,7 @@ from rollout.errors import InputError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.kernels.device_memory import total_memory
 from rollout.models.stages import TOWER_WORDS, is_tower
-from rollout.result import Rollouts
 from rollout.schema import option
-from rollout.train.scoring import score
 
 # Their fused kernels read the weight of out_proj directly, so peft refuses an adapter there.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -44,13 +40,14 @@ class LoraConfig:
 def with_adapters(model: nn.Module, lora: LoraConfig) -> nn.Module:
     """``model`` with the adapters of ``lora``. If it then has any, they alone are trained."""
     if lora.rank is not None:
-        if _adapters_off(model):
+        if has_adapters(model):
             raise InputError("lora.rank: policy_model has adapters already")
         _require_adapters_fit(model, lora)
         add = _add_torchtune_lora if isinstance(model, TransformerDecoder) else _add_peft_lora
         model = add(model, lora.rank, lora.alpha or 2 * lora.rank, lora.modules)
-    elif any(map(is_4bit, model.modules())) and not _adapters_off(model):
+    elif any(map(is_4bit, model.modules())) and not has_adapters(model):
         raise InputError("policy_model has 4-bit weights, which cannot be trained. Set lora.rank.")
+    _require_mergeable(model)
     if adapters := peft.get_adapter_params(model):
         peft.set_trainable_params(model, adapters)
     for name, weight in model.named_parameters():
@@ -61,22 +58,8 @@ def with_adapters(model: nn.Module, lora: LoraConfig) -> nn.Module:
     return model
 
 
-def initial_policy_logprobs(
-    policy: nn.Module, make_copy: Callable[[], nn.Module], *, batch_invariant: bool = False
-) -> Callable[[Rollouts], Tensor]:
-    """The logprobs under ``policy`` as it is now, which must not have been trained or resumed yet.
-
-    With adapters, that is the policy with them off. Otherwise it takes a frozen copy.
-    """
-    adapters_off = _adapters_off(policy)
-    if adapters_off is None:
-        return partial(score, make_copy(), batch_invariant=batch_invariant)
-
-    def without_adapters(out: Rollouts) -> Tensor:
-        with adapters_off():
-            return score(policy, out, batch_invariant=batch_invariant)
-
-    return without_adapters
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "disable_adapter") or bool(peft.get_adapter_params(model))
 
 
 def checkpoint_activations(model: Any) -> None:
@@ -88,11 +71,18 @@ def checkpoint_activations(model: Any) -> None:
         model.train()  # transformers checkpoints only then. Dropout stays off in score
 
 
-def _adapters_off(model: Any) -> Callable[[], AbstractContextManager[None]] | None:
-    """What makes a context with the model's adapters off, or ``None`` if it has none."""
-    if hasattr(model, "disable_adapter"):
-        return model.disable_adapter
-    return partial(peft.disable_adapter, model) if peft.get_adapter_params(model) else None
+def _require_mergeable(model: Any) -> None:
+    """Refuse peft's settings that would show only at the end, when the export merges them."""
+    for config in getattr(model, "peft_config", {}).values():
+        if getattr(config, "layer_replication", None):
+            problem = "peft's layer_replication, whose layers share weights and cannot be merged"
+            raise InputError(f"policy_model has {problem}")
+    for path, layer in model.named_modules():
+        has_lora_bias = any(getattr(layer, "lora_bias", {}).values())
+        if has_lora_bias and getattr(layer.get_base_layer(), "bias", None) is None:
+            raise InputError(
+                f"policy_model has peft's lora_bias on {path}, which has no bias to merge it into"
+            )
 
 
 def _require_adapters_fit(model: nn.Module, lora: LoraConfig) -> None:
@@ -118,12 +108,26 @@ def _linear_layers(root: nn.Module) -> dict[str, Any]:
     }
 
 
+def _stacked_experts(model: nn.Module) -> list[str]:
+    """The weights that hold a matrix for each expert, by the ends of their names."""
+    names = {
+        re.sub(r".*\.\d+\.", "", f"{path}.{name}")
+        for path, module in model.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and "expert" in f"{path} {type(module).__name__}".lower()
+        if not is_tower(path)
+    }
+    return sorted(names)
+
+
 def _add_peft_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
     import peft as huggingface_peft
 
     _require_linear_layers(model, names)
     targets = names or "all-linear"
     config = huggingface_peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
+    if not names:  # peft finds the experts by itself only in some families
+        config.target_parameters = _stacked_experts(model) or None
     excluded = list(TOWER_WORDS) if any(map(is_tower, _linear_layers(model))) else []
     if model.config.model_type in _MAMBA_TYPES:
         if "out_proj" in (names or ()):

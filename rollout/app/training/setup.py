@@ -3,9 +3,7 @@
 Only this file and ``settings`` read the whole config. Each part gets only its own settings.
 """
 
-import copy
 import ctypes
-import logging
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -16,24 +14,25 @@ from pathlib import Path
 from typing import Any
 
 import torchtune.training
-from torch import Tensor, nn
+from torch import nn
 
-from rollout import components
+from rollout import components, hub
 from rollout.app.config.keys import schema_defaults
 from rollout.app.config.training import FREE_KEYS, NEW_FOLDER_KEYS, TrainConfig
 from rollout.app.data.chats import negative_prompts
 from rollout.app.data.prompts import PromptSet
-from rollout.app.data.splits import read_splits
+from rollout.app.data.splits import read_splits, rows_also_held_out
 from rollout.app.loading import Loader, seed_new_weights
 from rollout.app.output import export, folder, history
 from rollout.app.output.export import Exporter
 from rollout.app.output.logger import Logger
 from rollout.app.output.monitor import Monitor, MonitorSettings
+from rollout.app.output.reward_inputs import show_reward_inputs
 from rollout.app.output.sample_table import SampleTable
 from rollout.app.output.terminal import say
 from rollout.app.output.training_folder import EVALUATIONS, TrainingFolder
 from rollout.app.training import policy
-from rollout.app.training.loop import TrainingLoop
+from rollout.app.training.loop import Identity, TrainingLoop
 from rollout.app.training.memory import fix_training_budgets
 from rollout.app.training.settings import (
     evaluation_settings,
@@ -43,8 +42,6 @@ from rollout.app.training.settings import (
     step_settings,
 )
 from rollout.app.training.signals import Signals
-from rollout.app.training.teacher import require_same_tokenizer
-from rollout.components.models import ModelSource
 from rollout.distributed.groups import Group, run_on_first
 from rollout.engine.budget import plan_budget
 from rollout.engine.checker import RequestChecker
@@ -52,17 +49,19 @@ from rollout.engine.live_model import LiveModel
 from rollout.errors import InputError
 from rollout.fitting import Run
 from rollout.models import make_shadow
-from rollout.result import Rollouts
 from rollout.rewards.building import build_rewards
 from rollout.rewards.calling import StepRewards
+from rollout.train import first_weights
 from rollout.train.algorithm import Algorithm
+from rollout.train.balancing import with_balancing
 from rollout.train.checkpoint import Checkpoints
 from rollout.train.collector import Collector
-from rollout.train.data import Example
+from rollout.train.data import Example, fingerprint
 from rollout.train.generation import GeneratorSettings
 from rollout.train.passes import Passes, key_copy_cost
+from rollout.train.reference import Reference
 from rollout.train.scoring import score
-from rollout.train.step import Trainer
+from rollout.train.step import Scorer, Trainer
 
 MakeAlgorithm = Callable[[nn.Module, Loader], Algorithm]  # from the policy, and a loader for more
 
@@ -118,7 +117,14 @@ def _finish(
 ) -> None:
     """Export the policy, and say how the run has ended."""
     kl = loop.kl_past_limit()
-    exporter = Exporter(setup.tokenizer, setup.checkpointer, loop.sample_tokens(), cfg.has_caller)
+    exporter = Exporter(
+        setup.tokenizer,
+        setup.checkpointer,
+        loop.sample_tokens(),
+        setup.stop_tokens,
+        keeps_policy=cfg.has_caller,
+        is_as_loaded=components.resolve("policy_model", cfg.policy_model) in hub.STAGE_LOADERS,
+    )
     exporter.export(setup.policy, export_path, group)
     loop.trust_newest_checkpoint()
     if monitor is not None:
@@ -140,6 +146,12 @@ class _Setup:
         self._shard = self._loader.shard
         self._stage = cfg.stage_of(group)
         self._largest_row = 0  # in cached tokens, of the prompts that have been encoded
+        self.stop_tokens: list[int] = []
+        self._examples: list[Example] = []
+        self._held_out: list[Example] = []
+        # What a checkpoint lacks: checksums of weights, and the reference's own adapters.
+        self._first_weights: dict[str, str] = {}
+        self._reference_adapters: dict[str, Any] = {}
         self._step_settings = step_settings(cfg)
         self._optimizer_settings = optimizer_settings(cfg)
         self._optimizer_settings.try_out(self._loader.device, group)
@@ -150,6 +162,13 @@ class _Setup:
         if self._interaction.factories is not None:
             stack.callback(self._interaction.factories.close_all)
         self._datasets = read_splits(cfg.dataset, cfg.eval, self.tokenizer, prompt_format)
+        self._left_out = rows_also_held_out(*self._datasets, cfg.eval, self._interaction)
+        if cfg.steps and len(self._left_out) == len(self._datasets[0].prompts):
+            raise InputError(
+                f"eval: all {len(self._left_out)} prompts to train on are also held out, which "
+                "leaves none. To evaluate on prompts that are trained on, set "
+                "eval.on_training_prompts=true."
+            )
         if not self._datasets[1].prompts:
             self._do_without_held_out_prompts()
 
@@ -166,9 +185,17 @@ class _Setup:
             torchtune.training.set_seed(0, cfg.cudnn_deterministic_mode)
         seed_new_weights(seed)
         self._trainer = self._make_trainer(make_algorithm)
-        if self._loader.device.type == "cpu":
+        self._stack.callback(self._trainer.updater.close)
+        if self._loader.device.type == "cpu" and not cfg.has_caller:  # it cannot be undone
             _keep_freed_memory()
-        data = self._examples, self._held_out
+        # The hash covers the rows that are left out too, as a new folder may hold out others.
+        prompts = fingerprint(self._examples)
+        identity = Identity(
+            prompts, self._first_weights, self._reference_adapters, self.stop_tokens
+        )
+        if cfg.steps:
+            self._examples = [x for i, x in enumerate(self._examples) if i not in self._left_out]
+        data = self._examples, self._held_out, identity
         return TrainingLoop(self._trainer, *data, checkpoints, signals, loop_settings(cfg))
 
     def make_monitor(self, step: int) -> Monitor:
@@ -199,16 +226,14 @@ class _Setup:
         cfg, ranks = self._cfg, self._group.size
         for notice in cfg.notices():
             say(notice)
+        show_reward_inputs(self._rewards, self._examples[0].prompt)
         if cfg.steps == 0:
             say(f"Evaluating {len(self._held_out)} prompts x {cfg.eval.n} samples")
             return
         if not export.has_transformers_config(self.policy, self.checkpointer):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
-        if self._trainer.updater.rounds_updates_away():
-            logging.getLogger(__name__).warning(
-                "In bf16, a learning rate this low leaves most weights as they are, because their "
-                "updates are rounded away. Set fp32_master_weights=true."
-            )
+        if self._left_out:
+            say(f"Left {len(self._left_out)} prompts out of training, as they are also held out")
         trained = sum(weight.numel() for weight in self._trainer.updater.weights.values())
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
         say(
@@ -234,10 +259,14 @@ class _Setup:
         rewards = build_rewards(cfg.reward_nodes(), loader, self._interaction, self._stack)
         if not (rewards or cfg.teacher_source()):
             raise InputError("rewards is empty, and the environment has no get_reward")
+        self._rewards = rewards
+        if rewards and self._datasets[0].has_chats:
+            self._interaction.parser.require_reads_reasoning()
         for dataset in self._datasets:
             dataset.match_columns([*rewards, environment] if environment else rewards)
         self._reward_columns = [path for reward in rewards for path in reward.paths()]
-        algorithm, reference = self._load_models(make_algorithm)
+        algorithm = self._load_models(make_algorithm)
+        reference = self._load_reference() if cfg.kl_coeff else None
         teacher = self._load_teacher()
         self._require_readers_fit()
         self._fix_budgets(algorithm)
@@ -246,24 +275,26 @@ class _Setup:
             start_rewards=partial(StepRewards, rewards),
             penalty=penalty(cfg),
         )
+        passes = Passes(
+            group=self._group,
+            tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
+            forward_rows=cfg.forward_batch_size,
+            accumulation=cfg.gradient_accumulation_steps,
+            key_copy_cost=key_copy_cost(
+                self.policy, loader.device, is_checkpointed=cfg.enable_activation_checkpointing
+            ),
+            pads_rows=make_shadow(self.policy).scores_padded_rows,
+        )
         return Trainer(
-            algorithm=algorithm,
+            algorithm=with_balancing(algorithm, passes),
             collector=collector,
+            policy=self._scorer(self.policy),
             reference=reference,
             teacher=teacher,
             updater=self._optimizer_settings.make_updater(algorithm.models),
             settings=self._step_settings,
             evaluation=evaluation_settings(cfg),
-            passes=Passes(
-                group=self._group,
-                tokens=cfg.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass or sys.maxsize,
-                forward_rows=cfg.forward_batch_size,
-                accumulation=cfg.gradient_accumulation_steps,
-                key_copy_cost=key_copy_cost(
-                    self.policy, loader.device, is_checkpointed=cfg.enable_activation_checkpointing
-                ),
-                pads_rows=make_shadow(self.policy).scores_padded_rows,
-            ),
+            passes=passes,
             group=self._group,
         )
 
@@ -274,6 +305,7 @@ class _Setup:
             # Rows that run ahead of those in the queue would sample tokens that are taken back.
             rows = cfg.groups_at_once * self._options.n
             engine_options.max_batch_size = max(engine_options.max_batch_size or 0, rows)
+        most_open = cfg.max_environments or engine_options.max_batch_size
         return GeneratorSettings(
             policy=self.policy,
             tokenizer=self._wrapped_tokenizer,
@@ -282,6 +314,7 @@ class _Setup:
             negative_prompt=negatives[0] if negatives else None,
             interaction=self._interaction,
             largest_row=self._largest_row,
+            max_environments=most_open if self._interaction.factories else None,
             group=self._group,
             stages=cfg.pipeline_stages,
         )
@@ -301,10 +334,8 @@ class _Setup:
         cache_tokens = max(budgets.max_cache_tokens or 0, self._largest_row)
         cfg.keep_budgets(replace(budgets, max_cache_tokens=cache_tokens))
 
-    def _load_models(
-        self, make_algorithm: MakeAlgorithm
-    ) -> tuple[Algorithm, Callable[[Rollouts], Tensor] | None]:
-        """Load the policy, encode the prompts for it, and load the algorithm and the reference."""
+    def _load_models(self, make_algorithm: MakeAlgorithm) -> Algorithm:
+        """Load the policy, encode the prompts for it, and load the algorithm's other models."""
         cfg, loader = self._cfg, self._loader
         model = loader.load(cfg.policy_source().without_output_dir(), to_shard=True)
         self.policy = policy.with_adapters(model, cfg.lora)
@@ -313,40 +344,45 @@ class _Setup:
         # Prompts are checked as early as can be. A model to shard has no device until it is.
         if self._group.size == 1:
             self._examples, self._held_out = map(self._encode, self._datasets)
-        reference = self._load_reference() if cfg.kl_coeff else None
         algorithm = make_algorithm(self.policy, loader)
-        for trained in algorithm.models.values():
+        for name, trained in algorithm.models.items():
             if cfg.enable_activation_checkpointing:
                 policy.checkpoint_activations(trained)
-            self._shard(trained)
+            frozen = first_weights.frozen_weights(self._shard(trained))
+            self._depend_on(first_weights.frozen_part_of(name), frozen)
         if self._group.size > 1:
             self._examples, self._held_out = map(self._encode, self._datasets)
-        return algorithm, reference
+        return algorithm
 
-    def _load_reference(self) -> Callable[[Rollouts], Tensor]:
-        source, invariant = self._cfg.reference_source(), self._engine_options.batch_invariant
-        if source is None or source.has_same_files_as(self._cfg.policy_source()):
-            return policy.initial_policy_logprobs(
-                self.policy, self._frozen_copy, batch_invariant=invariant
-            )
-        return partial(score, self._load_frozen(source), batch_invariant=invariant)
+    def _load_reference(self) -> Scorer:
+        source, label = self._cfg.reference_source(), "the reference's weights"
+        if source is not None and not source.has_same_files_as(self._cfg.policy_source()):
+            model = self._loader.load(source.without_output_dir(), to_shard=True)
+            model = self._shard(model.requires_grad_(False))
+            weights = first_weights.frozen_weights(
+                model
+            )  # a builder's adapters are random, and off
+            self._depend_on(label, {k: x for k, x in weights.items() if ".lora_" not in k})
+            return self._scorer(model)
+        reference = Reference(self.policy, batch_invariant=self._engine_options.batch_invariant)
+        if policy.has_adapters(self.policy):  # they are small, and new ones would be other numbers
+            self._reference_adapters = reference.weights
+        else:
+            self._depend_on(label, reference.weights)
+        return reference
 
-    def _frozen_copy(self) -> nn.Module:
-        """The policy as it is before training, sharded."""
-        if self._loader.is_deferred(self.policy):
-            return self._load_frozen(self._cfg.policy_source())
-        return self._shard(copy.deepcopy(self.policy).requires_grad_(False))
-
-    def _load_frozen(self, source: ModelSource) -> nn.Module:
-        model = self._loader.load(source.without_output_dir(), to_shard=True)
-        return self._shard(model.requires_grad_(False))
-
-    def _load_teacher(self) -> Callable[[Rollouts], Tensor] | None:
+    def _load_teacher(self) -> Scorer | None:
         if (source := self._cfg.teacher_source()) is None:
             return None
-        model = self._loader.load_teacher(source)
-        require_same_tokenizer(model, self.tokenizer)
-        return partial(score, self._shard(model))
+        model = self._shard(self._loader.load_teacher(source))
+        self._depend_on("the teacher's weights", dict(model.named_parameters()))
+        return partial(score, model)
+
+    def _scorer(self, model: nn.Module) -> Scorer:
+        return partial(score, model, batch_invariant=self._engine_options.batch_invariant)
+
+    def _depend_on(self, label: str, weights: dict[str, Any]) -> None:
+        self._first_weights[label] = first_weights.checksum(weights, self._group)
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""
@@ -362,6 +398,7 @@ class _Setup:
         with dataset.locating_errors():
             request = checker.check(dataset.inputs, options)
         self._largest_row = max(self._largest_row, request.largest_row())
+        self.stop_tokens = sorted({*self.stop_tokens, *request.settings.sampling.stop_tokens})
         rows, advice = self._cfg.samples_per_step, "Lower batch_size, n or max_generated_tokens."
         if dataset is self._datasets[1]:
             rows, advice = len(dataset.inputs) * self._cfg.eval.n, "Lower eval.limit or eval.n."
@@ -388,6 +425,7 @@ class _Setup:
         longest_prompt = max(len(example.tokens) for example in self._examples + self._held_out)
         length = min(longest_prompt + self._cfg.max_new_tokens, shadow.context)
         self._loader.require_readers_fit(vocab_size, length)
+        self._loader.require_readers_share(self.tokenizer)
 
 
 def _keep_freed_memory() -> None:

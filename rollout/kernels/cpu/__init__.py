@@ -3,6 +3,8 @@
 Numba takes a second to import, so the modules that need it are imported on first use.
 """
 
+import os
+import sys
 from importlib.util import find_spec
 
 import torch
@@ -10,6 +12,16 @@ from torch import Tensor, nn
 
 HAS_NUMBA = find_spec("numba") is not None
 READABLE_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def require_own_threads() -> None:
+    """GNU OpenMP's threads do not survive a fork. Numba would kill this process for using them."""
+    compiler = sys.modules.get("rollout.kernels.cpu.jit.compiler")
+    if compiler is not None and compiler.OPENMP_PROCESS not in (None, os.getpid()):
+        raise RuntimeError(
+            "this process was forked from one that had run rollout on a CPU, and cannot use its "
+            'threads. Start it with multiprocessing.get_context("spawn").'
+        )
 
 
 def is_readable(x: Tensor) -> bool:

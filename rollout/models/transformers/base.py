@@ -36,6 +36,7 @@ class TransformersShadow(Shadow):
         self.head = find_head(decoder, scalar)
         table: Any = decoder.get_input_embeddings() if scalar else self.head
         self.vocab_size, self.hidden_size = _table_shape(table)
+        self.balances_experts = getattr(text_config(decoder), "output_router_logits", False)
         self.configs = give_private_configs(decoder)
         self.config = text_config(decoder)
         self.context = _context(self.config)
@@ -58,13 +59,21 @@ class TransformersShadow(Shadow):
     def describe(self, module: Any) -> structure.Description | None:
         return describe_per_token(module)
 
+    def keep_router_logits(self) -> None:
+        for config in (self.config, self.decoder.config):
+            config.output_router_logits = True
+
     @contextmanager
     def _then_skipping_layers(self) -> Iterator[None]:
         """Few models run with no layers. So whatever holds the layers repeats its last output."""
         outputs: dict[nn.Module, Any] = {}
 
-        def remember(module: nn.Module, _: Any, output: Any) -> None:
+        def remember(module: nn.Module, _: Any, output: Any) -> Any:
+            if getattr(output, "router_logits", None):  # the head's forwards need them no more
+                self.router_logits = output.router_logits
+                output = type(output)(**{**output, "router_logits": None})
             outputs[module] = map_tensors(Tensor.detach, output)
+            return output
 
         with ExitStack() as hooks:
             for module in self._holders_of_layers():
@@ -127,6 +136,9 @@ def give_private_configs(decoder: nn.Module) -> list[Any]:
         for name, value in list(vars(module).items()):
             if isinstance(value, PretrainedConfig):
                 vars(module)[name] = copy.deepcopy(value, copies)
+        if getattr(module, "layers_are_rescaled", None) is False:
+            # In eval mode, RWKV would divide the weights that it shares with the user's model.
+            vars(module)["config"].rescale_every = 0
     configs = [each for each in copies.values() if isinstance(each, PretrainedConfig)]
     for config in configs:
         transformers_internals.return_only_logits(config)

@@ -18,7 +18,8 @@ from rollout.models.transformers.mixers import StateMixer, find_mixers, state_by
 
 _ATTENTION_IMPLEMENTATION = "rollout"
 _HARMLESS_ATTENTION_ARGUMENTS = {
-    "dropout", "is_causal", "logits_to_keep", "position_ids", "return_dict", "use_cache",
+    "dropout", "is_causal", "logits_to_keep", "output_router_logits", "position_ids", "return_dict",
+    "use_cache",
 }  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -40,6 +41,7 @@ def use_torch_threads() -> int:
 
 
 use_torch_threads()  # loading a parallel kernel counts as a first use too
+OPENMP_PROCESS = os.getpid() if numba.threading_layer() == "omp" else None
 
 
 class _CompilationListener(event.Listener):

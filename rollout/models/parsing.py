@@ -1,0 +1,375 @@
+"""The one parser from a turn's ids to a message, which rewards, tools and samples share.
+
+It works on *marked* text. There a mark such as ``<tool_call>`` is whole only where the policy
+sampled its token, or where the tokenizer has none. Spelled in ordinary tokens, it is only text.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+from rollout.errors import InputError, OptionError, OptionName
+from rollout.models.call_formats import FORMATS, Call, CallFormat, Schema, call_from, call_with_json
+from rollout.models.chat import ChatSettings, Message, call_message
+from rollout.models.tokenizers import Tokenizer, TransformersTokenizer, any_of
+from rollout.token_lists import common_prefix_length
+
+Thinking = tuple[str, str]  # the marks that open and close it
+THINK: Thinking = ("<think>", "</think>")
+_OTHER_THINKING = {  # by what a chat template that uses them holds
+    "[THINK]": ("[THINK]", "[/THINK]"),
+    "<|channel>": ("<|channel>thought", "<channel|>"),
+    "<|content_thinking|>": ("<|content_thinking|>", "<|end_message|><|message_model|>"),
+}
+_BREAK = "\ufdd2"  # it goes inside a spelled mark. Unicode keeps this code for a program's own use
+_CHANNEL_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|eom\|>|\Z)", re.DOTALL)
+# A template may put the name into a reply's header, and the policy may have written anything.
+_PLAIN_NAME = re.compile(r"[\w.-]{1,64}")
+_QUESTION = [{"role": "user", "content": "Q7"}]
+_PROBE_CALL = Call("probe", {"text": "A7"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parsed:
+    """One turn of the policy."""
+
+    content: str
+    reasoning: str | None = None  # if the turn has any, and it is not left in the content
+    calls: list[Call] = field(default_factory=list)
+    final_answer: str = ""  # what follows the thinking. Unfinished thinking has none
+    is_thinking: bool = False  # whether it ends in unfinished thinking
+    reasoning_key: str = "reasoning_content"  # TRL's name for it, in this format
+
+    def message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message[self.reasoning_key] = self.reasoning
+        for call in self.calls:
+            entries = call_message(plain_name(call), call.arguments)["tool_calls"]
+            message.setdefault("tool_calls", []).extend(entries)
+        return message
+
+
+@dataclass(frozen=True)
+class _Turn:
+    ids: Sequence[int]  # without the token that ends it
+    text: str  # marked
+    before: Sequence[int] = ()  # the prompt, or the reply that it answers
+    started: str | None = None  # what ``before`` has of its message, if the header is there
+    is_thinking: bool = False  # at its start
+    schemas: Sequence[Schema] = ()
+
+
+_Reader = Callable[[_Turn], Parsed]
+
+
+def plain_name(call: Call) -> str:
+    return call.name if _PLAIN_NAME.fullmatch(call.name) else "unknown"
+
+
+def after_thinking(text: str) -> str:
+    """The final answer in a text whose ids are not known."""
+    return _read_inline(THINK, None, _Turn((), text)).final_answer
+
+
+class TurnParser:
+    """Reads turns in the format of a tokenizer's chat template, which it finds by trying.
+
+    Args:
+        reads_calls: Whether the policy has tools. Then a template whose calls cannot be read is
+            refused. As in TRL, ``<think>`` stays in the content without them.
+        tool_parser: The user's function that finds the calls in a turn's text.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        reads_calls: bool = False,
+        tool_parser: Callable[[str], Any] | None = None,
+    ) -> None:
+        self.tokenizer, self._tool_parser = tokenizer, tool_parser
+        self._inner = tokenizer.inner if isinstance(tokenizer, TransformersTokenizer) else None
+        template = str(getattr(self._inner, "chat_template", ""))
+        self._thinking = next((x for key, x in _OTHER_THINKING.items() if key in template), THINK)
+        self._marks = {index: text for text, index in tokenizer.mark_ids.items()}
+        self._has_response_template = bool(getattr(self._inner, "response_template", None))
+        self._sets_thinking_apart = reads_calls or self._has_response_template
+        self._inline: _Reader = partial(_read_inline, self._thinking, None)
+        self._read = self._choose_reader(must_read_calls=reads_calls and tool_parser is None)
+
+    @property
+    def hides_thinking(self) -> bool:
+        """Whether a turn's plain text would run its thinking and its answer together."""
+        return self._read is _read_channels or not self._plain(self._thinking[1])
+
+    def require_reads_reasoning(self) -> None:
+        if not self._reads_reasoning(self._read):
+            raise InputError(
+                f"{self._template_name} marks the model's thinking in a way that cannot be read, "
+                "so rewards would grade it as the answer. Give the tokenizer a response_template."
+            )
+
+    def parse(
+        self,
+        ids: Sequence[int],
+        before: Sequence[int],
+        schemas: Sequence[Schema] = (),
+        *,
+        was_thinking: bool = False,
+        cut: str = "",
+    ) -> Parsed:
+        """Read a turn's ``ids``.
+
+        Args:
+            before: The ids of the prompt, or of the reply that the turn answers.
+            schemas: Those of the tools, which give a type to arguments that are written as text.
+            was_thinking: Whether the turn before that reply ended in unfinished thinking.
+            cut: The end of the turn's text that is left out, such as a stop string.
+        """
+        turn = self._turn(ids, before, schemas, was_thinking)
+        text = turn.text.removesuffix(cut if turn.text.endswith(cut) else self._broken(cut))
+        parsed = self._read(replace(turn, text=text))
+        if self._tool_parser is not None:
+            is_inline = self._read is self._inline
+            parsed = replace(parsed, calls=self._users_calls(parsed.content if is_inline else text))
+        content, reasoning = self._plain(parsed.content), parsed.reasoning
+        if reasoning is not None or parsed.calls:
+            content = content.strip()
+        if not (self._sets_thinking_apart or self.hides_thinking):
+            content, reasoning = self._plain(text), None
+        return replace(
+            parsed,
+            content=content,
+            reasoning=reasoning and self._plain(reasoning).strip(),
+            calls=list(map(_unbroken, parsed.calls)) if _BREAK in text else parsed.calls,
+            final_answer=self._plain(parsed.final_answer),
+        )
+
+    def _turn(
+        self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], thinks: bool
+    ) -> _Turn:
+        if ids and ids[-1] in self.tokenizer.ends_of_calls():
+            ids = ids[:-1]
+        started, text = self._started_message(before)
+        opening, closing = self._thinking
+        head, found, tail = (text if started is None else started).rpartition(opening)
+        is_open = bool(found) and closing not in tail
+        if started is None:  # a raw prompt may only speak of the mark
+            is_open = thinks or (is_open and (head[-1:] in ("", "\n") or not tail.strip()))
+        return _Turn(ids, self._marked(ids), before, started, is_open, schemas)
+
+    def _started_message(self, before: Sequence[int]) -> tuple[str | None, str]:
+        """What follows the last header of an assistant's message, and the text searched for it."""
+        size = 64
+        while True:
+            text = self._marked(before[-size:])
+            if self._header and self._header in text:
+                return text.rpartition(self._header)[2], text
+            if size >= len(before):
+                return None, text
+            size *= 8
+
+    def _marked(self, ids: Sequence[int]) -> str:
+        parts: list[str] = []
+        for is_mark, run in groupby(ids, self._marks.__contains__):
+            if is_mark:
+                parts += [self._marks[index] for index in run]
+            else:
+                decode = self.tokenizer.decode_continuation if parts else self.tokenizer.decode
+                parts.append(self._broken(decode(list(run))))
+        return "".join(parts)
+
+    def _broken(self, text: str) -> str:
+        return self._any_mark.sub(lambda mark: mark[0][0] + _BREAK + mark[0][1:], text)
+
+    def _plain(self, marked: str) -> str:
+        return self._any_special.sub("", marked).replace(_BREAK, "")
+
+    @cached_property
+    def _any_mark(self) -> re.Pattern[str]:
+        return any_of(self.tokenizer.mark_ids)
+
+    @cached_property
+    def _any_special(self) -> re.Pattern[str]:
+        return any_of(self.tokenizer.special_ids)
+
+    def _users_calls(self, text: str) -> list[Call]:
+        assert self._tool_parser is not None
+        try:
+            values = self._tool_parser(text) or []
+        except ValueError as error:  # that is how it says that a call is malformed
+            return [Call(problem=str(error))]
+        if not (isinstance(values, list | tuple) and all(isinstance(x, Mapping) for x in values)):
+            problem = f"must return a list of dicts, and returned {values!r:.100}"
+            raise InputError(f"tool_parser {problem}")
+        return list(map(call_from, values))
+
+    # The rest finds the format, by letting the template write turns.
+
+    def _choose_reader(self, *, must_read_calls: bool) -> _Reader:
+        by_library: list[_Reader] = (
+            [self._read_by_transformers] if self._has_response_template else []
+        )
+        if self._sets_thinking_apart and self._tool_parser is None:
+            call = self._written(call_message(_PROBE_CALL.name, _PROBE_CALL.arguments))
+            ours: list[_Reader] = [partial(_read_inline, self._thinking, each) for each in FORMATS]
+            for read in (*ours, _read_channels, *by_library):
+                if call and read(call).calls == [_PROBE_CALL] and self._reads_reasoning(read):
+                    return read
+        if must_read_calls:
+            raise OptionError(
+                "tools",
+                "needs a chat template that writes tool calls as Qwen, GLM, Llama 3, Mistral, "
+                "DeepSeek-V3 or GPT-OSS do, or a tokenizer with a response_template. "
+                f"{self._template_name.replace('the', 'The', 1)} does not. If it has no tools, the "
+                "recipes take chat_template=rollout://tools.jinja. For another format, give a ",
+                OptionName("tool_parser"),
+                ".",
+            )
+        readers: Iterable[_Reader] = (*by_library, self._inline, _read_channels)
+        return next(filter(self._reads_reasoning, readers), self._inline)
+
+    def _reads_reasoning(self, read: _Reader) -> bool:
+        if (turn := self._thoughtful_turn) is None or "R7" not in turn.text:
+            return True
+        parsed = read(turn)
+        is_answer = self._plain(parsed.final_answer).lstrip().startswith("A7")
+        return is_answer and "R7" in (parsed.reasoning or "")
+
+    @cached_property
+    def _thoughtful_turn(self) -> _Turn | None:
+        return self._written({"role": "assistant", "content": "A7", "reasoning_content": "R7"})
+
+    def _written(self, message: Message) -> _Turn | None:
+        """The turn that the template writes for ``message``."""
+        asked, question, rest = self._rendered([*_QUESTION, message], opens=False).rpartition("Q7")
+        if not (self._header and self._header in rest):
+            return None
+        closing, header, text = rest.partition(self._header)
+        ids, ends = self.tokenizer.encode_continuation(text), self.tokenizer.ends_of_calls()
+        length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
+        before = self.tokenizer.encode(asked + question + closing + header)
+        return self._turn(ids[:length], before, (), thinks=False)
+
+    @cached_property
+    def _header(self) -> str:
+        """What the template starts an assistant's message with, before any mark of thinking."""
+        closed, opened = (self._rendered(_QUESTION, opens=x) for x in (False, True))
+        header = opened[common_prefix_length(closed, opened) :] or opened.rpartition("Q7")[2]
+        return any_of(self._thinking).split(header)[0].lstrip()
+
+    def _rendered(self, chat: list[Message], *, opens: bool) -> str:
+        if self._inner is None or not self.tokenizer.has_chat_template:
+            return ""
+        ending = {"add_generation_prompt": opens, "continue_final_message": False}
+        try:
+            return self.tokenizer.chat_text(chat, ChatSettings(ending))
+        except Exception:  # a template raises whatever its author chose
+            return ""
+
+    @property
+    def _template_name(self) -> str:
+        return f"the chat template of {getattr(self._inner, 'name_or_path', '') or 'the tokenizer'}"
+
+    def _read_by_transformers(self, turn: _Turn) -> Parsed:
+        assert self._inner is not None
+        prefix = [] if turn.started is None else list(turn.before)
+        try:
+            message = self._inner.parse_response(
+                list(turn.ids) or "", prefix=prefix if turn.ids else "", tools=list(turn.schemas)
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            return replace(self._inline(turn), calls=[Call(problem=str(error))])
+        key = "thinking" if "thinking" in message else "reasoning_content"
+        content = str(message.get("content") or "")
+        return Parsed(
+            content=content,
+            reasoning=message.get(key),
+            calls=list(map(call_from, message.get("tool_calls") or ())),
+            final_answer=after_thinking(content),
+            reasoning_key=key,
+        )
+
+
+def _read_inline(thinking: Thinking, calls_format: CallFormat | None, turn: _Turn) -> Parsed:
+    """One text, in which marks set the thinking and the calls apart."""
+    text, (opening, closing) = turn.text, thinking
+    starts = any_of(thinking).pattern + (f"|{calls_format.opening.pattern}" if calls_format else "")
+    next_start = re.compile(starts).search
+    thoughts: list[str] = []
+    calls: list[Call] = []
+    earlier = answer = ""  # the content before the last thinking, and after it
+    place, is_thinking = 0, turn.is_thinking
+    while is_thinking or (found := next_start(text, place)):
+        if is_thinking:
+            end = text.find(closing, place)
+            thoughts.append(text[place:] if end < 0 else text[place:end])
+            earlier, answer = earlier + answer, ""
+            if end < 0:
+                break
+            place, is_thinking = end + len(closing), False
+            continue
+        assert found is not None
+        answer, place = answer + text[place : found.start()], found.end()
+        if found[0] == opening:
+            is_thinking = True
+        elif found[0] != closing and calls_format is not None:
+            more, place = calls_format.read(text, place, turn.schemas)
+            calls += more
+            answer += "" if more else text[found.start() : place]
+        elif not thoughts:  # nothing opened it, so all of the turn so far was thinking
+            thoughts, calls, answer = [text[: found.start()]], [], ""
+        else:
+            answer += closing
+    answer += "" if is_thinking else text[place:]
+    return Parsed(
+        content=earlier + answer,
+        reasoning="\n".join(thoughts) if thoughts else None,
+        calls=calls,
+        final_answer=answer,
+        is_thinking=is_thinking,
+    )
+
+
+def _read_channels(turn: _Turn) -> Parsed:
+    """GPT-OSS's: several messages, each with a header that says what it is and whom it is for."""
+    started = "".join((turn.started or "").partition("<|message|>")[:2])
+    text = ("to=self<|message|>" if turn.is_thinking else started) + turn.text
+    if "<|message|>" not in text and "<|channel|>" not in text:
+        return Parsed(content=turn.text, final_answer=turn.text)
+    thoughts, contents, calls, answer, is_thinking = [], [], [], "", False
+    for header, body in _channel_messages(text):
+        named = re.search(r"to=(functions\.)?([^\s<]*)", header)
+        is_thinking = named[0] == "to=self" if named else "analysis" in header
+        if is_thinking:
+            thoughts.append(body)
+            answer = ""
+        elif named and named[0] != "to=user":
+            calls.append(call_with_json(named[2], body))
+        else:
+            contents.append(answer := body)
+    return Parsed(
+        content="\n".join(contents),
+        reasoning="\n".join(thoughts) if thoughts else None,
+        calls=calls,
+        final_answer=answer,
+        is_thinking=is_thinking,
+        reasoning_key="thinking",
+    )
+
+
+def _channel_messages(text: str) -> Iterator[tuple[str, str]]:
+    place = 0
+    while found := _CHANNEL_MESSAGE.match(text, place):
+        yield found[1], found[2]
+        place = found.end()
+
+
+def _unbroken(call: Call) -> Call:
+    arguments = json.dumps(call.arguments, ensure_ascii=False, default=str)
+    return replace(call, arguments=json.loads(arguments.replace(_BREAK, "")))

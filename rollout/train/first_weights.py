@@ -1,0 +1,46 @@
+"""Checksums of the weights that a checkpoint does not hold, and that its run depends on."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.distributed.groups import Group, all_gather
+from rollout.internals.torch import flatten_subclass, name_without_checkpoint_wrappers
+from rollout.train.tensor_files import own_part
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+_NUMBERS_PER_SUM = 2**22
+
+
+def frozen_part_of(model_name: str) -> str:
+    """The name of that checksum in a checkpoint, and in messages."""
+    return f"the frozen weights of {model_name}_model"
+
+
+def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters()
+    return {name_without_checkpoint_wrappers(name): x for name, x in named if not x.requires_grad}
+
+
+def checksum(weights: Mapping[str, Tensor], group: Group) -> str:
+    """It is the same on any device and any number of ranks. Every rank must call this."""
+    own = [sum_of_bits(own_part(x, group) if group.size > 1 else x) for x in weights.values()]
+    sums = map(sum, zip(*all_gather(own, group), strict=True))
+    by_name = sorted(zip(weights, sums, strict=True))
+    return hashlib.sha256(json.dumps(by_name).encode()).hexdigest()
+
+
+def sum_of_bits(weight: Any) -> int:
+    """Its numbers, read as integers, and added up. Unlike floats, those add up in any order."""
+    if weight is None:
+        return 0
+    if state := getattr(weight, "quant_state", None):  # devices round to 4 bits differently
+        return sum_of_bits(state.absmax)
+    if flat := flatten_subclass(weight):
+        return sum(map(sum_of_bits, flat[0].values()))
+    numbers = weight.detach().flatten().view(_INTEGERS[weight.element_size()])
+    return sum(int(part.sum(dtype=torch.int64)) for part in numbers.split(_NUMBERS_PER_SUM))

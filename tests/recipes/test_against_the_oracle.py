@@ -1,0 +1,236 @@
+"""Whole runs, with their features mixed, against the plain trainer."""
+
+import copy
+import random
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, get_peft_model
+from safetensors.torch import load_file
+
+import rollout
+from rollout.train.collector import Collector
+from rollout.train.step import Trainer
+from tests import tiny
+from tests.distributed import launch
+from tests.plain_trainer import PlainTrainer, Sample
+
+pytestmark = pytest.mark.filterwarnings("ignore:Found an incompatible version of torchao")
+V = tiny.BYTE_VOCAB
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
+ALGORITHMS = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp"]
+
+
+def trained_adapter(config):
+    model = get_peft_model(tiny.llama(vocab=V), config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def lora(**settings):
+    return LoraConfig(r=2, target_modules=["q_proj", "down_proj"], **settings)
+
+
+def experts(kind, **settings):
+    return tiny.hf(kind, vocab_size=V, **tiny.SETTINGS[kind], **settings)
+
+
+POLICIES = {
+    "whole": lambda: tiny.llama(vocab=V),
+    "whole torchtune": lambda: tiny.llama("torchtune", vocab=V),
+    "new LoRA": lambda: tiny.llama(vocab=V),
+    "new torchtune LoRA": lambda: tiny.llama("torchtune", vocab=V),
+    "new LoRA on experts": lambda: experts("gpt_oss"),
+    "trained LoRA": lambda: trained_adapter(lora()),
+    "trained DoRA": lambda: trained_adapter(lora(use_dora=True)),
+    "trained IA3": lambda: trained_adapter(IA3Config()),
+    "LoRA and a whole module": lambda: trained_adapter(lora(modules_to_save=["input_layernorm"])),
+    "PiSSA": lambda: get_peft_model(tiny.llama(vocab=V), lora(init_lora_weights="pissa")),
+    "trained torchtune LoRA": lambda: tiny.tune("llama3_2", lora=True, vocab_size=V),
+    "balanced experts": lambda: experts("mixtral", **BALANCED),
+    "new LoRA on balanced experts": lambda: experts("qwen3_moe", **BALANCED),
+}
+OPTIMIZERS = [
+    {"_component_": torch.optim.SGD, "lr": 0.03, "momentum": 0.5},
+    # With a smaller eps, Adam would turn the rounding of a gradient near 0 into a whole step.
+    {"_component_": torch.optim.AdamW, "lr": 2e-3, "eps": 1e-3},
+]
+PLAIN = {
+    **{"recipe": "grpo", "policy": "whole", "algorithm": "grpo", "loss_normalisation": "token"},
+    **{"skips": False, "replies": False, "fails": False, "has_value_model": False},
+    **{"kl_coeff": 0.0, "penalise_no_eos": False, "mask_truncated_completions": False},
+    **{"ppo_epochs": 1, "ppo_batch_size": None, "max_tokens_per_pass": None},
+    **{"enable_activation_checkpointing": False, "optimizer": OPTIMIZERS[0]},
+    **{"gamma": 1.0, "lmbda": 0.95, "temperature": 1.0, "clip_grad_norm": 100.0, "seed": 0},
+    **{"max_generated_tokens": 7, "batch_size": 2, "n": 4},
+}
+CHOICES = {
+    "recipe": ["grpo", "grpo", "ppo"],
+    "loss_normalisation": ["token", "sequence", "constant"],
+    "kl_coeff": [0.0, 0.2, 0.2],
+    "ppo_epochs": [1, 2],
+    "ppo_batch_size": [None, 3, 5],
+    "max_tokens_per_pass": [None, 20],
+    "optimizer": OPTIMIZERS,
+    "gamma": [1.0, 0.9],
+    "temperature": [1.0, 0.7],
+    "clip_grad_norm": [100.0, 0.5],
+    **{key: [False, True] for key, value in PLAIN.items() if value is False},
+}
+
+
+def raw_reward(case, ids):
+    return None if case["skips"] and sum(ids) % 4 == 0 else -1.5 - sum(ids) % 5
+
+
+def reply(turn, fails):
+    if fails and turn.tokens[-1] % 4 == 0:
+        raise OSError("it cannot read that")
+    return [7, 8] if turn.number == 0 else None
+
+
+def fit(case, tokenizer, folder, **more):
+    torch.manual_seed(0)
+    not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model"]
+    if case["recipe"] == "ppo":
+        not_keys += ["algorithm", "loss_normalisation", "mask_truncated_completions"]
+        more["value_model"] = value_model(case) if case["has_value_model"] else None
+    else:
+        not_keys += ["gamma", "lmbda"]
+    more.setdefault("policy_model", POLICIES[case["policy"]]())
+    if case["replies"]:
+        more["environment"] = lambda turn: reply(turn, case["fails"])
+    return rollout.fit(
+        case["recipe"],
+        lora={"rank": 2} if case["policy"].startswith("new") else {},
+        tokenizer=tokenizer,
+        dataset=["One", "Two words", "Three of them?"],
+        rewards=[lambda *, completion_ids: [raw_reward(case, x) for x in completion_ids]],
+        stop_token_ids=list(range(100, 160)),
+        save_every_n_steps=1,
+        keep_checkpoints=9,
+        output_dir=folder,
+        **{key: value for key, value in case.items() if key not in not_keys} | more,
+    )
+
+
+def value_model(case):
+    if case["has_value_model"]:
+        return tiny.scalar("token", vocab=V)
+    head = torch.nn.Linear(32, 1)
+    head.weight.data, head.bias.data = torch.zeros(1, 32), torch.zeros(1)
+    return head
+
+
+def samples_of(case, out):
+    samples = []
+    for row, completion in enumerate(out.completions):
+        ids = out.tokens[row][out.attention_mask[row]].tolist()
+        sampled = (out.response_mask[row].nonzero()[:, 0] + len(ids) - len(completion)).tolist()
+        group, ending = int(out.prompt_index[row]), out.finish_reasons[row]
+        samples.append(Sample(group, ids, sampled, ending, raw_reward(case, completion)))
+    return samples
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The policy before the first step, and each step's samples with the rows of its updates."""
+    seen = SimpleNamespace(policy=None, steps=[])
+    collect, update = Collector.collect, Trainer._update_once
+
+    def collecting(self, *arguments):
+        seen.policy = seen.policy or copy.deepcopy(self.settings.policy)
+        experience, backlog = collect(self, *arguments)
+        seen.steps.append((experience.out, []))
+        return experience, backlog
+
+    def updating(self, out, targets, rows, *arguments):
+        seen.steps[-1][1].append(out[rows])
+        return update(self, out, targets, rows, *arguments)
+
+    monkeypatch.setattr(Collector, "collect", collecting)
+    monkeypatch.setattr(Trainer, "_update_once", updating)
+    launch.skip_curves(monkeypatch)
+    return seen
+
+
+def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
+    fit(case, tokenizer, folder, max_steps=3)
+    run = fit(case, tokenizer, folder, max_steps=4, resume_from_checkpoint=True)
+    settings = dict(case["optimizer"])
+    optimizer = partial(settings.pop("_component_"), **settings)
+    critic = value_model(case) if case["recipe"] == "ppo" else None
+    oracle = PlainTrainer(seen.policy, critic, optimizer, case)
+    first = copy.deepcopy(oracle.weights)
+    assert len(seen.steps) == 4
+    for step, (out, updates) in enumerate(seen.steps, 1):
+        samples = samples_of(case, out)
+        assert len(samples) == case["batch_size"] * case["n"]
+        minibatches = [[samples.index(x) for x in samples_of(case, each)] for each in updates]
+        to_train = [samples.index(samples[index]) for index in oracle.rewards(samples)]
+        assert Counter(x for rows in minibatches for x in rows) == Counter(
+            to_train * case["ppo_epochs"]
+        )
+        size = case["ppo_batch_size"] or len(samples)
+        assert len(minibatches) == case["ppo_epochs"] * -(-len(to_train) // size)
+        kl = oracle.step(samples, minibatches)
+        if case["kl_coeff"]:
+            assert run.metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
+        saved = load_file(folder / f"checkpoints/step_{step:06}/weights.safetensors")
+        expected = {
+            k.replace("_checkpoint_wrapped_module.", ""): x for k, x in oracle.weights.items()
+        }
+        torch.testing.assert_close(saved, expected, atol=2e-5, rtol=0)
+    assert max((x - first[name]).abs().max() for name, x in oracle.weights.items()) > 1e-3
+    return oracle
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(13), *(pytest.param(x, marks=pytest.mark.slow) for x in range(13, 91))]
+)
+def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tmp_path):
+    rng = random.Random(seed)
+    case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}
+    case |= {"policy": [*POLICIES][seed % len(POLICIES)], "seed": seed}
+    case["algorithm"] = ALGORITHMS[seed % len(ALGORITHMS)]
+    assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"kl_coeff": 0.2}, id="plain"),
+        pytest.param({"policy": "trained LoRA", "kl_coeff": 0.2}, id="a trained adapter"),
+        pytest.param({"policy": "PiSSA", "kl_coeff": 0.2, "recipe": "ppo"}, id="PiSSA"),
+        pytest.param({"skips": True}, id="unscored samples"),
+        pytest.param({"replies": True, "fails": True}, id="failed samples"),
+        pytest.param({"policy": "balanced experts", "max_tokens_per_pass": 20}, id="balancing"),
+    ],
+)
+def test_one_feature_gives_the_oracles_weights(changes, seen, tokenizer, tmp_path):
+    assert_trains_as_the_oracle(PLAIN | changes, seen, tokenizer, tmp_path)
+
+
+def test_new_adapters_train_the_routed_experts_too(seen, tokenizer, tmp_path):
+    case = PLAIN | {"policy": "new LoRA on experts"}
+    oracle = assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+    assert sum(bool(x.any()) for k, x in oracle.weights.items() if "experts" in k) == 8
+
+
+def test_small_updates_of_bf16_weights_add_up_as_the_oracles_do(seen, tokenizer, tmp_path):
+    case = PLAIN | {"optimizer": {"_component_": torch.optim.SGD, "lr": 1e-4}}
+    policy = tiny.in_dtype(tiny.llama(vocab=V), torch.bfloat16)
+    fit(case, tokenizer, tmp_path, max_steps=3, policy_model=policy)
+    oracle = PlainTrainer(seen.policy.float(), None, partial(torch.optim.SGD, lr=1e-4), case)
+    first = copy.deepcopy(oracle.weights)
+    for out, _ in seen.steps:
+        oracle.step(samples_of(case, out), [list(range(len(out)))])
+    saved = load_file(tmp_path / "checkpoints/step_000003/weights.safetensors")
+    for name, weight in oracle.weights.items():
+        # The gradients are bf16's, so they are a few percent off.
+        assert (saved[name] - weight).norm() < 0.1 * (weight - first[name]).norm(), name

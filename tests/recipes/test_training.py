@@ -220,7 +220,7 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
     forwards, real = [], rollout.train.scoring.hidden_states
-    monkeypatch.setattr("rollout.app.training.setup.Reference", None)
+    monkeypatch.setattr("rollout.app.training.frozen.Reference", None)
     monkeypatch.setattr(
         "rollout.train.scoring.hidden_states",
         lambda *x, **options: forwards.append(len(x[1])) or real(*x, **options),

@@ -1,5 +1,7 @@
-"""What a training run will need of its device, as estimates for its budgets."""
+"""A training run's memory: estimates for its budgets, and the allocator's settings."""
 
+import ctypes
+import platform
 from collections.abc import Mapping
 
 import torch
@@ -51,3 +53,11 @@ def fix_training_budgets(
         tokens_per_pass=max(for_activations // bytes_per_token, 1),
         settings=f"{optimizer_bytes:,} of optimizer state, {bytes_per_token:,} per trained token",
     )
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, so each step would fault gigabytes in again."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4  # the names of two of mallopt's parameters
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)

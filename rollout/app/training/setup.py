@@ -3,8 +3,6 @@
 Only this file and ``settings`` read the whole config. Each part gets only its own settings.
 """
 
-import ctypes
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -32,8 +30,9 @@ from rollout.app.output.sample_table import SampleTable
 from rollout.app.output.terminal import say
 from rollout.app.output.training_folder import EVALUATIONS, TrainingFolder
 from rollout.app.training import policy
+from rollout.app.training.frozen import FrozenWeights
 from rollout.app.training.loop import Identity, TrainingLoop
-from rollout.app.training.memory import fix_training_budgets
+from rollout.app.training.memory import fix_training_budgets, keep_freed_memory
 from rollout.app.training.settings import (
     evaluation_settings,
     loop_settings,
@@ -51,7 +50,6 @@ from rollout.fitting import Run
 from rollout.models import make_shadow
 from rollout.rewards.building import build_rewards
 from rollout.rewards.calling import StepRewards
-from rollout.train import first_weights
 from rollout.train.algorithm import Algorithm
 from rollout.train.balancing import with_balancing
 from rollout.train.checkpoint import Checkpoints
@@ -59,7 +57,6 @@ from rollout.train.collector import Collector
 from rollout.train.data import Example, fingerprint
 from rollout.train.generation import GeneratorSettings
 from rollout.train.passes import Passes, key_copy_cost
-from rollout.train.reference import Reference
 from rollout.train.scoring import score
 from rollout.train.step import Scorer, Trainer
 
@@ -143,15 +140,12 @@ class _Setup:
         """Closing ``stack`` closes the environments, and ends the rewards' workers."""
         self._cfg, self._group, self._options, self._stack = cfg, group, cfg.options(), stack
         self._loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
-        self._shard = self._loader.shard
         self._stage = cfg.stage_of(group)
         self._largest_row = 0  # in cached tokens, of the prompts that have been encoded
         self.stop_tokens: list[int] = []
         self._examples: list[Example] = []
         self._held_out: list[Example] = []
-        # What a checkpoint lacks: checksums of weights, and the reference's own adapters.
-        self._first_weights: dict[str, str] = {}
-        self._reference_adapters: dict[str, Any] = {}
+        self._frozen = FrozenWeights(self._loader, group)
         self._step_settings = step_settings(cfg)
         self._optimizer_settings = optimizer_settings(cfg)
         self._optimizer_settings.try_out(self._loader.device, group)
@@ -187,11 +181,11 @@ class _Setup:
         self._trainer = self._make_trainer(make_algorithm)
         self._stack.callback(self._trainer.updater.close)
         if self._loader.device.type == "cpu" and not cfg.has_caller:  # it cannot be undone
-            _keep_freed_memory()
+            keep_freed_memory()
         # The hash covers the rows that are left out too, as a new folder may hold out others.
         prompts = fingerprint(self._examples)
         identity = Identity(
-            prompts, self._first_weights, self._reference_adapters, self.stop_tokens
+            prompts, self._frozen.checksums, self._frozen.reference_adapters, self.stop_tokens
         )
         if cfg.steps:
             self._examples = [x for i, x in enumerate(self._examples) if i not in self._left_out]
@@ -267,7 +261,8 @@ class _Setup:
         self._reward_columns = [path for reward in rewards for path in reward.paths()]
         algorithm = self._load_models(make_algorithm)
         reference = self._load_reference() if cfg.kl_coeff else None
-        teacher = self._load_teacher()
+        source = cfg.teacher_source()
+        teacher = None if source is None else self._frozen.load_teacher(source)
         self._require_readers_fit()
         self._fix_budgets(algorithm)
         collector = Collector(
@@ -288,7 +283,9 @@ class _Setup:
         return Trainer(
             algorithm=with_balancing(algorithm, passes),
             collector=collector,
-            policy=self._scorer(self.policy),
+            policy=partial(
+                score, self.policy, batch_invariant=self._engine_options.batch_invariant
+            ),
             reference=reference,
             teacher=teacher,
             updater=self._optimizer_settings.make_updater(algorithm.models),
@@ -348,41 +345,16 @@ class _Setup:
         for name, trained in algorithm.models.items():
             if cfg.enable_activation_checkpointing:
                 policy.checkpoint_activations(trained)
-            frozen = first_weights.frozen_weights(self._shard(trained))
-            self._depend_on(first_weights.frozen_part_of(name), frozen)
+            self._frozen.note_base_of(name, loader.shard(trained))
         if self._group.size > 1:
             self._examples, self._held_out = map(self._encode, self._datasets)
         return algorithm
 
     def _load_reference(self) -> Scorer:
-        source, label = self._cfg.reference_source(), "the reference's weights"
-        if source is not None and not source.has_same_files_as(self._cfg.policy_source()):
-            model = self._loader.load(source.without_output_dir(), to_shard=True)
-            model = self._shard(model.requires_grad_(False))
-            weights = first_weights.frozen_weights(
-                model
-            )  # a builder's adapters are random, and off
-            self._depend_on(label, {k: x for k, x in weights.items() if ".lora_" not in k})
-            return self._scorer(model)
-        reference = Reference(self.policy, batch_invariant=self._engine_options.batch_invariant)
-        if policy.has_adapters(self.policy):  # they are small, and new ones would be other numbers
-            self._reference_adapters = reference.weights
-        else:
-            self._depend_on(label, reference.weights)
-        return reference
-
-    def _load_teacher(self) -> Scorer | None:
-        if (source := self._cfg.teacher_source()) is None:
-            return None
-        model = self._shard(self._loader.load_teacher(source))
-        self._depend_on("the teacher's weights", dict(model.named_parameters()))
-        return partial(score, model)
-
-    def _scorer(self, model: nn.Module) -> Scorer:
-        return partial(score, model, batch_invariant=self._engine_options.batch_invariant)
-
-    def _depend_on(self, label: str, weights: dict[str, Any]) -> None:
-        self._first_weights[label] = first_weights.checksum(weights, self._group)
+        source, is_invariant = self._cfg.reference_source(), self._engine_options.batch_invariant
+        if source is None or source.has_same_files_as(self._cfg.policy_source()):
+            return self._frozen.copy_reference(self.policy, batch_invariant=is_invariant)
+        return self._frozen.load_reference(source, batch_invariant=is_invariant)
 
     def _encode(self, dataset: PromptSet) -> list[Example]:
         """Encode the prompts, and check each against the model as the engine will."""
@@ -426,11 +398,3 @@ class _Setup:
         length = min(longest_prompt + self._cfg.max_new_tokens, shadow.context)
         self._loader.require_readers_fit(vocab_size, length)
         self._loader.require_readers_share(self.tokenizer)
-
-
-def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, so each step would fault gigabytes in again."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4  # the names of two of mallopt's parameters
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)

@@ -48,10 +48,12 @@ class Deadline:
     def _call_with_interrupt(self, function: Callable[[], T]) -> T:
         """A thread sends the signal. So does a timer of CPU time, for code that holds the GIL."""
         is_running, has_ended, give_up = True, threading.Event(), _last_resort.get()
-        main_thread = threading.get_ident()
+        main_thread, was_interrupted = threading.get_ident(), False
 
         def interrupt(*_: Any) -> None:
+            nonlocal was_interrupted
             if is_running and not self.seconds_left:
+                was_interrupted = True
                 raise TimedOut
 
         def watch() -> None:
@@ -65,13 +67,16 @@ class Deadline:
         timer = signal.setitimer(signal.ITIMER_VIRTUAL, self.seconds_left + 0.01, 0.5)
         watcher.start()
         try:
-            return function()
+            result = function()
         finally:
             is_running = False
             has_ended.set()
             watcher.join()
             signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
             signal.signal(signal.SIGVTALRM, handler)
+        if was_interrupted:  # and a bare ``except`` has made up a result
+            raise TimedOut
+        return result
 
 
 @contextmanager

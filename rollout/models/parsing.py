@@ -29,6 +29,7 @@ _BREAK = "\ufdd2"  # it goes inside a spelled mark. Unicode keeps this code for 
 _CHANNEL_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|eom\|>|\Z)", re.DOTALL)
 # A template may put the name into a reply's header, and the policy may have written anything.
 _PLAIN_NAME = re.compile(r"[\w.-]{1,64}")
+_SPEAKER = re.compile(r"(\w+: *)?")  # such as "Assistant: "
 _QUESTION = [{"role": "user", "content": "Q7"}]
 _PROBE_CALL = Call("probe", {"text": "A7"})
 
@@ -56,10 +57,8 @@ class Parsed:
 
 @dataclass(frozen=True)
 class _Turn:
-    ids: Sequence[int]  # without the token that ends it
-    text: str  # marked
-    before: Sequence[int] = ()  # the prompt, or the reply that it answers
-    started: str | None = None  # what ``before`` has of its message, if the header is there
+    text: str  # marked, and without the token that ends it
+    started: str | None = None  # what the prompt has of its message, if the header is there
     is_thinking: bool = False  # at its start
     schemas: Sequence[Schema] = ()
 
@@ -73,7 +72,7 @@ def plain_name(call: Call) -> str:
 
 def after_thinking(text: str) -> str:
     """The final answer in a text whose ids are not known."""
-    return _read_inline(THINK, None, _Turn((), text)).final_answer
+    return _read_inline(THINK, None, _Turn(text)).final_answer
 
 
 class TurnParser:
@@ -133,10 +132,10 @@ class TurnParser:
         """
         turn = self._turn(ids, before, schemas, was_thinking)
         text = turn.text.removesuffix(cut if turn.text.endswith(cut) else self._broken(cut))
-        parsed = self._read(replace(turn, text=text))
+        turn = replace(turn, text=text)
+        parsed = self._read(turn)
         if self._tool_parser is not None:
-            is_inline = self._read is self._inline
-            parsed = replace(parsed, calls=self._users_calls(parsed.content if is_inline else text))
+            parsed = replace(parsed, calls=self._users_calls(self._inline(turn).content))
         content, reasoning = self._plain(parsed.content), parsed.reasoning
         if reasoning is not None or parsed.calls:
             content = content.strip()
@@ -160,8 +159,9 @@ class TurnParser:
         head, found, tail = (text if started is None else started).rpartition(opening)
         is_open = bool(found) and closing not in tail
         if started is None:  # a raw prompt may only speak of the mark
-            is_open = thinks or (is_open and (head[-1:] in ("", "\n") or not tail.strip()))
-        return _Turn(ids, self._marked(ids), before, started, is_open, schemas)
+            starts_line = _SPEAKER.fullmatch(head.rpartition("\n")[2]) is not None
+            is_open = thinks or (is_open and (starts_line or not tail.strip()))
+        return _Turn(self._marked(ids), started, is_open, schemas)
 
     def _started_message(self, before: Sequence[int]) -> tuple[str | None, str]:
         """What follows the last header of an assistant's message, and the text searched for it."""
@@ -278,18 +278,25 @@ class TurnParser:
 
     def _read_by_transformers(self, turn: _Turn) -> Parsed:
         assert self._inner is not None
-        prefix = [] if turn.started is None else list(turn.before)
+        inline, (opening, closing) = self._inline(turn), self._thinking
+        if inline.is_thinking:
+            return inline
+        # It gets no thinking that we can tell, as a template may find drafted calls in that.
+        text, thought, prefix = turn.text, None, ""
+        if turn.is_thinking or text.lstrip().startswith(opening):
+            thought, _, text = text.lstrip().removeprefix(opening).partition(closing)
+        elif turn.started:
+            prefix = self._header + turn.started
         try:
-            message = self._inner.parse_response(
-                list(turn.ids) or "", prefix=prefix if turn.ids else "", tools=list(turn.schemas)
-            )
+            message = self._inner.parse_response(text, prefix=prefix, tools=list(turn.schemas))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            return replace(self._inline(turn), calls=[Call(problem=str(error))])
-        key = "thinking" if "thinking" in message else "reasoning_content"
+            return replace(inline, calls=[Call(problem=str(error))])
+        has_field = "thinking" in self._inner.response_template.get("fields", ())
+        key = "thinking" if has_field else "reasoning_content"
         content = str(message.get("content") or "")
         return Parsed(
             content=content,
-            reasoning=message.get(key),
+            reasoning=message.get(key, thought),
             calls=list(map(call_from, message.get("tool_calls") or ())),
             final_answer=after_thinking(content),
             reasoning_key=key,

@@ -155,7 +155,7 @@ def _limits(key: str, node: Node) -> _Limits:
         raise InputError(f"{key}.{name}: a reward model runs in batches, in the trainer's process")
     if workers is not None:
         workers = checked(f"{key}.workers", workers, int, at_least=1, at_most=1024)
-    if seconds is not None:
+    if seconds is not None and (workers or seconds != math.inf):
         seconds = checked(f"{key}.time_limit", seconds, float, above=0, at_most=1e6)
     if score is not None:
         score = checked(f"{key}.timeout_score", score, float)

@@ -21,6 +21,8 @@ from rollout.rewards.results import RewardLog, describe, read_result
 from rollout.rewards.workers import NoAnswer
 from rollout.train.data import Position, Rewards, Sample
 
+_LATE_SAMPLES_OF_A_DEAD_REWARD = 3  # if a call's first ones are all late alone, no more are tried
+
 
 def compute_rewards(
     rewards: Sequence[Reward], samples: Sequence[Sample], position: Position
@@ -136,7 +138,27 @@ class _Call:
 
     @cached_property
     def answers(self) -> dict[Sample, _Answer]:
-        """It waits for them, and checks them."""
+        """It waits for them. If the call is late, only samples that are late alone time out."""
+        answers, in_time = self._checked_answers(), list[Sample]()
+        if self._timeout is None or len(self.samples) == 1:
+            return answers
+        for index, sample in enumerate(self.samples):
+            if self._again([sample])[sample].timeout is None:
+                in_time.append(sample)
+            elif not in_time and index + 1 == _LATE_SAMPLES_OF_A_DEAD_REWARD:
+                break
+        # A reward may compare its samples, so the scores that count come from one call.
+        return answers | self._again(in_time) if in_time else answers
+
+    def _again(self, samples: Sequence[Sample]) -> dict[Sample, _Answer]:
+        call = _Call(self.reward, samples, self._position)
+        with call.watched():
+            call.start()
+        answers = call._checked_answers()
+        self.log = call.log
+        return answers
+
+    def _checked_answers(self) -> dict[Sample, _Answer]:
         with self.watched():
             returned = self.wait()
         scores, others = read_result(self.reward.label, returned, self.samples)

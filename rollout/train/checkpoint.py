@@ -52,6 +52,7 @@ class Progress:
     # Checksums of the weights that the run depends on and the checkpoint lacks, by what they are.
     first_weights: dict[str, str] = field(default_factory=dict)
     stop_tokens: list[int] | None = None
+    left_out: list[int] = field(default_factory=list)  # the prompts that are also held out
 
     def require_first_weights(self, found: Mapping[str, str], path: Path) -> None:
         for name, checksum in found.items():

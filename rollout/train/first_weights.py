@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -28,10 +29,28 @@ def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def checksum(weights: Mapping[str, Tensor], group: Group) -> str:
     """It is the same on any device and any number of ranks. Every rank must call this."""
-    own = [sum_of_bits(own_part(x, group) if group.size > 1 else x) for x in weights.values()]
-    sums = map(sum, zip(*all_gather(own, group), strict=True))
-    by_name = sorted(zip(weights, sums, strict=True))
-    return hashlib.sha256(json.dumps(by_name).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        weight = weights[name]
+        own = _sums(own_part(weight, group) if group.size > 1 else weight)
+        packed, rows = zip(*all_gather(own, group), strict=True)
+        digest.update(json.dumps([name, sum(packed), list(chain(*rows))]).encode())
+    return digest.hexdigest()
+
+
+def _sums(weight: Any) -> tuple[int, list[int]]:
+    """One sum of a quantised weight, or else one of each row, as ranks hold whole rows."""
+    if weight is None or hasattr(weight, "quant_state") or flatten_subclass(weight):
+        return sum_of_bits(weight), []
+    if not weight.numel():
+        return 0, []
+    rows = _as_integers(weight).reshape(len(weight) if weight.ndim else 1, -1)
+    parts = rows.split(_NUMBERS_PER_SUM // rows.shape[1] + 1)
+    return 0, torch.cat([part.sum(1, dtype=torch.int64) for part in parts]).tolist()
+
+
+def _as_integers(weight: Tensor) -> Tensor:
+    return weight.detach().flatten().view(_INTEGERS[weight.element_size()])
 
 
 def sum_of_bits(weight: Any) -> int:
@@ -42,5 +61,5 @@ def sum_of_bits(weight: Any) -> int:
         return sum_of_bits(state.absmax)
     if flat := flatten_subclass(weight):
         return sum(map(sum_of_bits, flat[0].values()))
-    numbers = weight.detach().flatten().view(_INTEGERS[weight.element_size()])
-    return sum(int(part.sum(dtype=torch.int64)) for part in numbers.split(_NUMBERS_PER_SUM))
+    parts = _as_integers(weight).split(_NUMBERS_PER_SUM)
+    return sum(int(part.sum(dtype=torch.int64)) for part in parts)

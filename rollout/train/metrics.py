@@ -32,7 +32,7 @@ def rewards_that_failing_cannot_raise(rewards: Rewards, earlier: Metrics) -> Met
         earlier: The metrics of the evaluation before, which have the lowest rewards up to then.
     """
     metrics, failed = Metrics(), [x is not None for x in rewards.failures]
-    parts = {f"reward/{name}": values for name, values in rewards.by_name.items()}
+    parts = {name: x for name, x in rewards.parts.items() if not name.endswith("/timed_out")}
     for name, values in {"reward": rewards.totals, **parts}.items():
         whole = _given(x for x, has_failed in zip(values, failed, strict=True) if not has_failed)
         lowest = min(_given([0.0, earlier.get(f"lowest/{name}"), *whole]))

@@ -99,6 +99,41 @@ def test_a_response_template_reads_the_calls_that_we_do_not(name):
     assert parsed.calls == [Call("note", {"text": "Hi", "count": 3})]
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_trls_response_templates_give_the_same_answer_and_calls(name):
+    try:
+        tokenizer = add_response_schema(copy.deepcopy(tokenizer_for(name)))
+    except ValueError:
+        pytest.skip("TRL has no response template for it")
+    parser = TurnParser(wrap_tokenizer(tokenizer))
+    before, turn = written(tokenizer, {"content": "Oslo", "reasoning_content": "Rome or Bern"})
+    parsed = parser.parse(turn, before)
+    assert (parsed.content.strip(), parsed.final_answer.strip()) == ("Oslo", "Oslo")
+    assert parsed.reasoning == "Rome or Bern" or "Rome" not in tokenizer.decode(turn)
+    if call := written_call(tokenizer, {"text": "Hi", "count": 3}):
+        assert parser.parse(*call[::-1], SCHEMAS).calls == [
+            Call("note", {"text": "Hi", "count": 3})
+        ]
+
+
+def test_a_response_template_gets_no_thinking_no_spelled_mark_and_no_stop_string():
+    def read(name, turn, **arguments):
+        tokenizer = add_response_schema(copy.deepcopy(tokenizer_for(name)))
+        prompt = tokenizer.apply_chat_template(
+            QUESTION, add_generation_prompt=True, return_dict=False
+        )
+        ids = encode(tokenizer, turn) if isinstance(turn, str) else turn
+        return TurnParser(wrap_tokenizer(tokenizer)).parse(ids, prompt, SCHEMAS, **arguments)
+
+    call = "<|tool_call_start|>[note(text='a')]<|tool_call_end|>"
+    assert read("deepseek_r1_distill", "maybe 18").final_answer == ""
+    assert read("lfm2_2_5_v3", f"<think>Hm</think>{call}").calls == [Call("note", {"text": "a"})]
+    assert not read("lfm2_2_5_v3", f"<think>Hm {call}").calls
+    assert not read("lfm2_2_5_v3", f"<think>Hm {call}</think>No.").calls
+    assert not read("lfm2_2_5", spelled(call)).calls
+    assert read("gemma4", "Oslo STOP", cut=" STOP").content == "Oslo"
+
+
 def test_thinking_in_unknown_marks_is_refused_by_name():
     tokenizer = copy.deepcopy(tokenizer_for("qwen3"))
     tokenizer.chat_template = tokenizer.chat_template.replace("think>", "ponder>")
@@ -141,7 +176,13 @@ def test_only_what_follows_finished_thinking_is_the_answer(name, turn, arguments
 
 @pytest.mark.parametrize(
     ("prompt", "answer"),
-    [("Think in <think> tags. A:", "18"), ("A: <think>\n", ""), ("A:\n<think>So", "")],
+    [
+        ("Think in <think> tags. A:", "18"),
+        ("Use this tag: <think> Q: 9 * 2? A:", "18"),
+        ("A: <think>\n", ""),
+        ("A:\n<think>So", ""),
+        ("User: 9 * 2?\nAssistant: <think> Okay,", ""),
+    ],
 )
 def test_a_raw_prompt_may_open_the_thinking(prompt, answer):
     tokenizer = tokenizer_for("qwen3")
@@ -165,11 +206,14 @@ def test_a_call_that_is_drafted_or_spelled_is_none():
     assert not parse("gptoss", spelled(harmony)).calls
 
 
-def test_a_users_parser_does_not_see_the_thinking():
+@pytest.mark.parametrize("has_response_template", [False, True])
+def test_a_users_parser_does_not_see_the_thinking(has_response_template):
     def parser(text):
         return [{"name": name, "arguments": {}} for name in re.findall(r"call (\w+)", text)]
 
-    tokenizer = tokenizer_for("qwen3")
+    tokenizer = copy.deepcopy(tokenizer_for("qwen3"))
+    if has_response_template:
+        add_response_schema(tokenizer)
     reader = TurnParser(wrap_tokenizer(tokenizer), reads_calls=True, tool_parser=parser)
     assert reader.parse(encode(tokenizer, "<think>call a</think>call b"), []).calls == [Call("b")]
 

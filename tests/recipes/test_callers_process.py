@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.app.config.secrets import secrets_in
+from rollout.app.config.secrets import secrets_in, without_secrets
 from tests import tiny
 from tests.distributed import launch
 
@@ -47,12 +47,15 @@ def test_a_typed_secret_reaches_no_logger_and_no_other_user(train, monkeypatch):
         ),
         ({"headers": {"Authorization": "Bearer abc", "X-Api-Key": "d"}}, ["Bearer abc", "d"]),
         ({"url": "https://me:abc@localhost/v1?api_key=def"}, ["me:abc", "def"]),
+        ({"clientSecret": "a", "hfToken": "b", "password": 123456}, ["a", "b", "123456"]),
+        ({"api_key": "${oc.env:KEY,abc}", "max_tokens": 123456, "monkey": "d"}, ["abc"]),
         ({"anything": SECRET, "api_keys": ["abc"]}, [SECRET, "abc"]),
         ({"key": "${oc.env:KEY}", "eos_token": "</s>", "tokenizer": "a/task-specific-model"}, []),
     ],
 )
 def test_secrets_are_known_by_their_key_or_their_form(node, found):
     assert secrets_in({"rewards": [node]}) == set(found)
+    assert secrets_in(without_secrets(node, set(found))) <= {"(hidden)"}
 
 
 def test_a_wandb_run_that_the_caller_opened_stays_open(fit):

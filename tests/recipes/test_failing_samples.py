@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import math
 import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -76,6 +78,52 @@ def test_a_sample_whose_reward_times_out_gets_its_groups_lowest(fit, stall):
     assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
 
 
+def stalls_on_the_first_text(kind, sizes):
+    stalling = []
+
+    def scores(completion_ids):
+        stalling.append(completion_ids[0])
+        sizes.append(len(completion_ids))
+        return [None if x == stalling[0] else -len(completion_ids) for x in completion_ids]
+
+    def plain(*, completion_ids):
+        return [NEVER.wait() if x is None else x for x in scores(completion_ids)]
+
+    def catches_all(*, completion_ids):
+        found = scores(completion_ids)
+        with suppress(BaseException):
+            None in found and NEVER.wait()
+        return [x or 0 for x in found]
+
+    async def awaits(*, completion_ids):
+        return [await asyncio.sleep(60) if x is None else x for x in scores(completion_ids)]
+
+    return {"plain": plain, "catches all": catches_all, "awaits": awaits}[kind]
+
+
+@pytest.mark.parametrize("kind", ["plain", "catches all", "awaits"])
+def test_a_sample_that_stalls_a_call_fails_alone_and_the_rest_are_scored_together(fit, kind):
+    sizes = []
+    reward = {"_component_": stalls_on_the_first_text(kind, sizes), "time_limit": 0.3}
+    (row,) = fit(rewards=[reward | {"timeout_score": -9}], **ONE_GROUP).metrics
+    assert (samples("reward"), sizes) == ([-9, -3, -3, -3], [4, 1, 1, 1, 1, 3])
+    assert row["reward"] == -4.5
+
+
+def test_a_reward_without_a_limit_runs_on_the_callers_thread(fit):
+    def run():
+        fit(rewards=[{"_component_": reward, "time_limit": math.inf}], **ONE_GROUP)
+        return threading.get_ident()
+
+    def reward(*, completions):
+        threads.append(threading.get_ident())
+        return [len(x) for x in completions]
+
+    threads = []
+    with ThreadPoolExecutor() as pool:
+        assert [pool.submit(run).result()] == threads
+
+
 def test_a_timeout_score_stands_and_a_limit_holds_off_the_main_thread(fit):
     reward = {"_component_": stalls_once(NEVER.wait), "time_limit": 0.3, "timeout_score": 5}
     with ThreadPoolExecutor() as pool:
@@ -138,6 +186,19 @@ def test_failing_raises_no_evaluation(fit, reward, expected):
     )
     assert [row["reward"] for row in run.evaluations] == expected
     assert [row["failed_samples"] for row in run.evaluations] == [0, 1]
+
+
+def test_failing_raises_no_entry_of_a_rewards_dict(fit):
+    def graded(*, completions):
+        return [{"score": 1, "acc": 1}] * len(completions)
+
+    def environment(turn, prompt):
+        if prompt == fit.rows[-1]["prompt"]:
+            raise OSError("it cannot read that")
+
+    keys = {"stop_token_ids": list(range(256)), "eval": {"holdout": 2}, "max_steps": 0}
+    (row,) = fit(environment=environment, rewards=[graded], **keys).evaluations
+    assert row["reward"] == row["reward/graded/acc"] == 0.5
 
 
 def test_failing_raises_no_summary(run):

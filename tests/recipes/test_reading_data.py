@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.recipes import toy
-from tests.recipes.conftest import rewards
+from tests.recipes.conftest import history, rewards
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 
@@ -37,6 +37,15 @@ def test_a_folder_gives_what_its_files_give(read):
     Path("rows/test.csv").write_text("prompt,answer\nother,1\n")
     read("rows", 3)
     assert trained_on() == trained_on("answer") == ["007", "1.10", "NA"]
+
+
+def test_a_folder_that_says_how_to_read_it_is_read_so(fit):
+    Path("set").mkdir()
+    Path("set/train.txt").write_text("a\nb\n\nc\nd")
+    card = "configs:\n- {config_name: default, data_files: train.txt, sample_by: paragraph}"
+    Path("set/README.md").write_text(f"---\n{card}\n---\n")
+    fit(dataset={"source": "set", "column": "text"}, batch_size=2, max_steps=1)
+    assert {row["prompt"] for row in history("fitted", "samples")} == {"a\nb", "c\nd"}
 
 
 def test_a_list_of_files_gives_the_rows_of_all(read, fit):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from rollout.app.command import main
 from tests import tiny
@@ -69,18 +70,40 @@ def test_a_resume_goes_on_where_the_checkpoint_has_all_that_it_needs(fit, kind):
     torch.testing.assert_close(weights("fitted"), weights("whole"), atol=0, rtol=0)
 
 
-def test_adapters_are_neither_resumed_nor_exported_on_another_base(train, folder, capsys):
+@pytest.mark.parametrize("change", ["one number", "the order of rows"])
+def test_adapters_are_neither_resumed_nor_exported_on_another_base(train, folder, capsys, change):
     shutil.copytree(folder, "base")
     keys = ["policy_model=rollout.hub.transformers_model", "policy_model.name=base", "lora.rank=2"]
     train("grpo", *keys, "max_steps=2")
-    other = llama()
-    other.model.layers[1].mlp.up_proj.weight.data[3, 5] += 1e-3
+    other = AutoModelForCausalLM.from_pretrained(folder)
+    weight = other.model.layers[1].mlp.up_proj.weight.data
+    if change == "one number":
+        weight[3, 5] += 1e-3
+    else:
+        weight.copy_(weight.flip(0))
     other.save_pretrained("base")
     message = "the frozen weights of policy_model are not those"
     assert message in train.fails("grpo", *keys, "resume_from_checkpoint=true")
     with pytest.raises(SystemExit):
         main(["export", "out", "exported"])
     assert message in capsys.readouterr().err
+
+
+def test_adapters_of_a_bf16_run_are_exported_in_another_dtype(train):
+    train("grpo", "policy_model=rollout.hub.transformers_model", "lora.rank=2", "dtype=bf16")
+    main(["export", "out", "exported", "dtype=fp32"])
+    assert AutoModelForCausalLM.from_pretrained("exported").dtype == torch.float32
+
+
+def test_a_resume_refuses_to_leave_other_prompts_out(fit, capsys):
+    keys = {"dataset": [f"p{x}" for x in range(9)], "eval": {"source": "held.txt"}}
+    Path("held.txt").write_text("p0\np1\n")
+    fit(max_steps=1, **keys)
+    Path("held.txt").write_text("p0\n")
+    with pytest.raises(ValueError, match="other prompts are now held out"):
+        fit(resume_from_checkpoint=True, **keys)
+    fit(resume_from_checkpoint=last_checkpoint("fitted"), output_dir="new", **keys)
+    assert "in a new order" in capsys.readouterr().out
 
 
 def test_a_resume_refuses_another_teacher(fit):

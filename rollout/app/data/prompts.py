@@ -215,9 +215,8 @@ def _from_datasets(source: str, config: DatasetConfig) -> tables.Records:
     try:
         builder = datasets.load_dataset_builder(name, config.name)
         names = [str(x) for x in (builder.config.data_files or {}).get(config.split, ())]
-        has_own_layout = any(getattr(builder.config, x, None) for x in ("field", "column_names"))
         readers = [tables.text_reader_for(each) for each in names]
-        if not names or None in readers or has_own_layout:
+        if not names or None in readers or _has_own_layout(builder.config):
             rows = datasets.load_dataset(name, config.name, split=config.split)
             return _placed(source, tables.numbered(rows))
         local_files = datasets.DownloadManager().download_and_extract(names)
@@ -229,6 +228,15 @@ def _from_datasets(source: str, config: DatasetConfig) -> tables.Records:
     return chain.from_iterable(
         _placed(each, read(Path(file), config.column)) for each, read, file in each_file if read
     )
+
+
+def _has_own_layout(config: Any) -> bool:
+    """Whether a dataset tells its reader how to read its files, beyond what we can tell."""
+    usual = vars(type(config)())
+    changed = {key for key, value in vars(config).items() if value != usual.get(key)}
+    if getattr(config, "sep", None) in (",", ";", "\t"):
+        changed.discard("sep")
+    return bool(changed - {"name", "version", "data_dir", "data_files", "description", "features"})
 
 
 def _placed(source: str, records: tables.Records) -> tables.Records:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from torch import nn
 
 from rollout import components, hub
 from rollout.app.config import saved
@@ -61,17 +62,24 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     source = ModelSource("policy_model", cfg["policy_model"], cfg["checkpointer"])
     source.check()
     tokenizer = with_template(components.build("tokenizer", cfg["tokenizer"]), cfg["chat_template"])
-    seed_new_weights(cfg["seed"])
-    output = output.resolve()
-    loader = Loader(
-        "cpu", checked("dtype", cfg["dtype"], str, choices=tuple(DTYPES)), output.parent
-    )
+    output, progress = output.resolve(), checkpoint.read_progress(path)
+    dtype = checked("dtype", cfg["dtype"], str, choices=tuple(DTYPES))
     lora = LoraConfig(**cfg["lora"])
     lora.check()
-    policy = with_adapters(loader.load(source.without_output_dir()), lora)
-    progress, frozen = checkpoint.read_progress(path), first_weights.frozen_weights(policy)
-    found = {first_weights.frozen_part_of("policy"): first_weights.checksum(frozen, ALONE)}
-    progress.require_first_weights(found, path)
+
+    def load(dtype: str) -> tuple[nn.Module, Loader]:
+        seed_new_weights(cfg["seed"])
+        loader = Loader("cpu", dtype, output.parent)
+        return with_adapters(loader.load(source.without_output_dir()), lora), loader
+
+    # The checksum is of the weights in the dtype that they were trained in.
+    trained_in = _read_keys(run, [x for x in overrides if not x.startswith("dtype=")])["dtype"]
+    policy, loader = load(trained_in)
+    checksum = first_weights.checksum(first_weights.frozen_weights(policy), ALONE)
+    progress.require_first_weights({first_weights.frozen_part_of("policy"): checksum}, path)
+    if dtype != trained_in:
+        del policy, loader
+        policy, loader = load(dtype)
     checkpoint.load_policy(path, policy)
 
     wrapped, stop_tokens = wrap_tokenizer(tokenizer), progress.stop_tokens

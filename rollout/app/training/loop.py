@@ -43,6 +43,7 @@ class Identity:
     """What a checkpoint records of the run, beside its state."""
 
     prompts: str  # their fingerprint
+    left_out: list[int]  # those of them that are not trained on, as they are also held out
     first_weights: dict[str, str]  # checksums of the weights that it depends on and does not hold
     reference_adapters: Mapping[str, Tensor]  # the first values of the policy's, which it holds
     stop_tokens: list[int]
@@ -81,6 +82,13 @@ class TrainingLoop:
         progress = checkpoint.read_progress(path)
         if progress.prompts != self._identity.prompts:
             raise InputError(f"cannot resume: the dataset's prompts are not those of {path}")
+        if self._settings.steps and progress.left_out != self._identity.left_out:
+            if is_own:
+                raise InputError(
+                    f"cannot resume: other prompts are now held out of training than in {path}. "
+                    f"Restore them, or give resume_from_checkpoint={path} and a new output_dir."
+                )
+            say("Other prompts are now held out of training, so the rest come in a new order")
         progress.require_first_weights(self._identity.first_weights, path)
         checkpoint.load(path, self._trainer.updater, keep_settings=not is_own)
         checkpoint.load_reference(path, self._identity.reference_adapters)
@@ -208,6 +216,7 @@ class TrainingLoop:
                 place=self._backlog.place,
                 first_weights=identity.first_weights,
                 stop_tokens=identity.stop_tokens,
+                left_out=identity.left_out,
             )
             unfinished = self._backlog.to_json(self._group, with_rows=self._can_save_rows)
             self._checkpoints.save(

@@ -183,10 +183,9 @@ class _Setup:
         if self._loader.device.type == "cpu" and not cfg.has_caller:  # it cannot be undone
             keep_freed_memory()
         # The hash covers the rows that are left out too, as a new folder may hold out others.
-        prompts = fingerprint(self._examples)
-        identity = Identity(
-            prompts, self._frozen.checksums, self._frozen.reference_adapters, self.stop_tokens
-        )
+        prompts, frozen = fingerprint(self._examples), self._frozen
+        weights = frozen.checksums, frozen.reference_adapters
+        identity = Identity(prompts, sorted(self._left_out), *weights, self.stop_tokens)
         if cfg.steps:
             self._examples = [x for i, x in enumerate(self._examples) if i not in self._left_out]
         data = self._examples, self._held_out, identity

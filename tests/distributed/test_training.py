@@ -148,6 +148,7 @@ def test_fit_runs_on_the_callers_process_group(train):
     assert_same_run("out", "alone")
 
 
+@pytest.mark.slow
 def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train, monkeypatch):
     from rollout.app.command import main
 
@@ -372,6 +373,7 @@ def sometimes(*, completion_ids):
     return [None if sum(ids) % 3 == 0 else -float(sum(ids) % 5) for ids in completion_ids]
 
 
+@pytest.mark.slow
 def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_does(train, folder):
     keys = [f"policy_model={{_component_: {__name__}.with_trained_adapters}}", "~policy_model.name"]
     keys += [f"tokenizer.name={folder}", f"rewards=[{{_component_: {__name__}.sometimes}}]"]

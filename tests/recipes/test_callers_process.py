@@ -100,6 +100,7 @@ def fit_and_free():
     assert psutil.Process().memory_info().rss - before < 50e6
 
 
+@pytest.mark.slow
 def test_freed_memory_goes_back_to_the_system_afterwards(train):
     launch.Ranks(1, fit_and_free).wait().require_success()
 

@@ -150,6 +150,7 @@ def deaf(*, completions, trainer_state):
     return NEVER.wait() if trainer_state.global_step else [len(x) for x in completions]
 
 
+@pytest.mark.slow
 def test_a_call_that_cannot_be_interrupted_ends_the_run_after_a_save(train):
     reward = f"rewards=[{{_component_: {__name__}.deaf, time_limit: 0.3}}]"
     ended = launch.Ranks(1, launch.recipe, "grpo", train.arguments("grpo", reward)).wait()

@@ -125,6 +125,7 @@ def test_a_version_1_run_resumes(folder):
     assert [list(row) for row in rows()] == [list(before[0])] * 10
 
 
+@pytest.mark.slow
 def test_rows_survive_a_kill_of_tune_run(arguments, run):
     Path("prompts.txt").write_text("\n".join(f"Prompt {i}" for i in range(150)))
     command = [*TUNE, "--config", "transformers/generate", *arguments, "engine.max_batch_size=1"]

@@ -22,6 +22,7 @@ from tests.recipes.test_generate import wandb_records
 EXACT = "rewards=[{_component_: rollout.rewards.exact_answer}]"
 
 
+@pytest.mark.slow
 def test_torchtunes_mistral_config_runs_as_it_is(train):
     """Only sizes, paths, the device and the optimizer are overridden."""
     policy, keys = mistral.tiny_keys()

@@ -33,7 +33,7 @@ def trained_adapter(config):
 
 
 def lora(**settings):
-    return LoraConfig(r=2, target_modules=["q_proj", "down_proj"], **settings)
+    return LoraConfig(r=2, lora_alpha=3, target_modules=["q_proj", "down_proj"], **settings)
 
 
 def experts(kind, **settings):
@@ -79,7 +79,8 @@ CHOICES = {
     "optimizer": OPTIMIZERS,
     "gamma": [1.0, 0.9],
     "temperature": [1.0, 0.7],
-    "clip_grad_norm": [100.0, 0.5],
+    # Most norms are below 10. Where the KL term blows up, the oracle itself would drift from fp64.
+    "clip_grad_norm": [10.0, 0.5],
     **{key: [False, True] for key, value in PLAIN.items() if value is False},
 }
 

@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--runs", type=int, default=1, help="engines take turns; medians count")
-    parser.add_argument("--peer-batch", type=int, default=64, help="most rows a peer runs at once")
+    parser.add_argument("--peer-batch", type=int, help="most rows a peer runs at once")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmarks"))
     parser.add_argument(
         "--exporter",

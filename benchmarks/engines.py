@@ -25,7 +25,7 @@ Run = Callable[[Workload], int]
 class Setup:
     model: str
     device: str
-    peer_batch: int  # the most rows that a peer runs at once
+    peer_batch: int | None  # the most rows that a peer runs at once. By default, what suits it
     scratch: Path
     dtype: torch.dtype = torch.float32
 
@@ -176,7 +176,7 @@ def ctranslate2(share_prefix: bool, setup: Setup) -> Run:
             [to_pieces(prompt[shared:]) for prompt in work.prompts],
             num_hypotheses=work.n,
             static_prompt=to_pieces(work.prompts[0][:shared]) or None,
-            max_batch_size=max(setup.peer_batch // work.n, 1),
+            max_batch_size=max((setup.peer_batch or 64) // work.n, 1),
             max_length=work.new_tokens,
             include_prompt_in_result=False,
             sampling_topk=0 if work.temperature else 1,
@@ -233,8 +233,10 @@ def _batches(work: Workload, setup: Setup) -> Iterator[tuple[Tensor, Tensor, int
     rows = sorted(work.rows, key=len)
     used = {token for row in rows for token in row}
     pad_id = next(token for token in range(len(used) + 1) if token not in used)
-    for start in range(0, len(rows), setup.peer_batch):
-        batch = rows[start : start + setup.peer_batch]
+    # Where rows stop early, a CPU is as fast on small batches, and they take far less memory.
+    size = setup.peer_batch or (16 if work.stops and setup.device == "cpu" else 64)
+    for start in range(0, len(rows), size):
+        batch = rows[start : start + size]
         tokens = masks.pad(batch, len(batch[-1]), pad_id, left=True).to(setup.device)
         yield tokens, tokens != pad_id, pad_id
 

@@ -105,6 +105,7 @@ class Row:
     replies: list[range] = field(default_factory=list)  # where each stands in the completion
     reply_messages: list[list[Message] | None] = field(default_factory=list)  # None for text or ids
     turn_text_start: int = 0  # where the latest turn begins in ``text``, with an environment
+    left_thinking: set[int] = field(default_factory=set)  # the turns that ended in the midst of it
     is_waiting: bool = False  # for its environment
     # If a turn ends with at least so many sampled tokens, the environment is not called until this
     # limit is raised. Nothing outside the row has then seen the turn, so it can be taken back.

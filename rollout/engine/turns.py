@@ -111,8 +111,22 @@ class Turns:
             row.completion[row.replies[-1].start : row.turn_start] if row.replies else row.prompt
         )
         text = None if row.text is None else row.text[row.turn_text_start :]
-        if tokenizer is not None and (parser := self._parser_for(tokenizer)).hides_thinking:
-            cut = tokenizer.decode(tokens)[len(text or "") :]
-            text = parser.parse(tokens, before, cut=cut).content
-        number = len(row.replies)
-        return Turn(row.index, row.prompt_index, number, tokens, text, before, row.is_in_last_turn)
+        number, has_tools = len(row.replies), row.settings.options.has_tool_schemas
+        was_thinking = number - 1 in row.left_thinking
+        parser = None if tokenizer is None else self._parser_for(tokenizer)
+        if parser is not None and (has_tools or parser.hides_thinking):
+            cut = parser.tokenizer.decode(tokens)[len(text or "") :]
+            parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=cut)
+            text = parsed.content if parser.hides_thinking else text
+            if parsed.is_thinking:
+                row.left_thinking.add(number)
+        return Turn(
+            row.index,
+            row.prompt_index,
+            number,
+            tokens,
+            text,
+            before,
+            row.is_in_last_turn,
+            was_thinking,
+        )

@@ -30,6 +30,7 @@ class Turn:
     text: str | None  # given a tokenizer: without special tokens, and cut before a stop string
     before: Sequence[int] = field(default=(), repr=False, compare=False)  # the prompt or a reply
     is_last: bool = False  # whether the row has no turn or no token left for what follows a reply
+    was_thinking: bool = False  # with tools: whether the turn before ended in unfinished thinking
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ class Toolbox:
         return partial(self._reply, otherwise)
 
     def _reply(self, otherwise: Callable[[Turn], Any] | None, turn: Turn) -> Any:
-        calls = self._parser.parse(turn.tokens, turn.before, self.schemas).calls
+        calls = self._parser.parse(
+            turn.tokens, turn.before, self.schemas, was_thinking=turn.was_thinking
+        ).calls
         if all(isinstance(self._tools.get(call.name), Mapping) for call in calls):
             return otherwise(turn) if otherwise else None
         # The policy would never see what the calls of its last turn gave, so they do not run.

@@ -277,6 +277,25 @@ def test_the_tools_of_a_last_turn_do_not_run(limit):
     assert (paid, out.finish_reasons) == ([], ["length"])
 
 
+@pytest.mark.parametrize(("closing", "expected"), [("", []), ("</think>", [3])])
+def test_thinking_goes_on_after_a_reply_of_raw_text(closing, expected):
+    def pay(amount: int) -> str:
+        """Pay.
+
+        Args:
+            amount: How much.
+        """
+        paid.append(amount)
+
+    def environment(turn):
+        return " go on " if turn.number < 3 else None
+
+    paid, paying = [], closing + qwen_turn(call("pay", amount=3))
+    turns = ["<think>Hm<|im_end|>", "Well<|im_end|>", paying, "Done<|im_end|>"]
+    play(tokenizer_for("qwen2_5"), turns, tools=[pay], environment=environment)
+    assert paid == expected
+
+
 def test_a_gpt_oss_turn_has_one_end_token_before_a_users_reply():
     tokenizer, turn = tokenizer_for("gptoss"), "<|channel|>final<|message|>Hi<|return|>"
     reply = {"role": "user", "content": "More"}

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import rollout
-from rollout.result import Stats
 from tests import oracle, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -76,14 +75,9 @@ def test_the_public_names_signatures_and_keys_are_the_pinned_ones():
     assert sorted(surface()) == sorted((FIXTURES / "surface.txt").read_text().splitlines())
 
 
-def load_with_torch(path):
-    with torch.serialization.safe_globals([rollout.Rollouts, Stats]):
-        return torch.load(path)
-
-
 def test_rollouts_of_version_1_that_torch_saved_open_whole():
     """The file holds the call below, with ``seed=0``."""
-    out = load_with_torch(FIXTURES / "rollouts-v1/rollouts.pt")
+    out = torch.load(FIXTURES / "rollouts-v1/rollouts.pt")
     now = rollout.generate(tiny.llama(), tiny.prompts(4, 2), max_new_tokens=[2, 3], n=2, seed=0)
     assert out.completions == now.completions == [[1, 59], [78, 53], [70, 58, 64], [9, 59, 7]]
     assert torch.equal(out.policy_version, now.policy_version)
@@ -92,7 +86,7 @@ def test_rollouts_of_version_1_that_torch_saved_open_whole():
 
 def test_rollouts_of_version_2_open_whole():
     """The file holds two rows of three tokens, from a session that paused after its first step."""
-    out = load_with_torch(FIXTURES / "rollouts-v2/rollouts.pt")
+    out = torch.load(FIXTURES / "rollouts-v2/rollouts.pt")
     assert vars(out).keys() == {field.name for field in dataclasses.fields(out)}
     assert out.policy_version.tolist() == [[0, 1, 1]] * 2
     oracle.assert_matches(tiny.llama(), tiny.prompts(4, 2), out)
@@ -100,7 +94,7 @@ def test_rollouts_of_version_2_open_whole():
 
 def test_rollouts_of_version_3_open_whole():
     """The file holds two rows of three tokens, with ``top_logprobs=2``."""
-    out, prompts = load_with_torch(FIXTURES / "rollouts-v3/rollouts.pt"), tiny.prompts(4, 2)
+    out, prompts = torch.load(FIXTURES / "rollouts-v3/rollouts.pt"), tiny.prompts(4, 2)
     assert vars(out).keys() == {field.name for field in dataclasses.fields(out)}
     oracle.assert_matches(tiny.llama(), prompts, out)
     best = oracle.distributions(tiny.llama(), prompts[1], out.completions[1]).topk(2)

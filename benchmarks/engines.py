@@ -216,9 +216,9 @@ def vllm(setup: Setup) -> Run:
 
 def _with_lora(load: Callable[[str], nn.Module], name: str) -> nn.Module:
     """Rank 16 on all linear layers, as the recipes add it. New adapters leave the tokens alone."""
-    from rollout.app.training.policy import LoraConfig, with_adapters
+    from rollout.trainer.lora import LoraOptions, with_adapters
 
-    return with_adapters(load(name), LoraConfig(rank=16))
+    return with_adapters(load(name), LoraOptions(rank=16))
 
 
 def _loaded(load: Callable[[str], nn.Module], setup: Setup) -> nn.Module:

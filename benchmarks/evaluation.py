@@ -54,8 +54,8 @@ def timed(model_class: Any, run: Callable[[], object]) -> tuple[float, list[str]
 def ours(folder: Path, limit: int, batch: int, device: str) -> tuple[float, list[str]]:
     from importlib import import_module
 
-    from rollout.app import cli
-    from rollout.app.eleuther import RolloutLM
+    from rollout.config import cli
+    from rollout.offline.eleuther import RolloutLM
 
     recipe = import_module("rollout.recipes.eleuther_eval")
     keys = [f"tasks={TASK}", f"include_path={folder}", f"limit={limit}", f"batch_size={batch}"]

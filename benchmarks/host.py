@@ -19,7 +19,6 @@ from triton.runtime.jit import JITFunction
 
 import rollout
 from rollout.engine import sampling
-from rollout.engine.session import run_to_end
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, graphs, paged_attention
 
@@ -60,7 +59,8 @@ def milliseconds_per_step(model: torch.nn.Module, rows: int) -> float:
         for _ in range(3):  # the prefill and the recording
             session.step()
         start = time.perf_counter()
-        run_to_end(session)
+        while session.unfinished:
+            session.advance()
         return (time.perf_counter() - start) / NEW_TOKENS * 1000
 
 

@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.endurance import NAME, small_model
 from rollout import hub
-from rollout.app import cli
+from rollout.config import cli
 
 # Processes are forked from a server that has done the imports, so kills land in the work itself.
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -16,12 +16,13 @@ import torch.distributed as dist
 from benchmarks import workloads
 from benchmarks.measure import resident_peak
 from rollout import hub
-from rollout.app.data_parallel import Generation
-from rollout.app.loading import Loader
-from rollout.components.models import ModelSource
-from rollout.distributed.groups import Group, all_gather
+from rollout.config.loader import Loader, ModelSource
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.options import EngineOptions, Options
+from rollout.engine.session import Session
 from rollout.models.stages import Stage
+from rollout.offline.generation import generate_on_ranks
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ def on_rank(rank: int, count: int, stages: int, store: str, args: argparse.Names
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=count, rank=rank)
     work = workloads.build("ragged", args.data, hub.tokenizer(args.model))
-    group, stage = Group.of(dist.group.WORLD), Stage(rank % stages, stages) if stages > 1 else None
+    ranks, stage = Ranks.of(dist.group.WORLD), Stage(rank % stages, stages) if stages > 1 else None
     node = {"_component_": f"rollout.hub.{args.library}_model", "name": args.model}
-    loader, before = Loader("cpu", "fp32", Path(store).parent, group), resident_peak()
+    loader, before = Loader("cpu", "fp32", Path(store).parent, ranks), resident_peak()
     model = loader.load(ModelSource("model", node), stage=stage)
     loading = resident_peak() - before
     for each in (work.warm_up(), work):
@@ -47,11 +48,12 @@ def on_rank(rank: int, count: int, stages: int, store: str, args: argparse.Names
         )
         dist.barrier()
         start = time.perf_counter()
-        generation = Generation(model, None, EngineOptions(), each.prompts, options, group, stages)
-        done = {row.index: row.completion for rows in generation.steps(0, 600) for row in rows}
-        seconds = max(all_gather(time.perf_counter() - start, group))
+        session = Session(model, None, EngineOptions(), link=(link := StageLink(ranks, stages)))
+        updates = generate_on_ranks(session, session.checker.check(each.prompts, options), link)
+        done = {row.id: row.completion for update in updates for row in update.finished}
+        seconds = max(all_gather(time.perf_counter() - start, ranks))
     dist.destroy_process_group()
-    return Result(seconds, done, generation.model.policy.weight_bytes, loading)
+    return Result(seconds, done, session.model.policy.weight_bytes, loading)
 
 
 def run(count: int, stages: int, args: argparse.Namespace) -> list[Result]:

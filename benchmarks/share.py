@@ -17,8 +17,8 @@ import rollout
 from benchmarks import workloads
 from benchmarks.limit import limit_seconds, measure_rates
 from rollout import hub
-from rollout.app.config.devices import DTYPES
 from rollout.cache.paged import PagedCache
+from rollout.config.devices import DTYPES
 from rollout.engine.sampling import Sampler
 from rollout.kernels.cpu.decoder_layer import FusedLayer
 from rollout.models.shadow import Shadow

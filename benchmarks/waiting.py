@@ -11,7 +11,7 @@ import rollout
 from benchmarks import workloads
 from benchmarks.measure import in_new_process
 from rollout.engine.loop import DecodeLoop
-from rollout.train.step import Trainer
+from rollout.trainer.learner import Learner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE, N, SECONDS_PER_SAMPLE = 4, 8, 0.5
@@ -37,7 +37,7 @@ def train(data: Path, steps: int, reward: dict[str, Any], keys: dict[str, Any]) 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(DecodeLoop, "step", counted_step),
-        patch.object(Trainer, "_update", return_value={}),
+        patch.object(Learner, "_update", return_value={}),
     ):
         rows = rollout.fit(
             "grpo",

@@ -11,39 +11,35 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
-from omegaconf import MISSING
-
-from rollout import components
-from rollout.app import cli
-from rollout.app.config import saved
-from rollout.app.config.budgets import fix_budgets
-from rollout.app.config.generation import EngineRunConfig
-from rollout.app.data.chats import negative_prompts
-from rollout.app.data.prompts import local_path
-from rollout.app.loading import Loader
-from rollout.app.output import folder
-from rollout.app.output.logger import Logger
-from rollout.app.output.terminal import say
-from rollout.components.models import ModelSource
-from rollout.distributed.groups import Group
+from rollout.config import cli, output_dir, saved
+from rollout.config.budgets import TrainingNeeds
+from rollout.config.building import Builder
+from rollout.config.components import Node
+from rollout.config.run_config import RunConfig
+from rollout.config.torchtune_keys import NO_EFFECT
+from rollout.data.chats import as_chat
+from rollout.distributed.ranks import Ranks
 from rollout.distributed.watchdog import process_count
-from rollout.engine.live_model import LiveModel
+from rollout.engine.options import Options
 from rollout.errors import InputError
+from rollout.files import local_path, write_text
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import option
-from rollout.train import atomic
+from rollout.terminal import say
 
 VERSION = 1
 _SAVED_RESULTS = ("results", "n-shot", "n-samples", "versions", "samples")
 
 
 @dataclass(kw_only=True)
-class Config(EngineRunConfig):
+class Config(RunConfig):
     recipe = "eleuther_eval"
 
-    model: dict[str, Any] = option(MISSING, help="The component that builds the model.")
-    checkpointer: dict[str, Any] | None = option(None, help="It loads the model's weights.")
-    tasks: Any = option(MISSING, help="A list of the names of tasks, groups or tags.")
+    model: Node = option(help="The component that builds the model.")
+    checkpointer: Node | None = option(None, help="It loads the model's weights.")
+    tasks: Any = option(help="A list of the names of tasks, groups or tags.")
+    stop_token_ids: Any = option(None, help="Ids that end a generation. By default, the end ids.")
+    guidance_scale: float = option(1.0, help="Classifier-free guidance, in tasks that generate.")
     include_path: str | None = option(None, help="A folder of your own tasks.")
     limit: int | None = option(None, at_least=1, help="The most documents per task.")
     num_fewshot: int | None = option(None, at_least=0, help="Solved examples per prompt.")
@@ -53,7 +49,7 @@ class Config(EngineRunConfig):
     confirm_run_unsafe_code: bool = option(False, help="Allow tasks that run the model's code.")
     batch_size: int | None = option(None, at_least=1, help="The most rows generated at once.")
     max_seq_length: int | None = option(None, at_least=2, help="By default, the model's context.")
-    enable_kv_cache: bool | None = option(None, help="A key of torchtune's, with no effect here.")
+    enable_kv_cache: bool | None = option(None, help=NO_EFFECT)
     quantizer: Any = option(None, help="A key of torchtune's, which must be null here.")
 
     def check(self) -> None:
@@ -62,8 +58,10 @@ class Config(EngineRunConfig):
         if process_count() > 1:
             raise InputError("this recipe runs in one process, so leave out --nproc_per_node")
         super().check()
-        self.require_one_negative_prompt()
-        self.model_source().check()
+        Options(
+            max_new_tokens=1, stop_tokens=self.stop_token_ids, guidance_scale=self.guidance_scale
+        )
+        self.engine.max_batch_size = self.engine.max_batch_size or self.batch_size
         if isinstance(self.tasks, str):
             self.tasks = [name.strip() for name in self.tasks.split(",")]
         are_names = isinstance(self.tasks, list) and all(isinstance(x, str) for x in self.tasks)
@@ -76,33 +74,34 @@ class Config(EngineRunConfig):
         if self.quantizer is not None or self.resume_from_checkpoint:
             raise InputError("an evaluation supports no quantizer and no resume_from_checkpoint")
 
-    def model_source(self) -> ModelSource:
-        return ModelSource("model", self.model, self.checkpointer)
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance_scale != 1
 
 
-def eleuther_eval(cfg: Config, group: Group) -> None:
+def eleuther_eval(cfg: Config, ranks: Ranks) -> None:
     """Evaluate a model on tasks of lm-evaluation-harness."""
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
-    from rollout.app.eleuther import find_tasks
+    from rollout.offline.eleuther import find_tasks
 
     path = cfg.folder / "results.json"
-    folder.require_usable(path, resume=False, can_resume=False)
+    output_dir.require_usable(path, resume=False, can_resume=False)
     manager = find_tasks(
         cfg.tasks,
         cfg.include_path,
         cfg.gen_kwargs or {},
         allow_unsafe_code=cfg.confirm_run_unsafe_code,
-        is_guided=cfg.options().is_guided,
+        is_guided=cfg.is_guided,
     )
-    model = _load(cfg, group)
+    model = _load(cfg)
     with (
-        folder.locked(cfg.folder),
-        closing(Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)) as logger,
+        output_dir.locked(cfg.folder),
+        closing(output_dir.open_logger(cfg)) as logger,
         _naming_num_fewshot(),
     ):
-        folder.require_usable(path, resume=False, can_resume=False)
+        output_dir.require_usable(path, resume=False, can_resume=False)
         found = simple_evaluate(
             model,
             tasks=cfg.tasks,
@@ -116,7 +115,7 @@ def eleuther_eval(cfg: Config, group: Group) -> None:
             confirm_run_unsafe_code=cfg.confirm_run_unsafe_code,
         )
         results = {"version": VERSION} | {key: found[key] for key in _SAVED_RESULTS}
-        atomic.write_text(path, json.dumps(results, indent=1, default=handle_non_serializable))
+        write_text(path, json.dumps(results, indent=1, default=handle_non_serializable))
         saved.save(cfg.saved_form, cfg.folder)
         scores = _scores(found["results"])
         logger.log(scores, step=0)
@@ -136,30 +135,23 @@ def _naming_num_fewshot() -> Iterator[None]:
         raise InputError("num_fewshot is more than the examples that a task has") from error
 
 
-def _load(cfg: Config, group: Group) -> Any:
+def _load(cfg: Config) -> Any:
     """The config's model, as the harness takes it."""
-    from rollout.app.eleuther import RolloutLM
+    from rollout.offline.eleuther import RolloutLM
 
-    tokenizer = components.build("tokenizer", cfg.tokenizer)
-    if cfg.apply_chat_template and not getattr(tokenizer, "chat_template", None):
+    build, negative = Builder(cfg), cfg.negative_prompts
+    if cfg.apply_chat_template and not getattr(build.tokenizer, "chat_template", None):
         raise InputError("apply_chat_template needs a transformers tokenizer with a chat template")
-    loader, options = Loader(cfg.device, cfg.dtype, cfg.folder, group), cfg.options()
-    model = loader.load(cfg.model_source())
-    engine_options = cfg.engine.options(default_batch_size=cfg.batch_size)
-    engine_options = loader.with_draft(engine_options, cfg.engine.draft_source())
-    live_model = LiveModel(model, engine_options)
-    cfg.keep_budgets(fix_budgets(cfg.budgets, live_model, group, is_guided=options.is_guided))
-    chat = cfg.apply_chat_template
-    negatives = negative_prompts(cfg.negative_prompts, 1, wrap_tokenizer(tokenizer), chat)
+    model = build.loader.load(cfg.models["model"])
     return RolloutLM(
         model,
-        tokenizer,
-        cfg.budgets.as_defaults_of(engine_options),
+        build.tokenizer,
+        build.fitted_options(model, TrainingNeeds()),
         max_length=cfg.max_seq_length,
         seed=int(cfg.seed or 0),
-        stop_tokens=options.stop_tokens,
-        guidance_scale=options.guidance_scale,
-        negative_prompt=negatives[0] if negatives else None,
+        stop_tokens=cfg.stop_token_ids,
+        guidance_scale=cfg.guidance_scale,
+        negative_prompt=as_chat(negative, wrap_tokenizer(build.tokenizer), cfg.apply_chat_template),
     )
 
 

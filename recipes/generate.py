@@ -4,40 +4,39 @@ rollout run generate --config smollm2/generate n=4 dataset.source=prompts.csv
 rollout run --nproc_per_node 4 generate --config smollm2/generate pipeline_stages=2
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
 
 import torch
-from omegaconf import MISSING
 
-from rollout.app import cli
-from rollout.app.config import saved
-from rollout.app.config.budgets import fix_budgets
-from rollout.app.config.generation import GenerationConfig
-from rollout.app.config.keys import schema_defaults
-from rollout.app.data.chats import PromptFormat, negative_prompts
-from rollout.app.data.prompts import PromptSet, read_prompts
-from rollout.app.data_parallel import Generation, Steps
-from rollout.app.loading import Loader
-from rollout.app.output.live import LivePrinter
-from rollout.app.output.logger import Logger
-from rollout.app.output.report import Report
-from rollout.app.output.reward_inputs import show_reward_inputs
-from rollout.app.output.rollout_file import RolloutFile, require_writable
-from rollout.app.output.summary import BEST, write_best, write_summary
-from rollout.app.output.terminal import say
-from rollout.app.rewarding import Rewarder
-from rollout.components.models import ModelSource
-from rollout.distributed.groups import Group
-from rollout.engine.live_model import LiveModel
+from rollout.config import cli, output_dir, saved
+from rollout.config.budgets import TrainingNeeds
+from rollout.config.building import GenerationBuilder
+from rollout.config.components import Node
+from rollout.config.keys import defaults_of, inline
+from rollout.config.loader import Loader
+from rollout.config.run_config import GenerationConfig
+from rollout.data.dataset import read_examples
+from rollout.data.examples import locating_errors
+from rollout.data.task import Task
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import Ranks
 from rollout.engine.progress import ProgressBar
-from rollout.engine.row import Row
+from rollout.engine.request import Request
+from rollout.engine.session import Session
+from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
-from rollout.rewards.building import build_rewards, check_rewards, reward_nodes
+from rollout.models.stages import Stage
+from rollout.offline.generation import generate_on_ranks
+from rollout.offline.live import LivePrinter
+from rollout.offline.report import Report
+from rollout.offline.rewarding import rewarded
+from rollout.offline.rollout_file import RolloutFile, require_writable
+from rollout.offline.summary import BEST, write_best, write_summary
+from rollout.pass_at_k import PassOptions
 from rollout.schema import option
-from rollout.train.pass_at_k import PASS_AT_HELP, PASS_THRESHOLD_HELP, PassRates, checked_pass_at
+from rollout.terminal import say
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (
@@ -61,13 +60,10 @@ FREE_KEYS = (
 class Config(GenerationConfig):
     recipe = "generate"
 
-    model: dict[str, Any] = option(MISSING, help="The component that builds the model.")
-    checkpointer: dict[str, Any] | None = option(None, help="It loads the model's weights.")
+    model: Node = option(help="The component that builds the model.")
+    checkpointer: Node | None = option(None, help="It loads the model's weights.")
     stream: bool = option(False, help="Print the samples as they are written, in place of the bar.")
-
-    rewards: Any = option(None, help="A list of components, each perhaps with a name and a weight.")
-    pass_threshold: float = option(1.0, help=PASS_THRESHOLD_HELP)
-    pass_at: Any = option(None, help=PASS_AT_HELP)
+    passing: PassOptions = inline()
     best_of_n: bool = option(
         False, help="Write each prompt's best sample to best.jsonl, as a chat."
     )
@@ -75,120 +71,82 @@ class Config(GenerationConfig):
 
     def check(self) -> None:
         super().check()
-        self.model_source().check()
-        check_rewards(reward_nodes(self.rewards))
-        self.pass_at = checked_pass_at("", self.pass_at, self.options().n)
-        if (self.best_of_n or self.pass_at) and not self.rewards:
+        self.passing.require_enough_samples(self.sampling.n)
+        if (self.best_of_n or self.passing.pass_at) and not self.rewards:
             raise InputError("best_of_n and pass_at need rewards")
         if self.best_min_reward is not None and not self.best_of_n:
             raise InputError("best_min_reward needs best_of_n=true")
 
-    def model_source(self) -> ModelSource:
-        return ModelSource("model", self.model, self.checkpointer)
 
-
-def generate(cfg: Config, group: Group) -> None:
+def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    dataset = read_prompts(cfg.dataset, with_columns=True)
-    n = cfg.options().n
-    if group.is_first:
-        require_writable(cfg.folder, len(dataset.prompts) * n, resume=cfg.resume_from_checkpoint)
-    prompt_format = cfg.prompt_format(tokenizer := cfg.build_tokenizer())
-    dataset = prompt_format.apply(dataset)
-    if not group.is_first:  # the first rank alone reads and writes output_dir
-        with dataset.locating_errors():
-            for _ in _load(cfg, dataset, prompt_format, group).steps(0, cfg.collective_timeout):
+    rows, n, resume = read_examples(cfg.dataset), cfg.sampling.n, cfg.resume_from_checkpoint
+    if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
+        require_writable(cfg.folder, len(rows) * n, resume=resume)
+    with GenerationBuilder(cfg, ranks) as build:
+        task = Task(build.formatted(rows, cfg.dataset), cfg.sampling, build.environments)
+        if not ranks.is_first:
+            for _ in _samples(cfg, *_open_session(cfg, build, task), build.link, task):
                 pass
-        return
-    file = RolloutFile(cfg.folder, dataset, n, resume=cfg.resume_from_checkpoint)
-    if file.count:
-        defaults = schema_defaults(Config)
-        saved.require_as_saved(cfg.saved_form, cfg.folder, free=FREE_KEYS, defaults=defaults)
-    with ExitStack() as stack:
-        loader, nodes = Loader(cfg.device, cfg.dtype, cfg.folder), reward_nodes(cfg.rewards)
-        rewards = build_rewards(nodes, loader, prompt_format.interaction, stack)
-        loader.require_readers_share(tokenizer)
-        dataset.match_columns(rewards)
-        show_reward_inputs(rewards, dataset.prompts[0])
-        with dataset.locating_errors():
-            generation = _load(cfg, dataset, prompt_format, group)
-        rewarder = Rewarder(rewards, dataset, n, prompt_format.interaction.parser)
-        _write(cfg, generation, rewarder, file, dataset, group)
-
-
-def _write(
-    cfg: Config,
-    generation: Generation,
-    rewarder: Rewarder,
-    file: RolloutFile,
-    dataset: PromptSet,
-    group: Group,
-) -> None:
-    """The first rank's part: it rewards all the rows, and writes them."""
-    n = cfg.options().n
-
-    # A folder without a saved date is from a release that may have encoded its chats otherwise.
-    if file.count and saved.saved_values(cfg.folder).get("chat_template_date"):
-        file.require_same_tokens(generation.request.prompts)
-
-    with file.locked(), closing(Logger(cfg.metric_logger, cfg.folder, cfg.saved_form)) as logger:
+            return
+        file = RolloutFile(cfg.folder, task.examples, n, resume=resume)
+        if file.count:
+            saved.require_as_saved(
+                cfg.saved_form, cfg.folder, free=FREE_KEYS, defaults=defaults_of(Config)
+            )
+        rewards = build.rewards(task, Loader(cfg.device, cfg.dtype, cfg.folder))
+        session, request = _open_session(cfg, build, task)
+        # A folder without a saved date is from a release that may have encoded its chats otherwise.
+        if file.count and saved.saved_values(cfg.folder).get("chat_template_date"):
+            file.require_same_tokens(request.prompts)
+        build.enter_context(file.locked())
+        report = Report(build.enter_context(closing(output_dir.open_logger(cfg))), session.stats)
         if not file.count:
             saved.save(cfg.saved_form, cfg.folder)
+        processes = f", {ranks.size} processes" * (ranks.size > 1)
+        processes += f" in pipelines of {cfg.pipeline_stages}" * (cfg.pipeline_stages > 1)
         say(
-            f"{len(dataset.prompts)} prompts x {n} samples on {generation.model.policy.device}, "
-            f"{cfg.dtype}, {generation.model.layout} layout"
-            f"{_describe_processes(group.size, cfg.pipeline_stages)}. Writing to {file.path}"
+            f"{len(task.examples)} prompts x {n} samples on {session.model.policy.device}, "
+            f"{cfg.dtype}, {session.model.layout} layout{processes}. Writing to {file.path}"
         )
-        report, bar = Report(logger, generation.stats), ProgressBar(generation.stats)
-        first_prompt = file.count // n
-        if not cfg.stream:
-            bar.expect(len(generation.request), done=first_prompt * n)
-        display = LivePrinter(dataset.prompts, n, file.count) if cfg.stream else bar
-        steps = generation.steps(first_prompt, cfg.collective_timeout)
-        with closing(bar), closing(steps), dataset.locating_errors():
-            for record in file.append(rewarder.rewarded(_finished(steps, display), first_prompt)):
+        with closing(_samples(cfg, session, request, build.link, task, file.count)) as samples:
+            for record in file.append(rewarded(samples, task, rewards, file.count // n)):
                 report.add(record, step=file.count)
-        rates = PassRates(n, cfg.pass_threshold, cfg.pass_at)
-        scores = write_summary(file.records(), rates, cfg.folder) if cfg.rewards else {}
+        scores = write_summary(file.records(), cfg.passing, n, cfg.folder) if rewards else {}
         report.finish(file.path, file.count, scores, show_samples=not cfg.stream)
         if cfg.best_of_n:
-            count = write_best(file.records(), dataset, cfg.best_min_reward, cfg.folder)
+            count = write_best(file.records(), task.examples, cfg.best_min_reward, cfg.folder)
             say(f"Wrote the best samples of {count} prompts to {cfg.folder / BEST}")
 
 
-def _load(cfg: Config, dataset: PromptSet, prompt_format: PromptFormat, group: Group) -> Generation:
+def _open_session(cfg: Config, build: GenerationBuilder, task: Task) -> tuple[Session, Request]:
     """Load this rank's model, or its stage of it, and check every prompt against it."""
-    prompts, tokenizer = dataset.inputs, prompt_format.tokenizer
-    interaction = prompt_format.interaction
-    negatives = negative_prompts(cfg.negative_prompts, len(prompts), tokenizer, cfg.dataset.chat)
-    options = replace(
-        cfg.options(), negative_prompts=negatives, chat_template_kwargs=dataset.template_kwargs
-    )
-    if interaction.environment is not None:
-        dataset.match_columns([interaction.environment])
-    options.environment = interaction.for_rows(dataset.prompts, dataset.columns)
     torch.manual_seed(int(cfg.seed or 0) % 2**63)  # new weights must be alike on all ranks
-    loader = Loader(cfg.device, cfg.dtype, cfg.folder, group)
-    model = loader.load(cfg.model_source(), stage=cfg.stage_of(group))
-    engine_options = loader.with_draft(cfg.engine.options(), cfg.engine.draft_source())
-    live_model = LiveModel(model, engine_options)
-    cfg.keep_budgets(fix_budgets(cfg.budgets, live_model, group, is_guided=options.is_guided))
-    engine_options = cfg.budgets.as_defaults_of(engine_options)
-    return Generation(
-        model, tokenizer, engine_options, prompts, options, group, cfg.pipeline_stages
+    link = build.link
+    stage = Stage(link.stage, link.stages) if link.stages > 1 else None
+    model = build.loader.load(cfg.models["model"], stage=stage)
+    options = build.fitted_options(model, TrainingNeeds())
+    session = Session(model, build.run_tokenizer, options, link=link)
+    return session, task.request(session.checker, task.examples)
+
+
+def _samples(
+    cfg: Config, session: Session, request: Request, link: StageLink, task: Task, done: int = 0
+) -> Generator[Snapshot, None, None]:
+    """The rows from the prompt of row ``done`` on, as they end. The first rank shows progress."""
+    n, is_live = request.n, cfg.stream and link.ranks.is_first
+    printer, bar = LivePrinter(task.examples, n, done), ProgressBar(session.stats)
+    if link.ranks.is_first and not is_live:
+        bar.expect(len(request), done=done // n * n)
+    updates = generate_on_ranks(
+        session, request, link, done // n, timeout=cfg.collective_timeout, with_events=is_live
     )
-
-
-def _finished(steps: Steps, display: LivePrinter | ProgressBar) -> Iterator[Row]:
-    for rows in steps:
-        display.update(rows)
-        yield from (row for row in rows if row.finish_reason)
-
-
-def _describe_processes(count: int, stages: int) -> str:
-    if stages > 1:
-        return f", {count} processes in pipelines of {stages}"
-    return f", {count} processes" if count > 1 else ""
+    with closing(bar), closing(updates), locating_errors(task.examples):
+        for update in updates:
+            if is_live:
+                printer.update(update)
+            bar.update(len(update.finished))
+            yield from update.finished
 
 
 if __name__ == "__main__":

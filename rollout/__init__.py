@@ -3,15 +3,14 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-import rollout.startup  # noqa: F401 (it must come before the slow imports)
 from rollout import advantages, compat, losses
 from rollout.engine.api import Engine, generate
 from rollout.engine.session import Session
-from rollout.environments.calling import Turn
+from rollout.environments.pending import Turn
 from rollout.fitting import Run, fit
 from rollout.losses import LossInputs
 from rollout.result import Rollouts
-from rollout.train.scoring import score, values
+from rollout.scoring.score import score, values
 
 __all__ = [
     "Engine", "LossInputs", "Rollouts", "Run", "Session", "Turn", "advantages", "compat", "fit",

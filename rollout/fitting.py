@@ -32,5 +32,5 @@ def fit(recipe: str, config: str | Path | None = None, **keys: Any) -> Run:
             stand where a config names a component, and a list of dicts or a ``datasets.Dataset``
             where it names a file.
     """
-    # The recipes need torchtune and OmegaConf, and the engine must work without them.
-    return import_module("rollout.app.scripting").fit(recipe, config, keys)
+    # The recipes' imports are slow, and the engine needs none of them.
+    return import_module("rollout.config.fit").fit(recipe, config, keys)

@@ -29,13 +29,6 @@ from rollout.models.stages import LayerChoice
 
 __all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
-# torchtune's Llama 3 rotary embedding has these built in.
-_LLAMA3_ROPE = {
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
-    "original_max_position_embeddings": 8192,
-}
-
 
 def tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The transformers tokenizer of ``name``."""
@@ -162,44 +155,15 @@ def torchtune_model(name: str) -> nn.Module:
 
 
 def _torchtune_model(name: str, stage: LayerChoice | None = None) -> nn.Module:
-    from torchtune.models.convert_weights import hf_to_tune
-    from torchtune.models.llama3_2 import llama3_2
+    from rollout.models.torchtune import loading
 
     config = _load(AutoConfig, name)
-    if not _fits_llama_builder(config):
+    if not loading.is_plain_llama(config):
         raise InputError(
             f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
             "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
         )
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    rope = config.rope_parameters
-    with torch.device("meta"):
-        model = llama3_2(
-            vocab_size=config.vocab_size,
-            num_layers=config.num_hidden_layers,
-            num_heads=heads,
-            num_kv_heads=kv_heads,
-            embed_dim=config.hidden_size,
-            max_seq_len=config.max_position_embeddings,
-            intermediate_dim=config.intermediate_size,
-            norm_eps=config.rms_norm_eps,
-            rope_base=rope["rope_theta"],
-            scale_factor=rope.get("factor", 1),
-            tie_word_embeddings=config.tie_word_embeddings,
-        )
-    rotaries = {layer.attn.pos_embeddings for layer in model.layers}
-    if stage is not None:
-        stage.cut_layers(model)
-    source = _transformers_model(name, stage=stage)
-    weights = source.state_dict()
-    if config.tie_word_embeddings:
-        del weights["lm_head.weight"]
-    model.load_state_dict(hf_to_tune(weights, heads, kv_heads, config.hidden_size), assign=True)
-    for rotary in rotaries:
-        rotary.rope_init()
-    model.transformers_config = config  # so that a trained policy can be saved in that format
-    model.generation_config = source.generation_config  # which has its end ids
-    return model.eval()
+    return loading.from_llama(config, lambda: _transformers_model(name, stage=stage), stage)
 
 
 # For each component, the function that loads only some of its model's layers.
@@ -208,21 +172,6 @@ STAGE_LOADERS: dict[Any, Any] = {
     torchtune_model: _torchtune_model,
     value_model: _value_model,
 }
-
-
-def _fits_llama_builder(config: Any) -> bool:
-    if config.model_type != "llama":
-        return False
-    rope = config.rope_parameters
-    return (
-        (
-            rope["rope_type"] == "default"
-            or (rope["rope_type"] == "llama3" and _LLAMA3_ROPE.items() <= rope.items())
-        )
-        and config.hidden_act == "silu"
-        and not (config.attention_bias or config.mlp_bias)
-        and config.head_dim * config.num_attention_heads == config.hidden_size
-    )
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:

@@ -56,6 +56,34 @@ def cispo(batch: LossInputs, *, cispo_cap: float = 5.0) -> LossAndMetrics:
     return losses, _clip_metrics(low=torch.zeros_like(is_capped), high=is_capped)
 
 
+@dataclass(frozen=True)
+class PPOLoss:
+    """The ``ppo`` recipe's default: the clipped policy loss, and a clipped value loss.
+
+    It is called as torchtune's is, and returns the same five means.
+    """
+
+    epsilon: float = 0.2
+    value_clip_range: float = 0.2
+    value_coeff: float = 0.1
+
+    def __call__(
+        self, *inputs: Tensor, padding_masks: Tensor, value_padding_masks: Tensor
+    ) -> tuple[Tensor, ...]:
+        old_logprobs, logprobs, advantages, old_values, values, returns = inputs
+        ratio, mask = (logprobs - old_logprobs).exp(), padding_masks
+        losses, clipping = clipped_objective(ratio, advantages, self.epsilon)
+        near = values.clamp(old_values - self.value_clip_range, old_values + self.value_clip_range)
+        errors = torch.maximum((values - returns) ** 2, (near - returns) ** 2)
+        policy_loss, value_loss = (
+            token_mean(losses, mask),
+            token_mean(errors, value_padding_masks) / 2,
+        )
+        clip_fraction = token_mean(clipping["clip_fraction"].float(), mask)
+        loss = policy_loss + self.value_coeff * value_loss
+        return loss, policy_loss.detach(), value_loss.detach(), ratio.mean().detach(), clip_fraction
+
+
 def clipped_objective(
     ratio: Tensor, advantages: Tensor, epsilon: float, epsilon_high: float | None = None
 ) -> LossAndMetrics:

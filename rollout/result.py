@@ -2,20 +2,34 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field, fields, replace
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rollout import masks
-from rollout.errors import InputError, require_version
+from rollout.errors import InputError, OptionError, require_version
+from rollout.schema import as_python, checked
 
 # Of a pickle. Version 1 has no number, no ``policy_version``, and perhaps no ``errors``.
 # Version 2 has no ``top_tokens`` and ``top_logprobs``.
 VERSION = 3
-_PER_TOKEN_FIELDS = ("response_mask", "logprobs", "sampling_logprobs", "entropy", "policy_version")
-_FIELDS_WITH_A_THIRD_DIMENSION = ("logits", "top_tokens", "top_logprobs")  # each may be None
+
+
+def record(dtype: str, *, option: str | None = None) -> Any:
+    """Declare a field of ``Rollouts`` as a record: a value that is kept for each sampled token.
+
+    ``Sampler`` gives it under the field's name. Rows, results and checkpoints then all carry it.
+
+    Args:
+        dtype: ``"float32"`` or ``"int32"``. The result has integers in int64.
+        option: Keep it only if this option of ``generate`` is set. If that is a number, each token
+            has so many values.
+    """
+    return field(default=None, metadata={"dtype": dtype, "option": option})
 
 
 @dataclass
@@ -63,36 +77,66 @@ class Rollouts:
     position_ids: Tensor  # [b, p + r], from 0 at a row's first real token; 0 on padding
     prompt_length: int  # p
     response_mask: Tensor  # [b, r], true on tokens that the policy sampled
-    logprobs: Tensor  # [b, r], of log_softmax(logits / temperature): what the trainer recomputes
-    sampling_logprobs: Tensor  # [b, r], after processors and filters; 0 when greedy
-    entropy: Tensor  # [b, r], of the distribution behind logprobs
-    # [b, r], the number of the session's pauses before each token was sampled. By default, zeros
-    policy_version: Tensor = None  # type: ignore[assignment]
+    # These four are [b, r].
+    logprobs: Tensor = record("float32")  # log_softmax(logits / temperature), as in the trainer
+    sampling_logprobs: Tensor = record("float32")  # after processors and filters; 0 when greedy
+    entropy: Tensor = record("float32")  # of the distribution behind logprobs
+    policy_version: Tensor = record("int32")  # the session's pauses before the token was sampled
     lengths: Tensor  # [b], of the completions, with any replies
     prompt_index: Tensor  # [b]
     finish_reasons: list[str]  # "stop", "length", "error" or "abort"
     errors: list[str | None] = field(default_factory=list)  # the message of each "error"
     completions: list[list[int]]
-    texts: list[str] | None  # given a tokenizer
-    logits: Tensor | None  # [b, r, v], with return_logits
+    texts: list[str] | None = None  # given a tokenizer
+    logits: Tensor | None = None  # [b, r, v], with return_logits
     # [b, r, k], with top_logprobs=k: the likeliest tokens of the distribution behind logprobs
-    top_tokens: Tensor | None = None
-    top_logprobs: Tensor | None = None
-    temperature: float  # the one behind logprobs, so 1 when greedy
+    top_tokens: Tensor | None = record("int32", option="top_logprobs")
+    top_logprobs: Tensor | None = record("float32", option="top_logprobs")
+    temperature: float = 1.0  # the one behind logprobs, so 1 when greedy
     pad_id: int
-    stats: Stats  # of the whole call, even after rows are selected
+    stats: Stats = field(default_factory=Stats)  # of the whole call, even after rows are selected
 
     def __post_init__(self) -> None:
         self.errors = self.errors or [None] * len(self.finish_reasons)
-        if self.policy_version is None:
-            self.policy_version = torch.zeros_like(self.response_mask, dtype=torch.long)
+        for name, (dtype, option) in RECORDS.items():
+            if option is None and getattr(self, name) is None:
+                zeros = np.zeros(self.response_mask.shape, dtype)
+                setattr(self, name, as_field(zeros).to(self.response_mask.device))
+
+    @classmethod
+    def from_tokens(
+        cls,
+        prompts: Sequence[Sequence[int]],
+        completions: Sequence[Sequence[int]],
+        response_masks: Sequence[Sequence[bool]] | None = None,
+    ) -> "Rollouts":
+        """Any rows of token ids, for ``score`` and ``values``. The float fields are 0.
+
+        Args:
+            response_masks: For each token of each completion, whether it counts. By default, all.
+        """
+        prompts, completions = _id_lists("prompts", prompts), _id_lists("completions", completions)
+        counted = [[1] * len(ids) for ids in completions]
+        if response_masks is not None:
+            counted = _id_lists("response_masks", response_masks, are_masks=True)
+        for name, rows in (("completions", completions), ("response_masks", counted)):
+            if len(rows) != len(prompts):
+                raise OptionError(name, f"has {len(rows)} rows, and prompts has {len(prompts)}")
+        for index, (prompt, ids, mask) in enumerate(
+            zip(prompts, completions, counted, strict=True)
+        ):
+            if not prompt:
+                raise OptionError("prompts", f"(row {index}) is empty, so no token follows it")
+            if len(mask) != len(ids):
+                problem = f"(row {index}) has {len(mask)} entries for {len(ids)} tokens"
+                raise OptionError("response_masks", problem)
+        return padded(prompts, completions, counted, pad_id=0)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        later_fields = dict.fromkeys(("policy_version", "top_tokens", "top_logprobs"))
-        state = {"version": 1, "errors": [], **later_fields} | state
+        state = {"version": 1, "errors": [], **dict.fromkeys(RECORDS)} | state
         require_version("the saved Rollouts", state.pop("version"), VERSION)
         vars(self).update(state)
         self.__post_init__()
@@ -170,11 +214,10 @@ class Rollouts:
         left, right = p - self.prompt_length, r - self.response_mask.shape[1]
         attention_mask = F.pad(self.attention_mask, (left, right))
         per_token: dict[str, Any] = {
-            name: F.pad(getattr(self, name), (0, right)) for name in _PER_TOKEN_FIELDS
+            name: F.pad(value, (0, 0) * (value.ndim - 2) + (0, right))
+            for name in ("response_mask", "logits", *RECORDS)
+            if (value := getattr(self, name)) is not None
         }
-        for name in _FIELDS_WITH_A_THIRD_DIMENSION:
-            if (value := getattr(self, name)) is not None:
-                per_token[name] = F.pad(value, (0, 0, 0, right))
         return replace(
             self,
             **per_token,
@@ -188,6 +231,51 @@ class Rollouts:
 
 
 torch.serialization.add_safe_globals([Rollouts, Stats])  # so torch.load needs no weights_only=False
+RECORDS = {x.name: tuple(x.metadata.values()) for x in fields(Rollouts) if x.metadata}
+
+
+def record_layout(options: Any = None) -> np.dtype:
+    """The records that these options of ``generate`` keep, as the dtype of one token's."""
+    counts = {name: getattr(options, x, 0) if x else True for name, (_, x) in RECORDS.items()}
+    shapes = {name: () if count is True else (count,) for name, count in counts.items() if count}
+    return np.dtype([(name, RECORDS[name][0], shape) for name, shape in shapes.items()])
+
+
+def as_field(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.int64 if values.dtype.kind == "i" else np.float32))
+
+
+def padded(
+    prompts: list[list[int]], completions: list[list[int]], counted: list[Any], pad_id: int
+) -> Rollouts:
+    """``Rollouts.from_tokens``, for rows that need no check."""
+    prompt_lengths, lengths = list(map(len, prompts)), list(map(len, completions))
+    p, r = max(prompt_lengths, default=0), max(lengths, default=0)
+    tokens = [masks.pad(prompts, p, pad_id, left=True), masks.pad(completions, r, pad_id)]
+    are_real = [masks.length_mask(prompt_lengths, p, left=True), masks.length_mask(lengths, r)]
+    attention_mask = torch.cat(are_real, dim=1)
+    return Rollouts(
+        tokens=torch.cat(tokens, dim=1),
+        attention_mask=attention_mask,
+        position_ids=masks.position_ids(attention_mask),
+        prompt_length=p,
+        response_mask=masks.pad(counted, r, 0).bool(),
+        lengths=torch.tensor(lengths, dtype=torch.long),
+        prompt_index=torch.arange(len(prompts)),
+        finish_reasons=["stop"] * len(prompts),
+        completions=completions,
+        pad_id=pad_id,
+    )
+
+
+def _id_lists(name: str, rows: Any, *, are_masks: bool = False) -> list[list[int]]:
+    lists = [as_python(row) for row in checked(name, rows, Sequence[Any])]
+    allowed, what = (range(2), "booleans") if are_masks else (range(2**63), "token ids")
+    for index, row in enumerate(lists):
+        is_list = isinstance(row, list | tuple) and all(isinstance(x, Integral) for x in row)
+        if not (is_list and all(int(x) in allowed for x in row)):
+            raise OptionError(name, f"(row {index}) must be a list of {what}, not {row!r:.80}")
+    return [list(map(int, row)) for row in lists]
 
 
 def _index_tensor(rows: int | Sequence[int] | Tensor) -> Tensor:

@@ -54,17 +54,14 @@ def declaration_of(field: dataclasses.Field[Any]) -> Declaration:
     return field.metadata.get("declaration", Declaration())
 
 
-def check_options(options: Any, prefix: str = "") -> None:
-    """Check each field of the dataclass ``options``, and of any section nested in it.
+class Checked:
+    """The base of a dataclass of options. NumPy and tensor values become Python's."""
 
-    NumPy and tensor values become Python's. ``prefix`` goes before the names in errors.
-    """
-    for field in dataclasses.fields(options):
-        name, value = prefix + field.name, getattr(options, field.name)
-        if dataclasses.is_dataclass(field.type):
-            check_options(value, f"{name}.")
-        elif value is not None or field.default is not None:  # a default of None needs no check
-            setattr(options, field.name, _checked(name, value, field.type, declaration_of(field)))
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is not None or field.default is not None:  # a default of None needs no check
+                setattr(self, name, _checked(name, value, field.type, declaration_of(field)))
 
 
 def checked(name: str, value: Any, kind: Any, **declaration: Any) -> Any:

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from rollout.environments.calling import Turn
+from rollout.environments.pending import Turn
 
 __all__ = ["calculator"]
 

@@ -34,7 +34,7 @@ def two_threads():
 def small_prefill(monkeypatch):
     """Sets the most prompt tokens in one forward."""
     return lambda tokens: monkeypatch.setattr(
-        "rollout.engine.core.plan_budget",
+        "rollout.engine.session.plan_budget",
         lambda *arguments: replace(plan_budget(*arguments), prefill_tokens=tokens),
     )
 

@@ -65,7 +65,7 @@ def test_every_config_key_is_in_the_manual(recipe):
 
 
 def test_the_table_of_other_libraries_keys_is_that_of_the_messages():
-    from rollout.app.config.foreign_keys import TRANSLATIONS
+    from rollout.config.foreign_keys import TRANSLATIONS
 
     rows = {
         line.split("`")[1]: line for line in TEXT["moving.md"].splitlines() if line[:3] == "| `"

@@ -10,7 +10,7 @@ import yaml
 from datasets import Dataset
 from transformers import pipeline
 
-from rollout.app import command
+from rollout.config import command
 from tests import marks, tiny
 from tests.distributed import launch
 from tests.recipes.conftest import history, rewards

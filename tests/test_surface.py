@@ -53,7 +53,7 @@ def config_keys(recipe):
 
 
 def surface():
-    from rollout.app.config.algorithms import ALGORITHMS
+    from rollout.config.presets import ALGORITHMS
 
     for module in map(import_module, MODULES):
         for name in module.__all__:

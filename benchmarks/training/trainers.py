@@ -56,7 +56,7 @@ def measure(trainer: str, config: ConfigTree, steps: int) -> tuple[list[float], 
 
 
 def ours(config: ConfigTree) -> None:
-    from rollout.app import cli
+    from rollout.config import cli
 
     name = "ppo" if "loss" in config else "grpo"
     recipe = importlib.import_module(f"rollout.recipes.{name}")
@@ -88,7 +88,7 @@ def trl(config: ConfigTree, *, is_continuous: bool = False, **options: Any) -> N
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from rollout import components
+    from rollout.config import components
 
     class Timer(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:

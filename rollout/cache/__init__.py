@@ -1,21 +1,26 @@
-"""The caches. The paged and the padded one own the keys and values, and attend over them."""
+"""The caches. Each keeps what a model has computed of its rows, and runs the next forward."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
-from rollout.cache.branch import Branch, Demand
+from torch import Tensor
+
+from rollout.cache.branch import Branch, Demand, Span
+from rollout.models.shadow import Shadow
+
+Fill = Callable[[Tensor], None]  # writes sampled tokens over their placeholders, on the device
 
 
-class Cache(Protocol):
-    """What the scheduler needs of a cache."""
+class Cache(ABC):
+    """What the scheduler and the runner need of a cache."""
 
     lockstep: bool  # whether all rows finish their prefill before any of them decodes
     can_rewind: bool  # whether a token that it holds may be computed again
+    can_run_ahead = False  # whether ``forward`` takes placeholders for tokens
+    replays_graphs = False  # if so, it is costly to enlarge
     max_tokens: int
 
-    def expect(self, demand: Demand) -> None:
-        """A hint, so that it need not enlarge its buffers in small steps."""
-
+    @abstractmethod
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         """Make room for the tokens that one row's branches have, or return false.
 
@@ -24,14 +29,28 @@ class Cache(Protocol):
         That row's logits will serve both, so the whole prompt may then count as cached.
         """
 
+    @abstractmethod
     def grow(self, branch: Branch, tokens: int) -> bool:
         """Raise the branch's ``capacity`` to at least ``tokens``, or return false."""
 
+    @abstractmethod
+    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+        """``[k, v]``: the logits that the spans ask for. The next forward may overwrite them."""
+
+    @abstractmethod
     def release(self, branch: Branch) -> None:
         """Free a branch. First free any other that depends on this one's unfinished prefill."""
 
-    def decode_width(self, branches: int) -> int:
-        """The tokens that a decode step computes for so many branches, padding included."""
-
+    @abstractmethod
     def clear(self) -> None:
         """Free every branch and all memory. The cache can be used again afterwards."""
+
+    def expect(self, demand: Demand) -> None:  # noqa: B027
+        """A hint, so that it need not enlarge its buffers in small steps."""
+
+    def limit(self, max_tokens: int) -> None:  # noqa: B027
+        """A hint, while it is clear, that only so many tokens now fit in memory."""
+
+    def decode_width(self, branches: int) -> int:
+        """The tokens that a decode step computes for so many branches, padding included."""
+        return branches

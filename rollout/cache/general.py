@@ -13,9 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.cache.branch import PAGE, Branch, Demand, Span
+from rollout.cache import Cache, Fill
+from rollout.cache.branch import PAGE, Branch, Span
 from rollout.kernels.transfers import to_device
-from rollout.models.shadow import OwnBatch, OwnCacheShadow
+from rollout.models.shadow import OwnBatch, OwnCacheShadow, Shadow
 
 
 class _Place(NamedTuple):
@@ -23,7 +24,7 @@ class _Place(NamedTuple):
     line: int
 
 
-class GeneralCache:
+class GeneralCache(Cache):
     lockstep = True  # so rows that are admitted together are merged once
     can_rewind = False
 
@@ -31,9 +32,6 @@ class GeneralCache:
         self.max_tokens = max_tokens
         self._followers: dict[Branch, list[Branch]] = {}  # every admitted branch has an entry
         self._places: dict[Branch, _Place] = {}
-
-    def expect(self, demand: Demand) -> None:
-        """The model allocates its caches itself."""
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         longest = max(branch.likely_cached for branch in branches)
@@ -60,15 +58,13 @@ class GeneralCache:
             if branch in followers:
                 followers.remove(branch)
 
-    def decode_width(self, branches: int) -> int:
-        return branches
-
     def clear(self) -> None:
         self._followers.clear()
         self._places.clear()
 
-    def logits(self, model: OwnCacheShadow, spans: Sequence[Span]) -> Tensor:
-        """``[k, v]``, for the spans that ask for logits. A prefill waits for its last span."""
+    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+        """A prefill waits for its last span."""
+        assert isinstance(model, OwnCacheShadow)
         wanted = [span for span in spans if span.logits]
         continuing = [span for span in wanted if self._continues(span)]
         logits = self._decode(model, continuing) if continuing else {}

@@ -50,7 +50,7 @@ class _Piece:
 
 
 class HybridCache(PagedCache):
-    can_rewind = False
+    can_rewind = can_run_ahead = False
 
     def __init__(self, max_tokens: int, device: torch.device) -> None:
         super().__init__(max_tokens, device)

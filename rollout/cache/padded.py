@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollout.cache import Cache, Fill
 from rollout.cache.batching import concatenate
-from rollout.cache.branch import Branch, Demand, Span
+from rollout.cache.branch import Branch, Span
 from rollout.kernels.reference.attention import causal_attention, masked_attention
 from rollout.masks import length_mask
 from rollout.models.attention import AttentionSpec
-from rollout.models.shadow import ModelInput
+from rollout.models.shadow import ModelInput, Shadow
 
 Layers = dict[int, tuple[Tensor, Tensor]]  # keys and values, [b, kv, s, d]
+Decode = Callable[[ModelInput, "PaddedCache"], Tensor]
 # A compiled step would need other code for a single line, and for a mask that is not aligned.
 _MIN_COMPILED_LINES, _COMPILED_COLUMN_MULTIPLE = 2, 16
 
@@ -52,7 +54,7 @@ class PaddedStep:
         return masked_attention(spec, query, keys, values, mask).transpose(1, 2).flatten(0, 1)
 
 
-class PaddedCache:
+class PaddedCache(Cache):
     """Each branch has one line of ``[b, kv, s, d]``, and every prompt ends at the same column.
 
     A decode step sets one column of the mask in each live line::
@@ -67,17 +69,17 @@ class PaddedCache:
 
     Args:
         shrinks: When the live branches fit in a smaller power of two, shrink the batch to that.
-        compiled: Whether decode steps are compiled, which implies ``shrinks``.
+        compiled: It runs a decode step that this cache has prepared, and implies ``shrinks``.
     """
 
     lockstep = True
     can_rewind = True
 
     def __init__(
-        self, max_tokens: int, device: torch.device, *, shrinks: bool, compiled: bool
+        self, max_tokens: int, device: torch.device, *, shrinks: bool, compiled: Decode | None
     ) -> None:
         self.max_tokens, self.device = max_tokens, device
-        self._shrinks, self._compiled = shrinks or compiled, compiled
+        self._shrinks, self._compiled = shrinks or compiled is not None, compiled
         self.layers: Layers = {}
         self.mask: Tensor | None = None  # [b, s], once the batch is under way
         self.step: PaddedStep | None = None  # the prepared one, unless that is a prefill
@@ -88,9 +90,6 @@ class PaddedCache:
         self._prompt_sources: dict[Branch, int] = {}  # the line from which to copy its prompt
         self._prompt_width = self._response_width = 0
         self._prefill_spans: Sequence[Span] = ()
-
-    def expect(self, demand: Demand) -> None:
-        """Each batch is allocated for its own rows, so the hint is of no use."""
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         p = max(self._prompt_width, *(len(branch.prompt) for branch in branches))
@@ -136,6 +135,12 @@ class PaddedCache:
         if self._compiled:
             bucket = max(bucket, _MIN_COMPILED_LINES)
         return min(bucket, len(self.mask))
+
+    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+        inputs = self.prepare(spans)
+        if self._compiled is not None and self.step is not None:
+            return self._compiled(inputs, self)
+        return model.logits(inputs, self.attend)
 
     def prepare(self, spans: Sequence[Span]) -> ModelInput:
         if self.mask is None:

@@ -3,24 +3,26 @@
 It computes and stores no padding, rows come and go at every step, and each takes pages as it grows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rollout.cache import Cache, Fill
 from rollout.cache.batching import concatenate
 from rollout.cache.branch import PAGE, Branch, Demand, Span
 from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
 from rollout.kernels import cuda
 from rollout.kernels.block_table import BlockTable
-from rollout.kernels.cuda import checks
+from rollout.kernels.cuda import checks, graphs
 from rollout.kernels.paged_attention import paged_attention
 from rollout.models.attention import AttentionSpec
-from rollout.models.shadow import ModelInput
+from rollout.models.shadow import ModelInput, Shadow
 
 
-class PagedCache:
+class PagedCache(Cache):
     """Each layer's keys and values lie in a pool ``[kv, slots, d]``, which grows up to a limit.
 
     A branch may reuse a prefix that is computed in the same forward as its own tokens. That works
@@ -32,12 +34,14 @@ class PagedCache:
 
     lockstep = False
     can_rewind = True
+    can_run_ahead = True  # a token that is wasted so is computed again if a reply follows it
 
     def __init__(self, max_tokens: int, device: torch.device) -> None:
         self.max_tokens, self.device = max_tokens, device
         self.tree = PrefixTree(capacity=0)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # the pools, made on first use
         self.device_table = DeviceTable(device) if cuda.runs_triton(device) else None
+        self.replays_graphs = self.device_table is not None
         self._pool_size = 0
         self._reservations: dict[Branch, Reservation] = {}
         self._slots: dict[Branch, Tensor] = {}  # the same slots, as a tensor on the host
@@ -92,8 +96,26 @@ class PagedCache:
         if self.device_table is not None:
             self.device_table.release(branch)
 
-    def decode_width(self, branches: int) -> int:
-        return branches
+    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+        """On a GPU, decode steps are replayed as CUDA graphs."""
+        table = self.device_table
+        # The first forward makes the pools and checks the kernels, so it is never recorded.
+        is_ready = table is not None and model.can_be_replayed and bool(self.layers)
+        is_replayed = is_ready and all(span.is_decode for span in spans)
+        inputs = self.prepare_fixed(spans) if is_replayed else self.prepare(spans)
+        if fill is not None:
+            fill(inputs.tokens)
+        run = partial(model.logits, inputs, self.attend)
+        if table is None or not is_replayed:
+            return run()
+        size = len(inputs.tokens)
+        if size not in table.graphs:
+            try:
+                table.graphs[size] = graphs.record(run, model.device, list(table.graphs.values()))
+            except RuntimeError as error:
+                _give_up_recording(model, run, error)
+        wanted = sum(span.logits for span in spans)  # the rest are of the bucket's idle tokens
+        return table.graphs.get(size, run)()[:wanted]
 
     def prepare(self, spans: Sequence[Span]) -> ModelInput:
         """The next forward's input. Its logits are those that the spans ask for, in order."""
@@ -113,7 +135,7 @@ class PagedCache:
         if spec.layer not in self.layers:
             self.layers[spec.layer] = self._new_pool(k), self._new_pool(v)
             if self.device_table is not None and not _triton_can_attend(spec, q, k):
-                self.device_table = None
+                self.device_table, self.replays_graphs = None, False
         keys, values = self.layers[spec.layer]
         if self.device_table is not None:
             return self.device_table.attend(spec, q, k, v, keys, values)
@@ -130,7 +152,6 @@ class PagedCache:
             self.device_table.clear()
 
     def limit(self, max_tokens: int) -> None:
-        """Change ``max_tokens``. It may be lowered only while the cache is clear."""
         self.max_tokens = max_tokens
         self.tree.capacity = min(self.tree.capacity, max_tokens)
 
@@ -182,6 +203,14 @@ class PagedCache:
                 self._new_pool(keys).index_copy_(1, used, keys[:, used]),
                 self._new_pool(values).index_copy_(1, used, values[:, used]),
             )
+
+
+def _give_up_recording(model: Shadow, run: Callable[[], Tensor], error: RuntimeError) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    run()  # if this fails too, the fault is not the recording's
+    model.can_be_replayed = False
+    checks.warn_once(f"A decode step of {model.name} cannot be recorded as a CUDA graph", error)
 
 
 def _triton_can_attend(spec: AttentionSpec, q: Tensor, k: Tensor) -> bool:

@@ -15,19 +15,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from rollout.distributed.groups import Group, all_gather
+from rollout.distributed.ranks import Ranks, all_gather
 from rollout.internals import torch as torch_internals
 from rollout.internals.torch import fsdp_precision_policy, is_fsdp_hook, is_fsdp_module
 
 T = TypeVar("T")
 
 
-def shard(modules: Iterable[nn.Module], device: torch.device, group: Group) -> None:
+def shard(modules: Iterable[nn.Module], device: torch.device, ranks: Ranks) -> None:
     """Spread a model's layers and then the model over the ranks. Gradients are summed in fp32."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = DeviceMesh.from_group(group.handle, device.type)
+    mesh = DeviceMesh.from_group(ranks.handle, device.type)
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for module in modules:
         for part in (*_parts_of_other_dtypes(module), module):
@@ -198,8 +198,8 @@ class Sharding:
     def _gather_only(self, wanted: Collection[Tensor]) -> dict[Tensor, nn.Parameter]:
         """Each rank sends its shard of a weight to just the ranks that want that weight."""
         weights: list[Any] = list(self._compute_dtypes)
-        group = Group.of(weights[0].device_mesh.get_group())
-        wishes_by_rank = all_gather([weight in wanted for weight in weights], group)
+        ranks = Ranks.of(weights[0].device_mesh.get_group())
+        wishes_by_rank = all_gather([weight in wanted for weight in weights], ranks)
         whole = {}
         for weight, wishes in zip(weights, zip(*wishes_by_rank, strict=True), strict=True):
             own = (
@@ -207,18 +207,18 @@ class Sharding:
                 .to_local()
                 .to(self.compute_device(weight), self.compute_dtype(weight))
             )
-            numbers_per_row = weight.shape[1:].numel() if wishes[group.rank] else 0
+            numbers_per_row = weight.shape[1:].numel() if wishes[ranks.rank] else 0
             incoming = [
-                len(rows_of_rank(len(weight), rank, group.size)) * numbers_per_row
-                for rank in range(group.size)
+                len(rows_of_rank(len(weight), rank, ranks.size)) * numbers_per_row
+                for rank in range(ranks.size)
             ]
             outgoing = [own.numel() if wish else 0 for wish in wishes]
             received = own.new_empty(sum(incoming))
             copies = own.flatten().repeat(sum(wishes))
-            dist.all_to_all_single(received, copies, incoming, outgoing, group.handle)
+            dist.all_to_all_single(received, copies, incoming, outgoing, ranks.handle)
             tensor = (
                 received.view(weight.shape)
-                if wishes[group.rank]
+                if wishes[ranks.rank]
                 else own.new_zeros(()).expand(weight.shape)
             )
             whole[weight] = nn.Parameter(tensor, requires_grad=False)

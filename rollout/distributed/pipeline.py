@@ -13,33 +13,34 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollout.distributed.groups import Group
+from rollout.distributed.ranks import ALONE, Ranks
 
 
 class StageLink:
     """This rank's connection to the other stages of its pipeline.
 
-    ``group`` may hold several pipelines. Neighbouring ranks form one, so that it fits on one
-    machine where it can.
+    ``ranks`` may hold several pipelines. Neighbouring ranks form one, so that it fits on one
+    machine where it can. With one stage, each rank is a pipeline of its own.
     """
 
-    def __init__(self, group: Group, stages: int) -> None:
-        self.group, self.stages = group, stages
-        self.stage = group.rank % stages
+    def __init__(self, ranks: Ranks = ALONE, stages: int = 1) -> None:
+        self.ranks, self.stages = ranks, stages
+        self.pipeline, self.stage = divmod(ranks.rank, stages)
+        self.pipelines = ranks.size // stages
         self.is_last = self.stage == stages - 1
-        self._first_rank = group.rank - self.stage
+        self._first_rank = ranks.rank - self.stage
         self._sends: dict[int, list[Any]] = defaultdict(list)  # under way, by micro-batch
 
     def send_to_next(self, tensor: Tensor, micro_batch: int) -> None:
-        self._send([tensor.contiguous()], [self.group.rank + 1], micro_batch)
+        self._send([tensor.contiguous()], [self.ranks.rank + 1], micro_batch)
 
     def send_to_earlier(self, value: object, micro_batch: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         size = torch.tensor([len(data)], device="cpu")
-        self._send([size, data], range(self._first_rank, self.group.rank), micro_batch)
+        self._send([size, data], range(self._first_rank, self.ranks.rank), micro_batch)
 
     def receive_from_previous(self, like: Tensor) -> Tensor:
-        return self._receive(like, self.group.rank - 1)
+        return self._receive(like, self.ranks.rank - 1)
 
     def receive_from_last(self) -> Any:
         last = self._first_rank + self.stages - 1
@@ -51,16 +52,16 @@ class StageLink:
         for request in self._sends.pop(micro_batch, ()):
             request.wait()
 
-    def _send(self, tensors: list[Tensor], ranks: Iterable[int], micro_batch: int) -> None:
+    def _send(self, tensors: list[Tensor], targets: Iterable[int], micro_batch: int) -> None:
         # One message under way per micro-batch bounds how far a stage can run ahead.
         self.finish_sending(micro_batch)
         self._sends[micro_batch] = [
-            dist.isend(tensor, group=self.group.handle, group_dst=rank)
-            for rank in ranks
+            dist.isend(tensor, group=self.ranks.handle, group_dst=rank)
+            for rank in targets
             for tensor in tensors
         ]
 
     def _receive(self, like: Tensor, rank: int) -> Tensor:
         tensor = like.new_empty(like.shape)
-        dist.recv(tensor, group=self.group.handle, group_src=rank)
+        dist.recv(tensor, group=self.ranks.handle, group_src=rank)
         return tensor

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from rollout.distributed.groups import ALONE, Group, barrier
+from rollout.distributed.ranks import ALONE, Ranks, all_gather
 from rollout.errors import InputError
 
 RANK_TIMEOUT = 120.0
@@ -42,7 +42,7 @@ class Job:
     def __init__(self, show: Callable[[str], None]) -> None:
         self._show, self._timeout = show, RANK_TIMEOUT
         self._local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._group = ALONE
+        self._ranks = ALONE
         store: Any
         store, self.rank, self.size = next(dist.rendezvous("env://"))
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -66,7 +66,7 @@ class Job:
             self._store.set(f"value/{key}", json.dumps(value))
         return json.loads(self._store.get(f"value/{key}"))
 
-    def join(self, device: torch.device, rank_timeout: float, collective_timeout: float) -> Group:
+    def join(self, device: torch.device, rank_timeout: float, collective_timeout: float) -> Ranks:
         """Form the group of all the job's processes."""
         self._timeout = rank_timeout
         if device.type == "cuda" and device.index not in (None, self._local_rank):
@@ -82,12 +82,12 @@ class Job:
             world_size=self.size,
             timeout=timedelta(seconds=collective_timeout),
         )
-        self._group = Group.of(dist.group.WORLD)
-        return self._group
+        self._ranks = Ranks.of(dist.group.WORLD)
+        return self._ranks
 
     def leave(self) -> None:
         """Wait until every rank is done, because the store may go with the first that exits."""
-        barrier(self._group)
+        all_gather(None, self._ranks)
         self._has_left.set()
         for thread in self._threads:
             thread.join()

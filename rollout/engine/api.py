@@ -1,6 +1,7 @@
 """``Engine`` and ``generate``: the public ways to open a session and run it."""
 
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import fields
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import nn
 from rollout.engine.events import Event
 from rollout.engine.options import EngineOptions, Options
 from rollout.engine.prompts import Prompts
-from rollout.engine.session import Session, run_to_end, stream_events
+from rollout.engine.session import Session, Update
+from rollout.errors import OptionError
 from rollout.result import Rollouts
 from rollout.schema import accepts, from_arguments
 
@@ -28,14 +30,14 @@ class Engine:
             tokenizer: From either library. Text prompts, ``stop_strings`` and ``texts`` need it.
                 Ids that it cannot decode are never sampled.
         """
-        self._model, self._tokenizer = model, tokenizer
-        self._options = from_arguments(EngineOptions, options)
+        self.model, self.tokenizer = model, tokenizer
+        self.options = from_arguments(EngineOptions, options)
         self.session()  # so that a refusal comes now, and not in the first training step
 
     def session(self) -> Session:
         """A decode loop that rows can join and leave at any step. Use it in a ``with`` block."""
         return Session(
-            self._model, self._tokenizer, self._options, starts_later=True, is_open_ended=True
+            self.model, self.tokenizer, self.options, starts_later=True, is_open_ended=True
         )
 
     @accepts(Options)
@@ -48,7 +50,7 @@ class Engine:
             prompts: A list of token-id lists, 1-D tensors, strings or chat message lists, or one
                 ``[b, s]`` tensor.
         """
-        return _generate(Session(self._model, self._tokenizer, self._options), prompts, options)
+        return _generate(Session(self.model, self.tokenizer, self.options), prompts, options)
 
     def stream(
         self,
@@ -64,8 +66,13 @@ class Engine:
         The arguments are checked now. Weights must not change until the stream ends or is dropped.
         """
         options |= {"attention_mask": attention_mask, "progress": progress}
-        session = Session(self._model, self._tokenizer, self._options, starts_later=True)
-        return stream_events(session, prompts, from_arguments(Options, options))
+        session = Session(self.model, self.tokenizer, self.options, starts_later=True)
+        checked = from_arguments(Options, options)
+        for name in ("return_logits", "top_logprobs"):
+            if getattr(checked, name):
+                raise OptionError(name, "needs generate or a session, as events do not hold that")
+        updates = session.stream(session.checker.check(prompts, checked), with_events=True)
+        return _events_of(updates)
 
 
 @accepts(EngineOptions, and_others=True)
@@ -85,5 +92,12 @@ def generate(
 def _generate(session: Session, prompts: Prompts, options: dict[str, Any]) -> Rollouts:
     with session:
         ids = session.add(prompts, **options)
-        run_to_end(session)
+        while session.unfinished:
+            session.advance()
         return session.take(ids)
+
+
+def _events_of(updates: Generator[Update, None, None]) -> Generator[Event, None, None]:
+    with closing(updates):
+        for update in updates:
+            yield from update.events

@@ -13,8 +13,9 @@ from rollout.engine.prompts import PromptEncoder, Prompts, TokenIds, require_one
 from rollout.engine.request import Request, cache_for_row
 from rollout.engine.row import RowSettings
 from rollout.engine.sampling import sampling_settings
+from rollout.engine.snapshot import Form
 from rollout.engine.stopping import resolve_stop_tokens
-from rollout.engine.tools import with_tools
+from rollout.engine.tool_option import with_tools
 from rollout.errors import OptionError, OptionName, PromptError
 from rollout.models.shadow import Shadow
 from rollout.models.tokenizers import Tokenizer
@@ -55,13 +56,15 @@ class RequestChecker:
         seeds = prompt_seeds(options.seed, len(ids))
         require_one_per_prompt("seed", seeds, len(ids))
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
-        settings = RowSettings(
-            options=options,
-            sampling=sampling_settings(options, stop_tokens, self._grammar(options, stop_tokens)),
-            tokenizer=tokenizer,
+        sampling = sampling_settings(options, stop_tokens, self._grammar(options, stop_tokens))
+        form = Form(
+            layout=sampling.layout,
+            temperature=sampling.logprob_temperature,
             pad_id=default_pad_id if options.pad_id is None else options.pad_id,
-            logits_limit=None,
+            has_text=tokenizer is not None,
+            logits=self._vocab_size if options.return_logits else 0,
         )
+        settings = RowSettings(options, sampling, tokenizer, form, logits_limit=None)
         request = Request(
             prompts=ids,
             negatives=negatives,

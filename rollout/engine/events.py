@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from rollout.engine.detokenizer import Detokenizer
 from rollout.engine.row import Row
 
@@ -46,7 +48,7 @@ class EventMaker:
 def _new_events(row: Row, reported: _Reported) -> Iterator[Event]:
     # A turn's last token is held back until the environment answers, and brings the reply's text.
     end = len(row.completion) - 1 if row.is_waiting else len(row.completion)
-    reply_ends = {reply.start: reply.stop for reply in row.replies}
+    reply_ends = {place.start: place.stop for place, *_ in row.replies}
     while reported.tokens < end:
         index = reported.tokens
         ends_turn = index + 1 in reply_ends
@@ -54,7 +56,8 @@ def _new_events(row: Row, reported: _Reported) -> Iterator[Event]:
         reason = row.finish_reason if reported.tokens == len(row.completion) else None
         stop_strings = () if ends_turn else row.settings.options.stop_strings or ()
         text = _new_text(row, reported, stop_strings, is_last=reason is not None)
-        yield Event(row.id, row.completion[index], row.logprobs[index], text, reason)
+        records = np.frombuffer(row.packed_records, row.form.layout)[index].copy()
+        yield Event(row.id, row.completion[index], float(records["logprobs"]), text, reason)
 
 
 def _new_text(

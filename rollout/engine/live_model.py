@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from rollout.cache.padded import PaddedCache
 from rollout.engine.compiled import CompiledDecode
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, OptionError, OptionName, about_model, model_named
@@ -15,7 +16,7 @@ from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
-from rollout.models.shadow import OwnCacheShadow, Shadow
+from rollout.models.shadow import ModelInput, OwnCacheShadow, Shadow
 from rollout.models.stages import Stage
 
 
@@ -71,6 +72,10 @@ class LiveModel:
         if self.draft is not None:
             self._tuning.callback(tune(self.draft, prepack=prepack).undo)
         self._is_prepacked = prepack
+
+    def compiled_logits(self, inputs: ModelInput, cache: PaddedCache) -> Tensor:
+        assert self.compiled is not None
+        return self.compiled.logits(inputs, cache)
 
     def release(self) -> None:
         """Free the copies of the weights. The model may change before the next ``load``."""

@@ -1,6 +1,5 @@
 """The decode loop: schedule, forward, sample, record."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from rollout.engine.live_model import LiveModel
 from rollout.engine.request import Request
 from rollout.engine.row import NextToken, Row, SampledToken
 from rollout.engine.runner import ModelRunner
-from rollout.engine.sampling import Sampler, Sampling
+from rollout.engine.sampling import NOT_FINITE, Sampler, Sampling
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Outcome, Turns
@@ -42,7 +41,6 @@ class DecodeLoop:
         self._scheduler = Scheduler(self._runner.cache, self._runner.drafter, budget, stats)
         self._sampler, self._stats = sampler, stats
         self._stopper, self._turns = Stopper(), Turns(model.policy.vocab_size, stats)
-        self._policy_version = 0
         self._ahead: _Forward | None = None  # the next step's forward, if it has been started
 
     def expect_anything(self) -> None:
@@ -109,12 +107,13 @@ class DecodeLoop:
             row = next_token.row
             if result.problem:
                 where = f" (row {row.id}, token {len(row.completion)})"
-                error = NonFiniteLogits if math.isnan(result.entropy) else PromptError
+                error = NonFiniteLogits if result.problem == NOT_FINITE else PromptError
                 raise error(row.prompt_id, result.problem, where)
             if logits is not None and row.settings.logits_limit is not None:
                 row.settings.logits_limit.count_token(len(row.completion) + 1)
                 row.logits.append(logits[next_token.logit_indices[0]].clone())
-            row.append_token(result, row.settings.first_version + self._policy_version)
+            row.completion.append(result.token)
+            row.packed_records += result.records
             self._stopper.check(row)
             self._turns.wait_if_stopped(row)
             if next_token.draft and next_token.draft[0] == result.token:
@@ -141,10 +140,7 @@ class DecodeLoop:
     def pause(self) -> None:
         """Free all that depends on the weights. The next step computes the running rows again."""
         self._release()
-        self._policy_version += 1
-
-    def finish_messages(self) -> None:
-        """Do nothing. A ``Pipeline``, which has the same methods, drains its messages here."""
+        self._sampler.policy_version += 1
 
     def close(self) -> None:
         """Free all memory now, even if a traceback still holds the loop."""

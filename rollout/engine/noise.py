@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollout.distributed.groups import global_rank
+from rollout.distributed.ranks import global_rank
 from rollout.kernels.sampling import uniform
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rollout.engine.grammar import compile_grammar
 from rollout.errors import OptionError, OptionName, OptionTypeError
 from rollout.models.chat import ChatSettings, without_nulls
-from rollout.schema import check_options, checked, option
+from rollout.schema import Checked, checked, option
 
 LogitsProcessor = Callable[[Sequence[Any], Tensor], Tensor]  # (rows, logits [b, v]) to logits
 
@@ -72,7 +72,7 @@ def _one_prompts_template_kwargs(name: str, value: Any) -> dict[str, Any]:
 
 
 @dataclass(kw_only=True)
-class EngineOptions:
+class EngineOptions(Checked):
     """The arguments of ``Engine``."""
 
     layout: str = option(
@@ -111,7 +111,7 @@ class EngineOptions:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         if self.batch_invariant and self.compile:
             raise OptionError("batch_invariant", "cannot be used with ", OptionName("compile"))
         if self.batch_invariant and self.layout == "padded":
@@ -120,7 +120,7 @@ class EngineOptions:
 
 
 @dataclass(kw_only=True)
-class Options:
+class Options(Checked):
     """The arguments of ``generate``, ``stream`` and ``Session.add``."""
 
     max_new_tokens: int | Sequence[int] = option(
@@ -275,7 +275,7 @@ class Options:
     progress: bool = option(False, in_config=False, check=lambda _, x: bool(x), help="Show a bar.")
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         if isinstance(self.max_new_tokens, int) and self.min_new_tokens > self.max_new_tokens:
             raise OptionError(
                 "min_new_tokens",

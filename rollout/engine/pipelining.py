@@ -16,16 +16,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rollout.distributed.groups import Group, all_gather
 from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.budget import Budget
-from rollout.engine.live_model import LiveModel
 from rollout.engine.loop import DecodeLoop
 from rollout.engine.request import Request
 from rollout.engine.row import NextToken, Row, SampledToken
-from rollout.engine.sampling import Sampler
 from rollout.engine.turns import Outcome
-from rollout.result import Stats
 
 
 class _StepResult(NamedTuple):
@@ -35,9 +32,9 @@ class _StepResult(NamedTuple):
     outcomes: list[Outcome]
 
 
-def common_budget(budget: Budget, group: Group) -> Budget:
+def common_budget(budget: Budget, ranks: Ranks) -> Budget:
     """The largest budget that every rank can hold. Stages must schedule alike."""
-    budgets = all_gather(budget, group)
+    budgets = all_gather(budget, ranks)
     return replace(
         budget,
         rows=min(each.rows for each in budgets),
@@ -51,43 +48,28 @@ class Pipeline:
     """This rank's stage of a model, with the methods of a ``DecodeLoop``.
 
     Every stage must make the same calls. The last one alone calls the environments.
+
+    Args:
+        largest_row: The cached tokens of the longest row, if a later request may bring that.
     """
 
-    def __init__(
-        self,
-        link: StageLink,
-        model: LiveModel,
-        largest_row: int,
-        budget: Budget,
-        sampler: Sampler,
-        stats: Stats,
-    ) -> None:
-        self._link = link
-        model.policy.receive_hidden = link.receive_from_previous
-        # One micro-batch per stage keeps all stages busy, but each must hold the largest row, and
-        # both branches of a guided one.
-        rows_that_fit = budget.cache_tokens // max(largest_row, 1)
-        count = max(min(link.stages, budget.rows, budget.branches // 2, rows_that_fit), 1)
-        part = replace(
-            budget,
-            rows=budget.rows // count,
-            branches=budget.branches // count,
-            cache_tokens=budget.cache_tokens // count,
-            can_run_ahead=False,  # the earlier stages lack the tokens, and all must schedule alike
-        )
-        self._loops = [_StageLoop(link, i, model, part, sampler, stats) for i in range(count)]
-        self._round_robin = deque(self._loops)  # the next to take a step comes first
+    def __init__(self, link: StageLink, largest_row: int, *loop_arguments: Any) -> None:
+        self._link, self._largest_row, self._loop_arguments = link, largest_row, loop_arguments
+        self._loops: list[_StageLoop] = []
+        self._round_robin: deque[_StageLoop] = deque()  # the next to take a step comes first
 
     @property
     def unfinished(self) -> int:
         return sum(loop.unfinished for loop in self._loops)
 
     def add_request(self, request: Request) -> None:
+        self._make_loops(request)
         for loop, share in zip(self._loops, request.split(len(self._loops)), strict=True):
             loop.add_request(share)
 
     def add_rows(self, request: Request, rows: Sequence[Row]) -> None:
         """A prompt's samples stay together, in the micro-batch that has the fewest rows."""
+        self._make_loops(request)
         shares: dict[_StageLoop, list[Row]] = {loop: [] for loop in self._loops}
         for _, samples in groupby(rows, key=lambda row: row.prompt_index):
             emptiest = min(shares, key=lambda loop: loop.unfinished + len(shares[loop]))
@@ -117,6 +99,25 @@ class Pipeline:
     def close(self) -> None:
         for loop in self._loops:
             loop.close()
+
+    def _make_loops(self, first: Request) -> None:
+        if self._loops:
+            return
+        link, (model, budget, *others) = self._link, self._loop_arguments
+        model.policy.receive_hidden = link.receive_from_previous
+        # One micro-batch per stage keeps all stages busy, but each must hold the largest row, and
+        # both branches of a guided one.
+        rows_that_fit = budget.cache_tokens // max(self._largest_row, first.largest_row(), 1)
+        count = max(min(link.stages, budget.rows, budget.branches // 2, rows_that_fit), 1)
+        part = replace(
+            budget,
+            rows=budget.rows // count,
+            branches=budget.branches // count,
+            cache_tokens=budget.cache_tokens // count,
+            can_run_ahead=False,  # the earlier stages lack the tokens, and all must schedule alike
+        )
+        self._loops = [_StageLoop(link, index, model, part, *others) for index in range(count)]
+        self._round_robin.extend(self._loops)
 
 
 class _StageLoop(DecodeLoop):

@@ -1,10 +1,7 @@
 """The progress bar of generation."""
 
-from collections.abc import Iterable
-
 from tqdm import tqdm
 
-from rollout.engine.row import Row
 from rollout.result import Stats
 
 
@@ -23,13 +20,12 @@ class ProgressBar:
         else:
             self._bar.total = (self._bar.total or 0) + rows
 
-    def update(self, rows: Iterable[Row]) -> None:
-        """Count the finished ones among the rows that a step has changed."""
+    def update(self, finished: int) -> None:
         if self._bar is None:
             return
         tokens, seconds = self._stats.generated, self._stats.seconds
         self._bar.set_postfix_str(f"{tokens} tokens, {tokens / seconds:.0f}/s", refresh=False)
-        self._bar.update(sum(row.finish_reason is not None for row in rows))
+        self._bar.update(finished)
 
     def close(self) -> None:
         if self._bar is not None:

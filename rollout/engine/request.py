@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rollout.cache.branch import Branch
-from rollout.distributed.groups import split_by_cost
+from rollout.distributed.ranks import split_by_cost
 from rollout.engine.noise import noise_key
 from rollout.engine.prompts import TokenIds
 from rollout.engine.row import Row, RowSettings

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.cache import Cache
 from rollout.cache.branch import Demand, Span
 from rollout.cache.general import GeneralCache
 from rollout.cache.hybrid import HybridCache
@@ -15,13 +16,11 @@ from rollout.cache.padded import PaddedCache
 from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget, plan_budget
 from rollout.engine.live_model import LiveModel
-from rollout.engine.replay import paged_logits
 from rollout.engine.request import Request
 from rollout.engine.sampling import Sampler, Sampling
 from rollout.engine.speculation import Drafter, step_overhead
 from rollout.engine.speculation.lookup import LookupDrafter
 from rollout.engine.speculation.model import ModelDrafter
-from rollout.models.shadow import OwnCacheShadow
 
 # Prepacking the weights costs about as much as this many decode steps save.
 _STEPS_TO_REPAY_PREPACKING = 16
@@ -43,9 +42,7 @@ class ModelRunner:
         self.cache = _make_cache(model, budget)
         self.drafter = _make_drafter(model, budget, sampler, lockstep=self.cache.lockstep)
         # Whether a forward may start before the tokens of the one before it have been read.
-        # A token that such a forward wastes is computed again if a reply follows it.
-        is_paged = isinstance(self.cache, PagedCache) and self.cache.can_rewind
-        self.runs_ahead = budget.can_run_ahead and is_paged and self.drafter is None
+        self.runs_ahead = budget.can_run_ahead and self.cache.can_run_ahead and not self.drafter
         self._expected_steps = self._largest_row = 0
         self._keeps_logits = self._was_released = False
         self._modes: _TorchModes | None = None  # those in which the cache was made
@@ -66,7 +63,7 @@ class ModelRunner:
 
     def expect_anything(self) -> None:
         """Size a GPU's cache for its whole budget, as growing it would invalidate the graphs."""
-        if isinstance(self.cache, PagedCache) and self.cache.device_table is not None:
+        if self.cache.replays_graphs:
             tokens = self._budget.cache_tokens
             branches = min(self._budget.branches, _LIKELY_BRANCHES)
             longest = min(self._model.policy.context, tokens, _LIKELY_LONGEST_BRANCH)
@@ -114,17 +111,10 @@ class ModelRunner:
         Args:
             sampling: It has the tokens for which the spans hold placeholders.
         """
-        if isinstance(self.cache, PagedCache):
-            logits = paged_logits(self._model.policy, self.cache, spans, sampling)
-            # Kept logits are read after the next forward has started.
-            return logits.clone() if self._keeps_logits and self.runs_ahead else logits
-        if isinstance(self.cache, GeneralCache):
-            assert isinstance(self._model.policy, OwnCacheShadow)
-            return self.cache.logits(self._model.policy, spans)
-        inputs, compiled = self.cache.prepare(spans), self._model.compiled
-        if compiled is not None and all(span.is_decode for span in spans):
-            return compiled.logits(inputs, self.cache)
-        return self._model.policy.logits(inputs, self.cache.attend)
+        fill = sampling.fill_placeholders if sampling else None
+        logits = self.cache.forward(self._model.policy, spans, fill)
+        # Kept logits are read after the next forward has started.
+        return logits.clone() if self._keeps_logits and self.runs_ahead else logits
 
     def release(self) -> None:
         """Free the caches, the graphs and the copies of the weights."""
@@ -144,8 +134,7 @@ class ModelRunner:
         self._was_released = False
         affordable = plan_budget(self._model, self._model.options).cache_tokens
         tokens = min(affordable, self._budget.cache_tokens)
-        if isinstance(self.cache, PagedCache):
-            self.cache.limit(max(tokens, self._largest_row))
+        self.cache.limit(max(tokens, self._largest_row))
         if self.drafter is not None:
             self.drafter.limit(tokens)
 
@@ -156,7 +145,7 @@ class ModelRunner:
         self._modes = None
 
 
-def _make_cache(model: LiveModel, budget: Budget) -> PagedCache | PaddedCache | GeneralCache:
+def _make_cache(model: LiveModel, budget: Budget) -> Cache:
     device, options = model.policy.device, model.options
     if model.layout == "general":
         return GeneralCache(budget.cache_tokens)
@@ -164,7 +153,8 @@ def _make_cache(model: LiveModel, budget: Budget) -> PagedCache | PaddedCache | 
         return HybridCache(budget.cache_tokens, device)
     if model.layout == "padded":
         shrinks = options.draft is not None  # drafts pay only once the batch has become small
-        return PaddedCache(budget.cache_tokens, device, shrinks=shrinks, compiled=options.compile)
+        compiled = model.compiled_logits if options.compile else None
+        return PaddedCache(budget.cache_tokens, device, shrinks=shrinks, compiled=compiled)
     return PagedCache(budget.cache_tokens, device)
 
 

@@ -14,7 +14,6 @@ from itertools import groupby
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.engine.filters import FILTERS
@@ -27,8 +26,14 @@ from rollout.errors import InputError
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
 from rollout.kernels.transfers import Download, to_device
 from rollout.models.tokenizers import Tokenizer
+from rollout.result import record_layout
 
-_COLUMNS = 4  # of ``Sampling``'s table, before the top tokens
+NOT_FINITE = "got NaN or infinite logits from the model; check its weights and dtype"
+_NO_TOKEN_LEFT = (
+    "has no token left to sample: guidance or logits_processors returned NaN or +inf, or they, the "
+    "grammar and the minimum length ruled every token out"
+)
+Groups = dict[SamplingSettings, list[int]]  # for each set of settings, its places in ``wanted``
 
 
 def sampling_settings(
@@ -48,6 +53,7 @@ def sampling_settings(
             options.repetition_penalty, options.presence_penalty, options.frequency_penalty
         ),
         top_logprobs=options.top_logprobs,
+        layout=record_layout(options),
         grammar=grammar,
         min_new_tokens=options.min_new_tokens,
         stop_tokens=stop_tokens,
@@ -60,61 +66,56 @@ class Sampling:
     """Tokens that the device may still be sampling.
 
     Args:
-        table: ``[b, 4 + 2 * k]`` in int32, with the fields of ``SampledToken`` in order. Floats
-            are there as their bits. A row with fewer than ``k`` top tokens has padding at its end.
-        lines: For each of ``wanted``, its line of that table.
+        tables: For each group, a line per token: its id and its records, as the bits of int32s.
     """
 
-    def __init__(self, wanted: Sequence[NextToken], table: Tensor, lines: Sequence[int]) -> None:
-        self._wanted, self._table, self._lines = wanted, table, lines
-        self._download = Download(table)
+    def __init__(self, wanted: Sequence[NextToken], groups: Groups, tables: list[Tensor]) -> None:
+        self._wanted, self._groups, self._tables = wanted, groups, tables
+        self._download = Download(torch.cat([table.flatten() for table in tables]))
 
     def wait(self) -> list[SampledToken]:
         """One for each of ``wanted``. This is the step's one wait for the device."""
-        table = self._download.wait().numpy()[self._lines]
-        tokens, floats = table[:, 0].tolist(), table[:, 1:_COLUMNS].view(np.float32).T.tolist()
-        if table.shape[1] == _COLUMNS:
-            return list(map(SampledToken, tokens, *floats))
-        top_tokens, top_logprobs = [], []
-        for each, line in zip(self._wanted, table[:, _COLUMNS:], strict=True):
-            k = each.row.settings.sampling.top_logprobs
-            top_tokens.append(line[:k].tolist())
-            top_logprobs.append(line[k : 2 * k].view(np.float32).tolist())
-        return list(map(SampledToken, tokens, *floats, top_tokens, top_logprobs))
+        data, sampled = self._download.wait().numpy(), dict[int, SampledToken]()
+        for (settings, places), table in zip(self._groups.items(), self._tables, strict=True):
+            lines, data = data[: table.numel()].reshape(table.shape), data[table.numel() :]
+            records = lines[:, 1:].copy().view(settings.layout)[:, 0]
+            packed = records.view(f"V{records.itemsize}").tolist()
+            tokens = map(SampledToken, lines[:, 0].tolist(), packed, _problems(records))
+            sampled.update(zip(places, tokens, strict=True))
+        return [sampled[place] for place in range(len(sampled))]
 
     def placeholders(self) -> dict[Row, int]:
         """For each row, a negative number that can stand for its token in the next forward."""
-        return {each.row: -1 - line for each, line in zip(self._wanted, self._lines, strict=True)}
+        order = (place for places in self._groups.values() for place in places)
+        return {self._wanted[place].row: -1 - line for line, place in enumerate(order)}
 
     def fill_placeholders(self, tokens: Tensor) -> None:
         """Write the sampled tokens over their placeholders in ``tokens [t]``, on the device."""
-        sampled = self._table[:, 0][(-1 - tokens).clamp_(min=0)]
+        sampled = torch.cat([table[:, 0] for table in self._tables])[(-1 - tokens).clamp_(min=0)]
         tokens.copy_(torch.where(tokens < 0, sampled, tokens))
 
 
 class Sampler:
-    """Samples each row's next token. It has no state: a row's noise comes from the row alone."""
+    """Samples each row's next token. A row's noise comes from the row alone."""
 
     def __init__(self, vocab_size: int, tokenizer: Tokenizer | None, device: torch.device) -> None:
         self._vocab_size, self._tokenizer, self._device = vocab_size, tokenizer, device
+        self.policy_version = 0
 
     def start(self, wanted: Sequence[NextToken], logits: Tensor) -> Sampling:
         """Start sampling a token for each of ``wanted``. ``logits [k, v]`` are left unchanged."""
-        groups = _group_by_settings(wanted)
-        parts = [
-            self._sample_group(settings, [wanted[place] for place in places], logits)
-            for settings, places in groups.items()
-        ]
-        widths = {part.shape[1] for part in parts}
-        if len(widths) > 1:  # the groups differ in top_logprobs
-            parts = [F.pad(part, (0, max(widths) - part.shape[1])) for part in parts]
-        order = [place for places in groups.values() for place in places]
-        return Sampling(wanted, torch.cat(parts), lines=np.argsort(order).tolist())
+        groups, tables = _group_by_settings(wanted), []
+        for settings, places in groups.items():
+            tokens, records = self._sample(settings, [wanted[place] for place in places], logits)
+            layout = settings.layout
+            columns = [_as_bits(records[name], layout[name]) for name in layout.names or ()]
+            tables.append(torch.column_stack([tokens.int(), *columns]))
+        return Sampling(wanted, groups, tables)
 
-    def _sample_group(
+    def _sample(
         self, settings: SamplingSettings, wanted: Sequence[NextToken], all_logits: Tensor
-    ) -> Tensor:
-        """Sample for rows with equal settings. Returns their lines of ``Sampling``'s table."""
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """For rows with equal settings: their tokens ``[b]``, and each record by its name."""
         rows = [each.row for each in wanted]
         logits = scores = _select(all_logits, [each.logit_indices[0] for each in wanted])
         if len(wanted[0].logit_indices) > 1:  # guidance
@@ -130,12 +131,15 @@ class Sampler:
             distribution = policy if is_the_policy else _filtered(scores, settings)
             tokens = draw(distribution, rows)
             sampling_logprobs = distribution.logprobs(tokens)
-        floats = torch.stack([policy.logprobs(tokens), sampling_logprobs, policy.entropy()], dim=1)
-        columns = [tokens[:, None].int(), floats.float().view(torch.int32)]
+        records = {
+            "logprobs": policy.logprobs(tokens),
+            "sampling_logprobs": sampling_logprobs,
+            "entropy": policy.entropy(),
+            "policy_version": torch.full_like(tokens, self.policy_version, dtype=torch.int32),
+        }
         if settings.top_logprobs:
-            top_tokens, top_logprobs = policy.likeliest(settings.top_logprobs)
-            columns += [top_tokens.int(), top_logprobs.view(torch.int32)]
-        return torch.cat(columns, dim=1)
+            records["top_tokens"], records["top_logprobs"] = policy.likeliest(settings.top_logprobs)
+        return tokens, records
 
     def _process(self, settings: SamplingSettings, rows: Sequence[Row], logits: Tensor) -> Tensor:
         """The logits after penalties, processors and bans. With none, the very same tensor."""
@@ -201,9 +205,20 @@ def draw(distribution: Distribution, rows: Sequence[Row]) -> Tensor:
     return first + noisy.masked_fill(candidates >= v, -torch.inf).argmax(-1)
 
 
-def _group_by_settings(wanted: Sequence[NextToken]) -> dict[SamplingSettings, list[int]]:
-    """The indices into ``wanted`` for each set of settings."""
-    groups: dict[SamplingSettings, list[int]] = defaultdict(list)
+def _as_bits(x: Tensor, dtype: np.dtype) -> Tensor:
+    return x.float().view(torch.int32) if dtype.base.kind == "f" else x.int()
+
+
+def _problems(records: np.ndarray) -> list[str | None]:
+    columns = np.isnan(records["entropy"]), np.isfinite(records["sampling_logprobs"])
+    return [
+        NOT_FINITE if is_nan else None if has_token else _NO_TOKEN_LEFT
+        for is_nan, has_token in zip(*(x.tolist() for x in columns), strict=True)
+    ]
+
+
+def _group_by_settings(wanted: Sequence[NextToken]) -> Groups:
+    groups: Groups = defaultdict(list)
     start = 0
     # Neighbours mostly share their settings, which are then hashed once per run and not per row.
     for settings, run in groupby(each.row.settings.sampling for each in wanted):

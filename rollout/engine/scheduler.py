@@ -95,9 +95,9 @@ class Scheduler:
                 continue
             if row not in self._running:  # it has lost its cache meanwhile
                 self._waiting.put_first([row])
-            elif row.replies[-1]:
+            elif row.replies[-1].place:
                 for branch in row.branches:  # the turn's last token is fed with the reply
-                    branch.cached = len(branch.prompt) + row.replies[-1].start - 1
+                    branch.cached = len(branch.prompt) + row.replies[-1].place.start - 1
                 self._decoding.remove(row)
                 self._prefilling.append(_Prefill(row, is_reply=True))
 
@@ -294,7 +294,7 @@ def _end_of_sampled(row: Row, branch: Branch) -> int:
     if not row.completion:
         return 0
     ends_with_reply = row.turn_start == len(row.completion)
-    return len(branch.prompt) + row.replies[-1].start if ends_with_reply else branch.length
+    return len(branch.prompt) + row.replies[-1].place.start if ends_with_reply else branch.length
 
 
 def _prompts(row: Row) -> list[list[int]]:

@@ -1,27 +1,41 @@
-"""``Session``: the decode loop, as its user sees it. It knows rows by their ids."""
+"""``Session``: the one driver of the decode loop. Its callers know rows by their ids."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import nn
 
-from rollout.engine.collect import collect, require_collectable
-from rollout.engine.core import EngineCore
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import require_equal
+from rollout.engine.budget import plan_budget
+from rollout.engine.checker import RequestChecker
 from rollout.engine.events import Event, EventMaker
-from rollout.engine.loop import timed
+from rollout.engine.live_model import LiveModel
+from rollout.engine.loop import DecodeLoop, timed
 from rollout.engine.options import EngineOptions, Options
+from rollout.engine.pipelining import Pipeline, common_budget
 from rollout.engine.progress import ProgressBar
 from rollout.engine.prompts import Prompts
 from rollout.engine.request import Request
 from rollout.engine.row import Row
+from rollout.engine.sampling import Sampler
+from rollout.engine.snapshot import Form, Snapshot, collect
 from rollout.engine.weight_watch import WeightWatch
 from rollout.errors import OptionError
 from rollout.kernels.grad_mode import keeping_grad_mode
+from rollout.models.stages import Stage
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.result import Rollouts, Stats, stats_since
 from rollout.schema import checked, from_arguments
+
+
+class Update(NamedTuple):
+    """What one step of a stream has brought."""
+
+    events: list[Event]
+    finished: list[Snapshot]
 
 
 class Session:
@@ -48,30 +62,49 @@ class Session:
         *,
         starts_later: bool = False,
         is_open_ended: bool = False,
+        side_by_side: bool = False,
+        first_version: int = 0,
+        link: StageLink | None = None,
+        largest_row: int = 0,
     ) -> None:
         """Check the model against the options. Nothing is allocated yet.
 
         Args:
             starts_later: Whether the caller may change the model before the first step.
             is_open_ended: Whether more requests may follow the first, with sizes not yet known.
+            side_by_side: Keep the rows level with each other, by reading all prompts first.
+            first_version: The policy version of the tokens before the first pause.
+            link: Makes this one stage of a pipeline, which cannot abort or pause. All the stages
+                must make the same calls.
+            largest_row: For a pipeline, the cached tokens of the longest row that may come.
         """
-        self._stats, self._stats_taken = Stats(), Stats()
-        with timed(self._stats):
+        self.stats, self._stats_taken = Stats(), Stats()
+        self._loop: Any  # a pipeline has only some of a loop's methods
+        link = link if link and link.stages > 1 else None
+        with timed(self.stats):
             wrapped = None if tokenizer is None else wrap_tokenizer(tokenizer)
-            core = EngineCore(model, wrapped, options)
-            self._model, self._checker = core.model, core.checker
-            self._loop = core.single_loop(self._stats)
+            self.model = LiveModel(model, options, Stage(link.stage, link.stages) if link else None)
+            policy, layout = self.model.policy, self.model.layout
+            budget = replace(plan_budget(self.model, options), prefills_first=side_by_side)
+            if link is not None:
+                budget = common_budget(budget, link.ranks)
+                require_equal("engine.layout", layout, link.ranks)
+            self.checker = RequestChecker(policy, wrapped, budget, layout)
+            sampler = Sampler(policy.vocab_size, wrapped, policy.device)
+            sampler.policy_version = first_version
+            parts = self.model, budget, sampler, self.stats
+            self._loop = Pipeline(link, largest_row, *parts) if link else DecodeLoop(*parts)
         # The caller's code runs between the steps of such a session, and may change the weights.
         self._watched_model = model if starts_later else None
         self._watch: WeightWatch | None = None
         if starts_later:
-            self._model.mark_stale()
+            self.model.mark_stale()
         if is_open_ended:
             self._loop.expect_anything()
-        self._events, self._progress = EventMaker(), ProgressBar(self._stats)
+        self._events, self._progress = EventMaker(), ProgressBar(self.stats)
         self._rows: dict[int, Row] = {}  # by id, until they are taken
         self._row_count = self._prompt_count = 0
-        self._last_request: Request | None = None
+        self._last_form = Form()  # even an empty result has a temperature and a pad id
         self._is_paused = self._is_stepping = False
         self._end_reason: str | None = None
 
@@ -80,7 +113,9 @@ class Session:
         self._load()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None and isinstance(self._loop, Pipeline):
+            self._loop.finish_messages()
         self._end("its with block has ended")
 
     @property
@@ -95,14 +130,41 @@ class Session:
         the whole session, and are the ``index`` of events.
         """
         self._require_open("add")
-        with timed(self._stats):
-            request = self._checker.check(prompts, from_arguments(Options, options))
-            self._checker.require_result_fits(request, len(request))
+        with timed(self.stats):
+            request = self.checker.check(prompts, from_arguments(Options, options))
+            self.checker.require_result_fits(request, len(request))
+        return self.submit(request)
+
+    def submit(self, request: Request, resume: Sequence[Snapshot | None] = ()) -> list[int]:
+        """``add``, for a request that ``checker`` has made.
+
+        Args:
+            resume: For each row, any snapshot from which it goes on. With the same prompt, seed and
+                weights, it gets the tokens that it would have got without the break.
+        """
+        self._require_open("add")
+        with timed(self.stats):
             rows = list(request.rows(self._row_count, self._prompt_count))
-            self._loop.add_rows(request, rows)
+            for row, snapshot in zip(rows, resume, strict=False):
+                if snapshot is not None:
+                    row.resume(snapshot)
+            self._loop.add_rows(request, [row for row in rows if not row.finish_reason])
             self._note_added(request)
             self._rows.update((row.id, row) for row in rows)
         return [row.id for row in rows]
+
+    def stream(self, request: Request, *, with_events: bool) -> Generator[Update, None, None]:
+        """Run one request in a new session, which ends with the generator.
+
+        Rows are made as they are about to run and are not kept, so there may be any number of them.
+        """
+        with self:
+            self._loop.add_request(request)
+            self._note_added(request)
+            while self.unfinished:
+                rows = self._advance()
+                events = list(self._events.events(rows)) if with_events else []
+                yield Update(events, [row.copy() for row in rows if row.finish_reason])
 
     def step(self) -> list[Event]:
         """Run one forward, and return an event for each token that it sampled, which may be none.
@@ -110,6 +172,21 @@ class Session:
         If all unfinished rows wait for an environment, it waits briefly for a reply instead.
         """
         return list(self._events.events(self._advance()))
+
+    def advance(self) -> list[int]:
+        """``step``, with no events, whose text takes time. Returns the ids of the rows it ended."""
+        return [row.id for row in self._advance() if row.finish_reason]
+
+    def snapshot(self, row_id: int, sampled: int | None = None) -> Snapshot:
+        """A copy of a row as it is, or as it was when it had sampled so many tokens."""
+        return self._rows[row_id].copy(sampled)
+
+    def sampled_count(self, row_id: int) -> int:
+        return self._rows[row_id].sampled_count
+
+    def hold(self, row_id: int, sampled: float) -> None:
+        """Show the environment no turn that ends with so many sampled tokens or more, for now."""
+        self._rows[row_id].hold_from = sampled
 
     def abort(self, ids: Sequence[int]) -> None:
         """End these rows with the reason ``"abort"``, keep their tokens, and free their cache.
@@ -136,13 +213,10 @@ class Session:
             rows = [row for row in self._rows.values() if row.finish_reason]
         else:
             rows = self._finished_rows(self._known_ids(ids))
-        require_collectable(rows)
-        # Even an empty result has a temperature and a pad id.
-        fallback = None if self._last_request is None else self._last_request.settings
-        with timed(self._stats):
-            out = collect(rows, fallback, self._model.policy)
-        out.stats = stats_since(self._stats_taken, self._stats)
-        self._stats_taken = replace(self._stats)
+        with timed(self.stats):
+            out = collect(rows, rows[0].form if rows else self._last_form, self.model.policy.device)
+        out.stats = stats_since(self._stats_taken, self.stats)
+        self._stats_taken = replace(self.stats)
         for row in rows:
             del self._rows[row.id]
         return out
@@ -161,7 +235,7 @@ class Session:
             yield
         except BaseException:
             # Going on would need a collective, which ranks whose pause did not fail may not join.
-            if self._model.policy.sharding.is_sharded:
+            if self.model.policy.sharding.is_sharded:
                 self._end("a pause has failed while the weights were sharded")
             raise
         finally:
@@ -171,15 +245,15 @@ class Session:
 
     @keeping_grad_mode
     def _load(self) -> None:
-        with timed(self._stats):
-            self._model.load()
+        with timed(self.stats):
+            self.model.load()
             if self._watch is None and self._watched_model is not None:
                 self._watch = WeightWatch(self._watched_model)
 
     def _note_added(self, request: Request) -> None:
         self._row_count += len(request)
         self._prompt_count += len(request.prompts)
-        self._last_request = request
+        self._last_form = request.settings.form
         if request.settings.options.progress:
             self._progress.expect(len(request))
 
@@ -208,7 +282,7 @@ class Session:
         return rows
 
     def _count_in_progress(self, rows: Sequence[Row]) -> None:
-        self._progress.update(row for row in rows if row.settings.options.progress)
+        self._progress.update(sum(x.settings.options.progress for x in rows if x.finish_reason))
 
     def _known_ids(self, ids: Sequence[int]) -> list[int]:
         known = checked("ids", ids, Sequence[int], at_least=0)
@@ -253,32 +327,3 @@ class Session:
         self._end_reason, self._watch = self._end_reason or reason, None
         self._loop.close()
         self._progress.close()
-
-
-def run_to_end(session: Session) -> None:
-    """Step until every row has finished. It makes no events, whose text takes time to decode."""
-    while session.unfinished:
-        session._advance()
-
-
-def stream_events(
-    session: Session, prompts: Prompts, options: Options
-) -> Generator[Event, None, None]:
-    """The events of one request in a new session, which ends with the generator.
-
-    Rows are made as they are about to run and are not kept, so there may be any number of them.
-    """
-    if options.return_logits:
-        raise OptionError("return_logits", "needs generate, as a stream's events hold no logits")
-    if options.top_logprobs:
-        raise OptionError("top_logprobs", "needs generate or a session, as events do not hold them")
-    request = session._checker.check(prompts, options)
-
-    def events() -> Generator[Event, None, None]:
-        with session:
-            session._loop.add_request(request)
-            session._note_added(request)
-            while session.unfinished:
-                yield from session.step()
-
-    return events()

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollout.engine.prompts import encode_reply, is_chat, is_surely_longer
 from rollout.engine.row import Row
-from rollout.environments.calling import Answer, PendingCalls, Turn
+from rollout.environments.pending import Answer, PendingCalls, Turn
 from rollout.errors import BadInput
 from rollout.models.chat import Message, ToolResults
 from rollout.models.parsing import TurnParser
@@ -107,26 +107,16 @@ class Turns:
     def _turn(self, row: Row) -> Turn:
         """The turn that the row has just ended."""
         tokenizer, tokens = row.settings.tokenizer, row.completion[row.turn_start :]
-        before = (
-            row.completion[row.replies[-1].start : row.turn_start] if row.replies else row.prompt
-        )
+        before, was_thinking = row.prompt, False
+        if row.replies:
+            place, _, was_thinking = row.replies[-1]
+            before = row.completion[place.start : place.stop]
         text = None if row.text is None else row.text[row.turn_text_start :]
-        number, has_tools = len(row.replies), row.settings.options.has_tool_schemas
-        was_thinking = number - 1 in row.left_thinking
         parser = None if tokenizer is None else self._parser_for(tokenizer)
-        if parser is not None and (has_tools or parser.hides_thinking):
+        if parser is not None and (row.settings.options.has_tool_schemas or parser.hides_thinking):
             cut = parser.tokenizer.decode(tokens)[len(text or "") :]
             parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=cut)
             text = parsed.content if parser.hides_thinking else text
-            if parsed.is_thinking:
-                row.left_thinking.add(number)
-        return Turn(
-            row.index,
-            row.prompt_index,
-            number,
-            tokens,
-            text,
-            before,
-            row.is_in_last_turn,
-            was_thinking,
-        )
+            row.is_thinking = parsed.is_thinking
+        numbers = row.index, row.prompt_index, len(row.replies)
+        return Turn(*numbers, tokens, text, before, row.is_in_last_turn, was_thinking)

@@ -1,6 +1,6 @@
 """Environments: the user's code that answers the policy between its turns.
 
-``calling`` runs one beside the decode loop. ``toolbox`` makes one of Python functions. For the
-recipes, ``building`` makes one from a config and gives it its dataset row, and ``life_cycle`` gives
-each sample an object of its own.
+A turn has one path. ``pending`` hands it to a function beside the decode loop. That function comes
+from ``toolbox``, which runs any tool calls, and else passes the turn on. In a run, ``per_sample``
+builds it for each sample from the keys ``tools``, ``environment`` and ``environment_factory``.
 """

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from rollout.components.background import call_beside_loop
-from rollout.environments.calling import Turn
+from rollout.environments.pending import Turn
 from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback
 from rollout.models.call_formats import Call, Schema
 from rollout.models.chat import ToolResults, tool_schema
 from rollout.models.parsing import TurnParser, plain_name
+from rollout.usercode.background import call_beside_loop
+
+Answerer = Callable[[Turn], Any]
 
 
 def schemas_of(tools: Sequence[Any]) -> list[Schema]:
@@ -53,11 +55,15 @@ class Toolbox:
         self._parser, self._limit, self._in_order = parser, limit, in_order
         self._logged: set[tuple[str, type]] = set()
 
-    def environment(self, otherwise: Callable[[Turn], Any] | None) -> Callable[[Turn], Any]:
+    def environment(self, otherwise: Answerer | None) -> Answerer | None:
         """A turn with no call of a function goes to ``otherwise``, or else ends its row."""
-        return partial(self._reply, otherwise)
+        return (
+            partial(self._reply, otherwise)
+            if any(map(callable, self._tools.values()))
+            else otherwise
+        )
 
-    def _reply(self, otherwise: Callable[[Turn], Any] | None, turn: Turn) -> Any:
+    def _reply(self, otherwise: Answerer | None, turn: Turn) -> Any:
         calls = self._parser.parse(
             turn.tokens, turn.before, self.schemas, was_thinking=turn.was_thinking
         ).calls

@@ -1,6 +1,7 @@
 """What we know of each model library. A library is imported when its first model arrives."""
 
-from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 from torch import nn
 
@@ -8,7 +9,7 @@ from rollout.distributed.fsdp import Sharding, is_shard
 from rollout.errors import InputError, InputTypeError, OptionTypeError, about_model
 from rollout.internals import bitsandbytes
 from rollout.internals import torch as torch_internals
-from rollout.models.copying import inherit_backward_hooks, unwrap
+from rollout.models.copying import inherit_backward_hooks, unwrap, wrappers
 from rollout.models.shadow import Shadow
 from rollout.models.stages import Stage
 
@@ -36,7 +37,7 @@ def make_shadow(
     if not isinstance(model, nn.Module):
         raise OptionTypeError("model", f"must be a torch.nn.Module, not {type(model).__name__}")
     inner = unwrap(model)
-    build = _shadow_builder(inner)
+    build = library_of(inner).make_shadow
     _require_supported(inner)
     shadow = build(inner, for_training=for_training, scalar=scalar)
     if stage is not None:
@@ -44,7 +45,7 @@ def make_shadow(
     shadow.sharding.leave_logits_unrounded(shadow.head)
     if for_training:
         inherit_backward_hooks(model, shadow.root)
-    if scalar and (outputs := len(shadow.head.weight)) != 1:  # type: ignore[arg-type]
+    if scalar and (outputs := len(shadow.head.weight)) != 1:
         problem = f"a value or reward model has one output, and this {shadow.name} has {outputs}"
         raise InputError(*about_model(problem))
     if not shadow.sharding.is_sharded:  # else it has no weights yet, and its first forward checks
@@ -52,16 +53,17 @@ def make_shadow(
     return shadow
 
 
-def _shadow_builder(model: nn.Module) -> Callable[..., Shadow]:
+def library_of(model: nn.Module) -> Any:
+    """The adapter of the model's library, which is the package ``torchtune`` or ``transformers``.
+
+    Each has ``make_shadow``, and the modules ``training`` and ``export`` with the same functions.
+    """
+    *_, model = wrappers(model)
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     if "torchtune" in packages:
-        from rollout.models.torchtune import TorchtuneShadow
-
-        return TorchtuneShadow
+        return import_module("rollout.models.torchtune")
     if packages & {"transformers", "peft"}:
-        from rollout.models.transformers import transformers_shadow
-
-        return transformers_shadow
+        return import_module("rollout.models.transformers")
     problem = (
         f"{type(model).__name__} is not supported. Pass a torchtune TransformerDecoder or a "
         "transformers causal language model."

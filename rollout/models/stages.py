@@ -150,3 +150,11 @@ def _embedding_and_head(model: Any) -> tuple[Any, Any]:
         is_tied = not isinstance(model.output, nn.Module)
         return model.tok_embeddings, model.tok_embeddings if is_tied else model.output
     return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def linear_layers(root: nn.Module) -> dict[str, Any]:
+    return {
+        path: module
+        for path, module in root.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D", "Linear4bit")
+    }

@@ -118,6 +118,8 @@ class Tokenizer(ABC):
 
 def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
     """A tokenizer of either library, behind our one interface."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
     if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "get_vocab"):
         return TransformersTokenizer(tokenizer)
     if all(hasattr(tokenizer, name) for name in ("encode", "decode", "eos_id")):

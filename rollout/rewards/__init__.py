@@ -1,7 +1,7 @@
 """Rewards. The names here are ready-made ones, as components for configs.
 
-For the recipes, ``building`` makes a config's rewards, ``function`` gives each its arguments,
-``calling`` runs them on a batch, and ``results`` checks what they return.
+In a run, ``calling`` has the one type of reward, and runs those on ``episodes``. A user's function
+becomes one through its adapter in ``conventions``, and ``results`` checks what it returns.
 """
 
 from rollout.rewards.answers import exact_answer

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from rollout.components.paths import as_structure, cell_at, column_at, paths_in
-from rollout.engine.conversation import Conversation
 from rollout.errors import InputError
 from rollout.models.parsing import after_thinking
+from rollout.rewards.episodes import Conversation
 from rollout.rewards.text import Text, as_plain_text
+from rollout.usercode.paths import as_structure, cell_at, column_at, paths_in
 
 # A minus sign after a word or a digit is a hyphen or a subtraction.
 _NUMBER = re.compile(

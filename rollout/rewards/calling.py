@@ -1,256 +1,207 @@
-"""Calls the reward functions on a batch.
+"""The one type of reward, and its calls in a step.
 
 Plain functions run one by one on the main thread, because checkers use ``signal.alarm``.
 Coroutines and workers run beside them, beside each other, and beside the decode loop.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
 from threading import Timer
 from typing import Any, NamedTuple
 
-from rollout.components import background
-from rollout.components.deadlines import Deadline, TimedOut
-from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, summarise
-from rollout.rewards.function import Reward, as_columns
+from rollout.errors import USER_EXCEPTIONS, UserCodeError, summarise
+from rollout.rewards.conventions import ByName
+from rollout.rewards.episodes import Episode, Score
 from rollout.rewards.models import is_sharded
-from rollout.rewards.results import RewardLog, describe, read_result
-from rollout.rewards.workers import NoAnswer
-from rollout.train.data import Position, Rewards, Sample
+from rollout.rewards.results import Answer, RewardLog, describe, read_answers
+from rollout.rewards.workers import NoAnswer, WorkerPool
+from rollout.usercode import background
+from rollout.usercode.deadlines import Deadline, TimedOut
 
 _LATE_SAMPLES_OF_A_DEAD_REWARD = 3  # if a call's first ones are all late alone, no more are tried
 
 
-def compute_rewards(
-    rewards: Sequence[Reward], samples: Sequence[Sample], position: Position
-) -> Rewards:
-    with closing(StepRewards(rewards, position)) as calls:
-        calls.start_the_rest(samples)
-        return calls.results(samples)
+@dataclass(eq=False)
+class Reward:
+    name: str
+    adapter: ByName  # which holds the user's function
+    weight: float = 1
+    workers: WorkerPool | None = None
+    seconds: float = math.inf  # the limit of one call in this process. Workers keep their own
+    timeout_score: float | None = None  # without one, an episode fails if its call times out
+    logs_timeouts: bool = False
+    is_per_episode: bool = False  # whether each gets a call of its own, and a limit of its own
 
 
-class StepRewards:
-    """The calls of all the rewards in one step. ``RewardCalls`` describes its methods."""
+class Position(NamedTuple):
+    """How far a run has come."""
+
+    step: int = 0  # the steps done
+    steps: int = 0  # in the whole run
+    epoch: float = 0  # the passes over the dataset so far
+
+
+class RewardCalls:
+    """The calls of one step. Each reward is called once for an episode, as early as it can be."""
 
     def __init__(self, rewards: Sequence[Reward], position: Position) -> None:
         self._position = position
-        self._calls: dict[Reward, dict[Sample, _Call]] = {reward: {} for reward in rewards}
+        self._calls: dict[Reward, dict[Episode, _Call]] = {reward: {} for reward in rewards}
 
-    def samples_ended(self, samples: Sequence[Sample]) -> None:
+    def episodes_ended(self, episodes: Sequence[Episode]) -> None:
         for reward in self._calls:
             if reward.workers is not None:
-                self._start(reward, samples)
+                self._start(reward, episodes)
 
-    def group_ended(self, samples: Sequence[Sample]) -> None:
+    def group_ended(self, episodes: Sequence[Episode]) -> None:
         for reward in self._calls:
-            if reward.is_async:
-                self._start(reward, samples)
+            if reward.adapter.is_async:
+                self._start(reward, episodes)
 
-    def start_the_rest(self, samples: Sequence[Sample]) -> None:
+    def start_the_rest(self, episodes: Sequence[Episode]) -> None:
+        """Call each reward that has not seen these. Every rank must do so, if only with none."""
         for reward in self._calls:
-            if not self._start(reward, samples) and is_sharded(reward.function):
-                reward.function(**{name: [] for name in reward.parameters})
+            function = reward.adapter.function
+            if not self._start(reward, episodes) and is_sharded(function):
+                function(**{name: [] for name in reward.adapter.parameters})
 
-    def are_ready(self, samples: Sequence[Sample]) -> bool:
-        return all(
-            calls[x].is_done for calls in self._calls.values() for x in samples if x in calls
-        )
+    def are_ready(self, episodes: Sequence[Episode]) -> bool:
+        """Whether ``finish`` would not have to wait."""
+        every = self._calls.values()
+        return all(calls[x].is_done for calls in every for x in episodes if x in calls)
 
-    def results(self, samples: Sequence[Sample]) -> Rewards:
-        """Each sample's weighted sum and its parts. A reward of ``None`` adds nothing."""
-        result = Rewards(totals=[0.0] * len(samples), failures=[x.error for x in samples])
-        if not samples:  # a rank may have none
-            return result
-        for reward, calls in self._calls.items():
-            _add(result, reward, calls, samples)
-        result.names = [reward.name for reward in self._calls]
-        # A reward of weight 0 is only logged, so it does not make a sample scored.
-        counting = [reward.name for reward in self._calls if reward.weight] or result.names
-        for row, scores in enumerate(zip(*(result.by_name[x] for x in counting), strict=True)):
-            if all(score is None for score in scores) and result.failures[row] is None:
-                result.totals[row] = None
-        return result
+    def finish(self, episodes: Sequence[Episode]) -> None:
+        """Wait for the calls, and give each episode its ``score``."""
+        # A reward of weight 0 is only logged, so it does not make an episode scored.
+        counting = [reward for reward in self._calls if reward.weight] or list(self._calls)
+        seen: set[_Call] = set()
+        for episode in episodes:
+            score = episode.score = Score(total=0.0, failure=episode.error)
+            for reward, calls in self._calls.items():
+                call = calls.get(episode)  # it has none if its environment failed
+                _add(score, reward, call.answers[episode] if call else Answer())
+                if call is not None and call not in seen:
+                    seen.add(call)
+                    score.logged += call.log.metrics
+            is_skipped = all(score.by_name[reward.name] is None for reward in counting)
+            if counting and is_skipped and score.failure is None:
+                score.total = None
 
     def close(self) -> None:
+        """Cancel the calls that still run."""
         for calls in self._calls.values():
             for call in calls.values():
-                call.cancel()
+                call.future.cancel()
 
-    def _start(self, reward: Reward, samples: Sequence[Sample]) -> bool:
-        """Call the reward on those samples that it has not seen. Returns whether there are any."""
-        new = [x for x in samples if x not in self._calls[reward] and x.error is None]
-        if not new:
-            return False
-        for batch in [[sample] for sample in new] if reward.is_per_sample else [new]:
-            call = _Call(reward, batch, self._position)
-            self._calls[reward] |= dict.fromkeys(batch, call)
-            with call.watched():
-                call.start()
-        return True
-
-
-class _Answer(NamedTuple):
-    """What a reward says of one sample."""
-
-    score: float | None
-    others: dict[str, Any]  # the other entries of a dict that it returned
-    columns: dict[str, Any]  # from ``log_extra``
-    timeout: str | None = None  # why the call gave no answer
+    def _start(self, reward: Reward, episodes: Sequence[Episode]) -> bool:
+        """Call the reward on those episodes that it has not seen. Returns whether there are any."""
+        if new := [x for x in episodes if x not in self._calls[reward] and x.error is None]:
+            is_per_episode = reward.is_per_episode or reward.adapter.takes_one
+            for batch in [[episode] for episode in new] if is_per_episode else [new]:
+                self._calls[reward] |= dict.fromkeys(batch, _Call(reward, batch, self._position))
+        return bool(new)
 
 
 class _Call:
-    """One call of one reward."""
+    """One call of one reward. Making it runs a plain function to its end, or starts a coroutine."""
 
-    def __init__(self, reward: Reward, samples: Sequence[Sample], position: Position) -> None:
-        self.reward, self.samples, self._position = reward, samples, position
-        self.log = RewardLog()
-        self._future: Future[Any] = Future()
-        self._deadline = Deadline(reward.seconds)
-        self._timeout: str | None = None
-
-    def start(self) -> None:
-        """Run a plain function to its end, or set a coroutine going."""
+    def __init__(self, reward: Reward, episodes: Sequence[Episode], position: Position) -> None:
+        self._reward, self._episodes, self._position = reward, episodes, position
+        self._deadline, self.log = Deadline(reward.seconds), RewardLog()
         from_trainer = {
             "trainer_state": self._trainer_state,
             "log_metric": lambda: self.log.log_metric,
             "log_extra": lambda: self.log.log_extra,
         }
+        function = reward.workers or reward.adapter.function
+        self.future: Future[Any] = Future()
         try:
-            result = self._deadline.call(partial(self.reward.call, self.samples, from_trainer))
-            self._future = background.future_of(result)
+            with self._watched():
+                run = partial(reward.adapter.call, function, episodes, from_trainer)
+                self.future = background.future_of(self._deadline.call(run))
         except TimedOut as error:
-            self._future.set_exception(error)
+            self.future.set_exception(error)
 
     @property
     def is_done(self) -> bool:
-        return self._future.done() or not self._deadline.seconds_left
-
-    def wait(self) -> Any:
-        try:
-            return self._deadline.result(self._future)
-        except (NoAnswer, TimedOut) as error:
-            late = f"took more than its time_limit of {self.reward.seconds:g} s"
-            self._timeout, self.log = f"{self.reward.label} {str(error) or late}", RewardLog()
-            return [self.reward.timeout_score] * len(self.samples)
+        return self.future.done() or not self._deadline.seconds_left
 
     @cached_property
-    def answers(self) -> dict[Sample, _Answer]:
-        """It waits for them. If the call is late, only samples that are late alone time out."""
-        answers, in_time = self._checked_answers(), list[Sample]()
-        if self._timeout is None or len(self.samples) == 1:
+    def answers(self) -> dict[Episode, Answer]:
+        """It waits for them. If the call is late, only episodes that are late alone time out."""
+        answers, in_time = self._wait(), list[Episode]()
+        if len(self._episodes) == 1 or answers[self._episodes[0]].timeout is None:
             return answers
-        for index, sample in enumerate(self.samples):
-            if self._again([sample])[sample].timeout is None:
-                in_time.append(sample)
-            elif not in_time and index + 1 == _LATE_SAMPLES_OF_A_DEAD_REWARD:
+        for count, episode in enumerate(self._episodes, 1):
+            if self._again([episode])[episode].timeout is None:
+                in_time.append(episode)
+            elif not in_time and count == _LATE_SAMPLES_OF_A_DEAD_REWARD:
                 break
-        # A reward may compare its samples, so the scores that count come from one call.
+        # A reward may compare its episodes, so the scores that count come from one call.
         return answers | self._again(in_time) if in_time else answers
 
-    def _again(self, samples: Sequence[Sample]) -> dict[Sample, _Answer]:
-        call = _Call(self.reward, samples, self._position)
-        with call.watched():
-            call.start()
-        answers = call._checked_answers()
+    def _again(self, episodes: Sequence[Episode]) -> dict[Episode, Answer]:
+        call = _Call(self._reward, episodes, self._position)
+        answers = call._wait()
         self.log = call.log
         return answers
 
-    def _checked_answers(self) -> dict[Sample, _Answer]:
-        with self.watched():
-            returned = self.wait()
-        scores, others = read_result(self.reward.label, returned, self.samples)
-        for name, values in self.log.columns.items():
-            if len(values) != len(self.samples):
-                raise InputError(
-                    f"{self.reward.label} gave log_extra {len(values)} values for the column "
-                    f"{name!r}, and there are {len(self.samples)} samples"
+    def _wait(self) -> dict[Episode, Answer]:
+        reward, label = self._reward, self._reward.adapter.label
+        with self._watched():
+            try:
+                result = self._deadline.result(self.future)
+            except (NoAnswer, TimedOut) as error:
+                cause = str(error) or f"took more than its time_limit of {reward.seconds:g} s"
+                self.log, late = (
+                    RewardLog(),
+                    Answer(reward.timeout_score, timeout=f"{label} {cause}"),
                 )
-        return {
-            sample: _Answer(
-                scores[index],
-                {name: values[index] for name, values in others.items()},
-                {name: values[index] for name, values in self.log.columns.items()},
-                self._timeout,
-            )
-            for index, sample in enumerate(self.samples)
-        }
-
-    def cancel(self) -> None:
-        self._future.cancel()
+                return dict.fromkeys(self._episodes, late)
+        return read_answers(label, result, self.log, self._episodes)
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Name the reward if the block is slow, and also its sample if the block raises."""
-        label, seconds = self.reward.label, background.PATIENCE_SECONDS
-        timer = Timer(seconds, _warn, [f"Still waiting for {label}, after {seconds:g} seconds"])
+    def _watched(self) -> Iterator[None]:
+        """Name the reward if the block is slow, and also its episodes if the block raises."""
+        label, seconds = self._reward.adapter.label, background.PATIENCE_SECONDS
+        message = f"Still waiting for {label}, after {seconds:g} seconds"
+        timer = Timer(seconds, logging.getLogger(__name__).warning, [message])
         timer.daemon = True
         timer.start()
         try:
             yield
         except USER_EXCEPTIONS as error:
-            culprit = self._find_culprit(error)
-            raise UserCodeError(f"{label} raised {summarise(error)}, on {culprit}") from error
+            first, count = describe(self._episodes[0]), len(self._episodes)
+            which = first if count == 1 else f"{count} samples together. The first is {first}"
+            raise UserCodeError(f"{label} raised {summarise(error)}, on {which}") from error
         finally:
             timer.cancel()
 
     def _trainer_state(self) -> Any:
         from transformers import TrainerState  # it is slow to import
 
-        position = self._position
-        return TrainerState(
-            global_step=position.step, max_steps=position.steps, epoch=position.epoch
-        )
-
-    def _find_culprit(self, error: BaseException) -> str:
-        """Bisect the batch for as long as one part fails in the same way."""
-        samples = self.samples
-        if is_sharded(self.reward.function):  # the other ranks would not join the further calls
-            return f"{len(samples)} samples together"
-        while len(samples) > 1:
-            parts = samples[: len(samples) // 2], samples[len(samples) // 2 :]
-            failing = next((part for part in parts if self._fails_alike(part, error)), None)
-            if failing is None:
-                return f"{len(samples)} samples together. The first is {describe(samples[0])}"
-            samples = failing
-        return describe(samples[0])
-
-    def _fails_alike(self, samples: Sequence[Sample], error: BaseException) -> bool:
-        call = _Call(self.reward, samples, self._position)
-        try:
-            call.start()
-            call.wait()
-        except USER_EXCEPTIONS as again:
-            return type(again) is type(error)
-        return False
+        step, steps, epoch = self._position
+        return TrainerState(global_step=step, max_steps=steps, epoch=epoch)
 
 
-def _add(
-    result: Rewards, reward: Reward, calls: Mapping[Sample, _Call], samples: Sequence[Sample]
-) -> None:
-    """Add one reward to ``result``. A sample whose environment failed has no call."""
-    answers = [calls[x].answers[x] if x in calls else _Answer(None, {}, {}) for x in samples]
-    for row, answer in enumerate(answers):
-        result.totals[row] = (result.totals[row] or 0.0) + reward.weight * (answer.score or 0.0)
-        if answer.score is None and reward.weight:
-            result.failures[row] = result.failures[row] or answer.timeout
-    result.parts[f"reward/{reward.name}"] = [answer.score for answer in answers]
+def _add(score: Score, reward: Reward, answer: Answer) -> None:
+    """A reward of ``None`` adds nothing."""
+    name = reward.name
+    score.total = (score.total or 0.0) + reward.weight * (answer.score or 0.0)
+    if answer.score is None and reward.weight:
+        score.failure = score.failure or answer.timeout
+    score.by_name[name] = score.parts[f"reward/{name}"] = answer.score
     if reward.logs_timeouts:
-        result.parts[f"reward/{reward.name}/timed_out"] = [float(bool(x.timeout)) for x in answers]
-    for name, values in as_columns([answer.others for answer in answers]).items():
-        if any(isinstance(value, str) for value in values):
-            result.table_columns[f"{reward.name}/{name}"] = values
-        else:
-            result.parts[f"reward/{reward.name}/{name}"] = values
-    for call in dict.fromkeys(calls[x] for x in samples if x in calls):
-        for name, values in call.log.metrics.items():
-            result.logged.setdefault(name, []).extend(values)
-    for name, values in as_columns([answer.columns for answer in answers]).items():
-        is_taken = name in result.table_columns
-        result.table_columns[f"{reward.name}/{name}" if is_taken else name] = values
-
-
-def _warn(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
+        score.parts[f"reward/{name}/timed_out"] = float(bool(answer.timeout))
+    for key, value in answer.others.items():
+        if isinstance(value, str):
+            score.columns[f"{name}/{key}"] = value
+        elif value is not None:
+            score.parts[f"reward/{name}/{key}"] = value
+    for key, value in answer.columns.items():
+        score.columns[f"{name}/{key}" if key in score.columns else key] = value

@@ -11,14 +11,14 @@ from torch import nn
 from transformers.utils import cached_file
 
 from rollout import hub, masks
-from rollout.distributed.groups import ALONE, Group, all_gather
+from rollout.distributed.ranks import ALONE, Ranks, all_gather
 from rollout.errors import InputError, OptionError
 from rollout.models import make_shadow
 from rollout.models.chat import ChatSettings, ends_in_answer
 from rollout.models.parsing import THINK
 from rollout.models.tokenizers import TransformersTokenizer
 from rollout.rewards.text import Text, as_messages, as_plain_text, joined
-from rollout.train.scoring import final_values
+from rollout.scoring.score import final_values
 
 # What TRL's reward trainer leaves in a model's folder. The first is only searched, never unpickled.
 _TRACES_OF_TRL = {"training_args.bin": b"RewardConfig", "README.md": b"- reward-trainer"}
@@ -76,7 +76,7 @@ class classifier:
 
     @torch.no_grad()
     def __call__(
-        self, *, prompts: Sequence[Text], completions: Sequence[Text], **_: Any
+        self, *, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float]:
         rows = [self._ids(*sample) for sample in zip(prompts, completions, strict=True)]
         for _batch in range(_missing_batches(len(rows), self.batch_size, self.sharded_over)):
@@ -161,10 +161,10 @@ def _is_from_trl(name: str) -> bool:
     return False
 
 
-def _missing_batches(rows: int, batch_size: int, group: Group) -> int:
+def _missing_batches(rows: int, batch_size: int, ranks: Ranks) -> int:
     """A sharded model needs as many forwards on each rank."""
-    counts = all_gather(math.ceil(rows / batch_size), group)
-    return max(counts) - counts[group.rank]
+    counts = all_gather(math.ceil(rows / batch_size), ranks)
+    return max(counts) - counts[ranks.rank]
 
 
 def _label_index(labels: Mapping[int, str], label: str | int | None) -> int | None:

@@ -1,63 +1,80 @@
-"""What a reward returns and logs for one batch, none of which is trusted."""
+"""What a reward returns and logs in one call, none of which is trusted."""
 
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.errors import InputError, literal
+from rollout.rewards.episodes import Episode
 from rollout.schema import as_python
-from rollout.train.data import Sample
 
 _LARGEST = 1e18  # a reward's square must be finite in fp32
+
+
+class Answer(NamedTuple):
+    """What one reward says of one episode."""
+
+    score: float | None = None
+    others: Mapping[str, Any] = {}  # the other entries of a dict that it returned
+    columns: Mapping[str, Any] = {}  # from ``log_extra``
+    timeout: str | None = None  # why the call gave no answer
 
 
 class RewardLog:
     """What one call of a reward passes to TRL's ``log_metric`` and ``log_extra``."""
 
     def __init__(self) -> None:
-        self.metrics: dict[str, list[float]] = {}
+        self.metrics: list[tuple[str, float]] = []
         self.columns: dict[str, list[Any]] = {}
 
     def log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):  # JSON has no NaN, and TRL's mean skips them too
-            self.metrics.setdefault(str(name), []).append(float(value))
+            self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         self.columns.setdefault(str(column), []).extend(map(_as_cell, as_python(values)))
 
 
-def read_result(
-    label: str, result: Any, samples: Sequence[Sample]
-) -> tuple[list[float | None], dict[str, list[Any]]]:
-    """Each sample's score, or ``None`` if it is skipped, and the other entries of any dicts."""
-    result = as_python(result)
-    if not isinstance(result, list | tuple) or len(result) != len(samples):
+def read_answers(
+    label: str, result: Any, log: RewardLog, episodes: Sequence[Episode]
+) -> dict[Episode, Answer]:
+    result, count = as_python(result), len(episodes)
+    if not isinstance(result, list | tuple) or len(result) != count:
         found = f"{len(result)} values" if isinstance(result, list | tuple) else repr(result)
         raise InputError(
-            f"{label} must return a list of {len(samples)} numbers, one per sample, and "
-            f"returned {found:.200}. The first sample is {describe(samples[0])}"
+            f"{label} must return a list of {count} numbers, one per sample, and returned "
+            f"{found:.200}. The first sample is {describe(episodes[0])}"
         )
-    scores = [_score(label, value, sample) for value, sample in zip(result, samples, strict=True)]
-    dicts = [value if isinstance(value, Mapping) else {} for value in result]
-    names = dict.fromkeys(name for each in dicts for name in each if name != "score")
-    return scores, {str(name): [_as_cell(each.get(name)) for each in dicts] for name in names}
+    for name, values in log.columns.items():
+        if len(values) != count:
+            raise InputError(
+                f"{label} gave log_extra {len(values)} values for the column {name!r}, and there "
+                f"are {count} samples"
+            )
+    answers = {}
+    for index, (episode, value) in enumerate(zip(episodes, result, strict=True)):
+        entries = value.items() if isinstance(value, Mapping) else ()
+        others = {str(name): _as_cell(x) for name, x in entries if name != "score"}
+        columns = {name: values[index] for name, values in log.columns.items()}
+        answers[episode] = Answer(_score(label, value, episode), others, columns)
+    return answers
 
 
-def describe(sample: Sample) -> str:
-    example = sample.example
+def describe(episode: Episode) -> str:
+    example = episode.example
     return (
-        f"the completion {literal(sample.text):.300} of the prompt {literal(example.prompt):.300} "
+        f"the completion {literal(episode.text):.300} of the prompt {literal(example.prompt):.300} "
         f"({example.where})"
     )
 
 
-def _score(label: str, value: Any, sample: Sample) -> float | None:
+def _score(label: str, value: Any, episode: Episode) -> float | None:
     if isinstance(value, Mapping):
         if "score" not in value:
             raise InputError(
                 f"{label} returned a dict with no 'score', but with {list(value)!r:.200}, for "
-                f"{describe(sample)}"
+                f"{describe(episode)}"
             )
         value = value["score"]
     value = as_python(value)
@@ -65,7 +82,7 @@ def _score(label: str, value: Any, sample: Sample) -> float | None:
         return None
     if not isinstance(value, Real) or not -_LARGEST < value < _LARGEST:  # type: ignore[operator]
         raise InputError(
-            f"{label} must be a finite number, and is {value!r:.200} for {describe(sample)}"
+            f"{label} must be a finite number, and is {value!r:.200} for {describe(episode)}"
         )
     return float(value)
 

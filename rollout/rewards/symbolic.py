@@ -8,8 +8,6 @@ from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from rollout.components.background import result_of
-from rollout.components.paths import cell_at, column_at
 from rollout.errors import InputError
 from rollout.rewards.answers import (
     BOX,
@@ -20,6 +18,8 @@ from rollout.rewards.answers import (
 )
 from rollout.rewards.text import Text
 from rollout.rewards.workers import WorkerPool
+from rollout.usercode.background import result_of
+from rollout.usercode.paths import cell_at, column_at
 
 _MATH_DELIMITER = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
 

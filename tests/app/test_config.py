@@ -1,9 +1,9 @@
 import pytest
 from rollout.recipes.generate import Config, generate
 
-from rollout.app import cli
-from rollout.app.config.loading import load_config
-from rollout.app.config.saved import save
+from rollout.config import cli
+from rollout.config.reading import load_config
+from rollout.config.saved import save
 from rollout.errors import BadInput, OptionError
 
 WANDB = "metric_logger=torchtune.training.metric_logging.WandBLogger"
@@ -26,12 +26,9 @@ def test_overrides_are_in_torchtunes_dialect():
         WANDB,
         "metric_logger.tags=[a]",
     )
-    assert (config.n, config.top_k, config.temperature, config.stop_token_ids) == (
-        3,
-        None,
-        1,
-        [1, 2],
-    )
+    sampling = config.sampling
+    assert (sampling.n, sampling.top_k, sampling.temperature) == (3, None, 1)
+    assert sampling.stop_tokens == [1, 2]
     assert config.engine.max_batch_size == 4
     assert config.model == {"_component_": "rollout.hub.transformers_model", "name": "other"}
     assert config.tokenizer["name"] == "other"
@@ -154,6 +151,6 @@ def test_the_saved_config_repeats_the_run_and_holds_no_secret(tmp_path, monkeypa
     saved.write_bytes(b"\xef\xbb\xbf" + saved.read_bytes().replace(b"\n", b"\r\n"))
     again = load("output_dir=new", name=saved)
     assert again.metric_logger["log_dir"] == "new/mine"
-    assert again.stop_strings == ["${x}"]
+    assert again.sampling.stop_strings == ["${x}"]
     assert (again.seed, again.tokenizer) == (config.seed, config.tokenizer)
     assert load("seed=null").seed != config.seed

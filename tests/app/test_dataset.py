@@ -5,7 +5,7 @@ import json
 import datasets
 import pytest
 
-from rollout.app.data.prompts import DatasetConfig, read_prompts
+from rollout.data.dataset import DatasetOptions, read_examples
 
 TEXTS = [
     "007",
@@ -22,9 +22,13 @@ LINES = ["two\nlines", *TEXTS]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "007"}]
 
 
+def prompts_in(**keys):
+    return [example.prompt for example in read_examples(DatasetOptions(**keys))]
+
+
 def read(tmp_path, name, content, **settings):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_prompts(DatasetConfig(source=str(tmp_path / name), **settings)).prompts
+    return prompts_in(source=str(tmp_path / name), **settings)
 
 
 def table(header, rows, delimiter=","):
@@ -102,9 +106,9 @@ def test_parquet_as_a_file_and_as_a_dataset(tmp_path, cells, monkeypatch):
     assert read(tmp_path, "a[1].PARQUET", content.getvalue()) == cells
     (folder := tmp_path / "set").mkdir()
     (folder / "test.parquet").write_bytes(content.getvalue())
-    assert read_prompts(DatasetConfig(source=str(folder), split="test")).prompts == cells
+    assert prompts_in(source=str(folder), split="test") == cells
     with pytest.raises(ValueError, match=r"dataset\.source.*train"):
-        read_prompts(DatasetConfig(source=str(folder)))
+        prompts_in(source=str(folder))
 
 
 @pytest.mark.parametrize(
@@ -139,4 +143,4 @@ def test_a_bad_file_is_named_with_the_line_and_the_cause(tmp_path, name, content
 def test_a_missing_file_is_not_looked_for_on_the_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", None)
     with pytest.raises(ValueError, match=r"there is no file .*data/gone\.CSV"):
-        read_prompts(DatasetConfig(source="data/gone.CSV"))
+        prompts_in(source="data/gone.CSV")

@@ -70,7 +70,7 @@ def in_group(count, target, *arguments):
 
 
 def recipe(name, arguments):
-    from rollout.app import cli
+    from rollout.config import cli
 
     module = import_module(f"rollout.recipes.{name}")
     cli.run(getattr(module, name), module.Config, arguments)
@@ -78,7 +78,7 @@ def recipe(name, arguments):
 
 def skip_curves(monkeypatch):
     """In this process and in its ranks. Drawing takes nearly as long as the rest of a tiny run."""
-    monkeypatch.setattr("rollout.app.output.monitor.save_curves", lambda *_: None)
+    monkeypatch.setattr("rollout.trainer.monitor.save_curves", lambda *_: None)
     monkeypatch.setenv(_NO_CURVES, "1")
 
 

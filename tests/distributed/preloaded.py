@@ -13,7 +13,7 @@ for name in (
     "rollout.recipes.generate",
     "rollout.recipes.grpo",
     "rollout.recipes.ppo",
-    "rollout.models.torchtune",
+    "rollout.models.torchtune.shadow",
     "rollout.models.transformers",
     "transformers.models.llama.modeling_llama",
     "matplotlib.backends.backend_agg",

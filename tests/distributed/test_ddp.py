@@ -6,7 +6,7 @@ from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import rollout
-from rollout.distributed.groups import Group, all_gather
+from rollout.distributed.ranks import Ranks, all_gather
 from tests import oracle, tiny
 from tests.distributed import launch
 
@@ -18,7 +18,7 @@ def rank_main(rank, library):
 
     torch.manual_seed(0)
     own = rollout.generate(model, PROMPTS, max_new_tokens=9).completions
-    first, second = all_gather(own, Group.of(torch.distributed.group.WORLD))
+    first, second = all_gather(own, Ranks.of(torch.distributed.group.WORLD))
     assert first != second, "ranks that share a global seed must not share samples"
 
     if rank == 0:  # no collective, or this would hang

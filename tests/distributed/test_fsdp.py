@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import rollout
 from rollout.distributed import fsdp
 from rollout.models.stages import layers_of
-from rollout.train import head
+from rollout.scoring import head
 from tests import oracle, tiny
 from tests.distributed import launch
 

@@ -9,14 +9,14 @@ import transformers
 
 import rollout
 from rollout import hub, rewards
-from rollout.app.loading import Loader
-from rollout.components.models import ModelSource
-from rollout.distributed.groups import Group
+from rollout.config.loader import Loader, ModelSource
+from rollout.config.rewards import build_rewards
+from rollout.distributed.ranks import Ranks
 from rollout.engine.live_model import LiveModel
-from rollout.engine.options import EngineOptions
-from rollout.environments.building import Interaction
+from rollout.engine.options import EngineOptions, Options
+from rollout.environments.per_sample import Environments
 from rollout.models.stages import Stage, is_dropped, layers_of
-from rollout.rewards.building import build_rewards
+from rollout.models.tokenizers import wrap_tokenizer
 from tests import oracle, tiny
 from tests.distributed import launch
 from tests.recipes.test_models import save_remote_code
@@ -38,7 +38,7 @@ def share_in_memory(part, whole):
 
 class CheckedLoader(Loader):
     def __init__(self):
-        super().__init__("cpu", "fp32", Path("out"), Group.of(torch.distributed.group.WORLD))
+        super().__init__("cpu", "fp32", Path("out"), Ranks.of(torch.distributed.group.WORLD))
         self.sharded = []
 
     def shard(self, model):
@@ -86,11 +86,14 @@ def rewards_as_the_whole_classifier(rank, folders):
     for folder in folders:
         loader, keys = CheckedLoader(), {"model": folder, "chat": False, "batch_size": 2}
         nodes = {"rewards.0": {"_component_": "rollout.rewards.classifier", **keys}}
-        (reward,) = build_rewards(nodes, loader, Interaction(parser=None), ExitStack())
-        assert loader.sharded == [reward.function.model]
+        environments = Environments(
+            wrap_tokenizer(tiny.byte_tokenizer()), Options(max_new_tokens=1)
+        )
+        (reward,) = build_rewards(nodes, loader, environments, ExitStack())
+        assert loader.sharded == [reward.adapter.function.model]
         expected = rewards.classifier(**keys)(**texts)
         assert len(set(expected)) == 3 * rank
-        assert reward.function(**texts) == pytest.approx(expected, abs=1e-5)
+        assert reward.adapter.function(**texts) == pytest.approx(expected, abs=1e-5)
 
 
 def test_classifiers_are_loaded_in_parts(tmp_path, tokenizer):

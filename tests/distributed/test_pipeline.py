@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 
 import rollout
-from rollout.app.data_parallel import Generation
 from rollout.cache.paged import PagedCache
-from rollout.distributed.groups import Group
-from rollout.engine.collect import collect
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import Ranks
 from rollout.engine.options import EngineOptions, Options
+from rollout.engine.snapshot import collect
 from rollout.models.stages import Stage
+from rollout.offline.generation import generate_on_ranks
 from tests import oracle, tiny
 from tests.distributed import launch
 
@@ -34,10 +35,13 @@ def on_stage(rank):
     results = []
     # A message that the first call left behind would spoil the second.
     for engine in (EngineOptions(), EngineOptions(batch_invariant=True)):
-        options, group = (engine, PROMPTS, Options(**OPTIONS)), Group.of(dist.group.WORLD)
-        generation = Generation(part, None, *options, group, stages=3)
-        rows = {row.id: row for rows in generation.steps(0, 60) for row in rows}
-        out = collect([rows[i] for i in range(len(rows))], None, generation.model.policy)
+        link = StageLink(Ranks.of(dist.group.WORLD), stages=3)
+        session = rollout.Session(part, None, engine, link=link)
+        updates = generate_on_ranks(
+            session, session.checker.check(PROMPTS, Options(**OPTIONS)), link
+        )
+        rows = sorted((row for update in updates for row in update.finished), key=lambda x: x.id)
+        out = collect(rows, rows[0].form, "cpu")
         oracle.assert_matches(model, PROMPTS, out)
         results.append(out)
     assert list(caches.values()) == [{rank}] * 6

@@ -13,12 +13,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollout.app.config.algorithms import ALGORITHMS
+from rollout.config.presets import ALGORITHMS
 from rollout.distributed import fsdp
-from rollout.distributed.groups import Group
-from rollout.train import checkpoint
-from rollout.train.checkpoint import Checkpoints, Progress
-from rollout.train.updater import Updater
+from rollout.distributed.ranks import Ranks
+from rollout.trainer import checkpoint
+from rollout.trainer.checkpoint import Checkpoints, Progress
+from rollout.trainer.updater import Updater
 from tests import marks, tiny
 from tests.distributed import launch
 from tests.recipes import toy
@@ -91,10 +91,10 @@ def assert_same_gradients(output, expected):
 def one_after_another(rank, commands):
     from rollout.recipes import grpo
 
-    from rollout.app.config.loading import load_config
+    from rollout.config.reading import load_config
 
     for _, name, *keys in commands:
-        grpo.grpo(load_config(grpo.Config, name, keys), Group.of(torch.distributed.group.WORLD))
+        grpo.grpo(load_config(grpo.Config, name, keys), Ranks.of(torch.distributed.group.WORLD))
 
 
 def on_two_ranks_and_alone(train, common, variants):
@@ -150,7 +150,7 @@ def test_fit_runs_on_the_callers_process_group(train):
 
 @pytest.mark.slow
 def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train, monkeypatch):
-    from rollout.app.command import main
+    from rollout.config.command import main
 
     keys = ["--config", "transformers/generate", f"model.name={train.folder}", "device=cpu", "n=2"]
     keys += ["dataset.source=data.jsonl", "max_generated_tokens=60", rewards("turns")]
@@ -202,15 +202,15 @@ def test_a_resumed_run_on_two_ranks_equals_an_unbroken_one(train):
 
 
 def on_the_last_two_ranks(rank, name, arguments):
-    from rollout.app.config.loading import load_config
-    from rollout.distributed.groups import Group
+    from rollout.config.reading import load_config
+    from rollout.distributed.ranks import Ranks
 
     handle = torch.distributed.new_group([1, 2])
     if rank > 0:
         os.environ["WORLD_SIZE"] = "2"  # a config is checked before any group exists
         module = import_module(f"rollout.recipes.{name}")
         config = load_config(module.Config, arguments[1], arguments[2:])
-        getattr(module, name)(config, Group.of(handle))
+        getattr(module, name)(config, Ranks.of(handle))
 
 
 @pytest.mark.slow
@@ -339,7 +339,7 @@ def test_hybrid_models_and_towers_are_sharded_too(train, tokenizer, monkeypatch)
 
 
 def saves_from_its_own_folder(rank):
-    group, layer = Group.of(torch.distributed.group.WORLD), torch.nn.Linear(3, 1)
+    group, layer = Ranks.of(torch.distributed.group.WORLD), torch.nn.Linear(3, 1)
     layer.weight.data, layer.bias.data = torch.tensor([[1.0, 2, 3]]), torch.ones(1)
     fsdp.shard([layer], torch.device("cpu"), group)
     updater = Updater({"policy": layer}, torch.optim.AdamW)

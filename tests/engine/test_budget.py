@@ -85,7 +85,7 @@ def test_stages_with_unequal_memory_schedule_alike(monkeypatch):
         return budget.plan_budget(model, model.options)
 
     def forward_sizes(spare_tokens):
-        common = pipelining.common_budget(own_budget(spare_tokens), group=None)
+        common = pipelining.common_budget(own_budget(spare_tokens), ranks=None)
         sizes = []
 
         def watch(runner, spans, *arguments):
@@ -93,7 +93,7 @@ def test_stages_with_unequal_memory_schedule_alike(monkeypatch):
             return forward(runner, spans, *arguments)
 
         monkeypatch.setattr(ModelRunner, "forward", watch)
-        monkeypatch.setattr("rollout.engine.core.plan_budget", lambda *_: common)
+        monkeypatch.setattr("rollout.engine.session.plan_budget", lambda *_: common)
         prompts = tiny.prompts(*[20] * 8) * 2
         rollout.generate(llama, prompts, max_new_tokens=100, stop_tokens=range(40), seed=0)
         return sizes

@@ -163,7 +163,7 @@ def test_the_largest_tensor_does_not_grow_with_the_prompts(layout):
 
 
 def test_scoring_never_holds_the_logits_of_every_position(library, monkeypatch):
-    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 8 * 20_000)
+    monkeypatch.setattr("rollout.scoring.head.LOGITS_PER_CHUNK", 8 * 20_000)
     model = tiny.llama(library, vocab=20_000)
     out = rollout.generate(model, tiny.prompts(20, 30), max_new_tokens=50, n=2)
     with Allocations(model) as allocations:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.train.likelihood import likelihoods
+from rollout.scoring.likelihood import likelihoods
 from tests import oracle, tiny
 from tests.models.test_shadow import checkpointed, layers
 from tests.train.test_scoring import (
@@ -53,7 +53,9 @@ def test_a_logprob_has_the_same_bits_in_any_batch_and_in_score(
     assert torch.equal(score(model, whole), whole.logprobs)
     for _ in range(3):
         chosen = rng.sample(range(len(prompts)), rng.randint(1, 5))
-        monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", rng.randint(3, 20) * tiny.VOCAB)
+        monkeypatch.setattr(
+            "rollout.scoring.head.LOGITS_PER_CHUNK", rng.randint(3, 20) * tiny.VOCAB
+        )
         small_prefill(rng.choice([5, 33, 512]))
         part = generate(
             chosen,
@@ -74,7 +76,7 @@ def test_a_logprob_has_the_same_bits_in_any_batch_and_in_score(
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logprobs_and_gradients_are_the_models_own(name, monkeypatch):
-    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 20 * tiny.VOCAB)
+    monkeypatch.setattr("rollout.scoring.head.LOGITS_PER_CHUNK", 20 * tiny.VOCAB)
     model, prompts = MODELS[name](), tiny.prompts(13, 2, 40)
     out = rollout.generate(model, prompts, max_new_tokens=12, n=2, batch_invariant=True)
     oracle.assert_matches(model, prompts, out)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rollout.components.models import ModelSource
+from rollout.config.loader import ModelSource
 from rollout.kernels.reference.attention import causal_attention
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
@@ -80,7 +80,7 @@ def test_a_hook_that_mixes_tokens_is_refused_on_an_earlier_stage():
 )
 def test_a_stage_loads_no_layer_of_another(source, tmp_path, monkeypatch):
     pytest.importorskip("torchtune")
-    from rollout.app.loading import Loader
+    from rollout.config.loader import Loader
 
     model, checkpointer = tiny.llama(), None
     model.save_pretrained(tmp_path)

@@ -8,7 +8,7 @@ from rollout.recipes import generate, grpo, ppo
 from safetensors.torch import load_file
 
 import rollout
-from rollout.app import cli
+from rollout.config import cli
 from tests import tiny
 from tests.distributed import launch
 from tests.recipes import toy

@@ -12,8 +12,8 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 import rollout
-from rollout.train.collector import Collector
-from rollout.train.step import Trainer
+from rollout.trainer.collector import Collector
+from rollout.trainer.learner import Learner
 from tests import tiny
 from tests.distributed import launch
 from tests.plain_trainer import PlainTrainer, Sample
@@ -142,10 +142,10 @@ def samples_of(case, out):
 def seen(monkeypatch):
     """The policy before the first step, and each step's samples with the rows of its updates."""
     seen = SimpleNamespace(policy=None, steps=[])
-    collect, update = Collector.collect, Trainer._update_once
+    collect, update = Collector.collect, Learner._update_once
 
     def collecting(self, *arguments):
-        seen.policy = seen.policy or copy.deepcopy(self.settings.policy)
+        seen.policy = seen.policy or copy.deepcopy(self.engine.model)
         experience, backlog = collect(self, *arguments)
         seen.steps.append((experience.out, []))
         return experience, backlog
@@ -155,7 +155,7 @@ def seen(monkeypatch):
         return update(self, out, targets, rows, *arguments)
 
     monkeypatch.setattr(Collector, "collect", collecting)
-    monkeypatch.setattr(Trainer, "_update_once", updating)
+    monkeypatch.setattr(Learner, "_update_once", updating)
     launch.skip_curves(monkeypatch)
     return seen
 

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from rollout.engine import budget
-from rollout.train import scoring
+from rollout.scoring import score as scoring
 from tests.recipes.conftest import history, weights
 
 

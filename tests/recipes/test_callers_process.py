@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import rollout
-from rollout.app.config.secrets import secrets_in, without_secrets
+from rollout.config.secrets import secrets_in, without_secrets
 from tests import tiny
 from tests.distributed import launch
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import rollout
-from rollout.train import checkpoint
-from rollout.train.step import Trainer
+from rollout.trainer import checkpoint
+from rollout.trainer.collector import Collector
 from tests import oracle, tiny
 from tests.distributed import launch
 from tests.recipes import toy
@@ -29,15 +29,14 @@ TURNS = "environment=tests.recipes.toy.slow_echo"
 @pytest.fixture
 def batches(monkeypatch):
     """Each step's rollouts and rewards, with a copy of the policy that the step began with."""
-    found, real = [], Trainer.step
+    found, real = [], Collector.collect
 
-    def step(self, *arguments, **options):
-        policy = copy.deepcopy(self.algorithm.models["policy"])
-        result = real(self, *arguments, **options)
-        found.append((result[0].out, result[0].rewards.totals, policy))
-        return result
+    def collect(self, *arguments):
+        experience, backlog = real(self, *arguments)
+        found.append((experience.out, experience.totals, copy.deepcopy(self.engine.model)))
+        return experience, backlog
 
-    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Collector, "collect", collect)
     return found
 
 

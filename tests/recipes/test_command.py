@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout.app.command import main
+from rollout.config.command import main
 from tests import tiny
 from tests.recipes.conftest import history
 from tests.recipes.test_evaluating import peaks_at_step_two

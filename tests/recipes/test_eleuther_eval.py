@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from rollout.recipes import eleuther_eval as recipe
 
-from rollout.app import cli
+from rollout.config import cli
 from rollout.engine.options import EngineOptions
 from tests import tiny
 from tests.engine.test_modes import count_tokens
@@ -16,8 +16,8 @@ pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from rollout.app import eleuther
-from rollout.app.eleuther import RolloutLM
+from rollout.offline import eleuther
+from rollout.offline.eleuther import RolloutLM
 
 LONG = "A text that is longer than the context, é included. " * 3
 
@@ -38,7 +38,7 @@ def requests(*arguments):
 
 @pytest.mark.parametrize("budget", [2048, 1])
 def test_loglikelihood_is_the_harnesss(models, budget, monkeypatch):
-    monkeypatch.setattr("rollout.train.likelihood.TOKENS_PER_FORWARD", budget)
+    monkeypatch.setattr("rollout.scoring.likelihood.TOKENS_PER_FORWARD", budget)
     ours, theirs = models
     greedy = ours.generate_until(requests(*((x, {"max_gen_toks": 1}) for x in "abcdefgh")))
     pairs = [("Is it?", " yes"), ("", "Alone"), ("Is it?", " no"), ("Is ", "it"), (LONG, " end")]
@@ -57,7 +57,7 @@ def test_a_shared_context_is_computed_once(models):
 
 
 def test_many_documents_with_one_context_run_in_bounded_forwards(models, monkeypatch):
-    monkeypatch.setattr("rollout.train.likelihood.TOKENS_PER_FORWARD", 100)
+    monkeypatch.setattr("rollout.scoring.likelihood.TOKENS_PER_FORWARD", 100)
     forwards = count_tokens(models[0].model)
     models[0].loglikelihood_rolling(requests(*((f"{i} is a document",) for i in range(100))))
     assert 50 < max(forwards) < 120

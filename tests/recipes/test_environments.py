@@ -8,12 +8,12 @@ import torch
 from rollout.recipes import generate
 
 import rollout
-from rollout.app import cli
-from rollout.engine.conversation import Conversation, conversation_of
+from rollout.config import cli
 from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.rewards import exact_answer
-from rollout.train.generation import Generator
+from rollout.rewards.episodes import Conversation, conversation_of
+from rollout.trainer import experience
 from tests import oracle, tiny
 from tests.distributed import launch
 from tests.distributed.test_training import assert_same_run
@@ -27,13 +27,8 @@ ECHO = ["environment=tests.recipes.toy.echo", "max_generated_tokens=48", rewards
 @pytest.fixture
 def generated(monkeypatch):
     """Each step's rows, with those whose environment failed."""
-    results, real = [], Generator.__exit__
-
-    def note_rows(generator, *_):
-        results.append(generator.rollouts(list(generator._groups)))
-        real(generator)
-
-    monkeypatch.setattr(Generator, "__exit__", note_rows)
+    results, real = [], experience.collect
+    monkeypatch.setattr(experience, "collect", lambda *x: results.append(real(*x)) or results[-1])
     return results
 
 

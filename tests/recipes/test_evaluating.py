@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 import pytest
 
-from rollout.train.pass_at_k import pass_at_k
+from rollout.pass_at_k import pass_at_k
 from tests import oracle, tiny
 from tests.recipes import toy
 from tests.recipes.conftest import history, rewards

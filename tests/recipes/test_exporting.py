@@ -10,9 +10,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from rollout.app.command import main
-from rollout.app.loading import Loader
-from rollout.components.models import ModelSource
+from rollout.config.command import main
+from rollout.config.loader import Loader, ModelSource
 from tests import tiny
 from tests.distributed import launch
 from tests.recipes.conftest import history, rewards, weights

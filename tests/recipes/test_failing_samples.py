@@ -132,7 +132,7 @@ def test_a_timeout_score_stands_and_a_limit_holds_off_the_main_thread(fit):
 
 
 def test_a_reward_that_never_returns_has_a_default_limit_and_the_run_is_saved(fit, monkeypatch):
-    monkeypatch.setattr("rollout.rewards.building._SECONDS_FOR_A_BATCH", 0.3)
+    monkeypatch.setattr("rollout.config.rewards._SECONDS_FOR_A_BATCH", 0.3)
 
     def reward(*, completions, trainer_state):
         return NEVER.wait() if trainer_state.global_step else [len(x) for x in completions]
@@ -143,7 +143,7 @@ def test_a_reward_that_never_returns_has_a_default_limit_and_the_run_is_saved(fi
 
 
 def deaf(*, completions, trainer_state):
-    from rollout.components import deadlines
+    from rollout.usercode import deadlines
 
     deadlines.GRACE_SECONDS = 0.2
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])

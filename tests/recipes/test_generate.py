@@ -13,10 +13,10 @@ from rollout.recipes import generate as recipe
 from wandb.proto.wandb_internal_pb2 import Record
 
 import rollout
-from rollout.app import cli
-from rollout.app.data.prompts import PromptSet
-from rollout.app.output.rollout_file import RolloutFile
+from rollout.config import cli
+from rollout.data.examples import Example
 from rollout.errors import printable
+from rollout.offline.rollout_file import RolloutFile
 from tests import oracle, tiny
 from tests.recipes.conftest import TEXTS
 
@@ -84,7 +84,7 @@ def test_results_are_never_overwritten(run, fails):
 
 def test_a_second_run_and_a_users_own_config_are_kept_apart(run, fails):
     run()
-    with RolloutFile(Path("out"), PromptSet("prompts.txt", TEXTS), 2, resume=True).locked():
+    with RolloutFile(Path("out"), list(map(Example, TEXTS)), 2, resume=True).locked():
         assert "another run is writing to out" in fails("resume_from_checkpoint=true")
     Path("config.yaml").write_text("# mine")
     assert "would replace config.yaml" in fails("output_dir=.")

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 import rollout
 from rollout import hub
-from rollout.app.training.policy import LoraConfig, with_adapters
+from rollout.trainer.lora import LoraOptions, with_adapters
 from tests import oracle, tiny
 from tests.models import every_type, tiny_configs
 from tests.recipes.conftest import history
@@ -115,7 +115,7 @@ def quantisable(train, tokenizer):
 
 
 def test_qlora_generates_and_scores_as_its_own_forward_and_keeps_its_weights(quantisable):
-    model = with_adapters(hub.transformers_model("model", load_in_4bit=True), LoraConfig(rank=2))
+    model = with_adapters(hub.transformers_model("model", load_in_4bit=True), LoraOptions(rank=2))
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)

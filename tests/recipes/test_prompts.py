@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset
 from rollout.recipes import generate as generate_recipe
 
-from rollout.app import cli
+from rollout.config import cli
 from tests import tiny
 from tests.models.test_chat import HI, TOOL, VOCAB, theirs, with_template
 from tests.recipes import toy
@@ -160,7 +160,7 @@ def test_a_run_keeps_its_date_when_it_resumes_on_another_day(train, saved, monke
     train("grpo", *keys, "max_steps=1")
     date = re.search("Today Date: .*", with_template("llama3_2").decode(toy.SEEN[0]["ids"][0]))[0]
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Later)
-    monkeypatch.setattr("rollout.app.config.loading.datetime", Later)
+    monkeypatch.setattr("rollout.config.reading.datetime", Later)
     train("grpo", *keys, "max_steps=2", "resume_from_checkpoint=true")
     assert date in with_template("llama3_2").decode(toy.SEEN[0]["ids"][0])
     exported = Path("out/policy/chat_template.jinja").read_text()

@@ -4,16 +4,14 @@ import json
 import re
 import resource
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from rollout.app.data import tables
+from rollout.data import tables
 from tests.distributed import launch
+from tests.recipes import toy
 from tests.recipes.conftest import rewards
-from tests.recipes.test_generate import TUNE
 
 
 def nested(depth):
@@ -38,6 +36,7 @@ def test_a_row_nested_too_deep_is_one_line_with_its_place(train, line):
 def test_a_row_at_the_limit_of_nesting_reaches_its_reward(train):
     Path("deep.jsonl").write_text(f'{{"prompt": "a", "deep": {nested(100)}}}')
     train("grpo", "dataset.source=deep.jsonl", rewards("spy"), "max_steps=1")
+    assert toy.SEEN[0]["deep"] == [json.loads(nested(100))] * 8
 
 
 def test_a_config_nested_too_deep_is_one_line_with_its_place(run, fails, capsys):
@@ -123,12 +122,13 @@ def test_all_mistyped_keys_are_named_at_once(train, capsys):
 def test_text_that_omegaconf_reserves_gets_advice_that_works(run, fails, key, typed, quoted, meant):
     from rollout.recipes.generate import Config
 
-    from rollout.app.config.loading import load_config
+    from rollout.config.reading import load_config
 
     message = fails(f"{key}={typed}", "guidance_scale=2")
     assert re.search(rf"config key {key}.* write \\(\?\?\?|\$\{{) ", message)
     run(f"{key}={quoted}", "guidance_scale=2")
-    assert getattr(load_config(Config, "out/config.yaml", []), key) == meant
+    config = load_config(Config, "out/config.yaml", [])
+    assert (vars(config.sampling) | vars(config))[key] == meant
     run(f"{key}={quoted}", "guidance_scale=2", "resume_from_checkpoint=true")
 
 
@@ -152,26 +152,3 @@ def test_a_resume_refuses_rows_whose_prompts_are_now_encoded_otherwise(run, fail
 
     run(*write("one"))
     assert "line 1 has other tokens now" in fails(*write("two"), "resume_from_checkpoint=true")
-
-
-PRESS_CTRL_C_IN_AN_IMPORT = """
-import signal, sys
-
-class Finder:
-    def find_spec(name, path, target=None):
-        if name == "rollout.engine":
-            signal.raise_signal(signal.SIGINT)
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.meta_path.insert(0, Finder)
-"""
-
-
-@pytest.mark.parametrize("command", [TUNE, [sys.executable, "-m", "rollout.recipes.generate"]])
-def test_ctrl_c_during_the_imports_is_quiet(command, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(PRESS_CTRL_C_IN_AN_IMPORT)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    ended = subprocess.run(
-        [*command, "--config", "smollm2/generate"], capture_output=True, text=True
-    )
-    assert (ended.returncode, ended.stderr) == (130, "Interrupted.\n")

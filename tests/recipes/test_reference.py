@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from rollout.app.command import main
+from rollout.config.command import main
 from tests import tiny
 from tests.recipes.conftest import history, last_checkpoint, weights
 

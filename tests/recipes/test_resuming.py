@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout.train.updater import Updater
+from rollout.trainer.updater import Updater
 from tests import marks, tiny
 from tests.recipes.conftest import history, last_checkpoint, rewards, weights
 

@@ -277,7 +277,7 @@ def slow_environment(turn):
 
 
 def test_a_reward_or_an_environment_that_hangs_is_named(run, monkeypatch, capsys):
-    monkeypatch.setattr("rollout.components.background.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("rollout.usercode.background.PATIENCE_SECONDS", 0.2)
     run("slow_coroutine", "slow", keys=[f"environment={__name__}.slow_environment"])
     waits = re.findall("Still waiting for (.*), after", capsys.readouterr().err)
     assert waits == ["the environment", "the reward slow", "the reward slow_coroutine"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from rollout.recipes import generate
 
-from rollout.app import cli
+from rollout.config import cli
 from tests import tiny
 from tests.recipes.conftest import history, last_checkpoint, weights
 

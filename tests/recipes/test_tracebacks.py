@@ -74,7 +74,7 @@ def test_an_environment_that_fails_at_every_step_shows_its_traceback_once(train)
 
 
 def test_a_fault_of_ours_is_not_passed_off_as_bad_input(train, monkeypatch):
-    monkeypatch.setattr("rollout.train.updater.Updater.update", lambda _: inner_helper())
+    monkeypatch.setattr("rollout.trainer.updater.Updater.update", lambda _: inner_helper())
     with pytest.raises(ValueError, match="not a number"):
         train("grpo")
 

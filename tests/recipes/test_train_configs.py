@@ -11,9 +11,9 @@ import torch
 from rollout.recipes import grpo, ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout import components
-from rollout.app.config.loading import load_config
-from rollout.models.torchtune import TorchtuneShadow
+from rollout.config import components
+from rollout.config.reading import load_config
+from rollout.models.torchtune.shadow import TorchtuneShadow
 from tests import oracle, tiny
 from tests.recipes import mistral, toy
 from tests.recipes.conftest import history, rewards, weights
@@ -45,7 +45,8 @@ def test_torchtunes_mistral_config_runs_as_it_is(train):
 def test_every_key_of_that_config_is_known_without_overrides():
     overrides = ["device=cpu", "optimizer=torch.optim.AdamW"]
     cfg = load_config(ppo.Config, str(mistral.CONFIG), overrides)
-    assert (cfg.steps, cfg.min_response_length, cfg.options().min_new_tokens) == (78, 18, 0)
+    assert (cfg.training.max_steps, cfg.collecting.min_response_length) == (78, 18)
+    assert cfg.sampling.min_new_tokens == 0
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,7 @@ def test_the_gpu_configs_build_on_the_meta_device(name, billions):
     with torch.device("meta"):
         model = components.build("policy_model", cfg.policy_model)
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 1) == billions
-    assert (
-        TorchtuneShadow(model, for_training=True, scalar=False).context > cfg.max_generated_tokens
-    )
+    assert TorchtuneShadow(model, for_training=True, scalar=False).context > cfg.max_new_tokens
     optimizer = components.build("optimizer", cfg.optimizer, params=model.parameters())
     components.build("lr_scheduler", cfg.lr_scheduler, optimizer=optimizer, num_training_steps=9)
 

@@ -8,13 +8,12 @@ from statistics import fmean
 
 import pytest
 import torch
-from rollout.recipes import ppo
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollout
-from rollout.app.output.export import Exporter
-from rollout.train.data import Penalty, Rewards
-from rollout.train.generation import Generator
+from rollout.algorithms import ppo
+from rollout.trainer import experience
+from rollout.trainer.export import Exporter
 from tests import oracle, tiny
 from tests.recipes import toy
 from tests.recipes.conftest import history, rewards, weights
@@ -219,10 +218,10 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
-    forwards, real = [], rollout.train.scoring.hidden_states
-    monkeypatch.setattr("rollout.app.training.frozen.Reference", None)
+    forwards, real = [], rollout.scoring.score.hidden_states
+    monkeypatch.setattr("rollout.config.building.Reference", None)
     monkeypatch.setattr(
-        "rollout.train.scoring.hidden_states",
+        "rollout.scoring.score.hidden_states",
         lambda *x, **options: forwards.append(len(x[1])) or real(*x, **options),
     )
     train("grpo", "kl_coeff=0", "max_steps=1")
@@ -231,13 +230,13 @@ def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, 
 
 
 def test_the_gap_shows_an_engine_that_disagrees_with_the_trainer(train, recipe, monkeypatch):
-    real = Generator.rollouts
+    real = experience.collect
 
     def drifting(*args, **options):
         out = real(*args, **options)
         return replace(out, logprobs=out.logprobs + 0.01 * out.response_mask)
 
-    monkeypatch.setattr(Generator, "rollouts", drifting)
+    monkeypatch.setattr(experience, "collect", drifting)
     train(recipe, "temperature=0.6", "top_k=5")
     assert [row["logprob_gap"] for row in history()] == pytest.approx([0.01] * 4, abs=2e-4)
 
@@ -256,20 +255,14 @@ def test_steps_and_a_groups_samples_have_their_own_random_numbers(train, recipe)
     assert len({tuple(ids) for seen in toy.SEEN for ids in seen["tokens"]}) == 4 * 8
 
 
-def test_a_stop_token_in_the_last_slot_is_not_penalised(llama):
-    out = rollout.generate(
-        llama,
-        [[1]] * 4,
-        max_new_tokens=3,
-        stop_tokens=[9],
-        pad_id=9,
-        logits_processors=[tiny.script([5, 5, 9], [5, 5, 5], [5, 9], [9])],
-    )
-    penalty = Penalty(value=-3, min_length=2, requires_stop=True)
-    given = Rewards(totals=[1, 2, 3, 4], failures=[None] * 4)
-    assert penalty.apply(given, out) == [1, -3, 3, -3]
-    lenient = replace(penalty, min_length=0, requires_stop=False)
-    assert lenient.apply(given, out) == [1, 2, 3, 4]
+def test_a_stop_token_in_the_last_slot_is_not_penalised(fit):
+    seen, script = [], tiny.script([5, 5, 100], [5, 5, 5], [5, 100], [100])
+    keys = {"logits_processors": [script], "max_generated_tokens": 3, "reward_penalty": -3}
+    keys |= {"batch_size": 1, "n": 4, "max_steps": 1, "rewards": lambda completions: [1, 2, 3, 4]}
+    keys["advantage"] = lambda *, rewards, groups: seen.append(rewards.tolist()) or rewards
+    fit(**keys, penalise_no_eos=True, min_response_length=2)
+    fit(**keys, output_dir="lenient")
+    assert seen == [[1, -3, 3, -3], [1, 2, 3, 4]]
 
 
 def test_the_schedule_spans_the_runs_updates(train, recipe):

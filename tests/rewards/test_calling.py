@@ -2,19 +2,34 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.rewards.calling import compute_rewards
-from rollout.rewards.function import Reward
-from rollout.train.data import Example, Position, Sample
+from rollout.data.examples import Example
+from rollout.engine.snapshot import Snapshot
+from rollout.rewards.calling import Position, Reward, RewardCalls
+from rollout.rewards.conventions import ByName
+from rollout.rewards.episodes import Episode
 
 SAMPLES = [
-    Sample(Example(f"p{i}", [i], {"answer": 10 * i}, f"data.csv, line {i}"), f"c{i}", [7, i])
+    Episode(
+        Example(f"p{i}", {"answer": 10 * i}, f"data.csv, line {i}"),
+        [Snapshot(prompt=[i], completion=[7, i])],
+        text=f"c{i}",
+    )
     for i in range(5)
 ]
-START = Position(step=0, steps=1, epoch=0)
 
 
-def scores(function, samples):
-    return compute_rewards([Reward("mine", 1, function)], samples, START).parts["reward/mine"]
+def rewarded(episodes, **weighted):
+    rewards = [
+        Reward(k, ByName(f"the reward {k}", f), weight) for k, (weight, f) in weighted.items()
+    ]
+    calls = RewardCalls(rewards, Position())
+    calls.start_the_rest(episodes)
+    calls.finish(episodes)
+    return [episode.score for episode in episodes]
+
+
+def scores(function, episodes):
+    return [score.by_name["mine"] for score in rewarded(episodes, mine=(1, function))]
 
 
 def test_a_function_gets_what_it_asks_for():
@@ -27,12 +42,17 @@ def test_a_function_gets_what_it_asks_for():
     def some(completion_ids, answer, scale=2):
         return [scale * (ids[-1] + x) for ids, x in zip(completion_ids, answer, strict=True)]
 
-    found = compute_rewards(
-        [Reward("a", 0.5, everything), Reward("b", -1, some)], SAMPLES[1:3], START
-    )
+    found = rewarded(SAMPLES[1:3], a=(0.5, everything), b=(-1, some))
     assert seen == [(["p1", "p2"], ["c1", "c2"], {"answer": [10, 20]})]
-    assert found.totals == [-22, -43.5]
-    assert found.parts == {"reward/a": [0, 1], "reward/b": [22, 44]}
+    assert [score.total for score in found] == [-22, -43.5]
+    assert found[1].parts == {"reward/a": 1, "reward/b": 44}
+
+
+def test_kwargs_also_hold_the_ids_and_the_trainers_arguments_as_in_trl():
+    seen = {}
+    scores(lambda completions, **kwargs: seen.update(kwargs) or [0], SAMPLES[1:2])
+    assert (seen["answer"], seen["completion_ids"]) == ([10], [[7, 1]])
+    assert seen["trainer_state"].global_step == 0
 
 
 def test_messages_are_answered_with_messages_and_cannot_be_spoiled():
@@ -40,7 +60,7 @@ def test_messages_are_answered_with_messages_and_cannot_be_spoiled():
         prompts[0].extend(completions[0])
         return [len(prompts[0]) * (prompts[0][-1] == {"role": "assistant", "content": "yes"})]
 
-    sample = Sample(Example([{"role": "user", "content": "hi"}], [1], {}, ""), "yes", [2])
+    sample = Episode(Example([{"role": "user", "content": "hi"}]), [Snapshot()], text="yes")
     sample.messages.append({"role": "assistant", "content": "yes"})
     assert [scores(spoil, [sample]) for _ in range(2)] == [[2], [2]]
 
@@ -64,11 +84,11 @@ def test_a_wrong_length_names_the_reward(result):
         scores(lambda completions: result, SAMPLES)
 
 
-def test_an_exception_names_the_sample_that_raises_it():
-    with pytest.raises(ValueError, match=r"mine raised ZeroDiv.*test_calling.py:\d+, on .* 'c3'"):
-        scores(lambda answer: [1 / (x - 30) for x in answer], SAMPLES)
-
-
-def test_an_exception_of_the_whole_batch_blames_no_single_sample():
-    with pytest.raises(ValueError, match="on 5 samples together"):
-        scores(lambda answer: [1 / (len(answer) - 5)], SAMPLES)
+@pytest.mark.parametrize(("start", "which"), [(3, "the completion"), (0, "4 samples together.*")])
+def test_an_exception_names_its_line_and_samples_and_the_reward_is_not_called_again(start, which):
+    calls = []
+    with pytest.raises(
+        ValueError, match=rf"mine raised ZeroDiv.*ing.py:\d+, on {which} 'c{start}'"
+    ):
+        scores(lambda answer: calls.append(1) or [1 / (x - 30) for x in answer], SAMPLES[start:4])
+    assert calls == [1]

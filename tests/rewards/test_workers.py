@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from rollout.components.background import result_of
 from rollout.rewards.workers import WorkerPool
+from rollout.usercode.background import result_of
 from tests.distributed import launch
 
 SCRIPT = """

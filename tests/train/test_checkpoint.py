@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollout.train import checkpoint
-from rollout.train.checkpoint import Checkpoints, Progress
-from rollout.train.updater import Updater
+from rollout.trainer import checkpoint
+from rollout.trainer.checkpoint import Checkpoints, Progress
+from rollout.trainer.updater import Updater
 from tests.train.updating import OPTIMIZERS, assert_resumes, make, step
 
 

@@ -1,4 +1,4 @@
-from rollout.train.data import example_at
+from rollout.data.examples import example_at
 
 
 def batch_at(examples, step, size, seed):

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import rollout
-from rollout.distributed.groups import ALONE
-from rollout.train.algorithm import Batch
-from rollout.train.passes import Passes
+from rollout.algorithms.algorithm import Batch
+from rollout.algorithms.grpo import GRPO
+from rollout.distributed.ranks import ALONE
+from rollout.scoring.passes import Passes
 from tests import tiny
 
 pytest.importorskip("torchtune")
@@ -49,17 +50,25 @@ TRL_SETTINGS = {
 def algorithm_of(keys, model):
     from rollout.recipes import grpo
 
-    from rollout.app.config.loading import load_config
+    from rollout.config.reading import load_config
 
     keys = [*keys.split(), "kl_coeff=0", f"max_generated_tokens={LONGEST}", "device=cpu"]
-    return grpo.make_grpo(load_config(grpo.Config, "smollm2/grpo", keys), model)
+    cfg = load_config(grpo.Config, "smollm2/grpo", keys)
+    return GRPO(model, cfg.grpo, LONGEST, cfg.advantage_source.build(), cfg.loss_source.build())
 
 
 def as_batch(out, updates=1, teacher=None):
     epochs = [[torch.arange(len(out))]] * updates
     passes = Passes(ALONE, tokens=10**6)
     return Batch(
-        out=out, rewards=REWARDS, reference=None, teacher=teacher, epochs=epochs, passes=passes
+        out=out,
+        episode_index=torch.arange(len(out)),
+        groups=out.prompt_index,
+        rewards=REWARDS,
+        reference=None,
+        teacher=teacher,
+        epochs=epochs,
+        passes=passes,
     )
 
 

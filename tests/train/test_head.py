@@ -9,7 +9,7 @@ from tests import tiny
 
 
 def head_gradient(model, out, chunk, monkeypatch, context):
-    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", chunk * tiny.VOCAB)
+    monkeypatch.setattr("rollout.scoring.head.LOGITS_PER_CHUNK", chunk * tiny.VOCAB)
     model = copy.deepcopy(model)
     with context:
         loss = rollout.score(model, out).sum()

@@ -5,7 +5,7 @@ import torch
 
 import rollout
 from rollout.kernels.cuda import flash
-from rollout.train.passes import Passes, activation_bytes, key_copy_cost
+from rollout.scoring.passes import Passes, activation_bytes, key_copy_cost
 from tests import tiny
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import rollout
+from rollout.algorithms.ppo import PPO, PPOOptions, value_head
 from rollout.kernels.cpu import linear
-from rollout.train.critics import ValueHead
 from tests import oracle, tiny
 from tests.models.test_shadow import checkpointed, layers
 from tests.tiny import SETTINGS
@@ -21,7 +21,7 @@ def gradients(model, loss):
 
 @pytest.mark.parametrize("hold", [lambda model: model, checkpointed], ids=["plain", "checkpointed"])
 def test_values_and_gradients_are_the_oracles(library, hold, monkeypatch):
-    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
+    monkeypatch.setattr("rollout.scoring.head.LOGITS_PER_CHUNK", 3 * tiny.VOCAB)
     model, plain = hold(tiny.llama(library)), tiny.llama(library)
     out = generate(model)
     logprobs, entropy = rollout.score(model, out, return_entropy=True)
@@ -116,8 +116,8 @@ def assert_scores_as_padded(model):
 @pytest.mark.parametrize(("block", "mask"), [(96, 256), (7, 256), (1, 3)])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "mistral", "mixtral"])
 def test_shared_prefixes_give_the_padded_forwards_gradients(model_type, block, mask, monkeypatch):
-    monkeypatch.setattr("rollout.train.packing.QUERIES_PER_CALL", block)
-    monkeypatch.setattr("rollout.train.packing.QUERIES_PER_MASK", mask)
+    monkeypatch.setattr("rollout.scoring.packing.QUERIES_PER_CALL", block)
+    monkeypatch.setattr("rollout.scoring.packing.QUERIES_PER_MASK", mask)
     assert_scores_as_padded(tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})))
 
 
@@ -162,7 +162,7 @@ def test_bf16_gradients_are_as_close_to_fp32_as_the_models_own(library):
 
 
 def test_each_distinct_prefix_is_computed_once_and_the_head_runs_in_chunks(llama, monkeypatch):
-    monkeypatch.setattr("rollout.train.head.LOGITS_PER_CHUNK", 10 * tiny.VOCAB)
+    monkeypatch.setattr("rollout.scoring.head.LOGITS_PER_CHUNK", 10 * tiny.VOCAB)
     out, tokens, logits = grouped(llama), [], []
     layers(llama)[1].mlp.register_forward_hook(lambda *x: tokens.append(x[2].shape[:-1].numel()))
     llama.lm_head.register_forward_hook(lambda *x: logits.append(x[2].shape[:-1].numel()))
@@ -229,15 +229,16 @@ def test_a_model_of_the_wrong_kind_is_refused(model, library):
 
 
 def test_a_value_head_reads_the_policys_last_hidden_state(llama):
-    critic, out = ValueHead(llama), grouped(llama)
-    assert not critic.values(out).any()
-    tiny.randomize(critic.module)
+    head, out = value_head(llama), grouped(llama)
+    ppo = PPO(llama, head, PPOOptions())
+    assert not ppo._values(out).any()
+    tiny.randomize(head)
     inputs = {"attention_mask": out.attention_mask.long(), "position_ids": out.position_ids}
     hidden = llama.model(out.tokens, **inputs).last_hidden_state[:, out.prompt_length - 1 : -1]
-    expected = critic.module(hidden)[..., 0] * out.response_mask
-    torch.testing.assert_close(critic.values(out), expected, atol=2e-4, rtol=0)
+    expected = head(hidden)[..., 0] * out.response_mask
+    torch.testing.assert_close(ppo._values(out), expected, atol=2e-4, rtol=0)
     assert_same_with_gradients(
-        torch.nn.ModuleList([llama, critic.module]),
-        torch.stack(critic.logprobs_and_values(out)),
+        torch.nn.ModuleList([llama, head]),
+        torch.stack(ppo._logprobs_and_values(out)),
         torch.stack([padded_logprobs(llama, out), expected]),
     )

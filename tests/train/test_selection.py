@@ -3,10 +3,11 @@ from itertools import count
 
 import pytest
 
-from rollout.train.selection import Report, Rules, Selection, Ticket
+from rollout.trainer.options import CollectOptions
+from rollout.trainer.selection import Report, Selection, Ticket
 
 
-def run(rules, seed, speeds):
+def run(options, seed, speeds):
     """Twelve steps on groups whose lengths follow from ``seed``, and whose pace from ``speeds``."""
     places, carried, steps = count(), [], []
 
@@ -14,11 +15,13 @@ def run(rules, seed, speeds):
         return random.Random(f"{seed} {ticket.place}").choice([1, 2, 3, 5, 8, 200])
 
     def is_useful(ticket):
-        return not rules.is_dynamic or random.Random(f"{ticket.place} {seed}").random() < 0.7
+        return (
+            not options.dynamic_sampling or random.Random(f"{ticket.place} {seed}").random() < 0.7
+        )
 
     for step in range(12):
         selection = Selection(
-            rules,
+            options,
             step,
             carried,
             lambda step=step: Ticket(place=next(places), seed=0, first_step=step),
@@ -38,7 +41,10 @@ def run(rules, seed, speeds):
             )
         left = selection.left_over()
         assert all(new.age >= promised.get(old, 0) for old, new in left.items())
-        assert all(step - x.first_step <= (rules.max_staleness or 0) for x in selection.chosen)
+        assert all(
+            step - x.first_step <= options.max_staleness * options.partial_rollouts
+            for x in selection.chosen
+        )
         assert all(map(is_useful, selection.chosen))
         assert not any(map(is_useful, selection.dropped))
         carried = list(left.values())
@@ -59,6 +65,8 @@ def run(rules, seed, speeds):
 def test_the_choice_depends_on_lengths_alone_and_no_group_is_lost_or_too_old(
     tries, in_flight, staleness
 ):
-    rules = Rules(batch_size=2, groups_in_flight=in_flight, max_staleness=staleness, tries=tries)
+    keys = {"partial_rollouts": True, "groups_in_flight": in_flight, "max_staleness": staleness}
+    dynamic = {"dynamic_sampling": True, "dynamic_sampling_tries": tries} if tries else {}
+    options = CollectOptions(batch_size=2, **(keys if in_flight else {}), **dynamic)
     for seed in range(8):
-        assert run(rules, seed, random.Random(1)) == run(rules, seed, random.Random(2))
+        assert run(options, seed, random.Random(1)) == run(options, seed, random.Random(2))

@@ -9,7 +9,6 @@ from rollout.cache.branch import Branch, Demand, Span
 from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
-from rollout.engine.replay import paged_logits
 from rollout.engine.row import NextToken, Row
 from rollout.engine.sampling import Sampler
 from rollout.engine.speculation import step_overhead
@@ -137,7 +136,7 @@ class ModelDrafter:
         for span in spans:
             span.branch.cached = span.end
         assert self._model.draft is not None
-        return paged_logits(self._model.draft, self._cache, spans)
+        return self._cache.forward(self._model.draft, spans)
 
     def _take_back_misses(self) -> None:
         """Count the last step's hits, cut the mirrors back to them, and free needless mirrors."""

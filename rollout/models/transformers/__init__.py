@@ -12,6 +12,7 @@ from torch import nn
 
 from rollout.models import stages
 from rollout.models.shadow import Shadow
+from rollout.models.transformers import export, training  # noqa: F401
 from rollout.models.transformers.base import find_decoder
 from rollout.models.transformers.evidence import choose_path
 from rollout.models.transformers.fast import FastShadow
@@ -26,7 +27,7 @@ from rollout.models.transformers.listed import (
 _announced: WeakSet[nn.Module] = WeakSet()  # models whose user knows of the general path
 
 
-def transformers_shadow(model: nn.Module, *, for_training: bool, scalar: bool) -> Shadow:
+def make_shadow(model: nn.Module, *, for_training: bool, scalar: bool) -> Shadow:
     """A shadow on the fastest path that is right for ``model``, or an error that says why not."""
     decoder = find_decoder(model, scalar)
     layers = stages.layers_of(decoder)

@@ -1,0 +1,200 @@
+"""GRPO and its relatives: an advantage from each episode's reward, and a loss for each token.
+
+Both are functions, which may be the user's. All else happens here, so that an update is the same
+for any split of its rows over passes and processes.
+
+Shapes: ``b`` rows, and ``r`` columns for their tokens.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.advantages import grpo
+from rollout.algorithms.algorithm import KL_HELP, LOGGED, Algorithm, Batch, Loss, Targets
+from rollout.errors import InputError, user_code
+from rollout.losses import LossInputs, clipped, kl_estimate
+from rollout.result import Rollouts
+from rollout.schema import Checked, option
+from rollout.usercode import without_partial
+
+
+@dataclass(kw_only=True)
+class GRPOOptions(Checked):
+    kl_coeff: float = option(0.0, at_least=0, help=KL_HELP)
+    loss_normalisation: str = option(
+        "token",
+        choices=("token", "sequence", "constant"),
+        help="token counts every token of an update the same, and sequence every sample. constant "
+        "divides by the samples times max_generated_tokens.",
+    )
+    mask_truncated_completions: bool = option(
+        False, help="Leave samples that reach max_generated_tokens out of the loss."
+    )
+    entropy_coef: float = option(0.0, help="The weight of a bonus for the mean entropy per token.")
+    old_logprobs: str = option(
+        "sampler",
+        choices=("sampler", "trainer"),
+        help="What the ratio starts from. trainer makes it start at 1, and weighs each token's "
+        "loss by the trainer's probability over the sampler's.",
+    )
+    importance_cap: float = option(2.0, at_least=1, also=(math.inf,), help="That weight's limit.")
+
+    teacher_coeff: float = option(
+        1.0, at_least=0, help="The weight of the teacher's logprob less the policy's."
+    )
+
+
+class GRPO(Algorithm):
+    """``max_new_tokens`` is for the normalisation ``constant``. ``models`` go to ``Algorithm``."""
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        options: GRPOOptions,
+        max_new_tokens: int,
+        advantage: Callable[..., Any] = grpo,
+        loss: Callable[[LossInputs], Any] = clipped,
+        **models: Any,
+    ) -> None:
+        super().__init__(policy, **models)
+        self._options, self._max_new_tokens = options, max_new_tokens
+        self._advantage, self._loss = advantage, loss
+        self._recomputes = options.old_logprobs == "trainer"
+        # The entropy's backward pass takes time, and none of our losses reads it.
+        is_ours = getattr(without_partial(loss), "__module__", None) == clipped.__module__
+        self._needs_entropy = bool(options.entropy_coef) or not is_ours
+
+    def targets(self, batch: Batch) -> Targets:
+        out, options = batch.out, self._options
+        advantages = self._episode_advantages(batch)[batch.episode_index, None]
+        targets = {} if batch.reference is None else {"reference": batch.reference}
+        needs_logprobs = self._recomputes or batch.reference is not None
+        has_one_update = sum(map(len, batch.epochs)) == 1  # whose own forward then gives them
+        if batch.teacher is not None or (needs_logprobs and not has_one_update):
+            targets["logprobs"] = batch.run(self.score)
+        if batch.teacher is not None:
+            advantages = advantages + options.teacher_coeff * (batch.teacher - targets["logprobs"])
+        return targets | {"advantages": advantages.where(self._mask(out), 0)}
+
+    def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
+        options, inputs = self._options, self._loss_inputs(out, targets)
+        mask, whole_mask = inputs.mask, self._mask(minibatch)
+        losses, logged = self._token_losses(inputs)
+        if self._recomputes:
+            importance = (inputs.old_logprobs - inputs.sampler_logprobs).exp()
+            losses = losses * importance.clamp(max=options.importance_cap)
+
+        loss = policy_loss = self._loss_share(losses, mask, whole_mask)
+        if inputs.reference_logprobs is not None:
+            kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs)
+            loss = loss + options.kl_coeff * self._loss_share(kl, mask, whole_mask)
+        if options.entropy_coef:
+            loss = loss - options.entropy_coef * _token_share(inputs.entropy, mask, whole_mask)
+
+        metrics = {LOGGED + x: self._metric_share(logged[x], mask, whole_mask) for x in logged}
+        return Loss(loss, inputs.logprobs, metrics | {"policy_loss": policy_loss})
+
+    def _mask(self, out: Rollouts) -> Tensor:
+        """``[b, r]``, true on the tokens that count."""
+        if not self._options.mask_truncated_completions:
+            return out.response_mask
+        is_whole = out.response_mask.new_tensor([x != "length" for x in out.finish_reasons])
+        return out.response_mask & is_whole[:, None]
+
+    def _episode_advantages(self, batch: Batch) -> Tensor:
+        rewards, groups = batch.rewards, batch.groups
+        with user_code("the advantage"):
+            advantages = self._advantage(rewards=rewards.clone(), groups=groups.clone())
+        _require_tensor("the advantage", advantages, rewards, "one number per sample")
+        if not advantages.isfinite().all():
+            raise InputError(
+                f"the advantage is not finite for the rewards {rewards.tolist()!r:.300}. If it "
+                "divides by their spread, remember that a group's rewards may be equal."
+            )
+        return advantages.to(rewards)
+
+    def _loss_inputs(self, out: Rollouts, targets: Targets) -> LossInputs:
+        if self._needs_entropy:
+            logprobs, entropy = self.score(out, return_entropy=True)
+        else:
+            logprobs, entropy = self.score(out), out.entropy
+        mask = self._mask(out)
+        for each in (logprobs, entropy):
+            if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
+                each.register_hook(lambda grad: grad.where(mask, 0))
+        trainers = targets.get("logprobs", logprobs.detach())
+        return LossInputs(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=trainers if self._recomputes else out.logprobs,
+            sampler_logprobs=out.sampling_logprobs,
+            reference_logprobs=targets.get("reference"),
+            advantages=targets["advantages"],
+            mask=mask,
+            rollouts=out,
+        )
+
+    def _token_losses(self, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """Call the loss. Its result and each of its metrics are ``[b, r]``."""
+        with user_code("the loss"):
+            result = self._loss(inputs)
+        has_metrics = isinstance(result, tuple) and len(result) == 2
+        losses, metrics = result if has_metrics else (result, {})
+        _require_tensor("the loss", losses, inputs.mask, "one loss per token, not their mean")
+        if not losses.requires_grad:
+            raise InputError(
+                "the loss has no gradient: it must use batch.logprobs or batch.entropy"
+            )
+        if not isinstance(metrics, Mapping):
+            raise InputError(f"the loss must return its metrics as a dict, not {metrics!r:.100}")
+        return losses, {str(x): _per_token(str(x), metrics[x], inputs.mask) for x in metrics}
+
+    def _loss_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+        """A sample that is masked still counts as a sample."""
+        if self._options.loss_normalisation == "token":
+            return _token_share(x, mask, whole_mask)
+        if self._options.loss_normalisation == "sequence":
+            return _row_means(x, mask).sum() / len(whole_mask)
+        return x.where(mask, 0).sum() / (len(whole_mask) * self._max_new_tokens)
+
+    def _metric_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+        """Of a true mean: over the samples that count if the loss is, and else over tokens."""
+        if self._options.loss_normalisation == "sequence":
+            return _row_means(x, mask).sum() / whole_mask.any(1).sum().clamp(min=1)
+        return _token_share(x, mask, whole_mask)
+
+
+def _token_share(x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
+    return x.where(mask, 0).sum() / whole_mask.sum().clamp(min=1)
+
+
+def _row_means(x: Tensor, mask: Tensor) -> Tensor:
+    return x.where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)
+
+
+def _require_tensor(label: str, value: Any, like: Tensor, meaning: str) -> None:
+    if not isinstance(value, Tensor) or value.shape != like.shape:
+        found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise InputError(
+            f"{label} must return a tensor of shape {list(like.shape)}, with {meaning}, and "
+            f"returned {found}"
+        )
+
+
+def _per_token(name: str, metric: Any, mask: Tensor) -> Tensor:
+    """A number, or a tensor with one for each sample or each token, as ``[b, r]``."""
+    b, r = mask.shape
+    if isinstance(metric, Real):
+        metric = torch.tensor(float(metric))
+    if not isinstance(metric, Tensor) or metric.shape not in ((), (b,), (b, 1), (b, r)):
+        raise InputError(
+            f"the loss's metric {name!r} must be a number, or a tensor of shape [{b}] or [{b}, {r}]"
+        )
+    metric = metric.detach().to(mask.device, torch.float32)
+    return (metric[:, None] if metric.ndim == 1 else metric).expand(b, r)

@@ -1,0 +1,114 @@
+"""PPO: values give each token an advantage, and the KL from a reference is part of its reward."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.advantages import gae, token_rewards, whiten
+from rollout.algorithms.algorithm import KL_HELP, Algorithm, Batch, Loss, Targets
+from rollout.errors import user_code
+from rollout.losses import PPOLoss, clipped_objective, token_mean
+from rollout.models import make_shadow
+from rollout.result import Rollouts
+from rollout.schema import Checked, option
+from rollout.scoring.score import head_values, score_with_head, values
+
+
+@dataclass(kw_only=True)
+class PPOOptions(Checked):
+    kl_coeff: float = option(0.05, at_least=0, help=KL_HELP)
+    gamma: float = option(1.0, at_least=0, at_most=1, help="GAE's discount.")
+    lmbda: float = option(0.95, at_least=0, at_most=1, help="GAE's lambda.")
+    whiten_rewards: bool = option(False, help="Scale the per-token rewards to variance 1.")
+
+
+def value_head(policy: nn.Module) -> nn.Linear:
+    """A layer for the policy's last hidden states, which starts at 0."""
+    shadow = make_shadow(policy)
+    head = nn.Linear(shadow.hidden_size, 1, device=shadow.device)
+    for weight in head.parameters():
+        nn.init.zeros_(weight)
+    return head
+
+
+class PPO(Algorithm):
+    """``critic`` is a value model or a ``value_head``. ``models`` go to ``Algorithm``."""
+
+    def __init__(
+        self,
+        policy: nn.Module,
+        critic: nn.Module,
+        options: PPOOptions,
+        loss: Callable[..., Any] | None = None,
+        **models: Any,
+    ) -> None:
+        super().__init__(policy, **models)
+        self.models["value"] = self._critic = critic
+        self._options, self._loss = options, loss or PPOLoss()
+
+    def targets(self, batch: Batch) -> Targets:
+        mask, options = batch.out.response_mask, self._options
+        if batch.reference is None:
+            targets, values = {}, batch.run(self._values)
+            kl = torch.zeros_like(values)
+        else:
+            both = batch.run(lambda out: torch.stack(self._logprobs_and_values(out), dim=2))
+            targets, values = {"logprobs": both[..., 0]}, both[..., 1]
+            kl = targets["logprobs"] - batch.reference
+        rewards = token_rewards(batch.rewards[batch.episode_index], options.kl_coeff * kl, mask)
+        if options.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True)
+        advantages = gae(rewards, values, mask, options.gamma, options.lmbda)
+        return targets | {
+            "advantages": whiten(advantages, mask),
+            "values": values,
+            "returns": advantages + values,
+        }
+
+    def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
+        logprobs, values = self._logprobs_and_values(out)
+        with user_code("the loss"):
+            loss, policy_loss, value_loss, _, clipped = self._loss(
+                out.logprobs,
+                logprobs,
+                targets["advantages"],
+                targets["values"],
+                values,
+                targets["returns"],
+                # Despite their names, these are true on the tokens that count.
+                padding_masks=out.response_mask,
+                value_padding_masks=out.response_mask,
+            )
+        metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": clipped}
+        metrics = self._clipped_by_side(out, logprobs.detach(), targets["advantages"]) | metrics
+        share = int(out.response_mask.sum()) / int(minibatch.response_mask.sum())
+        return Loss(loss * share, logprobs, {name: x * share for name, x in metrics.items()})
+
+    def _clipped_by_side(
+        self, out: Rollouts, logprobs: Tensor, advantages: Tensor
+    ) -> dict[str, Tensor]:
+        """The loss gives only their sum, and a user's may not clip at all."""
+        epsilon = getattr(self._loss, "epsilon", None)
+        if not isinstance(epsilon, int | float):
+            return {}
+        _, is_clipped = clipped_objective((logprobs - out.logprobs).exp(), advantages, epsilon)
+        return {name: token_mean(x.float(), out.response_mask) for name, x in is_clipped.items()}
+
+    def _values(self, out: Rollouts) -> Tensor:
+        if isinstance(self._critic, nn.Linear):
+            return head_values(self.policy, self._head, out)
+        return values(self._critic, out)
+
+    def _logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
+        """A head shares the policy's forward."""
+        if isinstance(self._critic, nn.Linear):
+            return score_with_head(
+                self.policy, self._head, out, batch_invariant=self.batch_invariant
+            )
+        return self.score(out), values(self._critic, out)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self._critic(hidden.float())[:, 0]

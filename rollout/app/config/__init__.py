@@ -1,1 +1,0 @@
-"""From a YAML file and overrides to a checked config. No part of a run gets the whole of it."""

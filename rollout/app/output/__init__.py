@@ -1,1 +1,0 @@
-"""All that a run writes: its folder, its files, its logger and the terminal."""

@@ -1,0 +1,109 @@
+"""``rollout export``: the policy of any checkpoint, without the run's data or rewards."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rollout import hub
+from rollout.config import components, reading, saved
+from rollout.config.components import Node
+from rollout.config.devices import DTYPES
+from rollout.config.keys import instantiate
+from rollout.config.loader import Loader, ModelSource, seed_new_weights
+from rollout.config.trees import read_tree
+from rollout.data.chats import with_template
+from rollout.distributed.ranks import ALONE
+from rollout.engine.options import Options
+from rollout.engine.stopping import resolve_stop_tokens
+from rollout.errors import InputError
+from rollout.models.tokenizers import wrap_tokenizer
+from rollout.schema import Checked, option
+from rollout.terminal import say
+from rollout.trainer import checkpoint, first_weights, history
+from rollout.trainer.best import best_checkpoint
+from rollout.trainer.checkpoint import Checkpoints
+from rollout.trainer.export import Exporter
+from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS
+from rollout.trainer.lora import LoraOptions, with_adapters
+
+_SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
+
+
+@dataclass(kw_only=True)
+class _Keys(Checked):
+    """Those of a run's keys that an export needs."""
+
+    policy_model: Node
+    checkpointer: Node | None = None
+    lora: LoraOptions
+    tokenizer: Node
+    chat_template: str | None = None
+    dtype: str = option(choices=tuple(DTYPES), help="")
+    seed: int
+    keep_best: Any = None
+    stop_token_ids: Any = None
+    output_dir: str | None = None  # to which another may refer
+
+
+def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, best: bool) -> None:
+    """``path`` is a checkpoint or a run's folder. ``overrides`` change the run's saved config."""
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} exists already. Give a new folder to export to.")
+    run = checkpoint.run_folder(path := checkpoint.find(path, "cannot export"))
+    cfg = _read_keys(run, overrides)
+    path = _best_of(run, cfg.keep_best) if best else path
+    checkpoint.verify(path)
+    source = ModelSource("policy_model", cfg.policy_model, cfg.checkpointer)
+    source.check()
+    tokenizer = with_template(components.build("tokenizer", cfg.tokenizer), cfg.chat_template)
+    output, progress = output.resolve(), checkpoint.read_progress(path)
+
+    def load(dtype: str) -> tuple[nn.Module, Loader]:
+        seed_new_weights(cfg.seed)
+        loader = Loader("cpu", dtype, output.parent)
+        return with_adapters(loader.load(source), cfg.lora), loader
+
+    # The checksum is of the weights in the dtype that they were trained in.
+    trained_in = _read_keys(run, [x for x in overrides if not x.startswith("dtype=")]).dtype
+    policy, loader = load(trained_in)
+    checksum = first_weights.checksum(first_weights.frozen_weights(policy), ALONE)
+    progress.require_first_weights({first_weights.frozen_part_of("policy"): checksum}, path)
+    if cfg.dtype != trained_in:
+        del policy, loader
+        policy, loader = load(cfg.dtype)
+    checkpoint.load_policy(path, policy)
+    wrapped, stop_tokens = wrap_tokenizer(tokenizer), progress.stop_tokens
+    if stop_tokens is None:  # the checkpoint is from before version 3
+        options = Options(max_new_tokens=1, stop_tokens=cfg.stop_token_ids)
+        stop_tokens = sorted(resolve_stop_tokens(options, wrapped, [], sys.maxsize))
+    is_as_loaded = components.resolve("policy_model", source.node) in hub.STAGE_LOADERS
+    exporter = Exporter(tokenizer, loader.checkpointers.get("checkpointer"), False, is_as_loaded)
+    exporter.export(policy, output, wrapped.encode(_SAMPLE_TEXT), stop_tokens)
+    say(f"The policy of {path} is in {output}")
+
+
+def _read_keys(run: Path, overrides: Sequence[str]) -> _Keys:
+    file, names = run / saved.FILE_NAME, [field.name for field in fields(_Keys)]
+    if not file.is_file():
+        raise InputError(f"cannot export: {file} is missing, so nothing says what the policy is")
+    for key in (override.lstrip("~").partition("=")[0] for override in overrides):
+        if key.partition(".")[0] not in names[:-1]:
+            raise InputError(f"an export reads only {', '.join(names[:-1])}, and not {key}")
+    tree = {key: value for key, value in read_tree(file).items() if key in names}
+    tree = reading.with_overrides(tree, overrides, _Keys, str(file))
+    with reading.naming_the_key(str(file)):
+        return instantiate(_Keys, reading.resolved(reading.with_defaults(_Keys, tree)))
+
+
+def _best_of(run: Path, metric: Any) -> Path:
+    if not metric:
+        raise InputError(f"--best needs a run with keep_best, and {run} had none")
+    rows = history.read_rows(run / EVALUATIONS)
+    found = best_checkpoint(rows, metric, Checkpoints(run / CHECKPOINTS))
+    if found is None:
+        raise InputError(f"--best: no checkpoint in {run} has been evaluated")
+    return found

@@ -1,0 +1,111 @@
+"""A function that a config names and that a run calls: a loss, an advantage or an environment."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollout.config import components
+from rollout.config.components import Node, name_of
+from rollout.errors import InputError, InputTypeError
+from rollout.usercode import missing_arguments, named_parameters, with_real_signature
+
+_KEY = "environment"
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    """The component is the function itself, or a class whose instance is."""
+
+    key: str
+    node: Node
+    offered: Mapping[str, Any]  # top-level keys, of which it gets those that it names
+    positional: Sequence[str] = ()  # what the trainer passes at each call, under any name
+    keywords: Sequence[str] = ()  # and what it passes by name
+
+    @property
+    def component(self) -> Callable[..., Any]:
+        component = components.resolve(self.key, self.node)
+        return component() if components.is_instance(self.node) else component
+
+    @property
+    def is_ours(self) -> bool:
+        return name_of(self.node).startswith("rollout.")
+
+    def check(self) -> None:
+        supplied = list(self.offered)
+        if not inspect.isclass(self.component):
+            self._require_takes_inputs(self.component)
+            first_names = list(self._parameters())[: len(self.positional)]
+            if clashes := [name for name in (*first_names, *self.keywords) if name in self.node]:
+                raise InputError(f"{self.key}.{clashes[0]} comes from the trainer, not the config")
+            supplied += [*first_names, *self.keywords]
+        components.check(self.key, self.node, supplied=supplied)
+        components.require_numbers(self.key, self.node)
+
+    def build(self) -> Callable[..., Any]:
+        offered = {key: x for key, x in self.offered.items() if key not in self.unused_keys()}
+        if not inspect.isclass(self.component):
+            return partial(self.component, **offered | components.arguments(self.node))
+        function = components.build(self.key, self.node, **offered)
+        self._require_takes_inputs(function)
+        return function
+
+    def unused_keys(self) -> list[str]:
+        """Those of ``offered`` that it does not take, or that its own node sets."""
+        already_set = {*self.node, *getattr(self.component, "keywords", ())}  # of a partial
+        return [key for key in self.offered if key not in self._parameters() or key in already_set]
+
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        component = self.component
+        if not inspect.isclass(component):
+            component = with_real_signature(component)
+        return named_parameters(component)
+
+    def _require_takes_inputs(self, function: Callable[..., Any]) -> None:
+        try:
+            signature = inspect.signature(with_real_signature(function))
+            signature.bind_partial(*self.positional, **dict.fromkeys(self.keywords))
+        except TypeError as error:
+            call = ", ".join([*self.positional, *(f"{name}=..." for name in self.keywords)])
+            raise InputError(
+                f"{self.key}: {name_of(self.node)} is called as f({call}), and does not take that"
+            ) from error
+
+
+def check_environment(node: Node) -> None:
+    component = components.resolve(_KEY, node)
+    if _is_environment(component):
+        if "turn" in node:
+            raise InputError(f"{_KEY}.turn is what the policy wrote, and no config key")
+        # The dataset may hold any of its arguments, and **columns would swallow a mistyped key.
+        supplied = list(named_parameters(component))
+        components.check(_KEY, node, supplied=supplied, named_only=True)
+        return
+    missing = missing_arguments(component, given=list(node))
+    components.check(_KEY, node, supplied=missing)
+    if missing:
+        raise InputError(
+            f"config key {_KEY}.{missing[0]} is missing, and {name_of(node)} needs it. An "
+            "environment's first argument is named turn."
+        )
+
+
+def build_environment(node: Node) -> Callable[..., Any]:
+    """The component is the environment itself, or a class or function that builds one."""
+    component = components.resolve(_KEY, node)
+    if _is_environment(component):
+        return partial(component, **components.arguments(node))
+    built = components.build(_KEY, node)
+    if not (callable(built) and _is_environment(built)):
+        raise InputTypeError(
+            f"{_KEY}: {name_of(node)} has no first argument named turn, and does not return a "
+            "callable that has"
+        )
+    return built
+
+
+def _is_environment(component: Callable[..., Any]) -> bool:
+    first_argument = next(iter(named_parameters(component)), None)
+    return first_argument == "turn" and not inspect.isclass(component)

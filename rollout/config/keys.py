@@ -1,0 +1,109 @@
+"""A recipe's keys. Each is an option that some object of the run declares.
+
+A config is a dataclass. A field that is itself a dataclass of options is a section, such as
+``engine``. If it is ``inline``, its keys stand beside the others, as ``temperature`` does. Either
+way the object that declares them gets them whole.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import NoneType
+from typing import Any, NamedTuple
+
+from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, StringNode
+
+from rollout.config.components import Node
+from rollout.config.trees import Tree
+from rollout.engine.options import EngineOptions, Options
+from rollout.errors import BadInput
+from rollout.schema import alternatives, declaration_of
+
+# A list stays untyped, or OmegaConf would turn the stop string 007 into "7".
+_NODES: dict[Any, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode, str: StringNode}
+
+
+class Key(NamedTuple):
+    types: list[Any]
+    default: Any
+    help: str
+
+    @property
+    def is_component(self) -> bool:
+        return Node in self.types
+
+
+def inline() -> Any:
+    return dataclasses.field(metadata={"inline": True})
+
+
+def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
+    """Every key, by its dotted name. A schema's ``defaults`` replace those that are declared."""
+    keys: dict[str, Key] = {}
+    for name, field in _fields(schema).items():
+        if dataclasses.is_dataclass(field.type):
+            keys |= keys_of(
+                field.type, prefix if "inline" in field.metadata else f"{prefix}{name}."
+            )
+        else:
+            default = MISSING if field.default is dataclasses.MISSING else field.default
+            keys[prefix + name] = Key(alternatives(field.type), default, declaration_of(field).help)
+    defaults = getattr(schema, "defaults", {})
+    return keys | {name: keys[name]._replace(default=x) for name, x in defaults.items()}
+
+
+def defaults_of(schema: type) -> Tree:
+    return {name: key.default for name, key in keys_of(schema).items()}
+
+
+def typed_defaults(schema: type) -> Tree:
+    """For OmegaConf, which then converts whatever is merged into them to each key's type."""
+    tree: Tree = {}
+    for name, (types, default, _) in keys_of(schema).items():
+        section, _, last = name.rpartition(".")
+        if node := _NODES.get(types[0]):
+            default = node(default, is_optional=NoneType in types)
+        (tree.setdefault(section, {}) if section else tree)[last] = default
+    return tree
+
+
+def instantiate(schema: Any, values: Tree, prefix: str = "") -> Any:
+    """The dataclass with these values, and with each of its sections."""
+    arguments = {}
+    for name, field in _fields(schema).items():
+        if "inline" in field.metadata:
+            arguments[field.name] = instantiate(field.type, values, prefix)
+        elif dataclasses.is_dataclass(field.type):
+            arguments[field.name] = instantiate(field.type, values.get(name, {}), f"{name}.")
+        elif name in values:
+            arguments[field.name] = values[name]
+    with _naming_keys(schema, prefix):
+        return schema(**arguments)
+
+
+@contextmanager
+def naming_engine_keys() -> Iterator[None]:
+    with (
+        _naming_keys(EngineOptions, "engine.", sdpa_kernel="attention_backend"),
+        _naming_keys(Options),
+    ):
+        yield
+
+
+@contextmanager
+def _naming_keys(schema: Any, prefix: str = "", **others: str) -> Iterator[None]:
+    """An object's errors name its options. Make them name the config's keys instead."""
+    try:
+        yield
+    except BadInput as error:
+        fields = dataclasses.fields(schema)
+        error.rename({x.name: prefix + _key_name(x) for x in fields} | others)
+        raise
+
+
+def _fields(schema: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {_key_name(x): x for x in dataclasses.fields(schema) if declaration_of(x).in_config}
+
+
+def _key_name(field: dataclasses.Field[Any]) -> str:
+    return declaration_of(field).config_key or field.name

@@ -1,0 +1,255 @@
+"""Loads a config's models, on its device and in its dtype."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import set_seed
+
+from rollout import hub
+from rollout.config import components
+from rollout.config.components import Node, name_of
+from rollout.config.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
+from rollout.config.devices import DTYPES, choose_device
+from rollout.config.same_tokenizer import require_same_tokenizer, source_of
+from rollout.data.examples import derive_seed
+from rollout.distributed import fsdp
+from rollout.distributed.ranks import ALONE, Ranks, all_gather
+from rollout.errors import InputError, InputTypeError, model_named
+from rollout.internals.bitsandbytes import is_4bit
+from rollout.internals.transformers import weights_kept_in_fp32
+from rollout.kernels.precision import default_dtype
+from rollout.models import make_shadow
+from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The component that builds a model, and perhaps a checkpointer that brings its weights."""
+
+    key: str
+    node: Node
+    checkpointer: Node | None = None
+    checkpointer_key: str = "checkpointer"
+
+    @property
+    def has_random_weights(self) -> bool:
+        """Whether the component is one of torchtune's builders, which load nothing."""
+        return name_of(self.node).startswith("torchtune.models.")
+
+    def check(self) -> None:
+        components.check(self.key, self.node)
+        if self.checkpointer is not None:
+            components.check(self.checkpointer_key, self.checkpointer, supplied=["output_dir"])
+        elif self.has_random_weights:
+            raise InputError(
+                f"{self.key}: {name_of(self.node)} builds a model with random weights, so the "
+                f"config needs a {self.checkpointer_key}"
+            )
+
+    def has_same_files_as(self, other: "ModelSource") -> bool:
+        """Whether the two checkpointers read the same weights."""
+        ours, theirs = self.checkpointer or {}, other.checkpointer or {}
+        return all(
+            ours.get(key) == theirs.get(key) for key in ("checkpoint_dir", "checkpoint_files")
+        )
+
+
+class _SampleReader(NamedTuple):
+    """A model other than the policy that reads the policy's samples."""
+
+    key: str
+    vocab_size: int
+    context: int
+    source: str  # where its tokenizer would be
+
+
+class Loader:
+    """Loads the models of one run. Every rank of ``ranks`` must load the same ones."""
+
+    def __init__(
+        self, device: str, dtype: str, folder: Path, ranks: Ranks = ALONE, *, trains: bool = True
+    ) -> None:
+        self.device, self.dtype = choose_device(device), DTYPES[dtype]
+        self._folder, self.ranks, self._trains = folder, ranks, trains
+        self.checkpointers: dict[str, Any] = {}  # those that it has built, by their config keys
+        self._readers: list[_SampleReader] = []
+        self._deferred: dict[nn.Module, tuple[str, DeferredLayers]] = {}  # by their list of layers
+
+    def load(
+        self,
+        source: ModelSource,
+        *,
+        new_head: bool = False,
+        stage: Stage | None = None,
+        to_shard: bool = False,
+    ) -> nn.Module:
+        """Build a model, and give it its weights.
+
+        Args:
+            new_head: The checkpoint may be a language model's, whose head is then left out.
+            stage: Keep only this pipeline stage.
+            to_shard: On several ranks, ``shard`` will follow. Until then it stays on the CPU, and
+                its layers may have no values.
+        """
+        is_sharded = to_shard and self.ranks.size > 1
+        model = self._load_deferred(source, new_head) if is_sharded else None
+        if model is None:
+            model = self._build(source, stage)
+            if stage is not None:
+                stage.cut_layers(model)
+            self._load_checkpoint(model, source, new_head)
+        # Weights only: a cast of the whole model would round its rotary tables as well.
+        # A model from the caller of rollout.fit stays as it is.
+        if not components.is_instance(source.node):
+            kept = weights_kept_in_fp32(model, self.dtype)
+            for parameter in model.parameters():
+                if parameter.is_floating_point() and parameter not in kept:
+                    parameter.data = parameter.data.to(self.dtype)
+        if self.ranks.size > 1:
+            stages = stage.count if stage else 1
+            _require_same_weights(source.key, _some_values(model), stages, self.ranks)
+        if not is_sharded:
+            model = model.to(self.device)
+        if stage is not None:
+            stage.drop_unused_weights(model)
+        return model
+
+    def shard(self, model: nn.Module) -> nn.Module:
+        """Spread a model that was loaded ``to_shard`` over the ranks, a layer at a time."""
+        if self.ranks.size == 1:
+            return model
+        if any(map(is_4bit, model.modules())):
+            raise InputError("4-bit weights cannot be sharded, so train them in one process")
+        fsdp.shard(self._filled_modules(model), self.device, self.ranks)
+        return model
+
+    def load_classifier(self, key: str, name: str) -> nn.Module:
+        """A reward's classifier, to shard. It stays in fp32, as it does in one process."""
+        load_part = partial(hub.sequence_classifier, name)
+        model, deferred = load_in_parts(load_part, self.ranks.size, torch.float32)
+        self._deferred[layers_of(model)] = key, deferred
+        _require_same_weights(key, _some_values(model), 1, self.ranks)
+        return model
+
+    def load_reader(self, source: ModelSource, *, scalar: bool = True, **options: Any) -> nn.Module:
+        """``load``, for a value model, a reward model or a teacher."""
+        model = self.load(source, **options)
+        self.note_reader(source.key, model, source, scalar=scalar)
+        return model
+
+    def note_reader(
+        self, key: str, model: nn.Module, source: ModelSource | None = None, *, scalar: bool = True
+    ) -> None:
+        """``model`` will read the ids of the policy's samples."""
+        with model_named(key):
+            shadow = make_shadow(model, scalar=scalar)
+        folder = source and (source.checkpointer or {}).get("checkpoint_dir")
+        origin = str(folder or source_of(model))
+        self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context, origin))
+
+    def require_readers_share(self, tokenizer: Any) -> None:
+        for model in self._readers:
+            require_same_tokenizer(model.key, model.source, tokenizer)
+
+    def require_readers_fit(self, vocab_size: int, length: int) -> None:
+        """Refuse a value model, reward model or teacher that could not read the samples."""
+        for model in self._readers:
+            if model.vocab_size < vocab_size:
+                raise InputError(
+                    f"{model.key} knows {model.vocab_size} tokens, and the policy can sample "
+                    f"{vocab_size}"
+                )
+            if model.context < length:
+                raise InputError(
+                    f"{model.key} has a context of {model.context}, and the longest prompt with "
+                    f"max_generated_tokens needs {length}"
+                )
+
+    def _load_deferred(self, source: ModelSource, new_head: bool) -> nn.Module | None:
+        """The model with few of its layers' weights. ``None`` if its component cannot do that."""
+        key, node = source.key, source.node
+        is_from_the_hub = components.resolve(key, node) in hub.STAGE_LOADERS
+        if source.has_random_weights:
+            model = self._build(source, None, empty=True)
+            self._load_checkpoint(model, source, new_head)
+            deferred = defer_mapped_layers(model, self.dtype)
+        elif is_from_the_hub and not source.checkpointer:
+            model, deferred = load_in_parts(
+                partial(self._build, source), self.ranks.size, self.dtype
+            )
+        else:
+            return None
+        self._deferred[layers_of(model)] = key, deferred
+        return model
+
+    def _filled_modules(self, model: nn.Module) -> Iterator[nn.Module]:
+        """Each layer once it has its weights, and then the model. A value head has no layers."""
+        layers = nn.ModuleList() if isinstance(model, nn.Linear) else layers_of(model)
+        key, deferred = self._deferred.pop(layers, (None, None))
+        values = []
+        for index, layer in enumerate(layers):
+            if deferred is not None:
+                deferred.fill(index)
+                values += _some_values(layer)
+            yield layer
+        if key is not None:
+            _require_same_weights(key, values, 1, self.ranks)
+        yield model
+
+    def _build(self, source: ModelSource, stage: LayerChoice | None, *, empty: bool = False) -> Any:
+        """Other stages' layers take no memory, unless the component is the user's own."""
+        key, node = source.key, source.node
+        load_stage = hub.STAGE_LOADERS.get(components.resolve(key, node))
+        is_empty = source.has_random_weights and (empty or stage is not None)
+        with default_dtype(self.dtype), init_empty_weights(False) if is_empty else nullcontext():
+            if stage is None or load_stage is None:
+                model = components.build(key, node)
+            else:
+                with components.blamed(key, node):
+                    model = load_stage(**components.arguments(node), stage=stage)
+        if not isinstance(model, nn.Module):
+            problem = f"{name_of(node)} returned a {type(model).__name__}, not a model"
+            raise InputTypeError(f"{key}: {problem}")
+        return model
+
+    def _load_checkpoint(self, model: nn.Module, source: ModelSource, new_head: bool) -> None:
+        if source.checkpointer is None:
+            return
+        from rollout.models.torchtune.loading import load_weights
+
+        key, node = source.checkpointer_key, source.checkpointer
+        if self._trains:  # a training run writes into its own folder alone
+            node = {name: value for name, value in node.items() if name != "output_dir"}
+        checkpointer = components.build(key, node, output_dir=str(self._folder))
+        self.checkpointers[key] = checkpointer
+        try:
+            load_weights(model, checkpointer, new_head=new_head)
+        except Exception as error:  # from the files, or from converting their keys
+            raise InputError(f"{key}: its weights do not fit {source.key}: {error}") from error
+
+
+def seed_new_weights(run_seed: int) -> None:
+    """A training run's random weights must be alike on all ranks, and again in a later export."""
+    set_seed(derive_seed(run_seed, "load") % 2**32)
+
+
+def _some_values(module: nn.Module) -> list[Any]:
+    weights = (x for x in module.parameters() if type(x) is nn.Parameter and not is_dropped(x))
+    return [x.detach().flatten()[:: x.numel() // 16 + 1].tolist() for x in weights]
+
+
+def _require_same_weights(key: str, some_values: list[Any], stages: int, ranks: Ranks) -> None:
+    """FSDP2 keeps each rank's own slice, so a stale copy on one machine would be mixed in."""
+    digests = all_gather(sha256(repr(some_values).encode()).digest(), ranks)
+    for rank, digest in enumerate(digests):
+        same_stage = rank % stages  # the first rank that holds the same layers
+        if digest != digests[same_stage]:
+            raise InputError(f"{key} has other weights on rank {rank} than on rank {same_stage}")

@@ -1,0 +1,88 @@
+"""From a config's optimizer and schedule to an ``Updater``."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollout.config import components
+from rollout.config.train_config import TrainConfig
+from rollout.distributed.fsdp import is_shard, shard
+from rollout.distributed.ranks import Ranks
+from rollout.errors import InputError
+from rollout.trainer.updater import Updater
+
+_TRIED_UPDATES = 10_000
+
+
+def build_updater(cfg: TrainConfig, models: Mapping[str, nn.Module], **by_model: Any) -> Updater:
+    """``by_model`` has, under a model's name, the optimizer's arguments that apply to it alone."""
+    node = cfg.optimizer
+
+    def make_optimizer(groups: list[dict[str, Any]]) -> Any:
+        # The fused step is several times as fast, on a CPU too.
+        is_adam = components.resolve("optimizer", node) in (torch.optim.Adam, torch.optim.AdamW)
+        fused = {"fused": True} if is_adam and not node.get("foreach") else {}
+        return components.build("optimizer", node, params=groups, **fused)
+
+    def make_schedule(optimizer: Any) -> Any:
+        if cfg.lr_scheduler is None:
+            return None
+        supplied = {"optimizer": optimizer, "num_training_steps": _updates(cfg)}
+        schedule = components.build("lr_scheduler", cfg.lr_scheduler, **supplied)
+        if components.is_instance(cfg.lr_scheduler) and schedule.optimizer is not optimizer:
+            raise InputError("lr_scheduler belongs to another optimizer. Pass that one too.")
+        return schedule
+
+    updater = Updater(
+        models,
+        make_optimizer,
+        group_options=by_model,
+        make_schedule=make_schedule,
+        max_norm=cfg.training.clip_grad_norm,
+        fp32_copies=cfg.training.fp32_master_weights,
+    )
+    held = {weight for group in updater.optimizer.param_groups for weight in group["params"]}
+    if components.is_instance(node) and not held >= {*updater.weights.values()}:
+        updater.close()
+        raise InputError(
+            "optimizer lacks some of the weights to train. The run makes new ones for "
+            "lora.rank, a value head and sharding. Pass its class instead, as in "
+            'optimizer={"_component_": torch.optim.AdamW, "lr": 1e-5}'
+        )
+    return updater
+
+
+def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> None:
+    """Run it on one small layer, so that a bad value is refused before the models load."""
+    if components.is_instance(cfg.optimizer):  # it is bound to the policy's weights
+        return
+    layer = nn.Linear(64, 64 * ranks.size, bias=False, device=device)
+    if ranks.size > 1:
+        shard([layer], device, ranks)
+    updater = build_updater(cfg, {"policy": layer})
+    optimizer, layer.weight.grad = updater.optimizer, torch.ones_like(layer.weight)
+    problem = f"optimizer: {components.name_of(cfg.optimizer)} does not work on sharded weights"
+    try:
+        with components.blamed("optimizer", cfg.optimizer):
+            optimizer.step()
+    except InputError as error:
+        if ranks.size > 1:
+            error.prefix(f"{problem}, or with these arguments. ")
+        raise
+    if cfg.lr_scheduler is not None and updater.schedule is not None:
+        with components.blamed("lr_scheduler", cfg.lr_scheduler):
+            for _ in range(min(_updates(cfg), _TRIED_UPDATES)):
+                updater.schedule.step()
+    for state in optimizer.state[layer.weight].values():
+        if is_shard(state) and type(state.to_local()) is not torch.Tensor:
+            raise InputError(f"{problem}: its quantised state depends on the number of ranks")
+
+
+def _updates(cfg: TrainConfig) -> int:
+    """In the whole run."""
+    options, samples = cfg.training, cfg.collecting.batch_size * cfg.sampling.n
+    minibatches = math.ceil(samples / (options.ppo_batch_size or samples))
+    return (options.max_steps or 1) * options.ppo_epochs * minibatches

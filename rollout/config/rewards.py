@@ -1,0 +1,178 @@
+"""From a config's ``rewards`` to the objects that a run calls."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from rollout.config import components
+from rollout.config.components import Node, name_of
+from rollout.config.loader import Loader, ModelSource
+from rollout.environments.per_sample import Environments
+from rollout.errors import InputError, InputTypeError, literal
+from rollout.rewards import conventions
+from rollout.rewards.calling import Reward
+from rollout.rewards.conventions import ENVIRONMENTS, ByName, convention_of
+from rollout.rewards.models import classifier, reward_model
+from rollout.rewards.workers import WorkerPool
+from rollout.schema import checked
+from rollout.terminal import say
+from rollout.usercode import kwargs_name, named_parameters
+from rollout.usercode.background import result_of
+
+# Keys of a reward's node that are no arguments of its function, unless it names one of the second.
+_ALWAYS_OURS, _USUALLY_OURS = (
+    ("name", "weight"),
+    ("columns", "workers", "time_limit", "timeout_score"),
+)
+_SECONDS_IN_A_WORKER, _SECONDS_FOR_A_BATCH = 60.0, 1200.0  # the default limits of one call
+_SHOWN_AT_EACH_END = 300  # characters
+
+
+class _RewardNode:
+    """One entry of ``rewards``, split into our keys and the component's. Making it checks both."""
+
+    def __init__(self, key: str, node: Node) -> None:
+        self.key, self.component = key, components.resolve(key, node)
+        parameters, has_model = (
+            named_parameters(self.component),
+            isinstance(node.get("model"), dict),
+        )
+        our_keys = [*_ALWAYS_OURS, *(name for name in _USUALLY_OURS if name not in parameters)]
+        ours = {name: node.get(name) for name in our_keys + ["checkpointer"] * has_model}
+        self.node = {name: value for name, value in node.items() if name not in ours}
+        self.name = str(ours["name"] or name_of(node).replace(":", ".").rpartition(".")[2])
+        self.weight = checked(f"{key}.weight", node.get("weight", 1), float)
+        # A reward is called on each batch. Any other component is called once, to build one.
+        takes_samples = convention_of(self.component) or kwargs_name(self.component)
+        self.is_function = bool(takes_samples) and not inspect.isclass(self.component)
+        looks_like_one = inspect.isfunction(self.component) and {"prompts", "completion"} & {
+            *parameters
+        }
+        if looks_like_one and not self.is_function:
+            raise InputError(f"{key}: {name_of(node)} must take an argument named completions")
+        components.check(
+            key,
+            self.node,
+            supplied=list(parameters) if self.is_function else ["device"],  # or the dataset's
+            recipe_keys=_ALWAYS_OURS + _USUALLY_OURS,
+            named_only=self.is_function,  # its **kwargs would swallow a mistyped key
+        )
+        self.bindings = bindings = ours.get("columns") or {}
+        if not (isinstance(bindings, dict) and all(isinstance(x, str) for x in bindings.values())):
+            example = "{solution: reward_model.ground_truth}"
+            raise InputError(f"{key}.columns must give a column for each argument, as in {example}")
+        self._read_limits(ours)
+        self.model = None
+        if has_model:
+            if self.component is classifier:
+                raise InputError(f"{key}.model must be the classifier's name or its folder")
+            self.model = ModelSource(
+                f"{key}.model", node["model"], ours["checkpointer"], f"{key}.checkpointer"
+            )
+            self.model.check()
+
+    def _read_limits(self, ours: Node) -> None:
+        key, workers, seconds = self.key, ours.get("workers"), ours.get("time_limit")
+        if (workers or seconds) and self.component in (reward_model, classifier):
+            name = "workers" if workers else "time_limit"
+            raise InputError(
+                f"{key}.{name}: a reward model runs in batches, in the trainer's process"
+            )
+        self.workers = checked(f"{key}.workers", workers, int | None, at_least=1, at_most=1024)
+        if workers or seconds != math.inf:
+            seconds = checked(f"{key}.time_limit", seconds, float | None, above=0, at_most=1e6)
+        self.seconds = seconds
+        self.timeout_score = checked(
+            f"{key}.timeout_score", ours.get("timeout_score"), float | None
+        )
+
+    def build(self, loader: Loader, further: Sequence[str], stack: ExitStack) -> Reward:
+        key, function = self.key, self._function(loader)
+        kind = convention_of(function) or ByName
+        adapter = kind(f"the reward {self.name}", function, further, self.bindings)
+        for name in self.bindings:
+            if name in conventions.SAMPLE_ARGUMENTS:
+                raise InputError(f"{key}.columns.{name}: that argument comes from the samples")
+            if name not in adapter.columns and adapter.kwargs_name is None:
+                raise InputError(f"{key}.columns.{name}: {adapter.label} takes no such argument")
+        reward = Reward(self.name, adapter, self.weight, timeout_score=self.timeout_score)
+        reward.logs_timeouts = any((self.workers, self.seconds, self.timeout_score))
+        if self.workers is None:
+            is_a_model = isinstance(function, classifier | reward_model)  # which never hangs
+            reward.seconds = self.seconds or (math.inf if is_a_model else _SECONDS_FOR_A_BATCH)
+            return reward
+        if ENVIRONMENTS in adapter.parameters:
+            raise InputError(f"{key}.workers: {ENVIRONMENTS} cannot be sent to another process")
+        adapter.provided = [name for name in adapter.provided if name != ENVIRONMENTS]
+        pool = WorkerPool(key, function, self.workers, self.seconds or _SECONDS_IN_A_WORKER)
+        reward.workers, reward.is_per_episode = stack.enter_context(closing(pool)), True
+        return reward
+
+    def _function(self, loader: Loader) -> Callable[..., Any]:
+        key, node = self.key, dict(self.node)
+        # A model from the caller of rollout.fit stays whole, since the caller goes on using it.
+        is_ours = self.component in (classifier, reward_model) and not components.is_object(
+            node["model"]
+        )
+        is_sharded = is_ours and loader.ranks.size > 1
+        if self.model is not None:
+            node["model"] = loader.load_reader(self.model, to_shard=is_sharded)
+        elif is_sharded:
+            with components.blamed(key, node):
+                node["model"] = loader.shard(loader.load_classifier(key, node["model"]))
+        if self.is_function:
+            arguments = components.arguments(node)
+            return partial(self.component, **arguments) if arguments else self.component
+        function = components.build(key, node, device=loader.device)
+        if not callable(function):
+            raise InputTypeError(f"{key}: {name_of(node)} is no reward, and does not return one")
+        if is_sharded:
+            function.sharded_over = loader.ranks
+            if self.model is not None:  # only now, as it has checked the whole head
+                loader.shard(function.model)
+        elif isinstance(function, reward_model) and self.model is None:
+            loader.note_reader(key, function.model)
+        return function
+
+
+def check_rewards(nodes: Mapping[str, Any]) -> None:
+    """Refuse what is wrong with the rewards' nodes, which come by their config keys."""
+    names: set[str] = set()
+    for key, node in nodes.items():
+        if (name := _RewardNode(key, node).name) in names:
+            raise InputError(f"two rewards are named {name}, so set {key}.name")
+        names.add(name)
+
+
+def build_rewards(
+    nodes: Mapping[str, Node], loader: Loader, environments: Environments, stack: ExitStack
+) -> list[Reward]:
+    """The config's rewards, and then the environments' own. Closing ``stack`` ends any workers."""
+    further = [conventions.CONVERSATIONS] * environments.has_turns
+    further += [ENVIRONMENTS] * bool(environments.factories)
+    rewards = [_RewardNode(key, node).build(loader, further, stack) for key, node in nodes.items()]
+    for cls in environments.rewarding_classes:
+        if any(reward.name == (name := cls.__name__) for reward in rewards):
+            raise InputError(f"an environment and another reward are both named {name}")
+        adapter = ByName(f"the reward {cls.__name__}", partial(_own_reward, cls), further)
+        rewards.append(
+            Reward(cls.__name__, adapter, seconds=environments.seconds, is_per_episode=True)
+        )
+    return rewards
+
+
+def _own_reward(cls: Any, /, *, environments: list[Any]) -> list[Any]:
+    return [result_of(each.get_reward()) if type(each) is cls else None for each in environments]
+
+
+def show_reward_inputs(rewards: Sequence[Reward], prompt: Any) -> None:
+    """A reward model that reads samples in the wrong format scores them all alike."""
+    for reward in rewards:
+        if isinstance(reward.adapter.function, classifier):
+            text = reward.adapter.function.input_text(prompt, "COMPLETION")
+            if len(text) > 2 * _SHOWN_AT_EACH_END:
+                text = f"{text[:_SHOWN_AT_EACH_END]} ... {text[-_SHOWN_AT_EACH_END:]}"
+            say(f"The reward {reward.name} reads a sample as {literal(text)}")

@@ -1,0 +1,167 @@
+"""The config as a run saves it, and the checks that compare it with another."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from rollout.config import env_hashes
+from rollout.config.components import is_object
+from rollout.config.secrets import secrets_in, without_secrets
+from rollout.config.trees import (
+    Tree,
+    as_tree,
+    flatten,
+    is_in_component,
+    looks_missing,
+    map_text,
+    read_tree,
+)
+from rollout.distributed.ranks import Ranks, all_gather
+from rollout.errors import InputError
+from rollout.files import write_text
+
+FILE_NAME = "config.yaml"
+LIVE = "live:"  # before the name of an object, which no file can hold
+# Texts that are saved unresolved: the environment holds secrets, and a repeat of the run has
+# another output_dir. A resolver whose name is itself looked up may be oc.env too, as in
+# ${${name}:KEY}.
+_FROM_ENVIRONMENT = re.compile(r"\$\{\s*oc\.env|\$\{[\w. ]*\$\{.*\}[\w. ]*:")
+_UNRESOLVED = re.compile(_FROM_ENVIRONMENT.pattern + r"|\$\{\s*output_dir")
+_HIDDEN_OPENING = "\N{OBJECT REPLACEMENT CHARACTER}{"  # hides a "${" from OmegaConf
+_DATE = "chat_template_date"  # a run fills it in, so its default says nothing
+# How runs behaved before these keys had today's defaults, or existed. A resumed run keeps to that.
+EARLIER_DEFAULTS: Tree = {
+    "special_tokens_as_text": False,
+    "fp32_master_weights": False,
+    "dataset.parse_json": False,
+    "eval.on_training_prompts": True,
+}
+# An earlier release took these where they had no effect. The prompts' tokens are checked anyway.
+_MAY_GO = ("dataset.split", "dataset.name", "dataset.system_prompt")
+_ALWAYS_FREE = (
+    "output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout", "budgets",
+)  # fmt: skip
+
+
+def name_for(key: str, value: Any, *, is_argument: bool = False) -> Any:
+    """What is saved for an object of ``fit``'s. It is the same in every run, so that one resumes.
+
+    A component keeps its own name if that can be imported.
+    """
+    if not is_object(value):
+        return value
+    is_named = inspect.isroutine(value) or inspect.isclass(value)
+    if is_named and not is_argument and value.__module__ != "__main__":
+        with suppress(ImportError, AttributeError, ValueError):
+            if resolve_name(name := f"{value.__module__}.{value.__qualname__}") is value:
+                return name
+    return f"{LIVE}{key}.{(value if is_named else type(value)).__name__}"
+
+
+def saved_form(config: DictConfig) -> Tree:
+    """The config with its interpolations resolved, so that it repeats the run, but no secret.
+
+    ``name: ${model.name}`` becomes the name, and ``key: ${oc.env:KEY}`` stays as it is. To that
+    end, the ``${`` of the second kind is hidden while OmegaConf resolves the rest.
+    """
+
+    def hide(text: str) -> str:
+        return text.replace("${", _HIDDEN_OPENING) if _UNRESOLVED.search(text) else text
+
+    tree = as_tree(config)
+    # A number is no secret, even if it comes from the environment.
+    tree |= {key: config[key] for key in tree if isinstance(config[key], int | float)}
+    resolved = OmegaConf.to_container(OmegaConf.create(map_text(tree, hide)), resolve=True)
+    restored = map_text(resolved, lambda text: escape(text).replace(_HIDDEN_OPENING, "${"))
+    return restored | {"resume_from_checkpoint": False}
+
+
+def save(tree: Tree, folder: Path) -> None:
+    env_hashes.save(_values_from_environment(tree), folder)
+    write_text(folder / FILE_NAME, OmegaConf.to_yaml(tree), is_private=bool(secrets_in(tree)))
+
+
+def saved_values(folder: Path) -> Tree:
+    """The folder's config by its dotted keys. It is empty if the folder has none."""
+    path = folder / FILE_NAME
+    return flatten(read_tree(path)) if path.is_file() else {}
+
+
+def as_literal(tree: Tree) -> DictConfig:
+    """``tree`` as a config in which nothing is looked up, for a logger that would resolve it."""
+    return OmegaConf.create(map_text(tree, escape))
+
+
+def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str], defaults: Tree) -> None:
+    """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
+    before, now = flatten(read_tree(path)), flatten(tree)
+    # A key that the saved config lacks comes from a later release. The run had its default then.
+    defaults = defaults | EARLIER_DEFAULTS
+    before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
+    added = [key for key in now if key not in before and _is_in_open_section(key, now)]
+    exempt = {*free, *_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))}
+
+    def is_fixed(key: str) -> bool:
+        return key not in exempt and key.partition(".")[0] not in exempt
+
+    for key in filter(is_fixed, (*before, *added)):
+        if now.get(key) != before.get(key):
+            both = f"{now.get(key)!r}, and was {before.get(key)!r}"
+            raise InputError(
+                f"cannot resume: {key} is "
+                f"{without_secrets(both, secrets_in(now) | secrets_in(before))}. To go on as "
+                f"before, use --config {path}"
+            )
+    values = {key: x for key, x in _values_from_environment(tree).items() if is_fixed(key)}
+    if changed := env_hashes.changed_keys(values, folder):
+        raise InputError(
+            f"cannot resume: {changed[0]} is {now[changed[0]]}, and that environment variable has "
+            "another value than when the run began"
+        )
+
+
+def require_same_on_all_ranks(tree: Tree, resumes: bool, ranks: Ranks) -> None:
+    """Each machine has its own command line, in which only paths may differ."""
+
+    def without_paths(text: str) -> str:
+        return "a path" if text.startswith(("/", "./", "../", "~")) else text
+
+    tree = map_text(tree, without_paths) | {"resume_from_checkpoint": resumes, "output_dir": None}
+    first, *others = all_gather(flatten(tree), ranks)
+    for rank, other in enumerate(others, 1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise InputError(
+                    f"{key} is {first.get(key)!r} on rank 0, and {other.get(key)!r} on rank {rank}"
+                )
+
+
+def _is_in_open_section(key: str, flat: Tree) -> bool:
+    """Whether the user chooses the keys of the section that ``key`` lies in."""
+    return is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
+
+
+def _values_from_environment(tree: Tree) -> Tree:
+    """The resolved value of each key that reads an environment variable."""
+    keys = [key for key, value in flatten(tree).items() if _FROM_ENVIRONMENT.search(str(value))]
+    if not keys:
+        return {}
+    config = OmegaConf.create(tree | {"output_dir": ""})  # a run's folder may be moved
+    resolved = flatten(cast(Tree, OmegaConf.to_container(config, resolve=True)))
+    return {key: resolved.get(key) for key in keys}
+
+
+def escape(text: str) -> str:
+    """Write ``???`` and each ``${`` so that OmegaConf reads them as text."""
+    if looks_missing(text):
+        return "\\" + text
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

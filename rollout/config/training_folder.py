@@ -1,0 +1,143 @@
+"""The ``output_dir`` of a training run, and the checkpoint that the run starts from."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from rollout.config import components, output_dir, saved
+from rollout.config.keys import defaults_of
+from rollout.config.train_config import TrainConfig
+from rollout.errors import InputError
+from rollout.files import writing
+from rollout.logger import Logger
+from rollout.terminal import say
+from rollout.trainer import checkpoint
+from rollout.trainer.checkpoint import Checkpoints
+from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, METRICS, POLICY, SAMPLES, RunFolder
+from rollout.trainer.history import copy_rows, count_rows
+
+_ORIGIN_KEY = "resume_from_checkpoint"  # the saved config keeps a path there
+# What may change when a run resumes. The prompts themselves are checked against the checkpoint.
+FREE_KEYS = (
+    "max_steps", "num_steps", "max_kl", "rewards", "dataset.source", "device", "engine",
+    "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
+    "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
+    "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
+    "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
+    "pipeline_stages", "dynamic_sampling_tries", "environment_factory", "tools", "tool_parser",
+    "max_environments",
+)  # fmt: skip
+# What may also change when a new folder starts from another run's checkpoint.
+NEW_FOLDER_KEYS = (
+    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", "eval",
+)  # fmt: skip
+
+
+class TrainingFolder(RunFolder):
+    """The folder of a run that has a config, with which it is compared before it resumes."""
+
+    def __init__(self, cfg: TrainConfig) -> None:
+        super().__init__(cfg.folder)
+        self._cfg, self.resumes = cfg, cfg.resume_from_checkpoint is True
+        self.metrics, self.checkpoints, self.policy = (
+            self.path / x for x in (METRICS, CHECKPOINTS, POLICY)
+        )
+
+    def open_logger(self) -> Logger:
+        self.save_config()  # it now has the budgets, and any resume has accepted it
+        return output_dir.open_logger(self._cfg)
+
+    def profiler(self) -> AbstractContextManager[Any]:
+        if not (node := self._cfg.torchtune.profiler) or not node.get("enabled"):
+            return super().profiler()
+        return components.build("profiler", node, output_dir=str(self.path / "profile"))[0]
+
+    def inspect(self) -> Path | None:
+        """Refuse a folder that this run must not write to. Returns the checkpoint to start from."""
+        if self._has_only_evaluated():
+            raise InputError(
+                f"output_dir: {self.path / EVALUATIONS} already holds results, of a run that only "
+                "evaluated. Choose another output_dir."
+            )
+        output_dir.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
+        if found := Checkpoints(self.checkpoints).saved():
+            checkpoint.read_progress(found[-1])
+            self._require_as_saved(self.path, FREE_KEYS)
+            return found[-1]
+        origin = self._origin()
+        first_step = 0 if origin is None else checkpoint.read_progress(origin).step
+        steps = count_rows(self.metrics)
+        self._require_nothing_to_lose(steps - first_step)
+        if steps:
+            self._require_as_saved(self.path, FREE_KEYS)
+        if origin is not None:
+            self._require_continues(origin)
+        return origin
+
+    def claim(self) -> Path | None:
+        """``inspect`` again, under the folder's lock, and mark a new folder as this run's."""
+        start = self.inspect()
+        if start is not None:
+            checkpoint.verify(start)
+        if start is None or start.parent != self.checkpoints:
+            with writing(self.metrics):
+                self.metrics.write_bytes(b"")
+            self.save_config()
+            if start is not None:
+                step = checkpoint.read_progress(start).step
+                for name in (METRICS, EVALUATIONS, SAMPLES):
+                    copy_rows(checkpoint.run_folder(start) / name, self.path / name, step)
+            if self.resumes:
+                say("The run ended before its first checkpoint, so it starts again")
+        return start
+
+    def save_config(self) -> None:
+        origin = self._origin()
+        saved.save(
+            self._cfg.saved_form | {_ORIGIN_KEY: origin is not None and saved.escape(str(origin))},
+            self.path,
+        )
+
+    def _require_as_saved(self, run: Path, free: Sequence[str]) -> None:
+        saved.require_as_saved(
+            self._cfg.saved_form, run, free=free, defaults=defaults_of(type(self._cfg))
+        )
+
+    def _has_only_evaluated(self) -> bool:
+        """Then its evaluation is a result. A run that failed in its first step has left none."""
+        return (
+            count_rows(self.path / EVALUATIONS) > 0
+            and saved.saved_values(self.path).get("max_steps") == 0
+        )
+
+    def _origin(self) -> Path | None:
+        """The other run's checkpoint from which this folder's run starts, or once started."""
+        path = self._cfg.resume_from_checkpoint
+        if self.resumes:
+            path = saved.saved_values(self.path).get(_ORIGIN_KEY)
+        return Path(path) if isinstance(path, str) else None
+
+    def _require_nothing_to_lose(self, steps: int) -> None:
+        """With no checkpoint, the run starts again. That is wrong if it must have saved one."""
+        save_every = saved.saved_values(self.path).get("save_every_n_steps") if steps > 0 else None
+        was_due = isinstance(save_every, int) and steps > save_every
+        if was_due or any(self.policy.glob("*")):
+            raise InputError(
+                f"cannot resume: there is no checkpoint in {self.checkpoints}, and starting again "
+                "would replace the results beside it. Choose another output_dir."
+            )
+
+    def _require_continues(self, origin: Path) -> None:
+        """A checkpoint that was moved out of its run's folder has no config to compare with."""
+        source = checkpoint.run_folder(origin)
+        if not (source / saved.FILE_NAME).exists():
+            return
+        self._require_as_saved(source, [*FREE_KEYS, *NEW_FOLDER_KEYS])
+        before = saved.saved_values(source).get("optimizer._component_")
+        now = self._cfg.saved_form["optimizer"]
+        if before != now["_component_"]:
+            raise InputError(
+                f"cannot resume: {origin} holds the state of {before}. The optimizer's settings "
+                "may change, but not its class."
+            )

@@ -1,0 +1,121 @@
+"""A row as plain data, which is all that leaves a session, and from such rows to ``Rollouts``."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.errors import InputError
+from rollout.models.chat import Message
+from rollout.result import Rollouts, as_field, padded, record_layout
+
+
+class Form(NamedTuple):
+    """What a result has only one of. The rows of a request share it."""
+
+    layout: np.dtype = record_layout()  # of one token's records
+    temperature: float = 1.0  # the one behind ``logprobs``
+    pad_id: int = 0
+    has_text: bool = False
+    logits: int = 0  # how many are kept for each token, with ``return_logits``
+
+
+class Reply(NamedTuple):
+    """An environment's answer to a turn."""
+
+    place: range  # in the completion
+    messages: list[Message] | None  # ``None`` if it came as text or ids
+    interrupts_thinking: bool = False  # whether the turn ended in the midst of that
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Snapshot:
+    """One completion of one prompt, with all that has been recorded of it so far."""
+
+    id: int = 0  # within its session
+    prompt_id: int = 0
+    prompt: list[int] = field(default_factory=list)
+    form: Form = field(default_factory=Form)
+
+    completion: list[int] = field(default_factory=list)
+    # One entry in ``form.layout`` per token of the completion. Those of a reply are 0.
+    packed_records: bytearray = field(default_factory=bytearray)
+    logits: list[Tensor] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    tool_calls: int = 0
+    tool_errors: int = 0
+
+    finish_reason: str | None = None
+    text: str | None = None  # once it has stopped, given a tokenizer
+    error: str | None = None  # of its environment
+
+    @property
+    def records(self) -> np.ndarray:
+        """A table with a line per token, whose columns have the names of ``Rollouts``' records."""
+        return np.frombuffer(bytes(self.packed_records), self.form.layout)
+
+    @property
+    def sampled_count(self) -> int:
+        return len(self.completion) - sum(len(reply.place) for reply in self.replies)
+
+    @property
+    def response_mask(self) -> list[bool]:
+        """For each token of the completion, whether the policy sampled it."""
+        mask = [True] * len(self.completion)
+        for place, *_ in self.replies:
+            mask[place.start : place.stop] = [False] * len(place)
+        return mask
+
+    def copy(self, sampled: int | None = None) -> "Snapshot":
+        """The row now, or when it had sampled so many tokens. No reply may have followed those."""
+        row = Snapshot(**{x.name: copy.copy(getattr(self, x.name)) for x in fields(Snapshot)})
+        if sampled is not None and sampled < self.sampled_count:
+            length = len(self.completion) - self.sampled_count + sampled
+            del row.completion[length:], row.logits[length:]
+            del row.packed_records[length * self.form.layout.itemsize :]
+            row.finish_reason = row.text = row.error = None
+        return row
+
+
+@torch.inference_mode(False)  # the trainer's backward pass must accept these tensors
+def collect(rows: Sequence[Snapshot], form: Form, device: torch.device) -> Rollouts:
+    """The rows as one result, with empty stats. They must be able to have one ``form``."""
+    _require_one_form([row.form for row in rows])
+    prompts, completions = [row.prompt for row in rows], [row.completion for row in rows]
+    out = padded(prompts, completions, [row.response_mask for row in rows], form.pad_id)
+    table = np.zeros(out.response_mask.shape, form.layout)  # [b, r]
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row.completion)] = row.records
+    records: dict[str, Any] = {name: as_field(table[name]) for name in form.layout.names or ()}
+    if form.logits:
+        out.logits = torch.zeros(*table.shape, form.logits, dtype=torch.float32, device=device)
+        for logits, row in zip(out.logits, rows, strict=True):
+            if row.logits:  # an aborted row may have none
+                logits[: len(row.logits)] = torch.stack(row.logits)
+    return replace(
+        out,
+        **records,
+        prompt_index=torch.tensor([row.prompt_id for row in rows], dtype=torch.long),
+        finish_reasons=[str(row.finish_reason) for row in rows],
+        errors=[row.error for row in rows],
+        texts=[row.text or "" for row in rows] if form.has_text else None,
+        temperature=form.temperature,
+    ).to(device)
+
+
+def _require_one_form(forms: list[Form]) -> None:
+    if len(temperatures := {form.temperature for form in forms}) > 1:
+        raise InputError(
+            f"a result has one temperature, and these rows have {sorted(temperatures)}. Take them "
+            "separately, by their ids."
+        )
+    if len({form.logits for form in forms}) > 1:
+        raise InputError("only some of these rows have return_logits. Take them separately.")
+    kept = [set(layout.descr) for layout in {form.layout for form in forms}]
+    if len(kept) > 1:
+        names = sorted({entry[0] for entry in set.union(*kept) - set.intersection(*kept)})
+        raise InputError(f"these rows differ in {' and '.join(names)}. Take them separately.")

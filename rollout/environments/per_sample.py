@@ -1,0 +1,253 @@
+"""What answers each sample of a run: its tools, and an ``environment`` or an object of its own.
+
+An ``environment_factory`` makes such objects, as in TRL. ``reset`` starts one, and ``close`` ends
+it. ``step(turn)`` answers a turn, and ``get_reward`` scores the sample. Its other public methods
+are tools. All but ``reset`` may be missing, and any may be async.
+"""
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollout.environments.pending import Turn
+from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
+from rollout.errors import USER_EXCEPTIONS, InputError, summarise, user_code
+from rollout.models.call_formats import Schema
+from rollout.models.chat import is_message
+from rollout.models.parsing import TurnParser
+from rollout.models.tokenizers import Tokenizer
+from rollout.usercode import kwargs_name, missing_arguments, named_parameters
+from rollout.usercode.background import future_of
+from rollout.usercode.columns import ColumnFunction
+from rollout.usercode.deadlines import Deadline, TimedOut
+
+KEY = "environment_factory"
+CHOICE_COLUMN = "environment"  # with several factories, it names each row's
+Cells = Mapping[str, Any]
+
+
+@dataclass(eq=False, kw_only=True)
+class Environment:
+    """One sample's."""
+
+    answer: Answerer | None = None
+    value: Any = None  # the user's object, with an environment_factory
+    observation: Any = None  # what its ``reset`` returned
+    error: str | None = None  # if its ``reset`` timed out
+
+
+class Environments:
+    """Starts each sample's environment, and closes it. With no keyword, a sample has one turn.
+
+    Args:
+        options: Those of ``generate``, for the limits on time and on a tool's result.
+        function: ``function(turn, ...)``, which may also name ``prompt`` and any of the columns.
+        factories: One under the name ``None``, or several by the names that the dataset uses.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: Any,
+        *,
+        tools: Sequence[Any] = (),
+        tool_parser: Callable[[str], Any] | None = None,
+        function: Callable[..., Any] | None = None,
+        factories: Mapping[Any, Callable[[], Any]] | None = None,
+    ) -> None:
+        self.seconds, self._result_limit = options.reply_seconds, options.max_tool_result_chars
+        self._tools, self.factories = tools, factories or {}
+        self.function = function and ColumnFunction("the environment", function, ("turn", "prompt"))
+        self._open: dict[Environment, None] = {}
+        try:  # one object of each kind shows its methods
+            self._kinds = {name: self._make(name).value for name in self.factories}
+        finally:
+            self.close_all()
+        methods = {name: _tools_of(value) for name, value in self._kinds.items()} or {None: []}
+        self._schemas = {name: schemas_of([*tools, *own]) for name, own in methods.items()}
+        self.has_tools = any(map(callable, tools)) or any(methods.values())
+        self.has_turns = bool(self.has_tools or function or factories)
+        # It reads the policy's turns, for the tools on their threads and for the rewards.
+        own_tokenizer = tokenizer.private_copy() if self.has_tools else tokenizer
+        self.parser = TurnParser(own_tokenizer, reads_calls=self.has_tools, tool_parser=tool_parser)
+        self._toolbox = Toolbox(tools, self.parser, self._result_limit)
+
+    @property
+    def rewarding_classes(self) -> list[type]:
+        kinds = self._kinds.values()
+        return list(dict.fromkeys(type(each) for each in kinds if hasattr(each, "get_reward")))
+
+    @property
+    def choice_columns(self) -> list[str]:
+        """The column that chooses among the factories, if there are several."""
+        return [] if None in self._schemas else [CHOICE_COLUMN]
+
+    def schemas_for(self, columns: Cells, where: str) -> list[Schema]:
+        """The tools that one row's chat template gets."""
+        return self._schemas[self._name_for(columns, where)]
+
+    def cells_read(self, columns: Cells, where: str) -> dict[str, Any]:
+        """Those of a row's other cells that choose its environment, or that this gets."""
+        if not self.factories:
+            return {k: x for k, x in columns.items() if self.function and self.function.takes(k)}
+        name = self._name_for(columns, where)
+        return _taken_by(self._kinds[name].reset, columns) | dict.fromkeys(
+            self.choice_columns, name
+        )
+
+    def answerer(self, prompt: Any, columns: Cells, value: Any = None) -> Answerer | None:
+        """What answers the turns of a sample with this row, and perhaps with this object."""
+        toolbox, otherwise = self._toolbox, None
+        if self.function:
+            otherwise = partial(_call, self.function, {**columns, "prompt": prompt})
+        if _is_step(value, "step"):
+            otherwise = value.step
+        if methods := _tools_of(value):
+            every = [*self._tools, *methods]
+            toolbox = Toolbox(every, self.parser, self._result_limit, in_order=True)
+        return toolbox.environment(otherwise)
+
+    def start(self, rows: Sequence[tuple[Any, Cells, str]]) -> list[Environment]:
+        """One for each prompt, with its other cells and its place in the dataset.
+
+        Plain resets run in order, as they may draw random numbers. Async ones run together.
+        """
+        if not self.factories:
+            return [Environment(answer=self.answerer(prompt, cells)) for prompt, cells, _ in rows]
+        started, resets = [], list[tuple[Environment, Deadline, Future[Any], str]]()
+        try:
+            for prompt, columns, where in rows:
+                started.append(own := self._make(self._name_for(columns, where)))
+                own.answer = self.answerer(prompt, columns, own.value)
+                cells = {key: x for key, x in columns.items() if key not in self.choice_columns}
+                cells = copy.deepcopy(_taken_by(own.value.reset, cells | {"prompt": prompt}))
+                deadline = Deadline(self.seconds)
+                with self._resetting(own, where):
+                    reset = future_of(deadline.call(partial(own.value.reset, **cells)))
+                    resets.append((own, deadline, reset, where))
+            for own, deadline, reset, where in resets:
+                with self._resetting(own, where):
+                    own.observation = deadline.result(reset)
+                own.observation = _checked_observation(own.observation, where)
+        except InputError:
+            for _, deadline, reset, _ in resets:  # or a close could come before its reset has ended
+                with suppress(*USER_EXCEPTIONS, TimedOut):
+                    deadline.result(reset)
+            raise
+        return started
+
+    def close(self, environments: Sequence[Environment]) -> None:
+        """One that fails to close must keep no other open, so it only gets a warning."""
+        for own in filter(self._open.__contains__, environments):
+            del self._open[own]
+            try:
+                if _is_close(own.value, "close"):
+                    deadline = Deadline(self.seconds)
+                    deadline.result(future_of(deadline.call(own.value.close)))
+            except (*USER_EXCEPTIONS, TimedOut) as error:
+                message = f"The environment's close raised {summarise(error)}"
+                logging.getLogger(__name__).warning(message)
+
+    def close_all(self) -> None:
+        self.close(list(self._open))
+
+    def _name_for(self, columns: Cells, where: str) -> Any:
+        """Which of the factories a row of the dataset uses."""
+        name = columns.get(CHOICE_COLUMN) if self.choice_columns else None
+        if self.choice_columns and not (isinstance(name, str) and name in self.factories):
+            raise InputError(
+                f"{where}: the column {CHOICE_COLUMN!r} must name one of {KEY}'s "
+                f"{', '.join(self.factories)}, and is {name!r:.80}"
+            )
+        return name
+
+    @contextmanager
+    def _resetting(self, environment: Environment, where: str) -> Iterator[None]:
+        try:
+            with user_code(f"{where}: the environment's reset"):
+                yield
+        except TimedOut:
+            environment.error = f"{where}: the environment's reset {self._too_late}"
+
+    @property
+    def _too_late(self) -> str:
+        return f"did not return within environment_timeout ({self.seconds:g} s)"
+
+    def _make(self, name: Any) -> Environment:
+        try:
+            with user_code(KEY):
+                own = Environment(value=Deadline(self.seconds).call(self.factories[name]))
+        except TimedOut:
+            raise InputError(f"{KEY} {self._too_late}") from None
+        self._open[own] = None
+        if not callable(getattr(own.value, "reset", None)):
+            raise InputError(f"{KEY} made a {type(own.value).__name__}, which has no reset method")
+        return own
+
+
+def _call(environment: ColumnFunction, row: Cells, turn: Turn) -> Any:
+    cells = copy.deepcopy({k: x for k, x in row.items() if environment.takes(k)})  # it may write
+    if environment.parameters["turn"].kind is inspect.Parameter.KEYWORD_ONLY:
+        return environment.function(turn=turn, **cells)
+    return environment.function(turn, **cells)
+
+
+def with_observation(prompt: Any, observation: Any) -> Any:
+    """Text is added to the prompt's end, as in TRL. Messages replace the prompt."""
+    if observation is None:
+        return prompt
+    if not isinstance(observation, str):
+        return observation
+    if isinstance(prompt, str):
+        return prompt + observation
+    *earlier, last = prompt
+    content = last.get("content") or ""
+    content = content + observation if isinstance(content, str) else [*content, observation]
+    return [*earlier, {**last, "content": content}]
+
+
+def _checked_observation(value: Any, where: str) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
+        if all(map(is_message, value)):
+            return copy.deepcopy(value)
+        if all(part.get("type") == "text" for part in value):
+            return "".join(part["text"] for part in value)
+    raise InputError(
+        f"{where}: the environment's reset must return text, a list of messages or None, and "
+        f"returned {value!r:.100}"
+    )
+
+
+def _taken_by(reset: Callable[..., Any], cells: Mapping[str, Any]) -> dict[str, Any]:
+    takes_all, named = kwargs_name(reset), named_parameters(reset)
+    return {name: cell for name, cell in cells.items() if takes_all or name in named}
+
+
+def _tools_of(value: Any) -> list[Any]:
+    names = [name for name, _ in inspect.getmembers(type(value), inspect.isfunction)]
+    return [
+        getattr(value, name)
+        for name in names
+        if not (name.startswith("_") or name in ("reset", "get_reward"))
+        and not (_is_step(value, name) or _is_close(value, name))
+    ]
+
+
+def _is_step(value: Any, name: str) -> bool:
+    """In a class written for TRL, a method ``step(action)`` is a tool like any other."""
+    method = getattr(value, name, None)
+    return name == "step" and callable(method) and list(named_parameters(method))[:1] == ["turn"]
+
+
+def _is_close(value: Any, name: str) -> bool:
+    """Likewise, ``close(door)`` is a tool."""
+    method = getattr(value, name, None)
+    return name == "close" and callable(method) and not missing_arguments(method, [])

@@ -1,0 +1,99 @@
+"""What a generation run tells its metric logger and the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from rollout.logger import Logger
+from rollout.offline.rollout_file import Record
+from rollout.result import Stats
+from rollout.terminal import INDENT, labelled, prompt_text, say
+
+ROWS_PER_LOG = 64
+LOGGED_SAMPLES, SHOWN_SAMPLES = 16, 3
+_COLUMNS = ["prompt_index", "prompt", "completion", "tokens", "mean_logprob", "finish_reason"]
+
+
+class Report:
+    def __init__(self, logger: Logger, stats: Stats) -> None:
+        self.logger, self.stats = logger, stats
+        self.rows = self.stopped = self.tokens = self.errors = 0
+        self.first_error = ""
+        self.samples: list[dict[str, Any]] = []
+
+    def add(self, record: Record, step: int) -> None:
+        self.rows += 1
+        self.stopped += record["finish_reason"] == "stop"
+        self.tokens += _sampled_tokens(record)
+        if record["finish_reason"] == "error":
+            self.errors += 1
+            self.first_error = self.first_error or record["error"]
+        is_new_prompt = (
+            not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
+        )
+        if is_new_prompt and len(self.samples) < LOGGED_SAMPLES:
+            self.samples.append(_table_row(record))
+        if self.rows % ROWS_PER_LOG == 0:
+            self.logger.log(self._metrics(), step)
+
+    def finish(
+        self, path: Path, step: int, scores: dict[str, float], *, show_samples: bool
+    ) -> None:
+        """Log the totals, the rewards' ``scores`` and the samples, and show a few of those."""
+        if scores:
+            self.logger.log(scores, step)
+        if self.rows % ROWS_PER_LOG:
+            self.logger.log(self._metrics(), step)
+        self.logger.log_table("samples", self.samples, step)
+        self.logger.close()  # first, or wandb's last lines would push the summary off the screen
+        shown = self.samples[:SHOWN_SAMPLES] if show_samples else []
+        for sample in shown:
+            print("\n" + labelled("Prompt", sample["prompt"]))
+            print(labelled("Reply", sample["completion"]))
+            print(
+                f"{INDENT}[{sample['tokens']} tokens, mean logprob {sample['mean_logprob']:.2f}, "
+                f"{sample['finish_reason']}]"
+            )
+        say(f"\nWrote {self.rows} rollouts to {path}")
+        if self.rows:
+            rate = self._metrics()["tokens_per_second"]
+            print(
+                f"{self.stats.generated} tokens in {self.stats.seconds:.1f} s: {rate:.0f} tokens "
+                "per second"
+            )
+        for name, value in scores.items():
+            say(f"{name}: {value:.4f}")
+        if self.errors:
+            say(f"The environment failed in {self.errors}: {self.first_error:.300}")
+        if calls := self.stats.tool_calls:
+            print(f"{self.stats.tool_errors} of {calls} tool calls failed")
+        if drafted := self.stats.drafted:
+            print(f"{self.stats.acceptance_rate:.0%} of {drafted} drafted tokens were accepted")
+
+    def _metrics(self) -> dict[str, float]:
+        metrics = {
+            "tokens_per_second": self.stats.generated / self.stats.seconds,
+            "generated_tokens": self.stats.generated,
+            "prefilled_tokens": self.stats.prefilled,
+            "reused_tokens": self.stats.reused,
+            "response_length": self.tokens / self.rows,
+            "stop_rate": self.stopped / self.rows,
+            "seconds": self.stats.seconds,
+        }
+        if self.stats.tool_calls:
+            metrics |= {"tool_calls": self.stats.tool_calls, "tool_errors": self.stats.tool_errors}
+        if self.stats.drafted:
+            metrics["acceptance_rate"] = self.stats.acceptance_rate
+        return metrics
+
+
+def _table_row(record: Record) -> dict[str, Any]:
+    columns = [*_COLUMNS, "reward"] if "reward" in record else _COLUMNS
+    return {column: record.get(column) for column in columns} | {
+        "prompt": prompt_text(record["prompt"]),
+        "tokens": _sampled_tokens(record),
+        "mean_logprob": sum(record["logprobs"]) / _sampled_tokens(record),
+    }
+
+
+def _sampled_tokens(record: Record) -> int:
+    return len(record["tokens"]) - record.get("response_mask", []).count(False)

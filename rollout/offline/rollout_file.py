@@ -1,0 +1,135 @@
+"""``rollouts.jsonl``: one line per sample, in prompt order, written as the samples end."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollout.config import output_dir
+from rollout.data.examples import Example
+from rollout.engine.snapshot import Snapshot
+from rollout.errors import InputError, require_version
+from rollout.files import writing
+from rollout.models.chat import without_nulls
+
+VERSION = 1
+_NAME = "rollouts.jsonl"
+_SHORTEST_LINE = 140  # bytes
+Record = dict[str, Any]
+
+
+def require_writable(output: Path, rows: int, *, resume: bool) -> None:
+    """The checks that need no tokenizer: the folder is usable, and its disk holds the rows."""
+    output_dir.require_usable(output / _NAME, resume=resume)
+    nearest = next(path for path in (output / _NAME).absolute().parents if path.exists())
+    least, size = rows * _SHORTEST_LINE, shutil.disk_usage(nearest).total
+    if 0 < size < least:  # some file systems report no size
+        raise InputError(
+            f"{rows:,} rows need over {least // 10**9:,} GB in output_dir, whose disk has "
+            f"{size / 1e9:,.1f} GB. Lower n or dataset.limit."
+        )
+
+
+class RolloutFile:
+    """Making one writes nothing. It refuses a folder that this run must not write to."""
+
+    def __init__(self, output: Path, examples: Sequence[Example], n: int, *, resume: bool) -> None:
+        self.path, self.n, self.resume = output / _NAME, n, resume
+        self.examples = examples
+        self._inspect()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with output_dir.locked(self.path.parent):
+            self._inspect()  # another run may have been here while the model loaded
+            with writing(self.path):
+                self.path.touch()
+            yield
+
+    def require_same_tokens(self, prompt_tokens: Sequence[Sequence[int]]) -> None:
+        """Refuse to resume if the saved rows' prompts are encoded differently now."""
+        with self.path.open("rb") as file:
+            for row, line in enumerate(islice(file, self.count)):
+                if json.loads(line).get("prompt_tokens") != list(prompt_tokens[row // self.n]):
+                    raise InputError(
+                        f"cannot resume: the prompt in {self.path}, line {row + 1} has other "
+                        "tokens now, so the tokenizer or the row's other columns have changed"
+                    )
+
+    def records(self) -> Iterator[Record]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def append(self, rows: Iterable[tuple[Snapshot, Record]]) -> Iterator[Record]:
+        """Write rows, each with further fields, and yield each record once it is written."""
+        os.truncate(self.path, self._whole_bytes)
+        for row, fields in rows:
+            if row.id >= self.count:  # a resumed run repeats its last prompt's samples
+                record = self._record(row) | fields
+                with writing(self.path), self.path.open("ab") as file:
+                    file.write(json.dumps(record, default=str).encode() + b"\n")
+                self.count += 1
+                yield record
+
+    def _record(self, row: Snapshot) -> Record:
+        example, records = self.examples[row.prompt_id], row.records
+        record: Record = {
+            "version": VERSION,
+            "prompt_index": row.prompt_id,
+            "prompt": example.prompt,
+            "completion": row.text,
+            "prompt_tokens": row.prompt,
+            "tokens": row.completion,
+            "logprobs": records["logprobs"].tolist(),
+            "finish_reason": row.finish_reason,
+        }
+        if row.replies:
+            record["response_mask"] = row.response_mask
+        if "top_tokens" in (records.dtype.names or ()):
+            record["top_tokens"] = records["top_tokens"].tolist()
+            # JSON has no infinity, which is the logprob of a token that the model rules out.
+            record["top_logprobs"] = np.nan_to_num(records["top_logprobs"].astype(float)).tolist()
+        if row.tool_calls:
+            record |= {"tool_calls": row.tool_calls, "tool_errors": row.tool_errors}
+        if row.error is not None:
+            record["error"] = row.error
+        return record | ({"columns": example.columns} if example.columns else {})
+
+    def _inspect(self) -> None:
+        self.count = self._whole_bytes = 0
+        output_dir.require_usable(self.path, resume=self.resume)
+        if self.resume:
+            self._count_rows()
+
+    def _count_rows(self) -> None:
+        with self.path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n"):  # cut short by a crash, so it is made again
+                    break
+                self._require_own_row(line)
+                self.count += 1
+                self._whole_bytes += len(line)
+
+    def _require_own_row(self, line: bytes) -> None:
+        where, index = f"cannot resume: {self.path}, line {self.count + 1}", self.count // self.n
+        try:
+            record = json.loads(line)
+            version = record["version"]
+            found = record["prompt_index"], without_nulls(record["prompt"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{where} is damaged") from error
+        require_version(where, version, VERSION)
+        if index >= len(self.examples) or found != (
+            index,
+            without_nulls(self.examples[index].prompt),
+        ):
+            raise InputError(
+                f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "
+                "dataset has changed"
+            )

@@ -1,0 +1,111 @@
+"""The episode, which is one attempt at one prompt. It is what gets a reward and an advantage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rollout.data.examples import Example
+from rollout.engine.snapshot import Snapshot
+from rollout.models.call_formats import Schema
+from rollout.models.parsing import Parsed, TurnParser
+
+
+class Conversation(list[dict[str, Any]]):
+    """The messages that follow a prompt. Its type tells it from a dataset's column of that name."""
+
+
+@dataclass
+class Score:
+    """What the rewards say of an episode."""
+
+    total: float | None = None  # the weighted sum, or None if no reward gave a score
+    failure: str | None = None  # why an environment or a reward gave no answer. That part counts 0
+    by_name: dict[str, float | None] = field(default_factory=dict)  # each reward's own score
+    parts: dict[str, float | None] = field(default_factory=dict)  # those and more, by their metrics
+    columns: dict[str, Any] = field(default_factory=dict)  # for the table of samples
+    logged: list[tuple[str, float]] = field(default_factory=list)  # calls of ``log_metric``
+
+
+@dataclass(eq=False)
+class Episode:
+    """The policy's rows in one attempt, which all share its reward. Rewards read the last row."""
+
+    example: Example
+    rows: list[Snapshot]
+    group: int = 0  # the episodes of one prompt have the same, and are compared with each other
+    text: str = ""
+    messages: Conversation = field(default_factory=Conversation)  # all that follow the prompt
+    final_answer: str = ""  # what follows the last turn's thinking
+    reasoning: str | None = None  # the last turn's, if ``text`` lacks it
+    environment: Any = None  # its own object, with an environment_factory
+    score: Score = field(default_factory=Score)
+    advantage: float | None = None  # once it has been trained on: the mean over its tokens
+
+    @classmethod
+    def of(cls, row: Snapshot, example: Example, parser: TurnParser) -> "Episode":
+        """The episode that is this one row."""
+        messages, turn = conversation_of(row, parser, example.template_kwargs.get("tools") or ())
+        text, reasoning = row.text or "", None
+        if parser.hides_thinking:
+            text, reasoning = "".join(str(x.get("content", "")) for x in messages), turn.reasoning
+        elif not (row.replies or turn.calls or turn.reasoning is not None):
+            messages[0]["content"] = text  # with any stop string that it keeps
+        return cls(example, [row], 0, text, messages, turn.final_answer, reasoning)
+
+    @property
+    def last_row(self) -> Snapshot:
+        return self.rows[-1]
+
+    @property
+    def error(self) -> str | None:
+        """That of its environment. No reward is called on it then."""
+        return self.last_row.error
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(row.sampled_count for row in self.rows)
+
+
+def with_failures_lowest(
+    episodes: Sequence[Episode], totals: Sequence[float | None] | None = None
+) -> list[float | None]:
+    """The episodes' rewards, or these ``totals`` in their place. A policy must not gain by failing.
+
+    So a failed episode gets at most its group's lowest reward. If no other in its group has one,
+    the batch's lowest counts. If none has, it has no reward.
+    """
+    found = [x.score.total for x in episodes] if totals is None else list(totals)
+    lowest: dict[int, float] = {}
+    for episode, total in zip(episodes, found, strict=True):
+        if total is not None and episode.score.failure is None:
+            lowest[episode.group] = min(total, lowest.get(episode.group, total))
+    for index, episode in enumerate(episodes):
+        if episode.score.failure is not None:
+            limit = lowest.get(episode.group, min(lowest.values(), default=None))
+            found[index] = None if limit is None else min(found[index] or 0, limit)
+    return found
+
+
+def conversation_of(
+    row: Snapshot, parser: TurnParser, schemas: Sequence[Schema]
+) -> tuple[Conversation, Parsed]:
+    """The row's turns and replies as chat messages, and its last turn.
+
+    A reply that came as text or ids gets the role ``tool``. An empty reply is left out.
+    """
+    messages, tokens, decode = Conversation(), row.completion, parser.tokenizer.decode
+    before, start, is_thinking = row.prompt, 0, False
+    for place, reply, _ in row.replies:
+        if not place:
+            continue
+        turn = parser.parse(tokens[start : place.start], before, schemas, was_thinking=is_thinking)
+        before, start, is_thinking = tokens[place.start : place.stop], place.stop, turn.is_thinking
+        messages.append(turn.message())
+        messages += map(dict, reply or [{"role": "tool", "content": decode(before)}])
+    # The last message is cut before its stop string, as the row's text is.
+    cut = decode(tokens)[len(row.text or "") :]
+    turn = parser.parse(tokens[start:], before, schemas, was_thinking=is_thinking, cut=cut)
+    if any(call.problem for call in turn.calls):  # as in TRL, a call that is cut off stays text
+        turn = replace(turn, content=decode(tokens[start:]).removesuffix(cut), calls=[])
+    messages.append(turn.message())
+    return messages, turn

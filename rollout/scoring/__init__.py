@@ -1,0 +1,1 @@
+"""The trainer's forwards on rows that are known: ``score`` and ``values``, in passes that fit."""

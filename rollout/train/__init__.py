@@ -1,1 +1,0 @@
-"""The trainer's side: scoring, the training step and checkpoints. It knows no config."""

@@ -1,0 +1,261 @@
+"""Samples and rewards a step's episodes, with dynamic sampling and partial rollouts if asked.
+
+Each group is decoded by one pipeline. The ranks take a few decode steps, tell each other how far
+their groups have come, and let ``Selection`` choose. A plain step needs just one such round.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import cast
+
+from rollout.data.examples import Example, example_at
+from rollout.data.task import Task
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import all_gather
+from rollout.engine.api import Engine
+from rollout.engine.session import Session
+from rollout.kernels.clock import work_clock
+from rollout.rewards.calling import Position, Reward, RewardCalls
+from rollout.rewards.episodes import Episode
+from rollout.trainer.backlog import Backlog, CarriedGroup
+from rollout.trainer.experience import Experience, gather_experience, training_rewards
+from rollout.trainer.groups import Decoder, Group
+from rollout.trainer.options import CollectOptions
+from rollout.trainer.selection import Report, Selection, Ticket
+
+_STEPS_PER_ROUND = 8  # on several ranks. One rank takes one, since it has nobody to wait for
+_PAUSE_SECONDS = 0.005  # while only a reward is awaited
+
+
+class Collector:
+    """``task`` must be encoded. ``link`` has the ranks, all of which must make the same calls."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        task: Task,
+        rewards: Sequence[Reward],
+        options: CollectOptions,
+        link: StageLink | None = None,
+    ) -> None:
+        self.engine, self.task, self.rewards, self.options = engine, task, rewards, options
+        self.link, self.seed, left_out = (
+            link or StageLink(),
+            cast(int, task.sampling.seed or 0),
+            {*task.left_out},
+        )
+        self.examples = [x for index, x in enumerate(task.examples) if index not in left_out]
+
+    def collect(
+        self, backlog: Backlog, seed: int, position: Position
+    ) -> tuple[Experience, Backlog]:
+        """A batch to train on, and what is left for the next."""
+        draw = partial(example_at, self.examples, self.seed if self.options.shuffle else None)
+        return _Collection(self, self.task, self.options, draw, backlog, seed, position).run()
+
+    def evaluate(self, n: int, temperature: float, seed: int, position: Position) -> Experience:
+        """So many episodes of each held-out prompt."""
+        rows, sampling = (
+            self.task.held_out,
+            replace(self.task.sampling, n=n, temperature=temperature),
+        )
+        task = replace(self.task, sampling=sampling)
+        options = CollectOptions(
+            batch_size=len(rows), max_environments=self.options.max_environments
+        )
+        return _Collection(self, task, options, rows.__getitem__, Backlog(), seed, position).run()[
+            0
+        ]
+
+
+class _Collection:
+    """The state of one batch, while it is collected."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        task: Task,
+        options: CollectOptions,
+        example_at: Callable[[int], Example],
+        backlog: Backlog,
+        seed: int,
+        position: Position,
+    ) -> None:
+        self._started_at, self._reward_seconds = work_clock(), 0.0
+        self._task, self._options, self._link = task, options, collector.link
+        self._example_at, self._seed, self._step = example_at, seed, position.step
+        # Without partial rollouts, all tokens have the same policy version.
+        self._version, engine = position.step if options.partial_rollouts else 0, collector.engine
+        self._session = Session(
+            engine.model,
+            engine.tokenizer,
+            engine.options,
+            side_by_side=options.partial_rollouts,
+            first_version=self._version,
+            link=self._link,
+            largest_row=task.largest_row,
+        )
+        self._decoder = Decoder(self._session, task, self._link)
+        self._rewards = RewardCalls(collector.rewards, position)
+        self._carried = {group.ticket: group for group in backlog.groups}
+        self._next_place, self._draws = backlog.place, count()
+        self._selection = Selection(options, position.step, list(self._carried), self._draw)
+        self._groups: dict[Ticket, Group] = {}
+        self._loads = [0] * self._link.pipelines  # in tokens, as if each row ran to its limit
+        self._numbers = [count() for _ in self._loads]
+        self._unrewarded: list[Group] = []  # they have ended since the last round
+        self._most_open = math.inf  # groups, on one pipeline
+        limit = options.max_environments or engine.options.max_batch_size
+        if limit and task.environments.factories and not options.partial_rollouts:
+            groups = max(limit // task.sampling.n, 1)
+            self._most_open = groups if groups < options.batch_size else math.inf
+        # Whether a group is rewarded when it ends: to drop it, or to close its environments.
+        self._rewards_early = options.dynamic_sampling or self._most_open < math.inf
+
+    def run(self) -> tuple[Experience, Backlog]:
+        selection, environments = self._selection, self._task.environments
+        with closing(self._rewards):
+            with self._session:
+                while not selection.is_complete:
+                    self._start_groups()
+                    self._decode_one_round()
+                    by_rank = all_gather(self._own_reports(), self._link.ranks)
+                    selection.advance({place: x for each in by_rank for place, x in each.items()})
+                    done = selection.chosen if self._most_open < math.inf else []
+                    for ticket in (*selection.dropped, *done):
+                        environments.close(self._groups[ticket].environments)
+                left = self._carry_over()
+            generate_seconds = work_clock() - self._started_at - self._reward_seconds
+            experience = self._reward_and_gather()
+        experience.metrics["generate_seconds"] = generate_seconds
+        experience.metrics["reward_seconds"] = work_clock() - self._started_at - generate_seconds
+        return experience, left
+
+    def _draw(self) -> Ticket:
+        self._next_place += 1
+        seed = self._seed * 2**32 + next(self._draws)
+        return Ticket(place=self._next_place - 1, seed=seed, first_step=self._step)
+
+    def _group(self, ticket: Ticket) -> Group:
+        """A new group goes to the pipeline with the least work. One that is carried over stays."""
+        if ticket not in self._groups:
+            example, sampling, loads = (
+                self._example_at(ticket.place),
+                self._task.sampling,
+                self._loads,
+            )
+            carried = self._carried.get(ticket, CarriedGroup(ticket))
+            owner = loads.index(min(loads)) if carried.owner is None else carried.owner
+            owner %= len(loads)  # a resume may have fewer
+            loads[owner] += len(example.tokens) + sampling.n * cast(int, sampling.max_new_tokens)
+            number = ticket.place
+            if not (self._options.partial_rollouts or self._options.dynamic_sampling):
+                number = next(self._numbers[owner])
+            self._groups[ticket] = Group(
+                example=example,
+                seed=ticket.seed,
+                owner=owner,
+                number=number,
+                carried=carried.rows,
+                environments=carried.environments,
+            )
+        return self._groups[ticket]
+
+    def _start_groups(self) -> None:
+        """As many as ``max_environments`` leaves room for. Every rank counts alike."""
+        running, new = list(map(self._group, self._selection.running)), []
+        open_groups = Counter(group.owner for group in running if group.has_started)
+        for group in running:
+            if not group.has_started and open_groups[group.owner] < self._most_open:
+                open_groups[group.owner] += 1
+                group.has_started = True
+                new.append(group)
+        if new:
+            own = [group for group in new if group.owner == self._link.pipeline]
+            self._start_rewards(self._decoder.start(own))
+        # An environment cannot take a turn back, so it sees none that the step's end may cut.
+        for ticket, length in self._selection.sure_lengths().items():
+            for row_id in self._groups[ticket].ids:
+                self._session.hold(row_id, length)
+
+    def _decode_one_round(self) -> None:
+        steps: float = 1 if self._link.ranks.size == 1 else _STEPS_PER_ROUND
+        if not (self._options.partial_rollouts or self._rewards_early):
+            steps = math.inf
+        generated = self._session.stats.generated
+        while steps and self._session.unfinished:
+            self._start_rewards(self._decoder.step())
+            steps -= 1
+        awaits_reward = any(x.has_ended and x.is_useful is None for x in self._groups.values())
+        if self._rewards_early and awaits_reward and self._session.stats.generated == generated:
+            time.sleep(_PAUSE_SECONDS)
+
+    def _start_rewards(self, ended: Sequence[tuple[Group, Episode]]) -> None:
+        """Set those rewards going that can run beside the decode loop."""
+        self._rewards.episodes_ended([episode for _, episode in ended])
+        for group in dict.fromkeys(group for group, _ in ended if group.has_ended):
+            self._rewards.group_ended(group.episodes)
+            self._unrewarded.append(group)
+
+    def _own_reports(self) -> dict[int, Report]:
+        if self._rewards_early:  # on every rank, as a reward model may be sharded
+            started = work_clock()
+            self._rewards.start_the_rest([x for group in self._unrewarded for x in group.episodes])
+            self._reward_seconds += work_clock() - started
+        self._unrewarded.clear()
+        running = {ticket.place: self._groups[ticket] for ticket in self._selection.running}
+        return {k: self._report(x) for k, x in running.items() if x.ids and self._link.is_last}
+
+    def _report(self, group: Group) -> Report:
+        # Only its environment's answer shows that a turn was a row's last. That counts as a token.
+        has_turns, sampled = self._task.environments.has_turns, self._session.sampled_count
+        length = max(sampled(x) + (has_turns or x not in group.ended) for x in group.ids)
+        if group.has_ended and group.is_useful is None:
+            is_ready = not self._rewards_early or self._rewards.are_ready(group.episodes)
+            group.is_useful = self._is_useful(group) if is_ready else None
+        errors = (group.ended[x].error for x in group.ids if x in group.ended)
+        return Report(length, group.is_useful, next(filter(None, errors), None))
+
+    def _is_useful(self, group: Group) -> bool:
+        if self._rewards_early:
+            self._rewards.finish(group.episodes)
+        if not self._options.dynamic_sampling:
+            return True
+        return len(set(training_rewards(group.episodes, self._options)) - {None}) > 1
+
+    def _carry_over(self) -> Backlog:
+        """Bring each row that goes on to the very length that it has when the last group ends."""
+        left, session = self._selection.left_over(), self._session
+        self._start_groups()  # one may have been replaced just before the end
+        ages = {x: new.age for old, new in left.items() for x in self._groups[old].ids}
+        unfinished = self._decoder.unfinished
+        while any(x in unfinished and session.sampled_count(x) < age for x, age in ages.items()):
+            self._decoder.step()
+        carried = []
+        for old, ticket in left.items():
+            group = self._groups[old]
+            rows = [session.snapshot(row_id, ticket.age) for row_id in group.ids]
+            carried.append(CarriedGroup(ticket, group.owner, rows, group.environments))
+        return Backlog(self._next_place, carried)
+
+    def _reward_and_gather(self) -> Experience:
+        """Finish rewarding this rank's episodes, and gather those of all ranks."""
+        chosen = [self._groups[x] for x in sorted(self._selection.chosen, key=lambda x: x.place)]
+        own = [episode for group in chosen if group.ended for episode in group.episodes]
+        self._rewards.start_the_rest(own)
+        self._rewards.finish(own)
+        self._task.environments.close([x for group in chosen for x in group.environments])
+        experience = gather_experience(chosen, self._task, self._session, self._link, self._version)
+        if self._options.dynamic_sampling:
+            experience.metrics["dropped_groups"] = len(self._selection.dropped)
+        if self._options.partial_rollouts:
+            ages = self._version - experience.out.policy_version[experience.out.response_mask]
+            experience.metrics["staleness"] = ages.float().mean().item()
+            experience.metrics["max_staleness"] = ages.max().item()
+        return experience

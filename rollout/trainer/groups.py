@@ -1,0 +1,118 @@
+"""A step's groups in this rank's session. A group is one prompt with its ``n`` episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rollout.data.examples import Example
+from rollout.data.task import Task
+from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import all_gather
+from rollout.engine.session import Session
+from rollout.engine.snapshot import Snapshot
+from rollout.environments.pending import Turn
+from rollout.environments.per_sample import Environment, with_observation
+from rollout.rewards.episodes import Episode
+
+
+@dataclass(eq=False, kw_only=True)
+class Group:
+    """Every rank has one for each of a step's groups. Only its owner fills in the rows."""
+
+    example: Example
+    seed: int
+    owner: int  # the pipeline that decodes it
+    number: int  # the ``prompt_index`` that its environments see
+    carried: Sequence[Snapshot]  # its rows, as an earlier step left them
+    environments: list[Environment]  # one per sample
+    has_started: bool = False
+    ids: list[int] = field(default_factory=list)  # of its rows
+    ended: dict[int, Episode] = field(default_factory=dict)  # by id, on a pipeline's last stage
+    is_useful: bool | None = None  # once it has ended and been judged
+
+    @property
+    def has_ended(self) -> bool:
+        return 0 < len(self.ids) == len(self.ended)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """All but those whose environment failed before the policy wrote anything."""
+        return [self.ended[row_id] for row_id in self.ids if self.ended[row_id].sampled_count]
+
+
+class Decoder:
+    """Runs groups in a session. A pipeline's last stage has the environments and the episodes."""
+
+    def __init__(self, session: Session, task: Task, link: StageLink) -> None:
+        self._session, self._task, self._link, self._n = session, task, link, task.sampling.n
+        self.unfinished: dict[int, Group] = {}  # by the ids of their rows
+
+    def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
+        """Queue the groups' rows, and return those that have ended. Every rank must call it."""
+        self._start_environments([group for group in groups if not group.environments])
+        if not groups:
+            return []
+        n, examples, seeds = self._n, [x.example for x in groups], [x.seed for x in groups]
+        environments = [each for group in groups for each in group.environments]
+
+        def answer(turn: Turn) -> Any:
+            """A group's rows get new ids in each step, but its environments see no change."""
+            answerer, number = environments[turn.index].answer, groups[turn.index // n].number
+            turn = replace(turn, index=number * n + turn.index % n, prompt_index=number)
+            return answerer and answerer(turn)
+
+        changes: dict[str, Any] = (
+            {"environment": answer} if self._task.environments.has_turns else {}
+        )
+        if self._task.environments.factories:  # each sample has a prompt of its own
+            examples = [_observed(x.example, each) for x in groups for each in x.environments]
+            seeds, changes["n"] = [seed * n + j for seed in seeds for j in range(n)], 1
+        request = self._task.request(self._session.checker, examples, seed=seeds, **changes)
+        resumed = [row for x in groups for row in x.carried or map(_failure, x.environments)]
+        ids = self._session.submit(request, resumed)
+        for index, group in enumerate(groups):
+            group.ids = ids[index * n : (index + 1) * n]
+            self.unfinished |= dict.fromkeys(group.ids, group)
+        return self._end(
+            [x for x, row in zip(ids, resumed, strict=True) if row and row.finish_reason]
+        )
+
+    def step(self) -> list[tuple[Group, Episode]]:
+        """Run one forward, and return the episodes that it has ended."""
+        return self._end(self._session.advance())
+
+    def _end(self, ids: Sequence[int]) -> list[tuple[Group, Episode]]:
+        groups = {row_id: self.unfinished.pop(row_id) for row_id in ids}
+        if not self._link.is_last:
+            return []
+        for row_id, group in groups.items():
+            row, own = self._session.snapshot(row_id), group.environments[group.ids.index(row_id)]
+            episode = Episode.of(row, _observed(group.example, own), self._task.environments.parser)
+            group.ended[row_id] = replace(episode, environment=own.value)
+        return [(group, group.ended[row_id]) for row_id, group in groups.items()]
+
+    def _start_environments(self, groups: Sequence[Group]) -> None:
+        """The stages before the last get only what those first said."""
+        link, n = self._link, self._n
+        rows = [(x.prompt, x.columns, x.where) for x in (group.example for group in groups)]
+        started = []
+        if link.is_last:
+            started = self._task.environments.start([row for row in rows for _ in range(n)])
+        if link.stages > 1:
+            firsts = [Environment(observation=x.observation, error=x.error) for x in started]
+            by_rank = all_gather(firsts, link.ranks)
+            started = started if link.is_last else by_rank[(link.pipeline + 1) * link.stages - 1]
+        for index, group in enumerate(groups):
+            group.environments = started[index * n : (index + 1) * n]
+
+
+def _observed(example: Example, environment: Environment) -> Example:
+    """The example with what the environment's ``reset`` returned."""
+    if (observation := environment.observation) is None:
+        return example
+    prompt, formatted = (with_observation(x, observation) for x in (example.prompt, example.input))
+    return replace(example, prompt=prompt, formatted=formatted, tokens=[])
+
+
+def _failure(environment: Environment) -> Snapshot | None:
+    return Snapshot(finish_reason="error", error=environment.error) if environment.error else None

@@ -1,0 +1,174 @@
+"""What a training run tells its files, its metric logger and the terminal."""
+
+import logging
+from functools import partial
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from rollout.algorithms.algorithm import LOGGED
+from rollout.errors import printable
+from rollout.files import writing
+from rollout.terminal import labelled, say
+from rollout.trainer.collector import Collector
+from rollout.trainer.experience import Experience, Metrics
+from rollout.trainer.folder import EVALUATIONS, METRICS, SAMPLES, RunFolder
+from rollout.trainer.history import History
+from rollout.trainer.options import TrainOptions
+from rollout.trainer.plot import save_curves
+from rollout.trainer.sample_table import sample_table
+
+SHOWN_SAMPLES = 3
+_PHASES = ("generate", "reward", "score", "update")
+
+
+class Monitor:
+    """It goes on after ``step``, and drops whatever its files hold of later steps."""
+
+    def __init__(
+        self, run: RunFolder, collector: Collector, options: TrainOptions, step: int
+    ) -> None:
+        self._folder = folder = run.path
+        self._logger, self._options, self._steps = (
+            run.open_logger(),
+            options,
+            options.max_steps or 0,
+        )
+        self._table = partial(
+            sample_table,
+            decode=collector.task.environments.parser.tokenizer.decode_with_marks,
+            reward_columns=[path for x in collector.rewards for path in x.adapter.paths()],
+        )
+        self.metrics = History(folder / METRICS, last_step=step)
+        self._samples = History(folder / SAMPLES, last_step=step)
+        # With no checkpoint, even the evaluation at step 0 is made again.
+        self.evaluations = History(folder / EVALUATIONS, last_step=step if step else -1)
+        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics.rows}):
+            logging.getLogger(__name__).warning(
+                f"{self.metrics.path} lacks {_describe_steps(missing)}, which the checkpoint has "
+                "done. The run goes on, and the file keeps that gap."
+            )
+        self._bar = tqdm(total=max(self._steps, step), initial=step, unit="step")
+        self._latest_samples: list[dict[str, Any]] = []
+
+    def add_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
+        options, stats = self._options, experience.out.stats
+        seconds = sum(metrics[f"{phase}_seconds"] or 0 for phase in _PHASES)
+        metrics = metrics | {
+            "seconds": seconds,
+            "tokens_per_second": stats.generated / seconds,
+            "generate_tokens_per_second": stats.generated / stats.seconds,
+        }
+        metrics = _with_short_names(metrics)
+        self.metrics.add(step, metrics)
+        self._show_step(step, experience, metrics)
+        if step % options.log_every_n_steps == 0:
+            if options.log_peak_memory_stats and experience.out.tokens.is_cuda:
+                metrics |= _memory_peaks()
+            self._logger.log(metrics, step)
+        self._latest_samples = self._table(experience)
+        if step in (1, self._steps) or step % options.log_samples_every_n_steps == 0:
+            self._logger.log_table("samples", self._latest_samples, step)
+            self._samples.add(step, *self._latest_samples)
+            if step != self._steps:  # the run's summary shows those of its end
+                sample = self._latest_samples[0]
+                prompt = labelled("Prompt", sample["prompt"])
+                self._bar.write(f"Step {step}\n{prompt}\n{_shown_reply('Reply', sample)}")
+
+    def add_evaluation(self, step: int, experience: Experience, metrics: Metrics) -> None:
+        samples, metrics = self._table(experience), _with_short_names(metrics)
+        self._show_errors(step, experience.errors)
+        self.evaluations.add(step, {**metrics, "samples": samples})
+        self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
+        self._logger.log_table("eval/samples", samples, step)
+        self._bar.write(printable(f"Step {step}: held-out {_scores(metrics, experience)}"))
+
+    def finish(self) -> None:
+        """Save the curves, and show what has changed."""
+        self.close()  # before the summary, which wandb's last lines would push off the screen
+        with writing(self._folder / "curves.png"):
+            save_curves(self.metrics.rows, self.evaluations.rows, self._folder / "curves.png")
+        tables = {"Reply": self._latest_samples}
+        if rows := self.evaluations.rows:
+            tables = {"Before": rows[0]["samples"], "After": rows[-1]["samples"]}
+        for samples in list(zip(*tables.values(), strict=False))[:SHOWN_SAMPLES]:
+            print("\n" + labelled("Prompt", samples[0]["prompt"]))
+            for label, sample in zip(tables, samples, strict=True):
+                print(_shown_reply(label, sample))
+        print()
+        for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
+            if any(values := [row[key] for row in self.metrics.rows if row.get(key) is not None]):
+                print(
+                    f"The {name} was {values[0]:.3f} in the first step, and "
+                    f"{fmean(values[-5:]):.3f} over the last {len(values[-5:])}."
+                )
+        say(f"The curves are in {self._folder / 'curves.png'}")
+
+    def close(self) -> None:
+        self._bar.close()
+        self._logger.close()
+
+    def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
+        self._show_errors(step, experience.errors)
+        rewards = experience.totals
+        has_rewards = bool(experience.episodes[0].score.by_name)
+        if step == 1 and has_rewards and len(rewards) > 1 and len(set(rewards)) == 1:
+            self._bar.write(f"Every sample got the reward {rewards[0]}. Is that right?")
+        if not any(episode.advantage for episode in experience.episodes):
+            cause = "every advantage is 0, or its sample is masked"
+            if metrics["reward"] is None:
+                cause = "no reward gave any sample a score"
+            elif metrics.get("frac_reward_zero_std") == 1:
+                cause = "in every group, all the samples got the same reward"
+            self._bar.write(f"Step {step} has no signal to learn from: {cause}")
+        keys = ("reward", "kl", "teacher_kl", "response_length", "dropped_groups")
+        shown = [key for key in keys if metrics.get(key) is not None]
+        self._bar.set_postfix({key: metrics[key] for key in shown}, refresh=False)
+        self._bar.update()
+
+    def _show_errors(self, step: int, errors: list[str]) -> None:
+        if errors:
+            count = f"{len(errors)} samples failed"
+            self._bar.write(printable(f"Step {step}: {count}. The first: {errors[0]:.300}"))
+
+
+def _memory_peaks() -> Metrics:
+    """In GiB since the last call, under torchtune's names."""
+    stats = torch.cuda.memory_stats()
+    torch.cuda.reset_peak_memory_stats()
+    kinds = {"active": "active", "alloc": "allocated", "reserved": "reserved"}
+    return {f"peak_memory_{k}": stats[f"{x}_bytes.all.peak"] / 2**30 for k, x in kinds.items()}
+
+
+def _shown_reply(label: str, sample: dict[str, Any]) -> str:
+    reward = "no reward" if sample["reward"] is None else f"reward {sample['reward']:.2f}"
+    return labelled(label, sample["completion"]) + f"  [{reward}]"
+
+
+def _scores(metrics: Metrics, experience: Experience) -> str:
+    """An evaluation's reward and its parts, pass@k, and the KL from the teacher."""
+    parts = [f"reward/{name}" for name in experience.episodes[0].score.by_name]
+    names = ["reward", *parts] if parts else []
+    if len(experience.out) > len(experience.out.prompt_index.unique()):
+        names += [name for name in metrics if name.startswith("pass@") and "/" not in name]
+    shown = [name for name in (*names, "teacher_kl") if metrics.get(name) is not None]
+    return ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+
+
+def _with_short_names(metrics: Metrics) -> Metrics:
+    """A metric from the user's code keeps its prefix only if its own name is taken."""
+    taken = {*metrics, "version", "step", "samples"}
+    short_names = {name: name.removeprefix(LOGGED) for name in metrics}
+    return {name if short in taken else short: metrics[name] for name, short in short_names.items()}
+
+
+def _describe_steps(steps: list[int]) -> str:
+    """Such as "steps 2 to 4, 7"."""
+    runs = []
+    for _, pairs in groupby(enumerate(steps), key=lambda pair: pair[1] - pair[0]):
+        run = [step for _, step in pairs]
+        runs.append(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]))
+    return f"{'steps' if len(steps) > 1 else 'step'} {', '.join(runs)}"

@@ -1,0 +1,83 @@
+"""A user's function that takes a dataset's columns by name, as rewards and environments do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, summarise
+from rollout.usercode import kwargs_name, named_parameters, with_real_signature
+from rollout.usercode.paths import cell_at, has_cell, paths_in
+
+
+class ColumnFunction:
+    """Knows which columns ``function`` wants, and checks that each row has them.
+
+    Args:
+        label: What errors call it, such as "the environment".
+        provided: The arguments that the recipe gives it, which are no columns.
+        bindings: For some of its arguments, the dotted path of the column that fills them.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        provided: Sequence[str],
+        bindings: Mapping[str, str] | None = None,
+    ) -> None:
+        self.label, self.function, self.provided = label, function, provided
+        self.bindings = dict(bindings or {})
+        signed = with_real_signature(function)
+        self.parameters, self.kwargs_name = named_parameters(signed), kwargs_name(signed)
+        # An object may also list columns that it reads from ``**kwargs``.
+        named = (*self.parameters, *getattr(function, "columns", ()))
+        self.columns = [name for name in named if name not in provided]
+
+    def paths(self) -> list[str]:
+        """The columns that it reads by name."""
+        unbound = [name for name in self.columns if name not in self.bindings]
+        return [*unbound, *self.bindings.values()]
+
+    def takes(self, name: str) -> bool:
+        return name in self.parameters or self.kwargs_name is not None
+
+    def bind(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The row's cells, and those that the bindings pick under their arguments' names."""
+        return {**row, **{name: cell_at(row, path) for name, path in self.bindings.items()}}
+
+    def check_row(self, row: Mapping[str, Any], where: str) -> None:
+        """Refuse a row of the dataset that lacks what the function needs."""
+        if problem := self._problem_with_columns(row):
+            raise InputError(f"{where}: for {self.label}, {problem}")
+        try:
+            if own_check := getattr(self.function, "check_row", None):
+                own_check(self.bind(row))
+        except ValueError as error:  # that is how such a check refuses a row
+            raise InputError(f"{where}: for {self.label}, {error}") from error
+        except USER_EXCEPTIONS as error:
+            raise UserCodeError(f"{where}: {self.label} raised {summarise(error)}") from error
+
+    def explain_missing(self, name: str, row: Mapping[str, Any]) -> str:
+        return (
+            f"there is no column {name!r}, and the config sets no such argument. The other columns "
+            f"are {list(paths_in(row))!r:.500}."
+        )
+
+    def _problem_with_columns(self, row: Mapping[str, Any]) -> str | None:
+        if clashes := [name for name in row if name in self.provided]:
+            return f"{clashes[0]!r} is an argument of its own, so rename that column"
+        for name, path in self.bindings.items():
+            if not has_cell(row, path):
+                return (
+                    f"columns.{name} is {path!r}, and there is no such column. The other columns "
+                    f"are {list(paths_in(row))!r:.500}."
+                )
+        row = self.bind(row)
+        for name in self.columns:
+            parameter = self.parameters.get(name)
+            is_optional = parameter is not None and parameter.default is not parameter.empty
+            if not (has_cell(row, name) or is_optional):
+                return self.explain_missing(name, row)
+        from_config = getattr(self.function, "keywords", ())  # of a functools.partial
+        if clashes := [name for name in row if name in from_config]:
+            return f"{clashes[0]} comes from both the config and a column. Rename one."
+        return None

@@ -9,6 +9,7 @@ import torch
 from rollout.engine.budget import plan_budget
 from tests import tiny
 
+pytest_plugins = ["tests.runs"]
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 

@@ -20,7 +20,7 @@ from rollout.kernels.cuda import checks, flash
 from rollout.kernels.transfers import Download
 from tests import oracle, tiny
 from tests.tiny import SETTINGS, nearly
-from tests.train.updating import assert_resumes
+from tests.trainer.updating import assert_resumes
 
 PROMPTS = tiny.prompts(13, 2, 40)
 OPTIONS = {"max_new_tokens": [30, 20, 4], "n": 3, "stop_tokens": [1, 2], "seed": 0}

@@ -1,23 +1,19 @@
 """The manual's Python runs, its links lead somewhere, and it names every key."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
+from rollout.recipes import grpo, ppo
 
 import rollout
+from rollout.config.reading import load_config
 from tests import tiny
-from tests.test_surface import RECIPES, config_keys
+from tests.config_keys import config_keys
+from tests.config_keys import page as keys_page
+from tests.pages import PAGES, TEXT, blocks
 
 pytest.importorskip("torchtune")
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", TEXT[page], re.DOTALL)
 
 
 def test_the_readmes_example_runs():
@@ -58,22 +54,16 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert anchor in anchors, (page, link)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_every_config_key_is_in_the_manual(recipe):
-    manual = "".join(TEXT.values())
-    assert [key for key in config_keys(recipe) if not re.search(f"`{key}[`:]", manual)] == []
+def test_the_page_of_keys_is_what_the_schema_gives():
+    assert TEXT["keys.md"] == keys_page(), "run python -m tests.config_keys"
 
 
-def test_the_table_of_other_libraries_keys_is_that_of_the_messages():
-    from rollout.config.foreign_keys import TRANSLATIONS
-
-    rows = {
-        line.split("`")[1]: line for line in TEXT["moving.md"].splitlines() if line[:3] == "| `"
-    }
-    assert list(rows) == [each.ours for each in TRANSLATIONS]
-    known = {key.partition(".")[0] for recipe in RECIPES for key in config_keys(recipe)}
-    for ours, trl, verl, note in TRANSLATIONS:
-        assert ours.partition(".")[0] in known
-        short = [key.removeprefix("actor_rollout_ref.") for key in verl]
-        assert re.findall("`(.*?)`", rows[ours]) == [ours, *trl, *short]
-        assert note in rows[ours]
+def test_each_key_in_the_table_of_other_libraries_keys_is_refused_with_our_name_for_it():
+    rows = [line.split("|")[1:4] for line in TEXT["moving.md"].splitlines() if line[:3] == "| `"]
+    assert len(rows) > 40
+    for ours, trl, verl in ([re.findall("`(.*?)`", cell) for cell in row] for row in rows):
+        recipe = ppo if ours[0] in config_keys("ppo") else grpo
+        in_worker = ("actor.", "rollout.", "model.")
+        for key in trl + [f"actor_rollout_ref.{x}" if x.startswith(in_worker) else x for x in verl]:
+            with pytest.raises(ValueError, match=rf"{key} is (TRL|verl)'s. Here, use {ours[0]}\."):
+                load_config(recipe.Config, f"smollm2/{recipe.Config.recipe}", [f"{key}=1"])

@@ -13,9 +13,9 @@ from transformers import pipeline
 from rollout.config import command
 from tests import marks, tiny
 from tests.distributed import launch
-from tests.recipes.conftest import history, rewards
-from tests.rewards.test_builtin import save_classifier
-from tests.test_docs import PAGES, blocks
+from tests.pages import PAGES, blocks
+from tests.runs import history, rewards
+from tests.saved_models import save_classifier
 
 POLICIES = [f"HuggingFaceTB/SmolLM2-{x}" for x in ("135M", "135M-Instruct", "360M-Instruct")]
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -2,37 +2,35 @@
 
 import ast
 from graphlib import TopologicalSorter
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests.source_files import FILES, ROOT
+
 # From the top down. A part may import from its own level, and from those below.
 LEVELS = [
     "recipes",
-    "app",
-    "__init__ compat fitting rewards tools hub",
-    "train",
+    "offline",
+    "config",
+    "__init__ compat trainer",
+    "algorithms rewards",
+    "data hub tools fitting",
+    "scoring",
     "engine",
-    "cache environments losses",
-    "kernels result components",
+    "cache environments losses logger",
+    "kernels result usercode",
     "models",
-    "distributed",
-    "advantages live_objects masks token_lists schema errors internals startup",
+    "terminal pass_at_k",
+    "distributed files",
+    "advantages masks token_lists schema errors internals",
 ]
 # Who alone may know each library.
 OWNERS = {
-    "torchtune": "app models hub internals",
-    "transformers": "app models hub rewards internals",
-    "peft": "app",
-    "omegaconf": "recipes app",
-    "datasets": "app",
-    "wandb": "app",
-    "numba": "kernels",
-    "triton": "kernels",
-}
-FILES = {
-    ".".join(["rollout", *path.relative_to(top).with_suffix("").parts]): path
-    for top, folder in ((ROOT / "rollout", ""), (ROOT, "recipes"))
-    for path in (top / folder).rglob("*.py")
+    "torchtune": "models.torchtune. internals.torchtune",
+    "peft": "models.transformers.",
+    "omegaconf": "config.",
+    "datasets": "data. config.fit",
+    "wandb": "logger",
+    "numba": "kernels.",
+    "triton": "kernels.",
 }
 
 
@@ -66,9 +64,26 @@ def test_there_is_no_cycle():
     TopologicalSorter(GRAPH).prepare()
 
 
+def test_no_two_parts_import_each_other():
+    graph = {name: set() for name in map(part, FILES)}
+    for module, imported in GRAPH.items():
+        graph[part(module)] |= {part(x) for x in imported if x in FILES} - {part(module)}
+    TopologicalSorter(graph).prepare()
+
+
 def test_each_library_is_known_to_few():
     for library, owners in OWNERS.items():
-        assert {part(x) for x in GRAPH if library in GRAPH[x]} == set(owners.split()), library
+        users = [module.removeprefix("rollout.") for module in GRAPH if library in GRAPH[module]]
+        assert users, library
+        assert [x for x in users if not x.startswith(tuple(owners.split()))] == [], library
+
+
+def test_only_the_engine_sees_a_row_and_only_the_session_drives_the_loop():
+    def users(name):
+        return {x.removeprefix("rollout.") for x in GRAPH if f"rollout.engine.{name}" in GRAPH[x]}
+
+    assert {module.partition(".")[0] for module in users("row")} == {"engine"}
+    assert users("loop") | users("pipelining") == {"engine.session", "engine.pipelining"}
 
 
 def test_the_wheel_lists_every_package():

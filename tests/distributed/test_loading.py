@@ -19,8 +19,7 @@ from rollout.models.stages import Stage, is_dropped, layers_of
 from rollout.models.tokenizers import wrap_tokenizer
 from tests import oracle, tiny
 from tests.distributed import launch
-from tests.recipes.test_models import save_remote_code
-from tests.rewards.test_builtin import save_classifier
+from tests.saved_models import save_classifier, save_remote_code
 
 SPECIAL_IDS = {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": tiny.EOS}
 CLASSIFIERS = {

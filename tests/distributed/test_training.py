@@ -22,8 +22,8 @@ from rollout.trainer.updater import Updater
 from tests import marks, tiny
 from tests.distributed import launch
 from tests.recipes import toy
-from tests.recipes.conftest import OWN, history, last_checkpoint, rewards, weights
-from tests.recipes.test_models import save_tiny
+from tests.runs import OWN, assert_same_run, history, last_checkpoint, rewards, weights
+from tests.saved_models import save_tiny
 
 STEADY = rewards("spy")  # it draws no random number, which would differ by rank
 # After one update from zero, this optimizer's momentum is the gradient.
@@ -39,19 +39,6 @@ TORCHTUNE = "policy_model=rollout.hub.torchtune_model"
 
 def start(count, train, recipe, *overrides):
     return launch.Ranks(count, launch.recipe, recipe, train.arguments(recipe, STEADY, *overrides))
-
-
-def assert_same_run(output, expected):
-    for ours, theirs in zip(history(output), history(expected), strict=True):
-        our_gap, their_gap = ours.pop("logprob_gap"), theirs.pop("logprob_gap")
-        if their_gap is None:  # the minibatch had no token of the current weights
-            assert our_gap is ours.pop("logprob_gap_mean") is theirs.pop("logprob_gap_mean") is None
-        else:
-            assert our_gap < 2e-4
-        if "staleness" in ours:  # how many tokens are taken back depends on the schedule
-            del ours["generated_tokens"], theirs["generated_tokens"]
-        assert ours == pytest.approx(theirs, rel=2e-3, abs=2e-5)
-    torch.testing.assert_close(weights(output), weights(expected), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -386,7 +373,7 @@ def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_do
 
 
 def test_pipeline_stages_open_few_environments(train):
-    keys = ["environment_factory=tests.recipes.test_failing_samples.Sandbox", "max_steps=2"]
+    keys = ["environment_factory=tests.rewards.test_failing_samples.Sandbox", "max_steps=2"]
     train("grpo", STEADY, *keys, "output_dir=alone")
     start(
         2, train, "grpo", *keys, "max_environments=4", "pipeline_stages=2"

@@ -3,15 +3,19 @@
 import asyncio
 import gc
 import multiprocessing
+import os
+import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
 
 import rollout
-from tests import tiny
+from tests import oracle, tiny
 from tests.distributed import launch
 
 
@@ -107,3 +111,36 @@ def test_the_text_of_many_turns_is_decoded_in_linear_time(tokenizer, options, mo
         return sum(decoded)
 
     assert work(150) < 12 * work(15)
+
+
+def run_on_threads():
+    model, tokenizer = tiny.llama(vocab=tiny.BYTE_VOCAB, width=192), tiny.byte_tokenizer()
+    engine, start = rollout.Engine(model, tokenizer=tokenizer), threading.Barrier(2, timeout=200)
+
+    def call(seed):
+        return engine.generate([f"Text {seed}", "b" * seed], max_new_tokens=12, n=4, seed=seed)
+
+    def calls(first):
+        start.wait()
+        return [call(seed) for seed in range(first, first + 8)]
+
+    with ThreadPoolExecutor(2) as pool:
+        results = [out for part in pool.map(calls, (1, 9)) for out in part]
+    for seed, out in enumerate(results, 1):
+        assert out.completions == call(seed).completions
+        prompts = [tokenizer.encode(text)[:-1] for text in (f"Text {seed}", "b" * seed)]
+        oracle.assert_matches(model, prompts, out)
+
+
+def test_two_threads_on_one_engine_get_their_own_results(two_threads):
+    run_on_threads()
+
+
+@pytest.mark.slow
+def test_they_do_on_the_thread_pool_that_numba_uses_without_openmp():
+    subprocess.run(
+        [sys.executable, "-c", f"from {__name__} import run_on_threads; run_on_threads()"],
+        env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "OMP_NUM_THREADS": "2"},
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )

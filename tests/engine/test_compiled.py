@@ -15,8 +15,8 @@ from rollout.cache.padded import PaddedStep
 from rollout.engine import compiled
 from rollout.models.transformers.listed import MODEL_TYPES
 from tests import oracle, tiny
-from tests.engine.test_modes import assert_guided
-from tests.models.test_shadow import checkpointed, layers
+from tests.engine.cases import assert_guided
+from tests.models.wrapping import checkpointed, layers
 from tests.tiny import SETTINGS, nearly
 
 PROMPTS = tiny.prompts(9, 2, 5, 3, 12)

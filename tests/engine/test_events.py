@@ -10,7 +10,7 @@ import rollout
 from rollout.cache.padded import PaddedCache
 from rollout.cache.paged import PagedCache
 from tests import oracle, tiny
-from tests.engine.test_modes import PROMPTS, count_tokens
+from tests.engine.cases import PROMPTS, count_tokens
 
 
 def pieces(tokenizer, ids, **options):

@@ -9,9 +9,9 @@ import rollout
 from rollout.engine.runner import ModelRunner
 from rollout.engine.sampling import Sampling
 from tests import oracle, tiny
-from tests.engine.test_modes import count_tokens
-from tests.engine.test_state import Allocations
-from tests.engine.test_turns import reply_of
+from tests.engine.cases import count_tokens
+from tests.engine.replies import reply_of
+from tests.engine.weights import Allocations
 
 PROMPTS = tiny.prompts(9, 2, 5, 7)
 

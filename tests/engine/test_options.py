@@ -1,3 +1,4 @@
+import itertools
 import pickle
 from math import inf, nan
 from unittest.mock import Mock
@@ -64,3 +65,23 @@ def test_a_mock_is_called_and_a_set_is_no_list_of_seeds(llama):
     assert processor.call_count == 2
     with pytest.raises(TypeError, match="seed must be an integer"):
         rollout.generate(llama, [[1], [2]], max_new_tokens=2, seed={1, 2})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompts": [range(10**12)]}, "prompt 0 has over 128 tokens"),
+        ({"prompts": [range(10**30)]}, "prompt 0 has over 128 tokens"),
+        ({"pad_id": 2**70}, "pad_id must be at least .* at most 9223372036854775807"),
+        ({"stop_tokens": range(10**12)}, "stop_tokens has more than 10,000,000 entries"),
+        ({"seed": itertools.repeat(0)}, "seed has more than 10,000,000 entries"),
+    ],
+)
+def test_an_absurd_size_is_refused_by_name(llama, options, message):
+    with pytest.raises(ValueError, match=message):
+        rollout.generate(llama, **{"prompts": [[1]], "max_new_tokens": 2} | options)
+
+
+def test_all_mistyped_arguments_are_named_at_once(llama):
+    with pytest.raises(TypeError, match=r"(?s)'topk'.*'temprature'"):
+        rollout.generate(llama, [[1]], max_new_tokens=1, topk=1, temprature=1)

@@ -14,10 +14,10 @@ import torch
 
 import rollout
 from tests import marks, oracle, tiny
-from tests.engine.test_modes import count_tokens, family, few_letters
-from tests.engine.test_state import Allocations, load_new_parameters
-from tests.engine.test_tools import add
-from tests.engine.test_turns import PATIENCE, reply_of
+from tests.engine.calls import add
+from tests.engine.cases import count_tokens, family, few_letters
+from tests.engine.replies import PATIENCE, reply_of
+from tests.engine.weights import Allocations, load_new_parameters
 from tests.models import every_type
 
 PROMPTS = tiny.prompts(9, 2, 5)

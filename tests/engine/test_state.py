@@ -3,15 +3,13 @@
 import gc
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import rollout
 from tests import oracle, tiny
+from tests.engine.weights import Allocations, load_new_parameters
 
 
 def fused_step(model):
@@ -32,10 +30,6 @@ def replace_data(model):
 
 def load_in_place(model):
     model.load_state_dict({name: 1.2 * x for name, x in model.state_dict().items()})
-
-
-def load_new_parameters(model):
-    model.load_state_dict({name: 1.2 * x for name, x in model.state_dict().items()}, assign=True)
 
 
 @pytest.mark.parametrize(
@@ -95,30 +89,6 @@ def test_dropout_is_off_in_train_mode(library, layout):
     out = rollout.generate(model, prompts, max_new_tokens=8, layout=layout)
     torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4, rtol=0)
     oracle.assert_matches(model.eval(), prompts, out)
-
-
-class Allocations(TorchDispatchMode):
-    """Watches every tensor that an operator returns, but for views of the weights."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.weights = {weight.data_ptr() for weight in model.parameters()}
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and (x.is_mkldnn or x.data_ptr() not in self.weights):
-                self.seen.append((x.numel(), weakref.ref(x)))
-        return result
-
-    @property
-    def largest(self):
-        return max(size for size, _ in self.seen)
-
-    @property
-    def alive(self):
-        return sum(size for size, tensor in self.seen if tensor() is not None)
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -94,3 +94,23 @@ def test_without_a_tokenizer_a_row_stops_at_the_models_end_id(llama):
     llama.generation_config.eos_token_id = list(range(tiny.VOCAB))
     tokens, _ = rollout.compat.generate(llama, torch.tensor([[1]]), max_generated_tokens=3)
     assert tokens.shape == (1, 4)
+
+
+def byte_ids(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("written", "stops", "text"),
+    [
+        ("ab</x>c", ["</x>"], "ab</x>"),
+        ("abcd", ["abcd", "bc"], "abc"),
+        ("a</s>b", ["</s>"], "a</s>"),
+    ],
+)
+def test_include_stop_string_keeps_it_in_the_text_and_in_a_stream(tokenizer, written, stops, text):
+    engine = rollout.Engine(tiny.llama(vocab=tiny.BYTE_VOCAB), tokenizer=tokenizer)
+    options = {"max_new_tokens": 9, "stop_strings": stops, "include_stop_string": True}
+    options["logits_processors"] = [tiny.script(byte_ids(tokenizer, written))]
+    assert engine.generate([[1]], **options).texts == [text]
+    assert "".join(event.text for event in engine.stream([[1]], **options)) == text

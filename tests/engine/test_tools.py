@@ -2,40 +2,16 @@
 
 import asyncio
 import copy
-import json
 import threading
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 import rollout
 from tests import oracle, templates, tiny
+from tests.engine.calls import MARKERS, TEMPLATES, add, call, qwen_turn, tokenizer_for
 
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-QWEN = "<|im_end|> <|im_start|> <tool_call> </tool_call> <tool_response> </tool_response>"
-LLAMA = "<|eot_id|> <|start_header_id|> <|end_header_id|> <|python_tag|> <|eom_id|>"
-# The first of each is the end token. All are special, so the decoded text lacks them.
-MARKERS = {
-    "qwen2_5": QWEN,
-    "qwen3_instruct_2507": QWEN,
-    "qwen3_coder": QWEN,
-    "llama3_1": LLAMA,
-    "llama3_2": LLAMA,
-    "gptoss": "<|return|> <|start|> <|end|> <|message|> <|channel|> <|call|> <|constrain|>",
-}
 QUESTION = [{"role": "user", "content": "What is 2 + 3, and 1 / 0?"}]
-
-
-def add(a: int, b: int) -> int:
-    """Add two numbers.
-
-    Args:
-        a: The first.
-        b: The second.
-    """
-    return a + b
 
 
 async def divide(a: int, b: int) -> float:
@@ -56,22 +32,6 @@ def echo(text: str) -> str:
         text: Any text.
     """
     return text.replace("[", "<").replace("]", ">")
-
-
-def tokenizer_for(template):
-    tokenizer, markers = tiny.byte_tokenizer(), MARKERS[template].split()
-    tokenizer.add_special_tokens({"eos_token": markers[0], "extra_special_tokens": markers[1:]})
-    tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
-    return tokenizer
-
-
-def call(name, /, **arguments):
-    function = {"name": name, "arguments": arguments}
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": function}],
-    }
 
 
 def play(tokenizer, turns, **options):
@@ -155,11 +115,6 @@ def test_a_bad_call_gets_a_reply_and_is_counted(template, turn, reply):
     _, out = play(tokenizer, [turn, "Sorry." + tokenizer.eos_token], tools=[add])
     assert reply in replies(tokenizer, out).replace('\\"', '"')
     assert (out.stats.tool_calls, out.stats.tool_errors, out.finish_reasons) == (1, 1, ["stop"])
-
-
-def qwen_turn(*calls):
-    texts = [json.dumps(each["tool_calls"][0]["function"]) for each in calls]
-    return "".join(f"<tool_call>{text}</tool_call>" for text in texts) + "<|im_end|>"
 
 
 def test_a_turns_calls_run_at_the_same_time_and_answer_in_order():

@@ -12,11 +12,10 @@ import torch
 import rollout
 from rollout.models.shadow import Shadow
 from tests import marks, oracle, tiny
-from tests.engine.test_modes import random_case
+from tests.engine.cases import random_case
+from tests.engine.replies import OFTEN, PATIENCE, reply_of
 
 PROMPTS, STOP = tiny.prompts(9, 2, 5), 100
-OFTEN = list(range(70, tiny.VOCAB))
-PATIENCE = 60
 
 
 def scripted(model, environment, *completions, **options):
@@ -29,13 +28,6 @@ def scripted(model, environment, *completions, **options):
         logits_processors=[tiny.script(*completions)],
         **options,
     )
-
-
-def reply_of(turn, seed=0):
-    """A pure function of the turn."""
-    rng = random.Random(repr((turn.index, turn.number, turn.tokens, seed)))
-    length = rng.choice([None, 0, 1, 1, 2, 3, 5, 9])
-    return None if length is None else [rng.randrange(tiny.VOCAB) for _ in range(length)]
 
 
 @torch.no_grad()

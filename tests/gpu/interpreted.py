@@ -7,7 +7,7 @@ import rollout
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, graphs, paged_attention, rowwise, sampling
 from tests import oracle, tiny
-from tests.engine.test_turns import OFTEN, reply_of
+from tests.engine.replies import OFTEN, reply_of
 from tests.gpu import twins
 from tests.gpu.replaying import Recording
 from tests.tiny import ALTERNATING, SETTINGS, nearly

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 import rollout
 from rollout.kernels.cuda import flash
 from tests import oracle, tiny
-from tests.engine.test_modes import count_tokens
+from tests.engine.cases import count_tokens
 
 PROMPTS = [[5] * 9 + [1], [5] * 9 + [2, 3], [4]]
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.test_imports import FILES
+from tests.source_files import FILES
 
 PRIVATE = re.compile(r"_[a-zA-Z]\w*[a-zA-Z0-9]|_[a-zA-Z]")
 

@@ -7,8 +7,8 @@ import torch
 import rollout
 from rollout.scoring.likelihood import likelihoods
 from tests import oracle, tiny
-from tests.models.test_shadow import checkpointed, layers
-from tests.train.test_scoring import (
+from tests.models.wrapping import checkpointed, layers
+from tests.scoring.gradients import (
     assert_same_with_gradients,
     gradients,
     grouped,

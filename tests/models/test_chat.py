@@ -1,40 +1,17 @@
 """A chat's tokens are those of transformers' ``apply_chat_template``, on the templates of TRL."""
 
 import copy
-import re
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 import rollout
 from tests import templates, tiny
+from tests.models.chats import HI, TOOL, VOCAB, theirs, with_template
 
 TEMPLATES = [
     "qwen2_5", "qwen3", "qwen3_5_think", "llama3", "llama3_2", "gemma", "gemma3", "gemma4", "phi3",
     "phi4", "gptoss",
 ]  # fmt: skip
-CONTROL_TOKEN = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>")
-VOCAB = 320
-HI = {"role": "user", "content": "Hi"}
-PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}}
-TOOL = {
-    "type": "function",
-    "function": {"name": "double", "description": "Doubles.", "parameters": PARAMETERS},
-}
-
-
-@cache
-def with_template(name):
-    """One token per byte, and one for each of the template's control tokens."""
-    if (trl := find_spec("trl")) is None:
-        pytest.skip("the templates come with TRL")
-    tokenizer = tiny.byte_tokenizer()
-    path = Path(trl.origin).with_name("chat_templates") / f"{name}.jinja"
-    tokenizer.chat_template = path.read_text(encoding="utf-8")
-    tokenizer.add_tokens(sorted(set(CONTROL_TOKEN.findall(tokenizer.chat_template))), True)
-    return tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +28,6 @@ def prompt_ids(policy, tokenizer, prompts, **options):
     out = rollout.generate(policy, prompts, tokenizer=tokenizer, max_new_tokens=1, **options)
     rows = zip(out.tokens[:, :-1], out.attention_mask[:, :-1], strict=True)
     return [tokens[mask].tolist() for tokens, mask in rows]
-
-
-def theirs(tokenizer, chat, **arguments):
-    arguments = {"add_generation_prompt": "continue_final_message" not in arguments} | arguments
-    return tokenizer.apply_chat_template(chat, return_dict=False, **arguments)
 
 
 def test_text_parts_are_joined(policy, real):

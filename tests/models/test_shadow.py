@@ -6,24 +6,12 @@ from types import MethodType
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import rollout
 from tests import oracle, tiny
+from tests.models.wrapping import checkpointed, compiled, compiled_layers, layers, never_compile
 
 PROMPTS = tiny.prompts(13, 2, 7)
-
-
-def layers(model):
-    return model.model.layers if hasattr(model, "config") else model.layers
-
-
-def never_compile(graph, inputs):
-    raise AssertionError("generation compiled the user's model")
-
-
-def compiled(model):
-    return torch.compile(model, backend=never_compile)
 
 
 def compiled_in_place(model):
@@ -32,24 +20,9 @@ def compiled_in_place(model):
     return model
 
 
-def compiled_layers(model):
-    for index, layer in enumerate(layers(model)):
-        layers(model)[index] = compiled(layer)
-    return model
-
-
 def compiled_forward(model):
     model.forward = torch.compile(model.forward, backend=never_compile)
     return model
-
-
-def checkpointed(model):
-    if hasattr(model, "config"):
-        model.gradient_checkpointing_enable()
-    else:
-        for index, layer in enumerate(model.layers):
-            model.layers[index] = checkpoint_wrapper(layer)
-    return model.train()
 
 
 def accelerate_hooks(model):

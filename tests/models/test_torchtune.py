@@ -3,7 +3,7 @@ import torch
 
 import rollout
 from tests import oracle, tiny
-from tests.models.test_transformers import PROMPTS, check
+from tests.models.checking import PROMPTS, check
 
 modules = pytest.importorskip("torchtune.modules")
 from torchtune.modules.peft import disable_adapter  # noqa: E402

@@ -5,20 +5,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 import rollout
 from rollout.models.transformers.listed import MODEL_TYPES
 from tests import oracle, tiny
+from tests.models.checking import PROMPTS, check
 from tests.tiny import SETTINGS
-
-PROMPTS = tiny.prompts(13, 2, 7)
-
-
-def check(model, **options):
-    """Both layouts and ``score`` match the oracle, well past any window."""
-    for layout in ("packed", "padded"):
-        out = rollout.generate(
-            model, PROMPTS, max_new_tokens=[18, 18, 4], n=2, layout=layout, **options
-        )
-        oracle.assert_matches(model, PROMPTS, out)
-    torch.testing.assert_close(rollout.score(model, out), out.logprobs, atol=2e-4, rtol=0)
-    return out
 
 
 @pytest.mark.parametrize("attention", [None, "eager"])

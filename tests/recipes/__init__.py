@@ -1,4 +1,0 @@
-import pytest
-
-for name in ("torchtune", "omegaconf", "datasets", "wandb"):
-    pytest.importorskip(name)

@@ -10,7 +10,7 @@ from rollout.recipes import eleuther_eval as recipe
 from rollout.config import cli
 from rollout.engine.options import EngineOptions
 from tests import tiny
-from tests.engine.test_modes import count_tokens
+from tests.engine.cases import count_tokens
 
 pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import struct
 import subprocess
 import sys
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from rollout.recipes import generate as recipe
-from wandb.proto.wandb_internal_pb2 import Record
 
 import rollout
 from rollout.config import cli
@@ -18,7 +16,7 @@ from rollout.data.examples import Example
 from rollout.errors import printable
 from rollout.offline.rollout_file import RolloutFile
 from tests import oracle, tiny
-from tests.recipes.conftest import TEXTS
+from tests.runs import TEXTS, wandb_records
 
 TUNE = [str(Path(sys.executable).with_name("tune")), "run", "rollout/recipes/generate"]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -190,19 +188,6 @@ def test_dtype_sets_the_weights(run):
     assert 1e-3 < (exact - half).abs().max() < 0.2
 
 
-def wandb_records(path):
-    """A ``.wandb`` file is a log of chunks in blocks of 32 kB."""
-    data, at, record = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        _, size, kind = struct.unpack_from("<IHB", data, at)
-        record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):
-            yield Record.FromString(record)
-            record = b""
-        if -at % 32768 < 7:
-            at += -at % 32768
-
-
 def test_wandb_gets_the_throughput_and_a_table_but_no_secret(run, monkeypatch):
     monkeypatch.setenv("MY_FILE", "prompts.txt")
     run(
@@ -286,3 +271,16 @@ def test_the_attention_backend_is_in_force(run, monkeypatch):
 )
 def test_modes_that_cannot_work_are_refused_before_the_model_loads(fails, folder, keys, message):
     assert message in fails(*keys, "model.name=absent", f"tokenizer.name={folder}")
+
+
+def test_a_resume_refuses_rows_whose_prompts_are_now_encoded_otherwise(run, fails):
+    def write(template):
+        row = {
+            "prompt": "Hi",
+            "chat_template_kwargs": {"chat_template": template + "{{ messages[0].content }}"},
+        }
+        Path("rows.jsonl").write_text(json.dumps(row))
+        return "dataset.source=rows.jsonl", "dataset.chat=true"
+
+    run(*write("one"))
+    assert "line 1 has other tokens now" in fails(*write("two"), "resume_from_checkpoint=true")

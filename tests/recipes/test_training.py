@@ -16,14 +16,13 @@ from rollout.trainer import experience
 from rollout.trainer.export import Exporter
 from tests import oracle, tiny
 from tests.recipes import toy
-from tests.recipes.conftest import history, rewards, weights
+from tests.runs import SGD, assert_one_sgd_step, history, rewards, weights
 
 LEARN = (
     rewards("wanted"),
     *("max_steps=50", "max_generated_tokens=4", "stop_token_ids=[]", "optimizer.lr=1e-2"),
     *("batch_size=6", "n=12", "ppo_batch_size=72", "kl_coeff=0.001", "save_every_n_steps=null"),
 )
-SGD = ("optimizer=torch.optim.SGD", "optimizer.lr=1", "clip_grad_norm=null", "max_steps=1")
 TRANSFORMERS, TORCHTUNE = (
     f"policy_model=rollout.hub.{x}_model" for x in ("transformers", "torchtune")
 )
@@ -88,14 +87,6 @@ def sampled(model, temperature):
         (sum(ids) % 5, oracle.logprobs(model, prompt, ids, temperature))
         for prompt, ids in zip(seen["ids"], seen["tokens"], strict=True)
     ]
-
-
-def assert_one_sgd_step(models, loss):
-    loss.backward()
-    found = weights()
-    for prefix, model in models.items():
-        for name, weight in model.named_parameters(prefix):
-            torch.testing.assert_close(found[name], weight - weight.grad, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("normalisation", ["token", "sequence"])

@@ -5,6 +5,7 @@ from transformers import AutoModelForSequenceClassification
 from rollout import hub, rewards
 from rollout.rewards import overlong_penalty
 from tests import oracle, tiny
+from tests.saved_models import save_classifier
 
 PROMPTS, COMPLETIONS = ["The film", "I", "A much longer prompt"], [" was good", "", " ends here"]
 
@@ -101,14 +102,6 @@ def test_a_classifier_reads_a_continued_answer_as_one_message(tmp_path, tokenize
     reward = rewards.classifier(str(tmp_path))
     found = reward(prompts=[[question, start], [question]], completions=[[end], [whole]])
     assert found[0] == found[1]
-
-
-def save_classifier(folder, tokenizer, model_type="llama", **settings):
-    auto = AutoModelForSequenceClassification
-    model = tiny.hf(model_type, auto=auto, vocab_size=tiny.BYTE_VOCAB, **settings)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,0 @@
-import pytest
-
-for name in ("torchtune", "omegaconf", "datasets"):
-    pytest.importorskip(name)

@@ -22,21 +22,19 @@ from rollout.data.examples import locating_errors
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import Ranks
-from rollout.engine.progress import ProgressBar
 from rollout.engine.request import Request
 from rollout.engine.session import Session
 from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
+from rollout.evaluation import PassOptions
 from rollout.models.stages import Stage
 from rollout.offline.generation import generate_on_ranks
-from rollout.offline.live import LivePrinter
-from rollout.offline.report import Report
+from rollout.offline.report import LivePrinter, Report
 from rollout.offline.rewarding import rewarded
 from rollout.offline.rollout_file import RolloutFile, require_writable
 from rollout.offline.summary import BEST, write_best, write_summary
-from rollout.pass_at_k import PassOptions
 from rollout.schema import option
-from rollout.terminal import say
+from rollout.terminal import ProgressBar, say
 
 # What may change when a run resumes. The rows already written are checked against the dataset.
 FREE_KEYS = (

@@ -65,10 +65,8 @@ class Config(TrainConfig):
         self.loss_source = FunctionSource(
             "loss", self.loss or FUNCTIONS["loss"], offered, ["batch"]
         )
-        node, offered = (
-            self.advantage or FUNCTIONS["advantage"],
-            {"scale_advantages": self.scale_advantages},
-        )
+        node = self.advantage or FUNCTIONS["advantage"]
+        offered = {"scale_advantages": self.scale_advantages}
         self.advantage_source = FunctionSource(
             "advantage", node, offered, (), ["rewards", "groups"]
         )
@@ -88,10 +86,8 @@ class Config(TrainConfig):
         unused = [*self.loss_source.unused_keys(), *self.advantage_source.unused_keys()]
         unused += ["importance_cap"] * (self.grpo.old_logprobs == "sampler")
         unused += ["teacher_coeff"] * (self.teacher_model is None)
-        values, defaults = (
-            vars(self) | vars(self.grpo),
-            defaults_of(Config) | ALGORITHMS[self.algorithm],
-        )
+        values = vars(self) | vars(self.grpo)
+        defaults = defaults_of(Config) | ALGORITHMS[self.algorithm]
         return super().keys_without_effect() + [x for x in unused if values[x] != defaults[x]]
 
     def notices(self) -> list[str]:
@@ -118,9 +114,8 @@ def grpo(cfg: Config, ranks: Ranks) -> Run:
             teacher=build.teacher(),
             batch_invariant=cfg.engine.batch_invariant,
         )
-        collector = Collector(
-            build.engine(algorithm, task), task, rewards, cfg.collecting, build.link
-        )
+        engine = build.engine(algorithm, task)
+        collector = Collector(engine, task, rewards, cfg.collecting, build.link)
         trainer = Trainer(algorithm, collector, build.optimizer(algorithm), cfg.training, folder)
         return trainer.run(build.exporter(policy))
 

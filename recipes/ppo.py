@@ -71,15 +71,12 @@ def ppo(cfg: Config, ranks: Ranks) -> Run:
             reference=build.reference(policy),
             batch_invariant=cfg.engine.batch_invariant,
         )
-        collector = Collector(
-            build.engine(algorithm, task), task, rewards, cfg.collecting, build.link
-        )
-        optimizer = build.optimizer(
-            algorithm, value={} if cfg.value_lr is None else {"lr": cfg.value_lr}
-        )
-        return Trainer(algorithm, collector, optimizer, cfg.training, folder).run(
-            build.exporter(policy)
-        )
+        engine = build.engine(algorithm, task)
+        collector = Collector(engine, task, rewards, cfg.collecting, build.link)
+        value = {} if cfg.value_lr is None else {"lr": cfg.value_lr}
+        optimizer = build.optimizer(algorithm, value=value)
+        trainer = Trainer(algorithm, collector, optimizer, cfg.training, folder)
+        return trainer.run(build.exporter(policy))
 
 
 if __name__ == "__main__":

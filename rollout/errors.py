@@ -43,7 +43,7 @@ class BadInput(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle would call the class with ``args``, and subclasses take other arguments."""
-        return _empty_error, (type(self),), vars(self)
+        return type(self).__new__, (type(self),), vars(self)
 
     def prefix(self, *parts: str) -> None:
         """Start the message with ``parts``, such as the file that the input came from."""
@@ -55,10 +55,6 @@ class BadInput(Exception):
             OptionName(names.get(part, part)) if isinstance(part, OptionName) else part
             for part in self.parts
         ]
-
-
-def _empty_error(kind: type[BadInput]) -> BadInput:
-    return kind.__new__(kind)
 
 
 class InputError(BadInput, ValueError):
@@ -82,6 +78,21 @@ class OptionError(BadOption, InputError):
 
 
 class OptionTypeError(BadOption, InputTypeError):
+    pass
+
+
+class BadModel(BadInput):
+    """A model that cannot be run exactly. The message starts with the argument's name."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(OptionName("model"), ": ", problem)
+
+
+class ModelError(BadModel, InputError):
+    pass
+
+
+class ModelTypeError(BadModel, InputTypeError):
     pass
 
 
@@ -123,11 +134,6 @@ class UserCodeError(InputError):
 
 class WriteError(OSError):
     """A file of results could not be written. The message names it."""
-
-
-def about_model(problem: str) -> tuple[str, ...]:
-    """The parts of an error about the ``model`` argument."""
-    return OptionName("model"), ": ", problem
 
 
 @contextmanager

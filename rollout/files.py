@@ -1,17 +1,20 @@
-"""Reading text, and writing files and folders that appear whole or not at all."""
+"""The files that come with the package, and writing ones that appear whole or not at all."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
-from rollout.errors import InputError, WriteError
+from rollout.errors import InputError, WriteError, require_version
 
 BUNDLED = "rollout://"  # before the name of a file that comes with the package
+RECIPES = ("generate", "grpo", "ppo", "eleuther_eval")
 
 
 def local_path(name: str) -> Path:
@@ -94,3 +97,29 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def bundled_configs(recipe: str) -> dict[str, Path]:
+    """A recipe's configs, by names such as ``smollm2/grpo``."""
+    paths = sorted(Path(str(files("rollout.configs"))).glob(f"*/{recipe}*.yaml"))
+    return {f"{path.parent.name}/{path.stem}": path for path in paths}
+
+
+def recipe_of(config_name: str) -> str:
+    return next(recipe for recipe in RECIPES if config_name in bundled_configs(recipe))
+
+
+def json_lines(path: Path, newest_version: int, *keys: str) -> Iterator[tuple[bytes, Any]]:
+    """Each line of a run's file, with its row, which must have ``keys``. The file may be absent."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):  # cut short by a crash, so it is made again
+                return
+            where = f"cannot resume: {path}, line {number}"
+            try:
+                row = json.loads(line)
+                version, *_ = [row[key] for key in ("version", *keys)]
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{where} is damaged") from error
+            require_version(where, version, newest_version)
+            yield line, row

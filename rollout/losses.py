@@ -75,10 +75,8 @@ class PPOLoss:
         losses, clipping = clipped_objective(ratio, advantages, self.epsilon)
         near = values.clamp(old_values - self.value_clip_range, old_values + self.value_clip_range)
         errors = torch.maximum((values - returns) ** 2, (near - returns) ** 2)
-        policy_loss, value_loss = (
-            token_mean(losses, mask),
-            token_mean(errors, value_padding_masks) / 2,
-        )
+        policy_loss = token_mean(losses, mask)
+        value_loss = token_mean(errors, value_padding_masks) / 2
         clip_fraction = token_mean(clipping["clip_fraction"].float(), mask)
         loss = policy_loss + self.value_coeff * value_loss
         return loss, policy_loss.detach(), value_loss.detach(), ratio.mean().detach(), clip_fraction

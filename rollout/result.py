@@ -122,10 +122,8 @@ class Rollouts:
         for name, rows in (("completions", completions), ("response_masks", counted)):
             if len(rows) != len(prompts):
                 raise OptionError(name, f"has {len(rows)} rows, and prompts has {len(prompts)}")
-        for index, (prompt, ids, mask) in enumerate(
-            zip(prompts, completions, counted, strict=True)
-        ):
-            if not prompt:
+        for index, (ids, mask) in enumerate(zip(completions, counted, strict=True)):
+            if not prompts[index]:
                 raise OptionError("prompts", f"(row {index}) is empty, so no token follows it")
             if len(mask) != len(ids):
                 problem = f"(row {index}) has {len(mask)} entries for {len(ids)} tokens"

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from omegaconf import MISSING
 
-from rollout.config.bundled import RECIPES
 from rollout.config.keys import keys_of
+from rollout.files import RECIPES
 
 PAGE = Path(__file__).parents[1] / "docs/keys.md"
 _INTRODUCTION = """# Config keys
 
-Set a key in a YAML config, on the command line as `key=value`, or as an argument of [`fit`](python.md).
-A default applies where a config leaves the key out, and [`algorithm`](algorithms.md) changes some.
-This page is made from the schema by `python -m tests.config_keys`. [Recipes](recipes.md), [training](training.md)
-and [evaluation](evaluation.md) explain the keys.
+Set a key in a YAML config, on the command line as `key=value`, or as an argument of
+[`fit`](python.md). A default applies where a config leaves the key out, and
+[`algorithm`](algorithms.md) changes some. [Recipes](recipes.md), [training](training.md) and
+[evaluation](evaluation.md) explain the keys. This page is made from the schema by
+`python -m tests.config_keys`.
 """
 
 

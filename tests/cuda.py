@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import rollout
 from rollout.engine.noise import gumbel
 from rollout.kernels.cuda import checks, flash
-from rollout.kernels.transfers import Download
+from rollout.kernels.device import Download
 from tests import oracle, tiny
 from tests.tiny import SETTINGS, nearly
 from tests.trainer.updating import assert_resumes

@@ -1,6 +1,7 @@
 """The manual's Python runs, its links lead somewhere, and it names every key."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,7 +60,8 @@ def test_the_page_of_keys_is_what_the_schema_gives():
 
 
 def test_each_key_in_the_table_of_other_libraries_keys_is_refused_with_our_name_for_it():
-    rows = [line.split("|")[1:4] for line in TEXT["moving.md"].splitlines() if line[:3] == "| `"]
+    table = (Path(__file__).parents[1] / "configs/foreign_keys.md").read_text()
+    rows = [line.split("|")[1:4] for line in table.splitlines() if line[:3] == "| `"]
     assert len(rows) > 40
     for ours, trl, verl in ([re.findall("`(.*?)`", cell) for cell in row] for row in rows):
         recipe = ppo if ours[0] in config_keys("ppo") else grpo

@@ -16,11 +16,10 @@ LEVELS = [
     "scoring",
     "engine",
     "cache environments losses logger",
-    "kernels result usercode",
-    "models",
-    "terminal pass_at_k",
+    "kernels terminal usercode",
+    "models result evaluation",
     "distributed files",
-    "advantages masks token_lists schema errors internals",
+    "advantages masks schema errors internals",
 ]
 # Who alone may know each library.
 OWNERS = {

@@ -39,12 +39,12 @@ class Reference(Frozen):
         self._to_swap: dict[str, Tensor] = {}
         if Sharding(policy).is_sharded:
             # Two models cannot share shards, so the values take turns in the policy's own.
-            self._to_swap = trained_weights(policy)
+            self._to_swap = named_weights(policy, trained=True)
             self.weights = {name: x.detach().clone() for name, x in self._to_swap.items()}
         else:
             frozen = {id(x): x for x in policy.parameters() if not x.requires_grad}
             self._model = copy.deepcopy(policy, frozen)
-            self.weights = trained_weights(self._model)
+            self.weights = named_weights(self._model, trained=True)
             self._model.requires_grad_(False)
 
     @torch.no_grad()
@@ -62,6 +62,6 @@ class Reference(Frozen):
             self.weights[name].copy_(values)
 
 
-def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    named = model.named_parameters()
-    return {name_without_checkpoint_wrappers(name): x for name, x in named if x.requires_grad}
+def named_weights(model: nn.Module, *, trained: bool) -> dict[str, Tensor]:
+    named = ((name, x) for name, x in model.named_parameters() if x.requires_grad == trained)
+    return {name_without_checkpoint_wrappers(name): x for name, x in named}

@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from rollout.kernels.device import to_device
+from rollout.models.shadow import ModelInput
+
 PAGE = 32  # a branch grows by at least so many tokens at a time
 
 
@@ -73,3 +78,15 @@ class Demand:
     tokens: int
     branches: int
     longest: int  # the tokens of one branch
+
+
+def concatenate(spans: Sequence[Span], device: torch.device) -> ModelInput:
+    tokens: list[int] = []
+    positions: list[int] = []
+    logit_indices: list[int] = []
+    for span in spans:
+        tokens += span.tokens
+        positions += range(span.start, span.end)
+        logit_indices += range(len(tokens) - span.logits, len(tokens))
+    data = to_device(tokens + positions + logit_indices, device)  # one transfer
+    return ModelInput(*data.split([len(tokens), len(positions), len(logit_indices)]))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollout.cache.branch import Branch, Span
-from rollout.kernels.transfers import to_device
+from rollout.kernels.device import to_device
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput
 

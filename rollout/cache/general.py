@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rollout.cache import Cache, Fill
 from rollout.cache.branch import PAGE, Branch, Span
-from rollout.kernels.transfers import to_device
+from rollout.kernels.device import to_device
 from rollout.models.shadow import OwnBatch, OwnCacheShadow, Shadow
 
 

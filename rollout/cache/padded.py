@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.cache import Cache, Fill
-from rollout.cache.batching import concatenate
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Span, concatenate
 from rollout.kernels.reference.attention import causal_attention, masked_attention
 from rollout.masks import length_mask
 from rollout.models.attention import AttentionSpec

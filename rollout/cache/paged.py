@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.cache import Cache, Fill
-from rollout.cache.batching import concatenate
-from rollout.cache.branch import PAGE, Branch, Demand, Span
+from rollout.cache.branch import PAGE, Branch, Demand, Span, concatenate
 from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
 from rollout.kernels import cuda

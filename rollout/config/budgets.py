@@ -15,7 +15,7 @@ from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.budget import memory_to_plan_with, plan_budget
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
-from rollout.kernels.device_memory import total_memory
+from rollout.kernels.device import total_memory
 from rollout.schema import Checked, option
 from rollout.scoring.passes import activation_bytes
 from rollout.trainer.options import TrainOptions

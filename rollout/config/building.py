@@ -114,7 +114,8 @@ class GenerationBuilder(Builder):
         rewards = build_rewards(self.cfg.rewards, loader, task.environments, self)
         if self.cfg.trains and not (rewards or "teacher_model" in self.cfg.models):
             raise InputError("rewards is empty, and the environment has no get_reward")
-        loader.require_readers_share(self.tokenizer)
+        for reader in loader.readers:
+            reader.require_same_tokenizer(self.tokenizer)
         if rewards and any(example.is_chat for example in task.examples):
             task.environments.parser.require_reads_reasoning()
         match_columns([*task.examples, *task.held_out], [reward.adapter for reward in rewards])
@@ -205,13 +206,13 @@ class TrainBuilder(GenerationBuilder):
         cfg, shadow, training = self.cfg, make_shadow(algorithm.policy), self.cfg.training
         vocab_size = min(max(self.run_tokenizer.decodable_ids()) + 1, shadow.vocab_size)
         longest = max(len(x.tokens) for x in task.examples + task.held_out) + cfg.max_new_tokens
-        self.loader.require_readers_fit(vocab_size, min(longest, shadow.context))
-        self.loader.require_readers_share(self.tokenizer)
+        for reader in self.loader.readers:
+            reader.require_fits(vocab_size, min(longest, shadow.context))
+            reader.require_same_tokenizer(self.tokenizer)
         needs = training_needs(algorithm.models, training, self.link.ranks)
         options = self.fitted_options(algorithm.policy, needs, task.largest_row)
-        training.max_tokens_per_pass = (
-            training.max_tokens_per_pass or cfg.budgets.max_tokens_per_pass
-        )
+        if training.max_tokens_per_pass is None:
+            training.max_tokens_per_pass = cfg.budgets.max_tokens_per_pass
         if cfg.collecting.partial_rollouts and cfg.engine.max_batch_size is None:
             # Rows that run ahead of those in the queue would sample tokens that are taken back.
             rows = cfg.collecting.groups_at_once * cfg.sampling.n

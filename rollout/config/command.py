@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from rollout.config.bundled import RECIPES, bundled_configs, recipe_of
 from rollout.errors import BadInput, InputError, printable
+from rollout.files import RECIPES, bundled_configs, recipe_of
 
 _RUN_USAGE = "rollout run [TORCHRUN OPTIONS] RECIPE --config CONFIG [key=value ...]"
 

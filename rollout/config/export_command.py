@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from rollout import hub
+from rollout.algorithms.reference import named_weights
 from rollout.config import components, reading, saved
 from rollout.config.components import Node
 from rollout.config.devices import DTYPES
@@ -23,11 +24,11 @@ from rollout.errors import InputError
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import Checked, option
 from rollout.terminal import say
-from rollout.trainer import checkpoint, first_weights, history
+from rollout.trainer import checkpoint, first_weights
 from rollout.trainer.best import best_checkpoint
 from rollout.trainer.checkpoint import Checkpoints
 from rollout.trainer.export import Exporter
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS
+from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, read_rows
 from rollout.trainer.lora import LoraOptions, with_adapters
 
 _SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
@@ -70,7 +71,7 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     # The checksum is of the weights in the dtype that they were trained in.
     trained_in = _read_keys(run, [x for x in overrides if not x.startswith("dtype=")]).dtype
     policy, loader = load(trained_in)
-    checksum = first_weights.checksum(first_weights.frozen_weights(policy), ALONE)
+    checksum = first_weights.checksum(named_weights(policy, trained=False), ALONE)
     progress.require_first_weights({first_weights.frozen_part_of("policy"): checksum}, path)
     if cfg.dtype != trained_in:
         del policy, loader
@@ -102,7 +103,7 @@ def _read_keys(run: Path, overrides: Sequence[str]) -> _Keys:
 def _best_of(run: Path, metric: Any) -> Path:
     if not metric:
         raise InputError(f"--best needs a run with keep_best, and {run} had none")
-    rows = history.read_rows(run / EVALUATIONS)
+    rows = read_rows(run / EVALUATIONS)
     found = best_checkpoint(rows, metric, Checkpoints(run / CHECKPOINTS))
     if found is None:
         raise InputError(f"--best: no checkpoint in {run} has been evaluated")

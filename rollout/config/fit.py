@@ -30,7 +30,7 @@ from rollout.distributed.ranks import ALONE, Ranks, broadcast
 from rollout.distributed.watchdog import process_count
 from rollout.errors import InputError, OptionTypeError
 from rollout.fitting import Run
-from rollout.kernels.grad_mode import keeping_grad_mode
+from rollout.kernels.modes import keeping_grad_mode
 from rollout.schema import checked
 
 # A model that is passed in has its weights, so the config's checkpointer must not replace them.

@@ -6,8 +6,10 @@ way the object that declares them gets them whole.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from rollout.config.components import Node
 from rollout.config.trees import Tree
 from rollout.engine.options import EngineOptions, Options
 from rollout.errors import BadInput
+from rollout.files import local_path, read_text
 from rollout.schema import alternatives, declaration_of
 
 # A list stays untyped, or OmegaConf would turn the stop string 007 into "7".
@@ -107,3 +110,16 @@ def _fields(schema: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def _key_name(field: dataclasses.Field[Any]) -> str:
     return declaration_of(field).config_key or field.name
+
+
+@cache
+def foreign_keys() -> dict[str, tuple[str, str]]:
+    """For each key of TRL's and verl's: our name for it, and a message that says so."""
+    found, lines = {}, read_text(local_path("rollout://foreign_keys.md")).splitlines()
+    for cells in (line.split("|")[1:5] for line in lines if line.startswith("| `")):
+        (ours,), trl, verl = (re.findall("`(.*?)`", cell) for cell in cells[:3])
+        verl = [re.sub(r"^(?=actor\.|rollout\.|model\.)", "actor_rollout_ref.", x) for x in verl]
+        for key in trl + verl:
+            library = "TRL" if key in trl else "verl"
+            found[key] = ours, f"config key {key} is {library}'s. Here, use {ours}.{cells[3]}"
+    return found

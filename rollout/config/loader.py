@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -18,15 +18,14 @@ from rollout.config import components
 from rollout.config.components import Node, name_of
 from rollout.config.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
 from rollout.config.devices import DTYPES, choose_device
-from rollout.config.same_tokenizer import require_same_tokenizer, source_of
+from rollout.config.readers import Reader
 from rollout.data.examples import derive_seed
 from rollout.distributed import fsdp
 from rollout.distributed.ranks import ALONE, Ranks, all_gather
-from rollout.errors import InputError, InputTypeError, model_named
+from rollout.errors import InputError, InputTypeError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.transformers import weights_kept_in_fp32
-from rollout.kernels.precision import default_dtype
-from rollout.models import make_shadow
+from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
 
 
@@ -62,15 +61,6 @@ class ModelSource:
         )
 
 
-class _SampleReader(NamedTuple):
-    """A model other than the policy that reads the policy's samples."""
-
-    key: str
-    vocab_size: int
-    context: int
-    source: str  # where its tokenizer would be
-
-
 class Loader:
     """Loads the models of one run. Every rank of ``ranks`` must load the same ones."""
 
@@ -80,7 +70,7 @@ class Loader:
         self.device, self.dtype = choose_device(device), DTYPES[dtype]
         self._folder, self.ranks, self._trains = folder, ranks, trains
         self.checkpointers: dict[str, Any] = {}  # those that it has built, by their config keys
-        self._readers: list[_SampleReader] = []
+        self.readers: list[Reader] = []
         self._deferred: dict[nn.Module, tuple[str, DeferredLayers]] = {}  # by their list of layers
 
     def load(
@@ -142,36 +132,9 @@ class Loader:
     def load_reader(self, source: ModelSource, *, scalar: bool = True, **options: Any) -> nn.Module:
         """``load``, for a value model, a reward model or a teacher."""
         model = self.load(source, **options)
-        self.note_reader(source.key, model, source, scalar=scalar)
+        folder = (source.checkpointer or {}).get("checkpoint_dir")
+        self.readers.append(Reader(source.key, model, folder, scalar=scalar))
         return model
-
-    def note_reader(
-        self, key: str, model: nn.Module, source: ModelSource | None = None, *, scalar: bool = True
-    ) -> None:
-        """``model`` will read the ids of the policy's samples."""
-        with model_named(key):
-            shadow = make_shadow(model, scalar=scalar)
-        folder = source and (source.checkpointer or {}).get("checkpoint_dir")
-        origin = str(folder or source_of(model))
-        self._readers.append(_SampleReader(key, shadow.vocab_size, shadow.context, origin))
-
-    def require_readers_share(self, tokenizer: Any) -> None:
-        for model in self._readers:
-            require_same_tokenizer(model.key, model.source, tokenizer)
-
-    def require_readers_fit(self, vocab_size: int, length: int) -> None:
-        """Refuse a value model, reward model or teacher that could not read the samples."""
-        for model in self._readers:
-            if model.vocab_size < vocab_size:
-                raise InputError(
-                    f"{model.key} knows {model.vocab_size} tokens, and the policy can sample "
-                    f"{vocab_size}"
-                )
-            if model.context < length:
-                raise InputError(
-                    f"{model.key} has a context of {model.context}, and the longest prompt with "
-                    f"max_generated_tokens needs {length}"
-                )
 
     def _load_deferred(self, source: ModelSource, new_head: bool) -> nn.Module | None:
         """The model with few of its layers' weights. ``None`` if its component cannot do that."""

@@ -56,10 +56,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def open_logger(cfg: RunConfig) -> Logger:
     """It gets the config without its secrets. What the caller of ``fit`` has opened stays open."""
-    node, log_dir = (
-        cfg.logger_node,
-        str(cfg.folder.absolute() / "logs"),
-    )  # wandb has its own process
+    node = cfg.logger_node
+    log_dir = str(cfg.folder.absolute() / "logs")  # wandb has its own process
     had_wandb_run = getattr(sys.modules.get("wandb"), "run", None) is not None
     secrets, command_line = secrets_in(cfg.saved_form), sys.argv
     try:

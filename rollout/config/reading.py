@@ -11,16 +11,21 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollout.config import components, saved, trees
-from rollout.config.bundled import bundled_configs
 from rollout.config.components import COMPONENT, is_object
-from rollout.config.foreign_keys import explain_foreign_key
-from rollout.config.keys import instantiate, keys_of, naming_engine_keys, typed_defaults
+from rollout.config.keys import (
+    foreign_keys,
+    instantiate,
+    keys_of,
+    naming_engine_keys,
+    typed_defaults,
+)
 from rollout.config.overrides import apply_override
 from rollout.config.run_config import RunConfig
 from rollout.config.torchtune_keys import are_components
 from rollout.config.trees import Tree, flatten
 from rollout.data.dataset import Rows
 from rollout.errors import BadInput, InputError, UnknownKeys
+from rollout.files import bundled_configs
 from rollout.trainer import checkpoint
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
@@ -166,10 +171,10 @@ def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
     known = [*dict.fromkeys(key.partition(".")[0] for key in keys if "." in key), *keys]
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if foreign := [
-            x for path in flatten({key: value}) if (x := explain_foreign_key(path, known))
-        ]:
-            problems[key] = "\n".join(foreign)
+        foreign = [foreign_keys()[x] for x in flatten({key: value}) if x in foreign_keys()]
+        messages = [text.strip() for ours, text in foreign if ours.partition(".")[0] in known]
+        if messages and key not in keys:
+            problems[key] = "\n".join(messages)
         elif key not in known or "." in str(name):
             # The arguments that the config gives its components are worth suggesting too.
             written = flatten({top: x for top, x in tree.items() if top in known})

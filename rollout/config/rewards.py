@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from rollout.config import components
-from rollout.config.components import Node, name_of
+from rollout.config.components import Node, is_object, name_of
 from rollout.config.loader import Loader, ModelSource
+from rollout.config.readers import Reader
 from rollout.environments.per_sample import Environments
 from rollout.errors import InputError, InputTypeError, literal
 from rollout.rewards import conventions
@@ -23,23 +24,19 @@ from rollout.usercode import kwargs_name, named_parameters
 from rollout.usercode.background import result_of
 
 # Keys of a reward's node that are no arguments of its function, unless it names one of the second.
-_ALWAYS_OURS, _USUALLY_OURS = (
-    ("name", "weight"),
-    ("columns", "workers", "time_limit", "timeout_score"),
-)
+_ALWAYS_OURS = ("name", "weight")
+_USUALLY_OURS = ("columns", "workers", "time_limit", "timeout_score")
 _SECONDS_IN_A_WORKER, _SECONDS_FOR_A_BATCH = 60.0, 1200.0  # the default limits of one call
 _SHOWN_AT_EACH_END = 300  # characters
 
 
-class _RewardNode:
+class RewardSource:
     """One entry of ``rewards``, split into our keys and the component's. Making it checks both."""
 
     def __init__(self, key: str, node: Node) -> None:
         self.key, self.component = key, components.resolve(key, node)
-        parameters, has_model = (
-            named_parameters(self.component),
-            isinstance(node.get("model"), dict),
-        )
+        parameters = named_parameters(self.component)
+        has_model = isinstance(node.get("model"), dict)
         our_keys = [*_ALWAYS_OURS, *(name for name in _USUALLY_OURS if name not in parameters)]
         ours = {name: node.get(name) for name in our_keys + ["checkpointer"] * has_model}
         self.node = {name: value for name, value in node.items() if name not in ours}
@@ -48,10 +45,8 @@ class _RewardNode:
         # A reward is called on each batch. Any other component is called once, to build one.
         takes_samples = convention_of(self.component) or kwargs_name(self.component)
         self.is_function = bool(takes_samples) and not inspect.isclass(self.component)
-        looks_like_one = inspect.isfunction(self.component) and {"prompts", "completion"} & {
-            *parameters
-        }
-        if looks_like_one and not self.is_function:
+        looks_like_one = parameters.keys() & {"prompts", "completion"}
+        if looks_like_one and inspect.isfunction(self.component) and not self.is_function:
             raise InputError(f"{key}: {name_of(node)} must take an argument named completions")
         components.check(
             key,
@@ -75,7 +70,8 @@ class _RewardNode:
             self.model.check()
 
     def _read_limits(self, ours: Node) -> None:
-        key, workers, seconds = self.key, ours.get("workers"), ours.get("time_limit")
+        key = self.key
+        workers, seconds, score = map(ours.get, ("workers", "time_limit", "timeout_score"))
         if (workers or seconds) and self.component in (reward_model, classifier):
             name = "workers" if workers else "time_limit"
             raise InputError(
@@ -85,9 +81,7 @@ class _RewardNode:
         if workers or seconds != math.inf:
             seconds = checked(f"{key}.time_limit", seconds, float | None, above=0, at_most=1e6)
         self.seconds = seconds
-        self.timeout_score = checked(
-            f"{key}.timeout_score", ours.get("timeout_score"), float | None
-        )
+        self.timeout_score = checked(f"{key}.timeout_score", score, float | None)
 
     def build(self, loader: Loader, further: Sequence[str], stack: ExitStack) -> Reward:
         key, function = self.key, self._function(loader)
@@ -114,10 +108,8 @@ class _RewardNode:
     def _function(self, loader: Loader) -> Callable[..., Any]:
         key, node = self.key, dict(self.node)
         # A model from the caller of rollout.fit stays whole, since the caller goes on using it.
-        is_ours = self.component in (classifier, reward_model) and not components.is_object(
-            node["model"]
-        )
-        is_sharded = is_ours and loader.ranks.size > 1
+        is_model = self.component in (classifier, reward_model)
+        is_sharded = is_model and loader.ranks.size > 1 and not is_object(node["model"])
         if self.model is not None:
             node["model"] = loader.load_reader(self.model, to_shard=is_sharded)
         elif is_sharded:
@@ -134,26 +126,26 @@ class _RewardNode:
             if self.model is not None:  # only now, as it has checked the whole head
                 loader.shard(function.model)
         elif isinstance(function, reward_model) and self.model is None:
-            loader.note_reader(key, function.model)
+            loader.readers.append(Reader(key, function.model))
         return function
 
 
-def check_rewards(nodes: Mapping[str, Any]) -> None:
-    """Refuse what is wrong with the rewards' nodes, which come by their config keys."""
-    names: set[str] = set()
-    for key, node in nodes.items():
-        if (name := _RewardNode(key, node).name) in names:
-            raise InputError(f"two rewards are named {name}, so set {key}.name")
-        names.add(name)
+def reward_sources(nodes: Mapping[str, Any]) -> list[RewardSource]:
+    """The nodes come by their config keys."""
+    sources = [RewardSource(key, node) for key, node in nodes.items()]
+    for index, source in enumerate(sources):
+        if any(source.name == other.name for other in sources[:index]):
+            raise InputError(f"two rewards are named {source.name}, so set {source.key}.name")
+    return sources
 
 
 def build_rewards(
-    nodes: Mapping[str, Node], loader: Loader, environments: Environments, stack: ExitStack
+    sources: Sequence[RewardSource], loader: Loader, environments: Environments, stack: ExitStack
 ) -> list[Reward]:
     """The config's rewards, and then the environments' own. Closing ``stack`` ends any workers."""
     further = [conventions.CONVERSATIONS] * environments.has_turns
     further += [ENVIRONMENTS] * bool(environments.factories)
-    rewards = [_RewardNode(key, node).build(loader, further, stack) for key, node in nodes.items()]
+    rewards = [source.build(loader, further, stack) for source in sources]
     for cls in environments.rewarding_classes:
         if any(reward.name == (name := cls.__name__) for reward in rewards):
             raise InputError(f"an environment and another reward are both named {name}")

@@ -13,7 +13,7 @@ from rollout.config.components import COMPONENT, Node
 from rollout.config.functions import check_environment
 from rollout.config.keys import inline
 from rollout.config.loader import ModelSource
-from rollout.config.rewards import check_rewards
+from rollout.config.rewards import reward_sources
 from rollout.config.trees import Tree
 from rollout.data.dataset import DatasetOptions
 from rollout.distributed.watchdog import RANK_TIMEOUT, process_count
@@ -164,7 +164,7 @@ class GenerationConfig(RunConfig):
     )
 
     def check(self) -> None:
-        """A key that lists components then holds what they stand for, or their nodes by key."""
+        """A key that lists components then holds what they stand for, or their sources."""
         super().check()
         sampling, self.date = self.sampling, _as_date(self.chat_template_date)
         if isinstance(sampling.chat_template_kwargs, list):
@@ -183,8 +183,7 @@ class GenerationConfig(RunConfig):
         ]
         schemas_of(self.tools)  # which refuses a tool that has none
         listed = components.list_by_key("rewards", self.rewards, "{_component_: my.function}")
-        self.rewards = self.first_rewards | listed
-        check_rewards(self.rewards)
+        self.rewards = reward_sources(self.first_rewards | listed)
         if self.environment is not None:
             check_environment(self.environment)
         has_tools = any(map(callable, self.tools)) or self.environment_factories()

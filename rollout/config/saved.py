@@ -10,9 +10,8 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from rollout.config import env_hashes
 from rollout.config.components import is_object
-from rollout.config.secrets import secrets_in, without_secrets
+from rollout.config.secrets import changed_variables, save_hashes, secrets_in, without_secrets
 from rollout.config.trees import (
     Tree,
     as_tree,
@@ -83,7 +82,7 @@ def saved_form(config: DictConfig) -> Tree:
 
 
 def save(tree: Tree, folder: Path) -> None:
-    env_hashes.save(_values_from_environment(tree), folder)
+    save_hashes(_values_from_environment(tree), folder)
     write_text(folder / FILE_NAME, OmegaConf.to_yaml(tree), is_private=bool(secrets_in(tree)))
 
 
@@ -122,7 +121,7 @@ def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str], defaults:
                 f"before, use --config {path}"
             )
     values = {key: x for key, x in _values_from_environment(tree).items() if is_fixed(key)}
-    if changed := env_hashes.changed_keys(values, folder):
+    if changed := changed_variables(values, folder):
         raise InputError(
             f"cannot resume: {changed[0]} is {now[changed[0]]}, and that environment variable has "
             "another value than when the run began"

@@ -14,8 +14,16 @@ from rollout.logger import Logger
 from rollout.terminal import say
 from rollout.trainer import checkpoint
 from rollout.trainer.checkpoint import Checkpoints
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, METRICS, POLICY, SAMPLES, RunFolder
-from rollout.trainer.history import copy_rows, count_rows
+from rollout.trainer.folder import (
+    CHECKPOINTS,
+    EVALUATIONS,
+    METRICS,
+    POLICY,
+    SAMPLES,
+    RunFolder,
+    copy_rows,
+    count_rows,
+)
 
 _ORIGIN_KEY = "resume_from_checkpoint"  # the saved config keeps a path there
 # What may change when a run resumes. The prompts themselves are checked against the checkpoint.

@@ -11,7 +11,7 @@ from rollout.engine.options import check_template_kwargs
 from rollout.errors import InputError
 from rollout.models.chat import Verbatim, plain_messages, without_nulls
 from rollout.schema import is_nested_deeper
-from rollout.usercode.paths import cell_at, has_cell
+from rollout.usercode.columns import cell_at, has_cell
 
 Record = dict[str, Any]
 

@@ -9,8 +9,8 @@ from rollout.data.dataset import check_source
 from rollout.data.examples import Example, spell_columns_as
 from rollout.environments.per_sample import Environments
 from rollout.errors import InputError
+from rollout.evaluation import PassOptions
 from rollout.models.chat import without_nulls
-from rollout.pass_at_k import PassOptions
 from rollout.schema import option
 
 

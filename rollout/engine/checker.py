@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from rollout.engine import memory
-from rollout.engine.budget import Budget
+from rollout.engine.budget import LIKELY_LENGTH, Budget, LogitsLimit, MemoryLimit
 from rollout.engine.grammar import Grammar
 from rollout.engine.noise import prompt_seeds
 from rollout.engine.options import Options
@@ -15,8 +15,9 @@ from rollout.engine.row import RowSettings
 from rollout.engine.sampling import sampling_settings
 from rollout.engine.snapshot import Form
 from rollout.engine.stopping import resolve_stop_tokens
-from rollout.engine.tool_option import with_tools
+from rollout.environments.toolbox import Toolbox, schemas_of
 from rollout.errors import OptionError, OptionName, PromptError
+from rollout.models.parsing import TurnParser
 from rollout.models.shadow import Shadow
 from rollout.models.tokenizers import Tokenizer
 
@@ -37,7 +38,7 @@ class RequestChecker:
         self._tokenizer, self._has_private_tokenizer = tokenizer, False
         self._model_end_ids, self._model_pad_ids = model.end_ids, model.pad_ids
         self._budget, self._layout = budget, layout
-        self._memory = memory.MemoryLimit(model)
+        self._memory = MemoryLimit(model)
 
     def check(self, prompts: Prompts, options: Options) -> Request:
         tokenizer = self._tokenizer_for(options)
@@ -77,7 +78,7 @@ class RequestChecker:
         if not options.return_logits:
             return request
         length, can_stop = _expected_length(request), _can_stop(request)
-        limit = memory.LogitsLimit(self._memory, len(request), length, can_stop=can_stop)
+        limit = LogitsLimit(self._memory, len(request), length, can_stop=can_stop)
         return replace(request, settings=replace(settings, logits_limit=limit))
 
     def require_result_fits(
@@ -161,4 +162,29 @@ def _expected_length(request: Request) -> int:
     limit = max(request.max_new_tokens, default=0)
     if not _can_stop(request):
         return limit
-    return min(limit, max(memory.LIKELY_LENGTH, request.settings.options.min_new_tokens))
+    return min(limit, max(LIKELY_LENGTH, request.settings.options.min_new_tokens))
+
+
+def with_tools(options: Options, tokenizer: Tokenizer | None, prompts: Any) -> Options:
+    """Options in which the tools' schemas reach the template, and an environment calls them."""
+    tools, environment = options.tools or [], options.environment
+    has_functions = any(map(callable, tools))
+    if options.tool_parser is not None and not has_functions:
+        raise OptionError("tool_parser", "has no effect with no function in ", OptionName("tools"))
+    if not tools:
+        return options
+    if tokenizer is None or not tokenizer.has_chat_template:
+        raise OptionError("tools", "needs tokenizer=, with a chat template")
+    if options.has_tool_schemas:
+        raise OptionError("tools", "is also in ", OptionName("chat_template_kwargs"), ". Keep one.")
+    if isinstance(prompts, list | tuple) and any(isinstance(x, str) for x in prompts):
+        raise OptionError("tools", "needs prompts that are lists of messages, and not text")
+    schemas = {"tools": schemas_of(tools)}
+    if has_functions:
+        parser = TurnParser(tokenizer, reads_calls=True, tool_parser=options.tool_parser)
+        environment = Toolbox(tools, parser, options.max_tool_result_chars).environment(environment)
+    kwargs = options.chat_template_kwargs or {}
+    kwargs = [x | schemas for x in kwargs] if isinstance(kwargs, list) else kwargs | schemas
+    return replace(
+        options, chat_template_kwargs=kwargs, environment=environment, tools=None, tool_parser=None
+    )

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from rollout.errors import OptionError, OptionName
-from rollout.models.tokenizers import Tokenizer, TransformersTokenizer
-from rollout.token_lists import common_prefix_length
+from rollout.models.tokenizers import Tokenizer, TransformersTokenizer, common_prefix_length
 
 # JSON Schema ignores unknown keys, so a dict with none of these would constrain nothing.
 _SCHEMA_KEYWORDS = {

@@ -10,11 +10,16 @@ from torch import Tensor, nn
 from rollout.cache.padded import PaddedCache
 from rollout.engine.compiled import CompiledDecode
 from rollout.engine.options import EngineOptions
-from rollout.errors import InputError, OptionError, OptionName, about_model, model_named
+from rollout.errors import (
+    ModelError,
+    OptionError,
+    OptionName,
+    model_named,
+)
 from rollout.kernels import cuda
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
-from rollout.kernels.tuning import tune
+from rollout.kernels.tuning import tuned
 from rollout.models import make_shadow
 from rollout.models.shadow import ModelInput, OwnCacheShadow, Shadow
 from rollout.models.stages import Stage
@@ -68,9 +73,9 @@ class LiveModel:
             return
         self._tuning.close()
         invariant = self.options.batch_invariant
-        self._tuning.callback(tune(self.policy, prepack=prepack, invariant=invariant).undo)
+        self._tuning.enter_context(tuned(self.policy, prepack=prepack, invariant=invariant))
         if self.draft is not None:
-            self._tuning.callback(tune(self.draft, prepack=prepack).undo)
+            self._tuning.enter_context(tuned(self.draft, prepack=prepack))
         self._is_prepacked = prepack
 
     def compiled_logits(self, inputs: ModelInput, cache: PaddedCache) -> Tensor:
@@ -102,15 +107,12 @@ class LiveModel:
         """The session's rows were checked against the first shadow, so the sizes must stay."""
         before, layout = self.policy, self.layout
         self._make_shadows()
-        if self.layout != layout:
-            problem = f"its layout changed from {layout} to {self.layout} in a pause"
-            self.policy, self.layout = before, layout
-            raise InputError(*about_model(problem))
-        for name in ("device", "vocab_size", "context"):
-            old, new = getattr(before, name), getattr(self.policy, name)
+        sizes = ("device", "vocab_size", "context")
+        changes = [(name, getattr(before, name), getattr(self.policy, name)) for name in sizes]
+        for name, old, new in [("layout", layout, self.layout), *changes]:
             if old != new:
-                self.policy = before
-                raise InputError(*about_model(f"its {name} changed from {old} to {new} in a pause"))
+                self.policy, self.layout = before, layout
+                raise ModelError(f"its {name} changed from {old} to {new} in a pause")
 
 
 def _gather_weights(shadows: list[Shadow], stack: ExitStack) -> None:

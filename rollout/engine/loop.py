@@ -17,7 +17,7 @@ from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Outcome, Turns
 from rollout.errors import NonFiniteLogits, PromptError
-from rollout.kernels.clock import work_clock
+from rollout.kernels.device import work_clock
 from rollout.result import Stats
 
 

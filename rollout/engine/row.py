@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.cache.branch import Branch
-from rollout.engine.memory import LogitsLimit
+from rollout.engine.budget import LogitsLimit
 from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.snapshot import Form, Reply, Snapshot
 from rollout.models.chat import Message

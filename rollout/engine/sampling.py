@@ -19,12 +19,11 @@ from torch import Tensor
 from rollout.engine.filters import FILTERS
 from rollout.engine.noise import gumbel
 from rollout.engine.options import LogitsProcessor, Options
-from rollout.engine.penalties import apply_penalties
-from rollout.engine.processors import as_row_processor
+from rollout.engine.processors import apply_penalties, as_row_processor
 from rollout.engine.row import NextToken, Penalties, Row, SampledToken, SamplingSettings
 from rollout.errors import InputError
+from rollout.kernels.device import Download, to_device
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
-from rollout.kernels.transfers import Download, to_device
 from rollout.models.tokenizers import Tokenizer
 from rollout.result import record_layout
 

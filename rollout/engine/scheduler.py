@@ -8,13 +8,12 @@ A row moves through three states::
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rollout.cache import Cache
 from rollout.cache.branch import Branch, Span
 from rollout.engine.budget import Budget
-from rollout.engine.queue import WaitingRows
 from rollout.engine.row import NextToken, Row
 from rollout.engine.speculation import Drafter
 from rollout.result import Stats
@@ -299,3 +298,36 @@ def _end_of_sampled(row: Row, branch: Branch) -> int:
 
 def _prompts(row: Row) -> list[list[int]]:
     return [branch.prompt for branch in row.branches]
+
+
+class WaitingRows:
+    """A queue that makes rows only as they reach its front.
+
+    It drops those that have finished, and those that wait for an environment.
+    """
+
+    def __init__(self) -> None:
+        self._front: deque[Row] = deque()
+        self._sources: deque[Iterator[Row]] = deque()
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        self._sources.append(iter(rows))
+
+    def put_first(self, rows: Sequence[Row]) -> None:
+        self._front.extendleft(reversed([row for row in rows if row not in self._front]))
+
+    def peek(self) -> Row | None:
+        while self._front or self._sources:
+            if not self._front:
+                if (row := next(self._sources[0], None)) is None:
+                    self._sources.popleft()
+                else:
+                    self._front.append(row)
+            elif self._front[0].finish_reason or self._front[0].is_waiting:
+                self._front.popleft()
+            else:
+                return self._front[0]
+        return None
+
+    def pop(self) -> None:
+        self._front.popleft()

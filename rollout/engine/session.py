@@ -16,7 +16,6 @@ from rollout.engine.live_model import LiveModel
 from rollout.engine.loop import DecodeLoop, timed
 from rollout.engine.options import EngineOptions, Options
 from rollout.engine.pipelining import Pipeline, common_budget
-from rollout.engine.progress import ProgressBar
 from rollout.engine.prompts import Prompts
 from rollout.engine.request import Request
 from rollout.engine.row import Row
@@ -24,11 +23,12 @@ from rollout.engine.sampling import Sampler
 from rollout.engine.snapshot import Form, Snapshot, collect
 from rollout.engine.weight_watch import WeightWatch
 from rollout.errors import OptionError
-from rollout.kernels.grad_mode import keeping_grad_mode
+from rollout.kernels.modes import keeping_grad_mode
 from rollout.models.stages import Stage
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.result import Rollouts, Stats, stats_since
 from rollout.schema import checked, from_arguments
+from rollout.terminal import ProgressBar
 
 
 class Update(NamedTuple):

@@ -23,7 +23,7 @@ def resolve_stop_tokens(
             tokens.update(tokenizer.end_ids)
             further_ids = tuple(tokenizer.end_of_turn_ids())
             if options.environment is not None and options.has_tool_schemas:
-                further_ids += tuple(tokenizer.ends_of_calls())
+                further_ids += tuple(tokenizer.ends_of_calls)
             tokens.update(index for index in further_ids if 0 <= index < vocab_size)
         # Special tokens have no text, so as a string one would never match.
         tokens.update(tokenizer.special_ids[x] for x in strings if x in tokenizer.special_ids)

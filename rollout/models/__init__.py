@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from rollout.distributed.fsdp import Sharding, is_shard
-from rollout.errors import InputError, InputTypeError, OptionTypeError, about_model
+from rollout.errors import ModelError, ModelTypeError, OptionTypeError
 from rollout.internals import bitsandbytes
 from rollout.internals import torch as torch_internals
 from rollout.models.copying import inherit_backward_hooks, unwrap, wrappers
@@ -38,7 +38,8 @@ def make_shadow(
         raise OptionTypeError("model", f"must be a torch.nn.Module, not {type(model).__name__}")
     inner = unwrap(model)
     build = library_of(inner).make_shadow
-    _require_supported(inner)
+    if problem := _unsupported_set_up(inner):
+        raise ModelError(problem)
     shadow = build(inner, for_training=for_training, scalar=scalar)
     if stage is not None:
         shadow.keep_only(stage)
@@ -47,7 +48,7 @@ def make_shadow(
         inherit_backward_hooks(model, shadow.root)
     if scalar and (outputs := len(shadow.head.weight)) != 1:
         problem = f"a value or reward model has one output, and this {shadow.name} has {outputs}"
-        raise InputError(*about_model(problem))
+        raise ModelError(problem)
     if not shadow.sharding.is_sharded:  # else it has no weights yet, and its first forward checks
         shadow.require_no_token_mixing()
     return shadow
@@ -64,16 +65,10 @@ def library_of(model: nn.Module) -> Any:
         return import_module("rollout.models.torchtune")
     if packages & {"transformers", "peft"}:
         return import_module("rollout.models.transformers")
-    problem = (
+    raise ModelTypeError(
         f"{type(model).__name__} is not supported. Pass a torchtune TransformerDecoder or a "
         "transformers causal language model."
     )
-    raise InputTypeError(*about_model(problem))
-
-
-def _require_supported(model: nn.Module) -> None:
-    if problem := _unsupported_set_up(model):
-        raise InputError(*about_model(problem))
 
 
 def _unsupported_set_up(model: nn.Module) -> str | None:

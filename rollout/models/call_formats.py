@@ -163,9 +163,8 @@ def _types_of(hint: Any) -> Iterator[str]:
 def _typed(text: str, types: set[str]) -> Any:
     """The value that ``text`` spells, if that has one of the types. Else it is the text itself."""
     value: Any = text
-    for read in (
-        (json.loads, ast.literal_eval) if types - {"string"} else ()
-    ):  # templates write both
+    readers = json.loads, ast.literal_eval  # templates write both
+    for read in readers if types - {"string"} else ():
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = read(text.strip())
             break

@@ -12,6 +12,7 @@ from rollout.errors import InputError, OptionError
 Message = dict[str, Any]
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
+Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
 
 @dataclass(frozen=True)
@@ -165,3 +166,21 @@ def _text_of_part(part: Any, index: int) -> str:
     if not isinstance(text, str):
         raise InputError(f"message {index} has a part with no text, whose keys are {list(part)}")
     return text
+
+
+def as_messages(text: Text, role: str) -> list[dict[str, Any]]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
+    """The whole chat. An answer that the prompt starts and the completion ends is one message."""
+    if not ends_in_answer(prompt):
+        return prompt + completion
+    answer = prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}
+    return [*prompt[:-1], answer, *completion[1:]]
+
+
+def as_plain_text(text: Text) -> str:
+    if isinstance(text, str):
+        return text
+    return "\n".join(str(message.get("content", "")) for message in text)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from rollout.errors import InputError, about_model
+from rollout.errors import ModelError
 from rollout.internals import accelerate, bitsandbytes, home_module, trl
 from rollout.internals import torch as torch_internals
 from rollout.internals.torch import is_compiled_function, is_fsdp_hook
@@ -29,11 +29,10 @@ def unwrap(model: nn.Module) -> nn.Module:
     for wrapper in outer:
         is_patched = "forward" in vars(wrapper) and not is_compiled_function(wrapper.forward)
         if is_patched or _has_forward_hooks(wrapper):
-            problem = (
+            raise ModelError(
                 f"its {type(wrapper).__name__} wrapper has a hook or a replaced forward, such as "
                 "accelerate's mixed precision. Apply that to the model, then wrap it."
             )
-            raise InputError(*about_model(problem))
     return inner
 
 
@@ -133,12 +132,11 @@ def _rebind(forward: Any, module: nn.Module, copy: nn.Module) -> Callable[..., A
         return None if is_class_forward else MethodType(forward.__func__, copy)
     python_module = home_module(forward)
     patch = f"a function of {python_module}" if python_module else f"a {type(forward).__name__}"
-    problem = (
+    raise ModelError(
         f"the forward of {type(module).__name__} has been replaced by {patch}, which is tied to "
         "one module, and would not follow a copy. Use a forward hook, a subclass, or a bound "
         "method that reaches the module through self alone."
     )
-    raise InputError(*about_model(problem))
 
 
 def _captures(method: MethodType, module: nn.Module) -> bool:

@@ -15,8 +15,7 @@ from typing import Any
 from rollout.errors import InputError, OptionError, OptionName
 from rollout.models.call_formats import FORMATS, Call, CallFormat, Schema, call_from, call_with_json
 from rollout.models.chat import ChatSettings, Message, call_message
-from rollout.models.tokenizers import Tokenizer, TransformersTokenizer, any_of
-from rollout.token_lists import common_prefix_length
+from rollout.models.tokenizers import Tokenizer, TransformersTokenizer, any_of, common_prefix_length
 
 Thinking = tuple[str, str]  # the marks that open and close it
 THINK: Thinking = ("<think>", "</think>")
@@ -152,7 +151,7 @@ class TurnParser:
     def _turn(
         self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], thinks: bool
     ) -> _Turn:
-        if ids and ids[-1] in self.tokenizer.ends_of_calls():
+        if ids and ids[-1] in self.tokenizer.ends_of_calls:
             ids = ids[:-1]
         started, text = self._started_message(before)
         opening, closing = self._thinking
@@ -251,7 +250,7 @@ class TurnParser:
         if not (self._header and self._header in rest):
             return None
         closing, header, text = rest.partition(self._header)
-        ids, ends = self.tokenizer.encode_continuation(text), self.tokenizer.ends_of_calls()
+        ids, ends = self.tokenizer.encode_continuation(text), self.tokenizer.ends_of_calls
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
         before = self.tokenizer.encode(asked + question + closing + header)
         return self._turn(ids[:length], before, (), thinks=False)

@@ -45,7 +45,7 @@ def encode_chat_reply(
     question = [{"role": "user", "content": "A"}], [{"role": "user", "content": "Z"}]
     closing = common_end(*(tokenizer.encode_chat(chat, settings) for chat in question))[:1]
     ends_any_message = ids[:1] == closing and tokenizer.ids_without_text.issuperset(closing)
-    return ids[1:] if ends_any_message and turn[-1] in tokenizer.ends_of_calls() else ids
+    return ids[1:] if ends_any_message and turn[-1] in tokenizer.ends_of_calls else ids
 
 
 def _encode_tool_results(
@@ -62,7 +62,7 @@ def _encode_tool_results(
     if first == second:  # the template does not write calls, and a tool_parser reads them
         return encode_chat_reply(tokenizer, list(results), turn, settings)
     ids = common_end(first, second)
-    ends = tokenizer.ends_of_calls() | ({turn[-1]} & tokenizer.ids_without_text)
+    ends = tokenizer.ends_of_calls | ({turn[-1]} & tokenizer.ids_without_text)
     end_of_call = next((index for index, token in enumerate(ids) if token in ends), None)
     # Gemma 4 follows a call's closing marker with the result, and may end its turn instead.
     last_marks = [x for x in turn[-2:] if x in tokenizer.ids_without_text and x in ids]

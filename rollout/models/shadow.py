@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.distributed.fsdp import Sharding
-from rollout.errors import InputError, about_model
+from rollout.errors import ModelError
 from rollout.internals import torch as torch_internals
 from rollout.models import stages, structure, token_mixing
 from rollout.models.attention import Attend, AttentionHandler, Mix, Mixer
@@ -165,11 +165,10 @@ class Shadow(ABC):
         first = self._probe(ModelInput(ids % self.vocab_size, ids, ids[7:]))
         second = self._probe(ModelInput(other_ids % self.vocab_size, ids.roll(4), ids[3:4]))
         if token_mixing.differ(first, second, self.dtype):
-            problem = (
+            raise ModelError(
                 f"{self.name} is not supported, because a token's logits depend on its neighbours "
                 f"outside attention, or on its place in the batch. Look at {', '.join(names)}."
             )
-            raise InputError(*about_model(problem))
 
     def trust_unknown_code(self) -> None:
         """Leave out the probe of ``require_no_token_mixing``, as the caller makes its own."""
@@ -218,7 +217,7 @@ class Shadow(ABC):
         except stages.EndOfStage as end:
             output = end.hidden[0]
         if problem := self._problem_with_forward(output):
-            raise InputError(*about_model(problem))
+            raise ModelError(problem)
         self.require_no_token_mixing()  # only by running does a hook show that it changes a value
         # A checkpointed layer runs again in the backward pass.
         self.attention.attend, self.attention.mix = attend, inputs.mix

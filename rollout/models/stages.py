@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from rollout.errors import InputError, InputTypeError, about_model
+from rollout.errors import InputError, ModelTypeError
 
 Receive = Callable[[Tensor], Tensor]  # the previous stage's output, given a tensor of its shape
 
@@ -101,7 +101,7 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
     """The longest list of modules outside any other list, and outside a vision or audio tower."""
     if lists := list(_outermost_lists(model)):
         return max(lists, key=len)
-    raise InputTypeError(*about_model(f"{type(model).__name__} has no list of layers"))
+    raise ModelTypeError(f"{type(model).__name__} has no list of layers")
 
 
 def is_tower(name: str) -> bool:

@@ -18,7 +18,6 @@ from rollout.models.chat import (
     plain_messages,
     with_arguments_as,
 )
-from rollout.token_lists import common_prefix_length
 
 _ENDS_OF_CALLS = ("<|eom_id|>", "<|call|>")  # Llama 3's and GPT-OSS's
 
@@ -66,10 +65,6 @@ class Tokenizer(ABC):
         """The token with which the chat template ends an answer, if ``end_ids`` may lack it."""
         return []
 
-    def ends_of_calls(self) -> frozenset[int]:
-        """The tokens that may end a turn which calls a tool."""
-        return self._ends_of_calls
-
     def decode_with_marks(self, ids: Sequence[int]) -> str:
         """The text of ``ids`` with its special tokens, such as those that mark a chat's turns."""
         marks = {index: text for text, index in self.special_ids.items()}
@@ -107,7 +102,8 @@ class Tokenizer(ABC):
         return letter, len(self.decode([letter]))
 
     @cached_property
-    def _ends_of_calls(self) -> frozenset[int]:
+    def ends_of_calls(self) -> frozenset[int]:
+        """The tokens that may end a turn which calls a tool."""
         own_ends = [self.special_ids[x] for x in _ENDS_OF_CALLS if x in self.special_ids]
         return frozenset([*self.end_ids, *self.end_of_turn_ids(), *own_ends])
 
@@ -268,7 +264,7 @@ class TorchtuneTokenizer(Tokenizer):
     def encode_chat(
         self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS
     ) -> list[int]:
-        from torchtune.data import Message
+        from rollout.models.torchtune import Message
 
         plain = plain_messages(messages)
         if settings.template_kwargs or any(message.get("tool_calls") for message in plain):
@@ -334,3 +330,10 @@ def common_end(a: list[int], b: list[int]) -> list[int]:
 
 def _is_id(value: int | None) -> bool:
     return value is not None and value >= 0
+
+
+def common_prefix_length(a: Sequence[object], b: Sequence[object]) -> int:
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))

@@ -19,7 +19,7 @@ from rollout.distributed.ranks import (
 )
 from rollout.engine.request import Request
 from rollout.engine.session import Session, Update
-from rollout.kernels.clock import work_clock
+from rollout.kernels.device import work_clock
 from rollout.result import Stats, stats_since, stats_sum
 
 

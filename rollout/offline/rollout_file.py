@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ import numpy as np
 from rollout.config import output_dir
 from rollout.data.examples import Example
 from rollout.engine.snapshot import Snapshot
-from rollout.errors import InputError, require_version
-from rollout.files import writing
+from rollout.errors import InputError
+from rollout.files import json_lines, writing
 from rollout.models.chat import without_nulls
 
 VERSION = 1
@@ -54,17 +53,15 @@ class RolloutFile:
 
     def require_same_tokens(self, prompt_tokens: Sequence[Sequence[int]]) -> None:
         """Refuse to resume if the saved rows' prompts are encoded differently now."""
-        with self.path.open("rb") as file:
-            for row, line in enumerate(islice(file, self.count)):
-                if json.loads(line).get("prompt_tokens") != list(prompt_tokens[row // self.n]):
-                    raise InputError(
-                        f"cannot resume: the prompt in {self.path}, line {row + 1} has other "
-                        "tokens now, so the tokenizer or the row's other columns have changed"
-                    )
+        for row, record in enumerate(self.records()):
+            if record.get("prompt_tokens") != list(prompt_tokens[row // self.n]):
+                raise InputError(
+                    f"cannot resume: the prompt in {self.path}, line {row + 1} has other tokens "
+                    "now, so the tokenizer or the row's other columns have changed"
+                )
 
     def records(self) -> Iterator[Record]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        return (record for _, record in self._lines())
 
     def append(self, rows: Iterable[tuple[Snapshot, Record]]) -> Iterator[Record]:
         """Write rows, each with further fields, and yield each record once it is written."""
@@ -104,32 +101,16 @@ class RolloutFile:
     def _inspect(self) -> None:
         self.count = self._whole_bytes = 0
         output_dir.require_usable(self.path, resume=self.resume)
-        if self.resume:
-            self._count_rows()
+        for line, record in self._lines():
+            index = self.count // self.n
+            prompts = [without_nulls(x.prompt) for x in self.examples[index : index + 1]]
+            if record["prompt_index"] != index or without_nulls(record["prompt"]) not in prompts:
+                raise InputError(
+                    f"cannot resume: {self.path}, line {self.count + 1} is not a sample of prompt "
+                    f"{index}, so n, dataset.limit or the dataset has changed"
+                )
+            self.count += 1
+            self._whole_bytes += len(line)
 
-    def _count_rows(self) -> None:
-        with self.path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n"):  # cut short by a crash, so it is made again
-                    break
-                self._require_own_row(line)
-                self.count += 1
-                self._whole_bytes += len(line)
-
-    def _require_own_row(self, line: bytes) -> None:
-        where, index = f"cannot resume: {self.path}, line {self.count + 1}", self.count // self.n
-        try:
-            record = json.loads(line)
-            version = record["version"]
-            found = record["prompt_index"], without_nulls(record["prompt"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{where} is damaged") from error
-        require_version(where, version, VERSION)
-        if index >= len(self.examples) or found != (
-            index,
-            without_nulls(self.examples[index].prompt),
-        ):
-            raise InputError(
-                f"{where} is not a sample of prompt {index}, so n, dataset.limit or the "
-                "dataset has changed"
-            )
+    def _lines(self) -> Iterator[tuple[bytes, Record]]:
+        return json_lines(self.path, VERSION, "prompt_index", "prompt")

@@ -4,16 +4,15 @@ Both are made from the whole of ``rollouts.jsonl``, so a resumed run counts its 
 """
 
 import json
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from rollout.data.examples import Example
+from rollout.evaluation import PassOptions, Score
 from rollout.files import write_text
+from rollout.models.chat import as_messages, joined
 from rollout.offline.rollout_file import Record
-from rollout.pass_at_k import PassOptions
-from rollout.rewards.text import as_messages, joined
 
 VERSION = 1
 SUMMARY, BEST = "summary.json", "best.jsonl"
@@ -22,29 +21,15 @@ SUMMARY, BEST = "summary.json", "best.jsonl"
 def write_summary(
     records: Iterable[Record], options: PassOptions, n: int, folder: Path
 ) -> dict[str, float]:
-    """Returns its metrics: the mean of the reward and of each part, and pass@k.
-
-    A sample that failed counts as the lowest reward, or as 0, so that failing raises no mean.
-    """
-    sums: dict[str, float] = defaultdict(float)
-    lowest: dict[str, float] = defaultdict(float)
-    counts: Counter[str] = Counter()
-    prompts, samples, failures, scored = 0, 0, 0, []
+    """Returns its metrics: the mean of the reward and of each part, and pass@k."""
+    scores = []
     for record in records:
-        prompts, samples = record["prompt_index"] + 1, samples + 1
-        if "error" in record:
-            failures += 1
-            continue
-        scored.append((record["prompt_index"], record["reward"], record["rewards"]))
         parts = {f"reward/{name}": value for name, value in record["rewards"].items()}
-        for name, value in {"reward": record["reward"], **parts}.items():
-            if value is not None:
-                sums[name] += value
-                counts[name] += 1
-                lowest[name] = min(lowest[name], value)
-    metrics = {x: (sums[x] + failures * lowest[x]) / (counts[x] + failures) for x in sums}
-    metrics |= options.rates(scored, prompts, n)
-    summary = {"version": VERSION, "prompts": prompts, "samples": samples, **metrics}
+        score = Score(record["reward"], record.get("error"), record["rewards"], parts)
+        scores.append((record["prompt_index"], score))
+    found = options.summary(scores, len(scores) // n, n, earlier={}).items()
+    metrics = {name: x for name, x in found if x is not None and not name.startswith("lowest/")}
+    summary = {"version": VERSION, "prompts": len(scores) // n, "samples": len(scores), **metrics}
     write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
     return metrics
 

@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from rollout.errors import InputError
+from rollout.models.chat import Text, as_plain_text
 from rollout.models.parsing import after_thinking
 from rollout.rewards.episodes import Conversation
-from rollout.rewards.text import Text, as_plain_text
-from rollout.usercode.paths import as_structure, cell_at, column_at, paths_in
+from rollout.usercode.columns import as_structure, cell_at, column_at, paths_in
 
 # A minus sign after a word or a digit is a hyphen or a subtraction.
 _NUMBER = re.compile(

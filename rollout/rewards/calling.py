@@ -15,8 +15,9 @@ from threading import Timer
 from typing import Any, NamedTuple
 
 from rollout.errors import USER_EXCEPTIONS, UserCodeError, summarise
+from rollout.evaluation import Score
 from rollout.rewards.conventions import ByName
-from rollout.rewards.episodes import Episode, Score
+from rollout.rewards.episodes import Episode
 from rollout.rewards.models import is_sharded
 from rollout.rewards.results import Answer, RewardLog, describe, read_answers
 from rollout.rewards.workers import NoAnswer, WorkerPool
@@ -158,10 +159,8 @@ class _Call:
                 result = self._deadline.result(self.future)
             except (NoAnswer, TimedOut) as error:
                 cause = str(error) or f"took more than its time_limit of {reward.seconds:g} s"
-                self.log, late = (
-                    RewardLog(),
-                    Answer(reward.timeout_score, timeout=f"{label} {cause}"),
-                )
+                self.log = RewardLog()
+                late = Answer(reward.timeout_score, timeout=f"{label} {cause}")
                 return dict.fromkeys(self._episodes, late)
         return read_answers(label, result, self.log, self._episodes)
 

@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rollout.models.chat import as_messages
 from rollout.rewards.episodes import Episode
-from rollout.rewards.text import as_messages
 from rollout.usercode import named_parameters, without_partial
-from rollout.usercode.columns import ColumnFunction
-from rollout.usercode.paths import cell_at, has_cell
+from rollout.usercode.columns import ColumnFunction, cell_at, has_cell
 
 ENVIRONMENTS = "environments"  # given only in a run with an environment_factory
 CONVERSATIONS = "conversations"  # given only in a run with turns
@@ -105,7 +104,7 @@ class Verl(ByName):
     def takes(self, name: str) -> bool:
         is_verls = name in (each + self._suffix for each in _VERL_COLUMNS)
         is_asked_for = name in (*self.parameters, *self.bindings)
-        return is_asked_for or ((is_verls or name in _TRAINER_ARGUMENTS) and super().takes(name))
+        return is_asked_for or (is_verls and super().takes(name))
 
     def bind(self, row: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {"extra_info" + self._suffix: {}}  # verl's own default

@@ -6,24 +6,13 @@ from typing import Any
 
 from rollout.data.examples import Example
 from rollout.engine.snapshot import Snapshot
+from rollout.evaluation import Score
 from rollout.models.call_formats import Schema
 from rollout.models.parsing import Parsed, TurnParser
 
 
 class Conversation(list[dict[str, Any]]):
     """The messages that follow a prompt. Its type tells it from a dataset's column of that name."""
-
-
-@dataclass
-class Score:
-    """What the rewards say of an episode."""
-
-    total: float | None = None  # the weighted sum, or None if no reward gave a score
-    failure: str | None = None  # why an environment or a reward gave no answer. That part counts 0
-    by_name: dict[str, float | None] = field(default_factory=dict)  # each reward's own score
-    parts: dict[str, float | None] = field(default_factory=dict)  # those and more, by their metrics
-    columns: dict[str, Any] = field(default_factory=dict)  # for the table of samples
-    logged: list[tuple[str, float]] = field(default_factory=list)  # calls of ``log_metric``
 
 
 @dataclass(eq=False)

@@ -14,10 +14,16 @@ from rollout import hub, masks
 from rollout.distributed.ranks import ALONE, Ranks, all_gather
 from rollout.errors import InputError, OptionError
 from rollout.models import make_shadow
-from rollout.models.chat import ChatSettings, ends_in_answer
+from rollout.models.chat import (
+    ChatSettings,
+    Text,
+    as_messages,
+    as_plain_text,
+    ends_in_answer,
+    joined,
+)
 from rollout.models.parsing import THINK
 from rollout.models.tokenizers import TransformersTokenizer
-from rollout.rewards.text import Text, as_messages, as_plain_text, joined
 from rollout.scoring.score import final_values
 
 # What TRL's reward trainer leaves in a model's folder. The first is only searched, never unpickled.

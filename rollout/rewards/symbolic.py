@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rollout.errors import InputError
+from rollout.models.chat import Text
 from rollout.rewards.answers import (
     BOX,
     after_last_thinking,
@@ -16,10 +17,9 @@ from rollout.rewards.answers import (
     last_answer_line,
     last_marked,
 )
-from rollout.rewards.text import Text
 from rollout.rewards.workers import WorkerPool
 from rollout.usercode.background import result_of
-from rollout.usercode.paths import cell_at, column_at
+from rollout.usercode.columns import cell_at, column_at
 
 _MATH_DELIMITER = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rollout.internals.torch import parameter_table
-from rollout.kernels.device_memory import total_memory
+from rollout.kernels.device import total_memory
 from rollout.models.shadow import Shadow
 
 # Logits that exist at once, in the forward pass and again in the backward pass.

@@ -3,17 +3,14 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import nn
 
-from rollout.kernels.invariance import require_invariance
-from rollout.kernels.softmax import Distribution
 from rollout.models import make_shadow
-from rollout.scoring.head import tokens_per_chunk
+from rollout.models.tokenizers import common_prefix_length
+from rollout.result import Rollouts
 from rollout.scoring.passes import padded_cuts
-from rollout.scoring.score import as_sequences, hidden_states
-from rollout.token_lists import common_prefix_length
+from rollout.scoring.score import logprobs_and_greedy
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its continuation
 # A forward takes no further context once it has this many distinct tokens, or this many pairs.
@@ -31,8 +28,11 @@ def likelihoods(
     if make_shadow(model).scores_padded_rows:
         batches = (part for batch in batches for part in _padded_batches(batch, pairs))
     for batch in batches:
-        results = _run(model, [pairs[index] for index in batch], batch_invariant)
-        yield from ((index, *result) for index, result in zip(batch, results, strict=True))
+        out = Rollouts.from_tokens(*zip(*(pairs[index] for index in batch), strict=True))
+        with torch.no_grad():
+            logprobs, greedy = logprobs_and_greedy(model, out, batch_invariant=batch_invariant)
+        totals, are_greedy = logprobs.double().sum(1), greedy.sum(1).cpu() == out.lengths
+        yield from zip(batch, totals.tolist(), are_greedy.tolist(), strict=True)
 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[int]]:
@@ -65,25 +65,3 @@ def _padded_batches(batch: list[int], pairs: Sequence[Pair]) -> Iterator[list[in
     cuts = padded_cuts([sum(map(len, pairs[index])) for index in batch], TOKENS_PER_FORWARD)
     for start, end in pairwise([0, *cuts, len(batch)]):
         yield batch[start:end]
-
-
-@torch.no_grad()
-def _run(model: nn.Module, pairs: list[Pair], invariant: bool) -> list[tuple[float, bool]]:
-    shadow = make_shadow(model, for_training=True)
-    if invariant:
-        require_invariance(shadow)
-    rows = [context + continuation[:-1] for context, continuation in pairs]
-    sequences = as_sequences(shadow, rows, "the requests")
-    lengths = [len(continuation) for _, continuation in pairs]
-    wanted = [
-        np.arange(len(row) - count, len(row)) for row, count in zip(rows, lengths, strict=True)
-    ]
-    hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant=invariant)
-    targets = hidden.new_tensor([x for _, tail in pairs for x in tail], dtype=torch.long)
-    size, parts = tokens_per_chunk(shadow), []
-    for states, tokens in zip(hidden.split(size), targets.split(size), strict=True):
-        logits = to_logits(states)
-        chosen = Distribution(logits, temperature=1.0).logprobs(tokens)
-        parts.append(torch.stack([chosen, logits.argmax(-1) == tokens], dim=1))
-    columns = torch.cat(parts).cpu().double().split(lengths)
-    return [(float(each[:, 0].sum()), bool(each[:, 1].all())) for each in columns]

@@ -24,10 +24,10 @@ from torch import Tensor
 
 from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cuda import checks, flash
+from rollout.kernels.device import to_device
 from rollout.kernels.gradients import with_gradient_of
 from rollout.kernels.paged_attention import paged_attention
 from rollout.kernels.reference.attention import causal_attention, grouped_attention
-from rollout.kernels.transfers import to_device
 from rollout.models.attention import AttentionSpec, Mixer
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.

@@ -15,15 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rollout.errors import InputError, OptionTypeError
 from rollout.internals import torch as torch_internals
-from rollout.kernels.grad_mode import keeping_grad_mode
+from rollout.kernels.device import to_device
 from rollout.kernels.invariance import require_invariance
+from rollout.kernels.modes import keeping_grad_mode
 from rollout.kernels.softmax import chosen_logprobs
-from rollout.kernels.transfers import to_device
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
-from rollout.models.copying import wrappers
+from rollout.models.copying import unwrap, wrappers
 from rollout.models.shadow import Head, ModelInput, OwnCacheShadow, Shadow
-from rollout.result import Rollouts
+from rollout.result import Rollouts, padded
 from rollout.schema import checked
 from rollout.scoring.head import in_chunks
 from rollout.scoring.packing import Packing
@@ -122,24 +122,24 @@ def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
     return _per_token(model, out, lambda states: [head(states.hidden)], scalar=False)[0]
 
 
-def final_values(model: nn.Module, rows: Sequence[list[int]]) -> Tensor:
+def final_values(model: nn.Module, rows: list[list[int]]) -> Tensor:
     """``[b]``: the one output of ``model`` at the last token of each row."""
-    shadow = make_shadow(model, for_training=True, scalar=True)
-    sequences = as_sequences(shadow, rows, "the samples")
-    wanted = [np.array([len(row) - 1]) for row in rows]
-
-    def run() -> Tensor:
-        hidden, _ = hidden_states(shadow, sequences, wanted)
-        return shadow.head(hidden).float()[:, 0].clone()
-
-    return shadow.sharding.run_forward(run)
+    out = padded(rows, [[0]] * len(rows), [[True]] * len(rows), pad_id=0)  # any token follows
+    return values(unwrap(model), out).flatten()
 
 
-def as_sequences(shadow: Shadow, rows: Sequence[list[int]], name: str) -> list[np.ndarray]:
-    """Each row's tokens with their positions, if the model can read them."""
-    sequences = [np.stack([row, np.arange(len(row))], axis=1) for row in rows]
-    _require_fit(shadow, sequences, name)
-    return sequences
+def logprobs_and_greedy(model: nn.Module, out: Rollouts, *, batch_invariant: bool) -> list[Tensor]:
+    """``score``, and 1 for each token that is the model's likeliest."""
+
+    def read(states: _States) -> Sequence[Tensor]:
+        def of_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
+            logits = states.to_logits(hidden).float()
+            logprobs = chosen_logprobs(logits, tokens, out.temperature, entropy=False)
+            return torch.column_stack([logprobs, logits.argmax(-1) == tokens])
+
+        return in_chunks(states.shadow, of_chunk, states.hidden, states.tokens).unbind(1)
+
+    return _per_token(model, out, read, scalar=False, invariant=batch_invariant)
 
 
 @keeping_grad_mode
@@ -156,29 +156,29 @@ def _per_token(
     pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
     is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
     rows = [row[mask] for row, mask in zip(pairs, real, strict=True)]
-    _require_fit(shadow, rows, "out")
     # The token before a sampled one gives its logprob, and nothing after the last such is needed.
     wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
-    if shadow.balances_experts:  # whose loss counts the last token too
+    if shadow.balances_experts and not scalar:  # whose loss counts the last token too
         sequences = rows
+    _require_fit(shadow, rows, sequences)
     routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
     def run() -> Sequence[Tensor]:
-        hidden, to_logits = hidden_states(shadow, sequences, wanted, invariant, routings)
+        hidden, to_logits = _hidden_states(shadow, sequences, wanted, invariant, routings)
         results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device)))
         return [result.new_zeros(mask.shape).masked_scatter(mask, result) for result in results]
 
     return list(_through_ddp(model, partial(shadow.sharding.run_forward, run)))
 
 
-def hidden_states(
+def _hidden_states(
     shadow: Shadow,
     sequences: list[np.ndarray],
     wanted: list[np.ndarray],
-    invariant: bool = False,
-    routings: list[Routing] | None = None,
+    invariant: bool,
+    routings: list[Routing] | None,
 ) -> tuple[Tensor, Head]:
     """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
     has_rows = bool(sequences)
@@ -191,9 +191,9 @@ def hidden_states(
     if isinstance(shadow, OwnCacheShadow):
         # No token reads what follows it, so padding on the right needs no mask.
         width = max(map(len, sequences))
-        padded = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])
+        filled = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])
         paths = [row * width + np.arange(len(x)) for row, x in enumerate(sequences)]
-        tokens, indices = to_device(padded, shadow.device), _indices(paths, wanted, shadow)
+        tokens, indices = to_device(filled, shadow.device), _indices(paths, wanted, shadow)
         result = shadow.padded_hidden_states(tokens, indices)
     else:
         packing = Packing(sequences, shadow.device)
@@ -229,16 +229,15 @@ def _values(states: _States) -> Sequence[Tensor]:
     return states.shadow.head(states.hidden).float().unbind(1)
 
 
-def _require_fit(shadow: Shadow, sequences: list[np.ndarray], name: str) -> None:
+def _require_fit(shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray]) -> None:
     """Refuse rows that the model cannot read, as another model may have sampled them."""
-    for index, sequence in enumerate(sequences):
-        if sequence[:, 0].min() < 0 or sequence[:, 0].max() >= shadow.vocab_size:
+    for index, (row, part) in enumerate(zip(rows, read, strict=True)):
+        if row[:, 0].min() < 0 or row[:, 0].max() >= shadow.vocab_size:
             problem = f"holds an id outside the vocabulary of {shadow.vocab_size} tokens"
-        elif len(sequence) > shadow.context:
+            raise InputError(f"out: row {index} {problem}")
+        if len(part) > shadow.context:
             problem = f"is longer than the model's context of {shadow.context}"
-        else:
-            continue
-        raise InputError(f"{name}: row {index} {problem}")
+            raise InputError(f"out: row {index} {problem}")
 
 
 def _through_ddp(model: nn.Module, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:

@@ -20,7 +20,7 @@ from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
 from rollout.engine.api import Engine
 from rollout.engine.session import Session
-from rollout.kernels.clock import work_clock
+from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls
 from rollout.rewards.episodes import Episode
 from rollout.trainer.backlog import Backlog, CarriedGroup
@@ -45,11 +45,9 @@ class Collector:
         link: StageLink | None = None,
     ) -> None:
         self.engine, self.task, self.rewards, self.options = engine, task, rewards, options
-        self.link, self.seed, left_out = (
-            link or StageLink(),
-            cast(int, task.sampling.seed or 0),
-            {*task.left_out},
-        )
+        self.link = link or StageLink()
+        self.seed = cast(int, task.sampling.seed or 0)
+        left_out = set(task.left_out)
         self.examples = [x for index, x in enumerate(task.examples) if index not in left_out]
 
     def collect(
@@ -61,17 +59,14 @@ class Collector:
 
     def evaluate(self, n: int, temperature: float, seed: int, position: Position) -> Experience:
         """So many episodes of each held-out prompt."""
-        rows, sampling = (
-            self.task.held_out,
-            replace(self.task.sampling, n=n, temperature=temperature),
-        )
+        rows = self.task.held_out
+        sampling = replace(self.task.sampling, n=n, temperature=temperature)
         task = replace(self.task, sampling=sampling)
         options = CollectOptions(
             batch_size=len(rows), max_environments=self.options.max_environments
         )
-        return _Collection(self, task, options, rows.__getitem__, Backlog(), seed, position).run()[
-            0
-        ]
+        collection = _Collection(self, task, options, rows.__getitem__, Backlog(), seed, position)
+        return collection.run()[0]
 
 
 class _Collection:
@@ -145,11 +140,9 @@ class _Collection:
     def _group(self, ticket: Ticket) -> Group:
         """A new group goes to the pipeline with the least work. One that is carried over stays."""
         if ticket not in self._groups:
-            example, sampling, loads = (
-                self._example_at(ticket.place),
-                self._task.sampling,
-                self._loads,
-            )
+            example = self._example_at(ticket.place)
+            sampling = self._task.sampling
+            loads = self._loads
             carried = self._carried.get(ticket, CarriedGroup(ticket))
             owner = loads.index(min(loads)) if carried.owner is None else carried.owner
             owner %= len(loads)  # a resume may have fewer

@@ -11,12 +11,11 @@ from rollout.distributed.ranks import all_gather
 from rollout.engine.session import Session
 from rollout.engine.snapshot import collect
 from rollout.errors import InputError
+from rollout.evaluation import Metrics
 from rollout.result import Rollouts, Stats, stats_sum
 from rollout.rewards.episodes import Conversation, Episode, with_failures_lowest
 from rollout.trainer.groups import Group
 from rollout.trainer.options import CollectOptions
-
-Metrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from rollout.errors import InputError
 from rollout.files import new_folder, remove_folder
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.transformers import choose_attention_for_fp32
-from rollout.kernels.precision import default_dtype
+from rollout.kernels.modes import default_dtype
 from rollout.models import library_of
 from rollout.models.copying import copy_tree
 from rollout.models.transformers.listed import REMOTE_CODE

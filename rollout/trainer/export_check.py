@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from rollout.errors import Diverged
-from rollout.kernels.precision import default_dtype
+from rollout.kernels.modes import default_dtype
 from rollout.models.stages import layers_of
 
 TOLERANCE = 1e-3  # nats

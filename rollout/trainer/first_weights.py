@@ -7,11 +7,12 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollout.algorithms.algorithm import Algorithm
+from rollout.algorithms.reference import named_weights
 from rollout.distributed.ranks import Ranks, all_gather
-from rollout.internals.torch import flatten_subclass, name_without_checkpoint_wrappers
+from rollout.internals.torch import flatten_subclass
 from rollout.trainer.tensor_files import own_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
@@ -20,7 +21,10 @@ _NUMBERS_PER_SUM = 2**22
 
 def checksums(algorithm: Algorithm, ranks: Ranks) -> dict[str, str]:
     """By what they are of, as a checkpoint and a message name that."""
-    parts = {frozen_part_of(name): frozen_weights(x) for name, x in algorithm.models.items()}
+    parts = {
+        frozen_part_of(name): named_weights(x, trained=False)
+        for name, x in algorithm.models.items()
+    }
     for name, model in (("reference", algorithm.reference), ("teacher", algorithm.teacher)):
         if model is not None and not model.is_in_checkpoints:
             parts[f"the {name}'s weights"] = model.weights
@@ -29,11 +33,6 @@ def checksums(algorithm: Algorithm, ranks: Ranks) -> dict[str, str]:
 
 def frozen_part_of(model_name: str) -> str:
     return f"the frozen weights of {model_name}_model"
-
-
-def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
-    named = model.named_parameters()
-    return {name_without_checkpoint_wrappers(name): x for name, x in named if not x.requires_grad}
 
 
 def checksum(weights: Mapping[str, Tensor], ranks: Ranks) -> str:

@@ -61,9 +61,9 @@ class Decoder:
             turn = replace(turn, index=number * n + turn.index % n, prompt_index=number)
             return answerer and answerer(turn)
 
-        changes: dict[str, Any] = (
-            {"environment": answer} if self._task.environments.has_turns else {}
-        )
+        changes: dict[str, Any] = {}
+        if self._task.environments.has_turns:
+            changes["environment"] = answer
         if self._task.environments.factories:  # each sample has a prompt of its own
             examples = [_observed(x.example, each) for x in groups for each in x.environments]
             seeds, changes["n"] = [seed * n + j for seed in seeds for j in range(n)], 1
@@ -73,9 +73,8 @@ class Decoder:
         for index, group in enumerate(groups):
             group.ids = ids[index * n : (index + 1) * n]
             self.unfinished |= dict.fromkeys(group.ids, group)
-        return self._end(
-            [x for x, row in zip(ids, resumed, strict=True) if row and row.finish_reason]
-        )
+        pairs = zip(ids, resumed, strict=True)
+        return self._end([row_id for row_id, row in pairs if row and row.finish_reason])
 
     def step(self) -> list[tuple[Group, Episode]]:
         """Run one forward, and return the episodes that it has ended."""

@@ -19,11 +19,12 @@ from rollout.algorithms.algorithm import Algorithm, Batch, Targets
 from rollout.algorithms.balancing import with_balancing
 from rollout.data.examples import derive_seed, permutation
 from rollout.distributed.ranks import Ranks, all_gather, sum_over_ranks
-from rollout.kernels.device_memory import peak_memory
+from rollout.evaluation import Metrics
+from rollout.kernels.device import peak_memory
 from rollout.models import make_shadow
 from rollout.result import Rollouts
 from rollout.scoring.passes import Passes, key_copy_cost
-from rollout.trainer.experience import Experience, Metrics
+from rollout.trainer.experience import Experience
 from rollout.trainer.metrics import divergences, share_of_equal_groups, timed
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.updater import Updater
@@ -33,24 +34,16 @@ class Learner:
     def __init__(
         self, algorithm: Algorithm, updater: Updater, options: TrainOptions, ranks: Ranks
     ) -> None:
-        self._algorithm, self._updater, self._options, self._ranks = (
-            algorithm,
-            updater,
-            options,
-            ranks,
-        )
-        shadow, is_checkpointed = (
-            make_shadow(algorithm.policy),
-            options.enable_activation_checkpointing,
-        )
+        self._algorithm, self._updater = algorithm, updater
+        self._options, self._ranks = options, ranks
+        policy, is_checkpointed = algorithm.policy, options.enable_activation_checkpointing
+        shadow = make_shadow(policy)
         self._passes = Passes(
             ranks,
             tokens=options.max_tokens_per_pass or sys.maxsize,
             forward_rows=options.forward_batch_size,
             accumulation=options.gradient_accumulation_steps,
-            key_copy_cost=key_copy_cost(
-                algorithm.policy, shadow.device, is_checkpointed=is_checkpointed
-            ),
+            key_copy_cost=key_copy_cost(policy, shadow.device, is_checkpointed=is_checkpointed),
             pads_rows=shadow.scores_padded_rows,
         )
         self._loss = with_balancing(algorithm, self._passes)
@@ -69,9 +62,8 @@ class Learner:
         metrics: Metrics = {"score_seconds": 0.0, "update_seconds": 0.0}
         for episode in experience.episodes:
             episode.advantage = 0.0
-        kept = [
-            x for x, reward in zip(experience.episodes, rewards, strict=True) if reward is not None
-        ]
+        pairs = zip(experience.episodes, rewards, strict=True)
+        kept = [episode for episode, reward in pairs if reward is not None]
         if not kept:
             before_update()
             return metrics
@@ -81,9 +73,8 @@ class Learner:
         before_update()
         with timed("update", metrics):
             metrics |= self._update(batch, targets, experience.version)
-        for index, total in zip(
-            batch.episode_index.tolist(), targets["advantages"].sum(1).tolist(), strict=True
-        ):
+        totals = targets["advantages"].sum(1).tolist()
+        for index, total in zip(batch.episode_index.tolist(), totals, strict=True):
             kept[index].advantage = (kept[index].advantage or 0) + total / kept[index].sampled_count
         peaks = all_gather(peak_memory(batch.rewards.device), self._ranks)
         if len(experience.episodes) > len({episode.group for episode in experience.episodes}):
@@ -107,11 +98,10 @@ class Learner:
         kept = [(episode, reward) for episode, reward in pairs if reward is not None]
         epochs = [self._minibatches(out, seed, epoch) for epoch in range(self._options.ppo_epochs)]
         run = partial(self._passes.run_as_in_updates, out=out, updates=epochs[0])
+        owners = [index for index, (episode, _) in enumerate(kept) for _ in episode.rows]
         return Batch(
             out=out,
-            episode_index=out.lengths.new_tensor(
-                [i for i, (x, _) in enumerate(kept) for _ in x.rows]
-            ),
+            episode_index=out.lengths.new_tensor(owners),
             rewards=out.logprobs.new_tensor([reward for _, reward in kept]),
             groups=out.lengths.new_tensor([episode.group for episode, _ in kept]),
             reference=run(algorithm.reference) if algorithm.reference else None,
@@ -124,9 +114,8 @@ class Learner:
         """Prompts are shuffled, and their samples stay together to share the prompt's forward."""
         groups = torch.arange(len(out)).split(group_sizes(out.prompt_index))
         order = permutation(len(groups), derive_seed(seed, "minibatches", epoch))
-        return list(
-            torch.cat([groups[i] for i in order]).split(self._options.ppo_batch_size or len(out))
-        )
+        rows = torch.cat([groups[index] for index in order])
+        return list(rows.split(self._options.ppo_batch_size or len(out)))
 
     def _update(self, batch: Batch, targets: Targets, version: int) -> Metrics:
         """Update the weights on each minibatch, and return the mean of the updates' metrics."""
@@ -134,9 +123,8 @@ class Learner:
         out, metrics = batch.out, Metrics()
         seen = torch.zeros_like(out.logprobs)  # the logprobs in this rank's own forwards
         updates = [self._update_once(out, targets, rows, version, seen) for rows in minibatches]
-        logprobs = (
-            targets["logprobs"] if "logprobs" in targets else sum_over_ranks(seen, self._ranks)
-        )
+        if (logprobs := targets.get("logprobs")) is None:
+            logprobs = sum_over_ranks(seen, self._ranks)
         for key in dict.fromkeys(key for update in updates for key in update):
             mean = fmean(update[key] for update in updates if key in update)
             metrics[key] = mean if math.isfinite(mean) else None  # JSON has no NaN
@@ -157,9 +145,7 @@ class Learner:
             part, weight = (own_rows, 1) if len(own_rows) else (rows[:1], 0)
             part_out, part_targets = out[part], {key: x[part] for key, x in targets.items()}
             loss = self._loss(part_out, part_targets, minibatch)
-            self._updater.backward(
-                loss.value * (weight * self._ranks.size)
-            )  # FSDP2 takes their mean
+            self._updater.backward(loss.value * (weight * self._ranks.size))  # FSDP2 averages
             seen[own_rows] = loss.logprobs.detach()[: len(own_rows)]
             gaps = (loss.logprobs.detach() - part_out.logprobs).abs().where(is_new[part], 0)
             largest_gap = max(largest_gap, gaps.max().item())

@@ -18,16 +18,16 @@ from rollout.fitting import Run
 from rollout.result import record_layout
 from rollout.rewards.calling import Position
 from rollout.terminal import say
-from rollout.trainer import checkpoint, first_weights, history
+from rollout.trainer import checkpoint, first_weights
 from rollout.trainer.backlog import Backlog
 from rollout.trainer.best import best_checkpoint, best_step, require_metric
 from rollout.trainer.checkpoint import Checkpoints, Progress
 from rollout.trainer.collector import Collector
 from rollout.trainer.experience import training_rewards
 from rollout.trainer.export import Exporter
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, METRICS, POLICY, RunFolder
+from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, METRICS, POLICY, RunFolder, read_rows
 from rollout.trainer.learner import Learner
-from rollout.trainer.metrics import describe, rewards_that_failing_cannot_raise, timed
+from rollout.trainer.metrics import describe, timed
 from rollout.trainer.monitor import Monitor
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.signals import Signals, Stopped
@@ -82,8 +82,8 @@ class Trainer:
             else:
                 say(f"The evaluation is in {path / EVALUATIONS}")
             return Run(
-                metrics=self._ask_monitor(lambda _: history.read_rows(path / METRICS)),
-                evaluations=self._ask_monitor(lambda _: history.read_rows(path / EVALUATIONS)),
+                metrics=self._ask_monitor(lambda _: read_rows(path / METRICS)),
+                evaluations=self._ask_monitor(lambda _: read_rows(path / EVALUATIONS)),
                 policy=self.algorithm.policy,
                 output_dir=path,
                 best_checkpoint=self._best_checkpoint(),
@@ -121,10 +121,8 @@ class Trainer:
         """Generate, reward, score, update."""
         seed, collector = self._seed_generators("step", self.step), self.collector
         experience, backlog = collector.collect(self._backlog, seed, self._position())
-        rewards, metrics = (
-            training_rewards(experience.episodes, collector.options),
-            describe(experience),
-        )
+        rewards = training_rewards(experience.episodes, collector.options)
+        metrics = describe(experience)
         with ExitStack() as stack:  # once weights change, a signal waits until the step is recorded
             learned = self._learner.learn(
                 experience, rewards, seed, lambda: stack.enter_context(self._signals.deferred())
@@ -149,16 +147,13 @@ class Trainer:
             task.sampling.temperature if options.temperature is None else options.temperature
         )
         experience = self.collector.evaluate(options.n, temperature, seed, self._position())
-        metrics, episodes = describe(experience), experience.episodes
+        metrics = describe(experience)
         with timed("score", metrics):
             metrics |= self._learner.divergences(experience.out)
         if self.collector.rewards:
             earlier = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations.rows][-1])
-            metrics |= rewards_that_failing_cannot_raise([x.score for x in episodes], earlier)
-            whole = [
-                (x.group, x.score.total, x.score.by_name) for x in episodes if not x.score.failure
-            ]
-            metrics |= options.rates(whole, len(task.held_out), options.n)
+            scores = [(episode.group, episode.score) for episode in experience.episodes]
+            metrics |= options.summary(scores, len(task.held_out), options.n, earlier)
         self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, experience, metrics))
         if self._steps and self._ask_monitor(self._is_best_so_far):
             self._save()
@@ -170,10 +165,8 @@ class Trainer:
             return
         if task.left_out:
             say(f"Left {len(task.left_out)} prompts out of training, as they are also held out")
-        trained, weight = (
-            sum(x.numel() for x in self.updater.weights.values()),
-            next(policy.parameters()),
-        )
+        trained = sum(x.numel() for x in self.updater.weights.values())
+        weight = next(policy.parameters())
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
         say(
             f"{self._steps} steps of {self.collector.options.batch_size} prompts x "

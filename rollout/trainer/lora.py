@@ -7,7 +7,7 @@ from torch import nn
 
 from rollout.errors import InputError
 from rollout.internals.bitsandbytes import is_4bit
-from rollout.kernels.device_memory import total_memory
+from rollout.kernels.device import total_memory
 from rollout.models import library_of
 from rollout.models.stages import is_tower, linear_layers
 from rollout.schema import Checked, option

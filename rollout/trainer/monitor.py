@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from rollout.algorithms.algorithm import LOGGED
 from rollout.errors import printable
+from rollout.evaluation import Metrics
 from rollout.files import writing
 from rollout.terminal import labelled, say
 from rollout.trainer.collector import Collector
-from rollout.trainer.experience import Experience, Metrics
-from rollout.trainer.folder import EVALUATIONS, METRICS, SAMPLES, RunFolder
-from rollout.trainer.history import History
+from rollout.trainer.experience import Experience
+from rollout.trainer.folder import EVALUATIONS, METRICS, SAMPLES, History, RunFolder
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.plot import save_curves
 from rollout.trainer.sample_table import sample_table
@@ -32,11 +32,9 @@ class Monitor:
         self, run: RunFolder, collector: Collector, options: TrainOptions, step: int
     ) -> None:
         self._folder = folder = run.path
-        self._logger, self._options, self._steps = (
-            run.open_logger(),
-            options,
-            options.max_steps or 0,
-        )
+        self._logger = run.open_logger()
+        self._options = options
+        self._steps = options.max_steps or 0
         self._table = partial(
             sample_table,
             decode=collector.task.environments.parser.tokenizer.decode_with_marks,

@@ -7,7 +7,7 @@ from typing import Any
 from rollout.rewards.episodes import Episode
 from rollout.terminal import prompt_text
 from rollout.trainer.experience import Experience
-from rollout.usercode.paths import cell_at, has_cell
+from rollout.usercode.columns import cell_at, has_cell
 
 LOGGED_SAMPLES = 16
 _USUAL_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model.ground_truth")

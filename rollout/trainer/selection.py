@@ -92,9 +92,7 @@ class Selection:
 
     def _next_to_end(self) -> Ticket | None:
         candidates = self.running
-        if (
-            self._options.partial_rollouts
-        ):  # otherwise the order changes nothing, so none has to wait
+        if self._options.partial_rollouts:  # or the order changes nothing, so none has to wait
             candidates = [min(candidates, key=lambda x: (self._end_of(x), x.place))]
         return next((x for x in candidates if self._report(x).is_useful is not None), None)
 

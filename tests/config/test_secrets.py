@@ -94,7 +94,7 @@ def test_a_changed_environment_variable_is_refused_and_stays_secret(train, monke
 
 def test_environment_hashes_of_version_1_open():
     """The file holds the value ``"one"`` under the key ``a.b``."""
-    from rollout.config.env_hashes import changed_keys
+    from rollout.config.secrets import changed_keys
 
     folder = FIXTURES / "env-hashes-v1"
     assert changed_keys({"a.b": "one"}, folder) == []

@@ -196,7 +196,7 @@ def test_the_profiler_writes_a_trace(train):
         ("ppo", ["batch_size=0"], "batch_size must be at least 1"),
         ("ppo", ["num_steps=7"], "num_steps counts samples"),
         ("ppo", ["max_steps=null"], "set max_steps"),
-        ("ppo", ["min_response_length=7"], "every sample would get the penalty"),
+        ("ppo", ["min_response_length=7"], "every sample would be penalised"),
         ("ppo", ["dtype=fp16"], "train in bf16 or fp32"),
         ("ppo", ["eval.holdout=6"], "leaves none of the 6 prompts"),
         ("ppo", ["eval.split=test"], "a file has no splits"),

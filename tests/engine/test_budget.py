@@ -9,7 +9,7 @@ from rollout.engine import budget, pipelining
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
 from rollout.engine.runner import ModelRunner
-from rollout.kernels import device_memory
+from rollout.kernels import device as devices
 from tests import oracle, tiny
 
 BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # keys and values, layers, features, fp32
@@ -18,10 +18,10 @@ BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # keys and values, layers, features, fp32
 @pytest.mark.parametrize(("text", "expected"), [("1000000\n", 10**6), ("max\n", None)])
 def test_a_containers_limit_counts_on_a_cpu(text, expected, tmp_path, monkeypatch):
     cpu, limit = torch.device("cpu"), tmp_path / "memory.max"
-    monkeypatch.setattr(device_memory, "CONTAINER_LIMITS", [limit])
-    whole_machine = device_memory.total_memory(cpu)
+    monkeypatch.setattr(devices, "CONTAINER_LIMITS", [limit])
+    whole_machine = devices.total_memory(cpu)
     limit.write_text(text)
-    assert device_memory.total_memory(cpu) == (expected or whole_machine)
+    assert devices.total_memory(cpu) == (expected or whole_machine)
 
 
 def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeypatch):

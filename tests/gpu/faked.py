@@ -85,7 +85,7 @@ def work(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (70e9, 80 * 10**9))
     monkeypatch.setattr("rollout.engine.budget.free_memory", lambda device: 70 * 10**9)
-    monkeypatch.setattr("rollout.engine.memory.free_memory", lambda device: 70 * 10**9)
+    monkeypatch.setattr("rollout.engine.budget.free_memory", lambda device: 70 * 10**9)
     monkeypatch.setattr(paged_attention, "processor_count", lambda device: 132)
     for name in [name for name in vars(checks) if name.endswith("_works")]:
         monkeypatch.setattr(checks, name, lambda *_: True)

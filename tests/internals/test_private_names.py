@@ -22,6 +22,8 @@ def private_names(source):
                 continue
             case ast.Attribute(value=ast.Name(id="os"), attr="_exit"):  # public, despite its name
                 continue
+            case ast.Attribute(attr="_replace"):  # so is this, of a NamedTuple
+                continue
             case ast.Attribute(attr=name) if name not in own:
                 names = [name]
             case ast.Call(

@@ -39,7 +39,7 @@ def written(tokenizer, message, **arguments):
     whole = render([*QUESTION, {"role": "assistant", **message}], return_dict=False, **arguments)
     pairs = enumerate(zip(prompt, whole, strict=False))
     shared = next((index for index, (a, b) in pairs if a != b), len(prompt))
-    turn, ends = whole[shared:], wrap_tokenizer(tokenizer).ends_of_calls()
+    turn, ends = whole[shared:], wrap_tokenizer(tokenizer).ends_of_calls
     length = next((index + 1 for index, x in enumerate(turn) if x in ends), len(turn))
     return whole[:shared], turn[:length]
 

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 import pytest
 
-from rollout.pass_at_k import pass_at_k
+from rollout.evaluation import pass_at_k
 from tests import oracle, tiny
 from tests.recipes import toy
 from tests.runs import history, rewards
@@ -68,7 +68,7 @@ def test_a_checkpoint_can_be_evaluated_with_other_settings(train):
 
 
 def test_the_best_checkpoint_is_kept_through_a_resume(train, capsys):
-    keys = f"rewards=[{{_component_: {__name__}.peaks_at_step_two}}]", "keep_best=true"
+    keys = "rewards=[{_component_: tests.runs.peaks_at_step_two}]", "keep_best=true"
     keys += "eval.holdout=2", "eval.every_n_steps=1", "save_every_n_steps=null"
     train("grpo", *keys)
     mistyped = "keep_best=rewrad", "max_steps=6", "resume_from_checkpoint=true"

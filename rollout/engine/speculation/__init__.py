@@ -6,7 +6,6 @@ not on a clock, so a rerun makes the same ones.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 
@@ -14,7 +13,7 @@ from rollout.cache.branch import Demand
 from rollout.engine.row import Row
 
 
-class Drafter(Protocol):
+class Drafter:
     def expect(self, demand: Demand) -> None:
         """A hint at how many tokens the rows may soon have."""
 
@@ -23,6 +22,7 @@ class Drafter(Protocol):
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         """A draft for each decoding row. Without drafts, the forward has ``width`` tokens."""
+        raise NotImplementedError
 
     def clear(self) -> None:
         """Free what it holds. It can be used again afterwards."""

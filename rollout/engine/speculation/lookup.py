@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from rollout.cache.branch import Demand
 from rollout.engine.row import Row
+from rollout.engine.speculation import Drafter
 
 # For each length of match, longest first: a first estimate of how often its guess is right.
 _PRIOR_HIT_RATES = {8: 0.9, 5: 0.8, 3: 0.65, 2: 0.45, 1: 0.2}
@@ -55,7 +55,7 @@ class _NgramIndex:
         return None
 
 
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """Drafts for as long as the chance of being right repays the cost.
 
     Args:
@@ -69,12 +69,6 @@ class LookupDrafter:
         self._tries = dict.fromkeys(_PRIOR_HIT_RATES, 0.0)
         # The last step's guesses, each with its row and where in the completion they start.
         self._unchecked: list[tuple[Row, int, list[_Guess]]] = []
-
-    def expect(self, demand: Demand) -> None:
-        """The indexes grow by themselves, so the hint is of no use."""
-
-    def limit(self, max_tokens: int) -> None:
-        """The indexes take none of the device's memory."""
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._count_hits()

@@ -11,8 +11,8 @@ from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
 from rollout.engine.row import NextToken, Row
 from rollout.engine.sampling import Sampler
-from rollout.engine.speculation import step_overhead
-from rollout.token_lists import common_prefix_length
+from rollout.engine.speculation import Drafter, step_overhead
+from rollout.models.tokenizers import common_prefix_length
 
 # The counts decay at each step, so that a draft model that has been given up is tried again later.
 _DECAY = 0.95
@@ -23,7 +23,7 @@ _MAX_RELATIVE_COST = 0.4
 _LONGEST_DRAFT = 32
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Each row has a mirror, which is a row in the draft model's own cache.
 
     A mirror catches up with its row only when it is about to draft.

@@ -24,14 +24,13 @@ from rollout.kernels.cpu.projections import Projection, as_projection, stacked_p
 from rollout.kernels.gradients import with_gradient_of, with_linear_gradient
 from rollout.kernels.invariance import layer_modules, refuse
 from rollout.kernels.reference.rowwise import rotate_heads
-from rollout.kernels.replacements import Replacements
 from rollout.models import structure
 from rollout.models.shadow import Shadow
 
 _UNREADABLE = "needs ordinary, contiguous weights in fp32 or bf16, which are not quantised"
 
 
-def replace_forwards(shadow: Shadow, replacements: Replacements) -> None:
+def replace_forwards(shadow: Shadow) -> None:
     shared = SharedByLayers()
     for _, module in layer_modules(shadow):
         forward: Callable[..., Tensor]
@@ -41,11 +40,11 @@ def replace_forwards(shadow: Shadow, replacements: Replacements) -> None:
             forward = partial(_differentiable_layer, shadow, module, shared)
             if module in shadow.checkpointed_layers:
                 forward = partial(checkpoint, forward, use_reentrant=False)
-        replacements.add(module, forward)
+        module.forward = forward
     if shadow.has_head:
         norm = shadow.final_norm
-        replacements.add(norm, partial(_final_norm, shadow, norm))
-        replacements.add(shadow.head, partial(_head, shadow))
+        norm.forward = partial(_final_norm, shadow, norm)
+        shadow.head.forward = partial(_head, shadow)
 
 
 def _describe(shadow: Shadow, module: nn.Module) -> tuple[structure.DecoderLayer, Stacks]:
@@ -101,7 +100,7 @@ def _final_norm(shadow: Shadow, module: nn.Module, x: Tensor) -> Tensor:
 
 
 def _head(shadow: Shadow, x: Tensor) -> Tensor:
-    """Logits in fp32. The weights are looked up at each call, as ``train/head.py`` swaps them."""
+    """Logits in fp32. The weights are looked up at each call, as ``scoring/head.py`` swaps them."""
     projection = as_projection(shadow, shadow.head)
     if projection is None:
         refuse(_UNREADABLE)

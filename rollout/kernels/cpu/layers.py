@@ -14,8 +14,7 @@ from rollout.kernels.cpu.jit.calls import hold
 from rollout.kernels.cpu.jit.layer import FirstHalf, Norm, SecondHalf
 from rollout.kernels.cpu.jit.rowwise import weight_array
 from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
-from rollout.kernels.precision import autocast_dtype
-from rollout.kernels.replacements import Replacements
+from rollout.kernels.modes import autocast_dtype
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
 from rollout.models.copying import has_plain_children
@@ -31,14 +30,14 @@ class Stacks(NamedTuple):
     down: Sequence[Projection]
 
 
-def tune_layers(shadow: Shadow, replacements: Replacements) -> None:
+def tune_layers(shadow: Shadow) -> None:
     shared = SharedByLayers()
     for module in shadow.layers:
         layer = shadow.describe_layer(module)
         if not (layer and "forward" not in vars(module) and has_plain_children(module)):
             continue
         if stacks := readable_stacks(shadow, layer):
-            replacements.add(module, _forward(module, layer, stacks, shared, shadow.attention))
+            module.forward = _forward(module, layer, stacks, shared, shadow.attention)
 
 
 class SharedByLayers:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.kernels.cpu import is_plain_fp32, is_readable
-from rollout.kernels.lora import Forward
+from rollout.kernels.forwards import Forward
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
 from rollout.models.copying import is_plain

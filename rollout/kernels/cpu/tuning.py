@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from rollout.kernels.cpu import HAS_NUMBA, is_readable, linear, modules
 from rollout.kernels.cpu.linear import Weights
+from rollout.kernels.forwards import Forward, lora_forward
 from rollout.kernels.gradients import Product, with_linear_gradient
-from rollout.kernels.lora import Forward, lora_forward
-from rollout.kernels.precision import autocast_dtype
-from rollout.kernels.replacements import Replacements
+from rollout.kernels.modes import autocast_dtype
 from rollout.models import structure
 from rollout.models.copying import has_plain_weight, is_plain, is_plain_linear
 from rollout.models.shadow import Shadow
@@ -22,12 +21,12 @@ from rollout.models.shadow import Shadow
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 
-def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -> None:
+def tune_for_cpu(shadow: Shadow, *, prepack: bool) -> None:
     """Tune from the outside in, as a module is tuned only while the ones it skips are plain."""
     if not shadow.for_training and is_readable(next(shadow.layers.parameters())):
         from rollout.kernels.cpu.layers import tune_layers
 
-        tune_layers(shadow, replacements)
+        tune_layers(shadow)
     if shadow.mixers and HAS_NUMBA and not shadow.for_training:
         from rollout.kernels.cpu.mixers import STEPS
 
@@ -36,16 +35,16 @@ def tune_for_cpu(shadow: Shadow, replacements: Replacements, *, prepack: bool) -
     module: Any
     for module in shadow.root.modules():
         if forward := _tuned_forward(module, shadow, prepack):
-            replacements.add(module, forward)
+            module.forward = forward
     # A pipeline stage without the head has dropped the head's weight.
     for module in (shadow.root if shadow.has_head else shadow.layers).modules():
         if shadow.for_training:
             if is_plain_linear(module):
-                replacements.add(module, _training_module(module))
+                module.forward = _training_module(module)
             continue
         for names in _SIBLINGS:
-            _share_product([getattr(module, name, None) for name in names], replacements, prepack)
-        _share_product([module], replacements, prepack)
+            _share_product([getattr(module, name, None) for name in names], prepack)
+        _share_product([module], prepack)
 
 
 def _tuned_forward(module: nn.Module, shadow: Shadow, prepack: bool) -> Callable[..., Any] | None:
@@ -98,7 +97,7 @@ class SharedProduct:
         return out
 
 
-def _share_product(siblings: Sequence[Any], replacements: Replacements, prepack: bool) -> None:
+def _share_product(siblings: Sequence[Any], prepack: bool) -> None:
     """Give these modules one product, if they are plain linear layers that can be stacked."""
     if not all(map(is_plain_linear, siblings)):
         return
@@ -108,7 +107,7 @@ def _share_product(siblings: Sequence[Any], replacements: Replacements, prepack:
     if linear.can_tune(layers):
         shared = SharedProduct(layers, prepack)
         for index, module in enumerate(siblings):
-            replacements.add(module, partial(shared, index))
+            module.forward = partial(shared, index)
 
 
 def _decoding_linear(layer: Weights, prepack: bool) -> Forward:
@@ -121,7 +120,7 @@ def _training_linear(layer: Weights) -> Forward:
 
 
 def _training_module(module: Any) -> Forward:
-    """It looks the weights up at each call, because ``train/head.py`` swaps the head's."""
+    """It looks the weights up at each call, because ``scoring/head.py`` swaps the head's."""
     product = linear.training_product(Weights(module.weight, module.bias))
     return lambda x: _apply_product(product, Weights(module.weight, module.bias), x)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import cuda
-from rollout.kernels.transfers import to_device
+from rollout.kernels.device import to_device
 from rollout.models.attention import AttentionSpec
 
 _LARGEST_HEAD = 256

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rollout.kernels.cuda import checks, rowwise
 from rollout.kernels.reference import rowwise as reference
-from rollout.kernels.replacements import Replacements
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
 from rollout.models.copying import is_plain, is_plain_linear
@@ -19,19 +18,19 @@ from rollout.models.shadow import Shadow
 from rollout.models.structure import Rotary
 
 
-def tune_for_cuda(shadow: Shadow, replacements: Replacements) -> None:
+def tune_for_cuda(shadow: Shadow) -> None:
     rotaries = _RotaryOfForward()
     for index, module in enumerate(shadow.layers):
         layer = shadow.describe_layer(module) if index in shadow.own_layers else None
         if layer and _can_fuse(module, layer):
             forward = _layer_forward(module, index, layer, rotaries, shadow.attention)
-            replacements.add(module, forward)
+            module.forward = forward
     for module in shadow.root.modules():
         description = shadow.describe(module) if is_plain(module) else None
         if isinstance(description, structure.RMSNorm) and _is_readable(description):
-            replacements.add(module, partial(_norm_forward, module, description))
+            module.forward = partial(_norm_forward, module, description)
         elif isinstance(description, structure.SwiGLU) and is_plain(description.silu):
-            replacements.add(module, partial(_mlp_forward, description))
+            module.forward = partial(_mlp_forward, description)
 
 
 class _RotaryOfForward:

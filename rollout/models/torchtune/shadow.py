@@ -19,7 +19,7 @@ from torchtune.modules import (
 )
 from torchtune.modules.peft import DoRALinear, LoRALinear
 
-from rollout.errors import InputError, InputTypeError, about_model
+from rollout.errors import ModelError, ModelTypeError
 from rollout.internals.torch import inside_checkpoint_wrapper
 from rollout.internals.torchtune import Gemma2Attention, replace_attention_call
 from rollout.models import structure
@@ -34,11 +34,10 @@ _KNOWN_ROTARIES = (*_INTERLEAVED_ROTARIES, Qwen2RotaryPositionalEmbeddings)
 class TorchtuneShadow(Shadow):
     def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
         if not isinstance(model, TransformerDecoder):
-            problem = (
+            raise ModelTypeError(
                 f"{type(model).__name__} is not supported. Of torchtune's models, pass a "
                 "TransformerDecoder."
             )
-            raise InputTypeError(*about_model(problem))
         super().__init__(model, for_training=for_training, scalar=scalar)
         decoder: Any = self.root
         self.context, self._original_head = decoder.max_seq_len, decoder.output
@@ -95,7 +94,7 @@ class TorchtuneShadow(Shadow):
     def _take_over_attention(self, index: int, layer: Any) -> None:
         if not isinstance(layer, TransformerSelfAttentionLayer):
             problem = f"layer {index}, a {type(layer).__name__}, is not supported"
-            raise InputError(*about_model(problem))
+            raise ModelError(problem)
         attention = inside_checkpoint_wrapper(layer.attn)
         if type(attention) is Gemma2Attention:
             window, softcap = attention.sliding_window_size, attention.softcapping
@@ -105,11 +104,10 @@ class TorchtuneShadow(Shadow):
         elif type(attention) is MultiHeadAttention and attention.is_causal:
             spec = AttentionSpec(index, attention.head_dim**-0.5)
         else:
-            problem = (
+            raise ModelError(
                 f"the {type(attention).__name__} of layer {index} is not supported. Only causal "
                 "MultiHeadAttention and Gemma2Attention are."
             )
-            raise InputError(*about_model(problem))
         self._specs[attention] = spec
         self.kv_width = attention.num_kv_heads * attention.head_dim
         rotary_length = getattr(attention.pos_embeddings, "max_seq_len", self.context)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig, PreTrainedModel
 
-from rollout.errors import InputError, InputTypeError, about_model
+from rollout.errors import ModelError, ModelTypeError
 from rollout.internals import transformers as transformers_internals
 from rollout.internals.torch import buffer_table, map_tensors
 from rollout.models import structure
@@ -108,15 +108,15 @@ def find_decoder(model: Any, scalar: bool) -> Any:
         method = "aLoRA" if is_alora else peft_config.peft_type.value
         if method not in PEFT_TYPES:
             problem = f"peft's {method} is not supported, only {', '.join(PEFT_TYPES)}"
-            raise InputError(*about_model(problem))
+            raise ModelError(problem)
     if hasattr(type(model), "get_base_model"):
         model = unwrap(model.get_base_model())
     if not isinstance(model, PreTrainedModel) or find_head(model, scalar) is None:
         kind = "a sequence or token classifier" if scalar else "a causal language model"
-        raise InputTypeError(*about_model(f"{name} is not {kind}"))
+        raise ModelTypeError(f"{name} is not {kind}")
     if model.config.is_encoder_decoder:
         problem = f"{name} is an encoder-decoder, and not a causal language model"
-        raise InputTypeError(*about_model(problem))
+        raise ModelTypeError(problem)
     return model
 
 

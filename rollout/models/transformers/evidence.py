@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.errors import InputError, about_model
+from rollout.errors import ModelError
 from rollout.internals import torch as torch_internals
 from rollout.internals import transformers as transformers_internals
 from rollout.models.attention import AttentionSpec, Mixer
@@ -182,7 +182,7 @@ class _Checks:
 
     def _refuse(self, problem: str, cause: Exception | None = None) -> None:
         name = type(self._decoder).__name__
-        raise InputError(*about_model(f"{name} is not supported, because {problem}")) from cause
+        raise ModelError(f"{name} is not supported, because {problem}") from cause
 
 
 class _InterleavedLine:

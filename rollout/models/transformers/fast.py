@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from rollout.errors import InputError, OptionName, about_model
+from rollout.errors import InputError, ModelError, OptionName
 from rollout.internals import transformers as transformers_internals
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler, AttentionSpec, Mixer
@@ -106,7 +106,7 @@ def attention_spec(
     ]
     if unknown:
         problem = f"passes {', '.join(unknown)} to its attention, which is not supported"
-        raise InputError(*about_model(f"{type(module).__name__} {problem}"))
+        raise ModelError(f"{type(module).__name__} {problem}")
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     return AttentionSpec(module.layer_idx, scale, sliding_window, softcap, sinks=s_aux)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout.errors import InputError, about_model
+from rollout.errors import ModelError
 
 # These take the fast path with no check at run time, because the tests make that check.
 MODEL_TYPES = (
@@ -24,11 +24,10 @@ def require_splittable(decoder: Any) -> None:
     Only hidden states pass between stages, and other models' layers may hand on more than those.
     """
     if not is_listed(decoder, MODEL_TYPES):
-        problem = (
+        raise ModelError(
             f"this {type(decoder).__name__} cannot be split with pipeline_stages. These types can: "
             f"{', '.join(MODEL_TYPES)}."
         )
-        raise InputError(*about_model(problem))
 
 
 def is_listed(decoder: Any, model_types: tuple[str, ...]) -> bool:

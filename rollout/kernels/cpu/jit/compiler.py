@@ -16,7 +16,7 @@ import torch
 from numba.core import event
 from torch import Tensor
 
-from rollout.kernels.clock import compilation
+from rollout.kernels.device import compilation
 
 Array = np.ndarray
 

@@ -1,8 +1,4 @@
-"""Logits in fp32 from a head in half precision, on any device.
-
-The products are summed in fp32 in any case. Rounding a logit of 20 to bf16 would then move it by up
-to 0.06, which is a large part of all the error in a logprob.
-"""
+"""Forwards for any device: of a LoRA layer, and of a head in half precision."""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,14 +11,38 @@ from rollout.kernels.cpu import linear
 from rollout.kernels.cpu.linear import Weights
 from rollout.kernels.cuda import checks
 from rollout.kernels.gradients import with_linear_gradient
-from rollout.kernels.lora import Forward
-from rollout.kernels.precision import autocast_dtype
+from rollout.kernels.modes import autocast_dtype
+from rollout.models import structure
 
+Forward = Callable[[Tensor], Tensor]
 _HALF_PRECISION = (torch.bfloat16, torch.float16)
 
 
+def lora_forward(lora: structure.LoRA, base: Forward) -> Forward:
+    """The layer's forward, with ``base`` as the product on its frozen weight.
+
+    torchtune's layers call ``F.linear`` themselves, and its DoRA takes the weight's norm at every
+    call. Here that norm is taken once.
+    """
+    if not lora.is_enabled:
+        return base
+
+    def adapted(x: Tensor) -> Tensor:
+        return base(x) + lora.scale * lora.up(lora.down(x))
+
+    if lora.magnitude is None:
+        return adapted
+    merged = lora.weight + lora.scale * (lora.up.weight @ lora.down.weight)
+    gain = lora.magnitude.float() / torch.linalg.norm(merged, dim=1).float().detach()
+    return lambda x: (adapted(x) * gain).to(x.dtype)
+
+
 def fp32_head_forward(head: Any, for_training: bool) -> Forward:
-    """A forward for the linear layer ``head``. In full precision, it calls the present one."""
+    """A forward for the linear layer ``head``, with logits in fp32 even from half precision.
+
+    The products are summed in fp32 in any case. Rounding a logit of 20 to bf16 would then move it
+    by up to 0.06, which is a large part of all the error in a logprob.
+    """
     present_forward = head.forward
 
     @cache
@@ -36,7 +56,7 @@ def fp32_head_forward(head: Any, for_training: bool) -> Forward:
         x = x.to(dtype)
         if not for_training:
             return decoding_product(dtype)(x)
-        # The weights are looked up at each call, because ``train/head.py`` swaps them.
+        # The weights are looked up at each call, because ``scoring/head.py`` swaps them.
         layer = Weights(head.weight, head.bias).to(dtype)
         with torch.no_grad():
             logits = _fp32_product(layer)(x)

@@ -1,10 +1,15 @@
-"""How much memory a device has."""
+"""A device's memory, copies that do not wait for its queue, and a clock for the work on it."""
 
 import os
 import sys
+import threading
+import time
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 # Where a container sees its own limit, under version 2 and version 1 of control groups.
 CONTAINER_LIMITS = (
@@ -42,3 +47,38 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+def to_device(integers: Any, device: torch.device) -> Tensor:
+    """An int64 tensor on ``device``. ``torch.tensor(device=...)`` would wait for a GPU's queue."""
+    on_host = torch.from_numpy(np.array(integers, dtype=np.int64, order="C"))
+    if device.type != "cuda":
+        return on_host.to(device)
+    return on_host.pin_memory().to(device, non_blocking=True)
+
+
+class Download:
+    """A copy to the host. ``wait`` waits for that alone, and not for work that is queued later."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._on_host = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._copied = None
+        if tensor.is_cuda:
+            self._copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait(self) -> Tensor:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._on_host
+
+
+class _Compilation(threading.local):
+    seconds = 0.0  # that this thread has spent on it
+
+
+compilation = _Compilation()
+
+
+def work_clock() -> float:
+    """Seconds since some moment. Only differences within one thread mean anything."""
+    return time.perf_counter() - compilation.seconds

@@ -20,7 +20,7 @@ from rollout import hub
 from rollout.cache.paged import PagedCache
 from rollout.config.devices import DTYPES
 from rollout.engine.sampling import Sampler
-from rollout.kernels.cpu.decoder_layer import FusedLayer
+from rollout.kernels.cpu.layers import FusedLayer
 from rollout.models.shadow import Shadow
 
 PARTS = {

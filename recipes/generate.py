@@ -14,7 +14,7 @@ from rollout.config import cli, output_dir, saved
 from rollout.config.budgets import TrainingNeeds
 from rollout.config.building import GenerationBuilder
 from rollout.config.components import Node
-from rollout.config.keys import defaults_of, inline
+from rollout.config.keys import inline
 from rollout.config.loader import Loader
 from rollout.config.run_config import GenerationConfig
 from rollout.data.dataset import read_examples
@@ -30,9 +30,8 @@ from rollout.evaluation import PassOptions
 from rollout.models.stages import Stage
 from rollout.offline.generation import generate_on_ranks
 from rollout.offline.report import LivePrinter, Report
-from rollout.offline.rewarding import rewarded
+from rollout.offline.rewarding import BEST, rewarded, write_best, write_summary
 from rollout.offline.rollout_file import RolloutFile, require_writable
-from rollout.offline.summary import BEST, write_best, write_summary
 from rollout.schema import option
 from rollout.terminal import ProgressBar, say
 
@@ -89,9 +88,7 @@ def generate(cfg: Config, ranks: Ranks) -> None:
             return
         file = RolloutFile(cfg.folder, task.examples, n, resume=resume)
         if file.count:
-            saved.require_as_saved(
-                cfg.saved_form, cfg.folder, free=FREE_KEYS, defaults=defaults_of(Config)
-            )
+            saved.require_as_saved(cfg, cfg.folder, FREE_KEYS)
         rewards = build.rewards(task, Loader(cfg.device, cfg.dtype, cfg.folder))
         session, request = _open_session(cfg, build, task)
         # A folder without a saved date is from a release that may have encoded its chats otherwise.

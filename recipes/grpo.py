@@ -10,10 +10,9 @@ from rollout import losses
 from rollout.algorithms.grpo import GRPO, GRPOOptions
 from rollout.config import cli
 from rollout.config.building import TrainBuilder
-from rollout.config.components import Node
+from rollout.config.components import COMPONENT, Node
 from rollout.config.functions import FunctionSource
 from rollout.config.keys import defaults_of, inline
-from rollout.config.presets import ALGORITHMS, FUNCTIONS, overridden_defaults
 from rollout.config.train_config import TrainConfig
 from rollout.config.trees import Tree
 from rollout.distributed.ranks import Ranks
@@ -22,6 +21,37 @@ from rollout.fitting import Run
 from rollout.schema import option
 from rollout.trainer.collector import Collector
 from rollout.trainer.loop import Trainer
+
+# What these two keys mean when they are null.
+FUNCTIONS: Tree = {
+    "advantage": {COMPONENT: "rollout.advantages.grpo"},
+    "loss": {COMPONENT: "rollout.losses.clipped"},
+}
+# Each value of the key algorithm only sets defaults of other keys.
+# What the algorithms after GRPO have, unless they say otherwise.
+_COMMON: Tree = FUNCTIONS | {"old_logprobs": "trainer"}
+_CHANGES: dict[str, Tree] = {
+    "dr_grpo": {"scale_advantages": False, "loss_normalisation": "constant"},
+    "dapo": {
+        "epsilon": 0.2,
+        "epsilon_high": 0.28,
+        "loss_normalisation": "token",
+        "dynamic_sampling": True,
+    },
+    "gspo": {
+        "loss": {COMPONENT: "rollout.losses.gspo"},
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+        "loss_normalisation": "sequence",
+    },
+    "cispo": {"loss": {COMPONENT: "rollout.losses.cispo"}, "loss_normalisation": "token"},
+    "rloo": {"advantage": {COMPONENT: "rollout.advantages.rloo"}, "loss_normalisation": "sequence"},
+    "reinforce_pp": {
+        "advantage": {COMPONENT: "rollout.advantages.reinforce_pp"},
+        "loss_normalisation": "token",
+    },
+}
+ALGORITHMS: dict[str, Tree] = {"grpo": {}} | {x: _COMMON | _CHANGES[x] for x in _CHANGES}
 
 
 @dataclass(kw_only=True)
@@ -91,10 +121,17 @@ class Config(TrainConfig):
         return super().keys_without_effect() + [x for x in unused if values[x] != defaults[x]]
 
     def notices(self) -> list[str]:
+        """A config that was saved for one algorithm has its values, whatever it names now."""
+
+        def shown(value: Any) -> Any:
+            return value[COMPONENT] if isinstance(value, dict) and len(value) == 1 else value
+
         values = self.saved_form | {x: self.saved_form[x] or FUNCTIONS[x] for x in FUNCTIONS}
-        defaults = defaults_of(Config) | self.defaults_for(self.saved_form)
-        overridden = ", ".join(overridden_defaults(self.algorithm, values, defaults))
-        notice = f"The config overrides defaults of {self.algorithm}: {overridden}"
+        defaults = defaults_of(Config) | FUNCTIONS | self.defaults_for(self.saved_form)
+        keys = dict.fromkeys(key for each in ALGORITHMS.values() for key in each)
+        changed = [key for key in keys if values[key] != defaults[key]]
+        overridden = [f"{x} is {shown(values[x])} (not {shown(defaults[x])})" for x in changed]
+        notice = f"The config overrides defaults of {self.algorithm}: {', '.join(overridden)}"
         return super().notices() + [notice] * bool(overridden)
 
 

@@ -3,6 +3,7 @@
 A recipe shows a ``BadInput`` as one message. Any other exception keeps its traceback.
 """
 
+import logging
 import re
 import traceback
 import unicodedata
@@ -12,6 +13,8 @@ from typing import Any
 
 # What we catch from the user's code. Code that a model wrote may well call ``sys.exit``.
 USER_EXCEPTIONS = (Exception, SystemExit)
+
+logged_faults: set[object] = set()
 
 # Control codes, halves of surrogate pairs, and line and paragraph separators.
 _UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
@@ -194,3 +197,10 @@ def require_version(where: str, found: object, newest: int) -> None:
     """Refuse a stored format that this release does not know."""
     if found not in range(1, newest + 1):
         raise InputError(f"{where} has format version {found}, and this release has {newest}")
+
+
+def log_once(fault: object, message: str, level: int = logging.WARNING) -> None:
+    """Tell the logger ``rollout``, unless this process has had the same ``fault`` before."""
+    if fault not in logged_faults:
+        logged_faults.add(fault)
+        logging.getLogger("rollout").log(level, printable(message))

@@ -29,6 +29,8 @@ from rollout.models.stages import LayerChoice
 
 __all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
+Layers = LayerChoice | None  # with which a recipe loads only some of a model's layers
+
 
 def tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The transformers tokenizer of ``name``."""
@@ -36,7 +38,7 @@ def tokenizer(name: str, trust_remote_code: bool = False) -> Any:
 
 
 def transformers_model(
-    name: str, trust_remote_code: bool = False, load_in_4bit: bool = False
+    name: str, trust_remote_code: bool = False, load_in_4bit: bool = False, *, _only: Layers = None
 ) -> nn.Module:
     """The transformers causal LM ``name``, in torch's default dtype, with any vision tower.
 
@@ -44,19 +46,10 @@ def transformers_model(
         trust_remote_code: Run the Python files that come with the model.
         load_in_4bit: Quantise the linear layers to NF4 with bitsandbytes, as for QLoRA.
     """
-    return _transformers_model(name, trust_remote_code, load_in_4bit)
-
-
-def _transformers_model(
-    name: str,
-    trust_remote_code: bool = False,
-    load_in_4bit: bool = False,
-    stage: LayerChoice | None = None,
-) -> nn.Module:
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     config = _load(AutoConfig, name, **options)
     auto_class = AutoModelForImageTextToText if _has_vision_tower(config) else AutoModelForCausalLM
-    loader = _with_some_layers(auto_class, config, stage, trust_remote_code)
+    loader = _with_some_layers(auto_class, config, _only, trust_remote_code)
     if load_in_4bit:
         options |= _options_for_4_bits()
     return _load_complete(loader, name, "causal language model", **options)
@@ -80,7 +73,7 @@ def _options_for_4_bits() -> dict[str, Any]:
 
 
 def _with_some_layers(
-    auto_class: Any, config: Any, stage: LayerChoice | None, trust_remote_code: bool = False
+    auto_class: Any, config: Any, stage: Layers, trust_remote_code: bool = False
 ) -> Any:
     """A class that builds only the chosen layers, so that transformers reads only their weights."""
     if stage is None:
@@ -99,14 +92,8 @@ def _with_some_layers(
     return stage_class
 
 
-def value_model(name: str, trust_remote_code: bool = False) -> nn.Module:
+def value_model(name: str, trust_remote_code: bool = False, *, _only: Layers = None) -> nn.Module:
     """``name`` as a transformers model with one output. A language model gets a head of zeros."""
-    return _value_model(name, trust_remote_code)
-
-
-def _value_model(
-    name: str, trust_remote_code: bool = False, stage: LayerChoice | None = None
-) -> nn.Module:
     config = _load(AutoConfig, name, trust_remote_code=trust_remote_code)
     if not (trust_remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
         raise InputError(
@@ -116,12 +103,12 @@ def _value_model(
     if config.num_labels > 1 and "Classification" in str(config.architectures):
         raise InputError(f"{name} has {config.num_labels} outputs, and needs to have one")
     config.num_labels = 1
-    loader = _with_some_layers(AutoModelForSequenceClassification, config, stage, trust_remote_code)
+    loader = _with_some_layers(AutoModelForSequenceClassification, config, _only, trust_remote_code)
     options = {"config": config, "trust_remote_code": trust_remote_code}
     return _load_complete(loader, name, "value model", ("score.weight",), **options)
 
 
-def sequence_classifier(name: str, stage: LayerChoice | None = None) -> Any:
+def sequence_classifier(name: str, stage: Layers = None) -> Any:
     """The model of ``rollout.rewards.classifier``."""
     loader = _with_some_layers(AutoModelForSequenceClassification, _load(AutoConfig, name), stage)
     return _load_complete(loader, name, "classifier")
@@ -149,12 +136,8 @@ def _load_complete(
     return model
 
 
-def torchtune_model(name: str) -> nn.Module:
+def torchtune_model(name: str, *, _only: Layers = None) -> nn.Module:
     """The Llama-architecture model ``name`` as a torchtune model, in torch's default dtype."""
-    return _torchtune_model(name)
-
-
-def _torchtune_model(name: str, stage: LayerChoice | None = None) -> nn.Module:
     from rollout.models.torchtune import loading
 
     config = _load(AutoConfig, name)
@@ -163,15 +146,10 @@ def _torchtune_model(name: str, stage: LayerChoice | None = None) -> nn.Module:
             f"{name} does not have the plain Llama architecture that rollout.hub.torchtune_model "
             "builds. Use rollout.hub.transformers_model, or a torchtune builder and a checkpointer."
         )
-    return loading.from_llama(config, lambda: _transformers_model(name, stage=stage), stage)
+    return loading.from_llama(config, lambda: transformers_model(name, _only=_only), _only)
 
 
-# For each component, the function that loads only some of its model's layers.
-STAGE_LOADERS: dict[Any, Any] = {
-    transformers_model: _transformers_model,
-    torchtune_model: _torchtune_model,
-    value_model: _value_model,
-}
+STAGE_LOADERS = (transformers_model, torchtune_model, value_model)
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:

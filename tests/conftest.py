@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollout.engine.budget import plan_budget
+from rollout.errors import logged_faults
 from tests import tiny
 
 pytest_plugins = ["tests.runs"]
@@ -19,8 +20,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh():
     torch.manual_seed(0)
+    logged_faults.clear()  # each test sees its own warnings
 
 
 @pytest.fixture

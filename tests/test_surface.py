@@ -20,11 +20,12 @@ MODULES += [f"rollout.{x}" for x in ("advantages", "compat", "hub", "losses", "r
 
 def signature(function):
     bare = [x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()]
+    bare = [x for x in bare if not x.name.startswith("_")]
     return str(inspect.Signature(bare))
 
 
-def is_documented(name):
-    return name in ("__getitem__", "__len__", "__enter__") or re.search(rf"[`.]{name}[`(]", MANUAL)
+def is_documented(name, text):
+    return name in ("__getitem__", "__len__", "__enter__") or re.search(rf"[`.]{name}[`(]", text)
 
 
 def describe(name, value):
@@ -37,13 +38,14 @@ def describe(name, value):
         yield name + ("" if is_made_by_us else signature(value))
         members = [x.name for x in dataclasses.fields(value)] if is_data else []
         members += [key for key, member in vars(value).items() if isinstance(member, property)]
-        yield from (f"{name}.{key}" for key in filter(is_documented, members))
-        for key in filter(is_documented, vars(value)):
+        text = TEXT["sessions.md"] if value is rollout.Session else MANUAL
+        yield from (f"{name}.{key}" for key in members if is_documented(key, text))
+        for key in (key for key in vars(value) if is_documented(key, text)):
             yield from describe(f"{name}.{key}", getattr(value, key))
 
 
 def surface():
-    from rollout.config.presets import ALGORITHMS
+    from rollout.recipes.grpo import ALGORITHMS
 
     for module in map(import_module, MODULES):
         for name in module.__all__:

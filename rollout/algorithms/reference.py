@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from rollout.distributed.fsdp import Sharding
-from rollout.internals.torch import name_without_checkpoint_wrappers
 from rollout.models import library_of
+from rollout.models.copying import named_weights
 from rollout.result import Rollouts
 from rollout.scoring.score import score
 
@@ -60,8 +60,3 @@ class Reference(Frozen):
             values = weight.clone()
             weight.copy_(self.weights[name])
             self.weights[name].copy_(values)
-
-
-def named_weights(model: nn.Module, *, trained: bool) -> dict[str, Tensor]:
-    named = ((name, x) for name, x in model.named_parameters() if x.requires_grad == trained)
-    return {name_without_checkpoint_wrappers(name): x for name, x in named}

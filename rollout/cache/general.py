@@ -8,7 +8,7 @@ as an environment's reply, starts its branch again.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,13 @@ from torch import Tensor
 from rollout.cache import Cache, Fill
 from rollout.cache.branch import PAGE, Branch, Span
 from rollout.kernels.device import to_device
-from rollout.models.shadow import OwnBatch, OwnCacheShadow, Shadow
+
+if TYPE_CHECKING:
+    from rollout.models.transformers.general import GeneralShadow, OwnBatch
 
 
 class _Place(NamedTuple):
-    batch: OwnBatch
+    batch: "OwnBatch"
     line: int
 
 
@@ -62,9 +64,8 @@ class GeneralCache(Cache):
         self._followers.clear()
         self._places.clear()
 
-    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+    def forward(self, model: Any, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
         """A prefill waits for its last span."""
-        assert isinstance(model, OwnCacheShadow)
         wanted = [span for span in spans if span.logits]
         continuing = [span for span in wanted if self._continues(span)]
         logits = self._decode(model, continuing) if continuing else {}
@@ -89,7 +90,7 @@ class GeneralCache(Cache):
         return is_next and span.is_decode
 
     def _start(
-        self, model: OwnCacheShadow, branches: Sequence[Branch], length: int
+        self, model: "GeneralShadow", branches: Sequence[Branch], length: int
     ) -> dict[Branch, Tensor]:
         """Run these branches' first ``length`` tokens, for them and for their followers."""
         sequences: list[list[int]] = []
@@ -107,7 +108,7 @@ class GeneralCache(Cache):
             self._places |= {branch: _Place(batch, line) for branch, line in lines.items()}
         return {branch: logits[lines[branch]] for branch in branches}
 
-    def _decode(self, model: OwnCacheShadow, spans: Sequence[Span]) -> dict[Branch, Tensor]:
+    def _decode(self, model: "GeneralShadow", spans: Sequence[Span]) -> dict[Branch, Tensor]:
         tokens = {span.branch: span.tokens[0] for span in spans}
         # A branch that misses a step waits for a reply, after which it starts again.
         self._places = {branch: self._places[branch] for branch in tokens}
@@ -122,7 +123,7 @@ class GeneralCache(Cache):
             logits |= {branch: batch_logits[line] for branch, line in members}
         return logits
 
-    def _merge(self, model: OwnCacheShadow) -> None:
+    def _merge(self, model: "GeneralShadow") -> None:
         """Put all branches into one batch, which has one line for each and no other."""
         batches = self._batches()
         parts = [(batch, [line for _, line in members]) for batch, members in batches.items()]
@@ -133,7 +134,7 @@ class GeneralCache(Cache):
         branches = [branch for members in batches.values() for branch, _ in members]
         self._places = {branch: _Place(merged, line) for line, branch in enumerate(branches)}
 
-    def _batches(self) -> dict[OwnBatch, list[tuple[Branch, int]]]:
+    def _batches(self) -> dict["OwnBatch", list[tuple[Branch, int]]]:
         batches = defaultdict(list)
         for branch, place in self._places.items():
             batches[place.batch].append((branch, place.line))

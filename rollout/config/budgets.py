@@ -55,9 +55,8 @@ def training_needs(
         if not isinstance(model, nn.Linear)  # a value head keeps nothing of its own
     )
     # Adam has two numbers per weight. With an fp32 copy, they and the gradient's sum are in fp32.
-    return TrainingNeeds(
-        12 * count + 2 * (weight_bytes - copied_bytes), weight_bytes + 4 * count, per_token
-    )
+    optimizer = 12 * count + 2 * (weight_bytes - copied_bytes)
+    return TrainingNeeds(optimizer, weight_bytes + 4 * count, per_token)
 
 
 def fix_budgets(

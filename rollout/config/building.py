@@ -23,8 +23,7 @@ from rollout.config.training_folder import TrainingFolder
 from rollout.data import chats
 from rollout.data.dataset import DatasetOptions, read_examples
 from rollout.data.examples import Example, match_columns
-from rollout.data.splits import rows_also_held_out, split
-from rollout.data.task import Task
+from rollout.data.task import Task, rows_also_held_out, split
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import ALONE, Ranks, run_on_first
 from rollout.engine.api import Engine
@@ -67,9 +66,8 @@ class Builder(ExitStack):
         live = Session(model, None, options, link=self.link).model
         budgets = fix_budgets(cfg.budgets, live, self.link.ranks, needs, is_guided=cfg.is_guided)
         # Prompts that were checked before the other models were loaded must still fit.
-        cfg.budgets = replace(
-            budgets, max_cache_tokens=max(budgets.max_cache_tokens or 0, largest_row) or None
-        )
+        cache_tokens = max(budgets.max_cache_tokens or 0, largest_row) or None
+        cfg.budgets = replace(budgets, max_cache_tokens=cache_tokens)
         cfg.saved_form["budgets"] = asdict(cfg.budgets)
         return replace(
             options,
@@ -136,11 +134,9 @@ class TrainBuilder(GenerationBuilder):
     def task(self) -> Task:
         cfg, options = self.cfg, self.cfg.training
         examples, held_out = split(self._read, options.eval)
-        left_out = (
-            []
-            if options.eval.on_training_prompts
-            else rows_also_held_out(examples, held_out, self.environments)
-        )
+        left_out = []
+        if not options.eval.on_training_prompts:
+            left_out = rows_also_held_out(examples, held_out, self.environments)
         if options.max_steps and len(left_out) == len(examples):
             raise InputError(
                 f"eval: all {len(examples)} prompts to train on are also held out, which leaves "
@@ -197,9 +193,8 @@ class TrainBuilder(GenerationBuilder):
     def teacher(self) -> Frozen | None:
         if (source := self.cfg.models.get("teacher_model")) is None:
             return None
-        return Frozen(
-            self.loader.shard(self.loader.load_reader(source, scalar=False, to_shard=True))
-        )
+        model = self.loader.load_reader(source, scalar=False, to_shard=True)
+        return Frozen(self.loader.shard(model))
 
     def engine(self, algorithm: Algorithm, task: Task) -> Engine:
         """Call it once every model is loaded. It divides up the memory that they leave."""
@@ -239,9 +234,8 @@ class TrainBuilder(GenerationBuilder):
                 raise InputError(
                     "environment_factory needs dataset.source, and no torchtune dataset"
                 )
-            return self.formatted(
-                read_datasets(cfg.dataset_nodes, self.tokenizer, **changes), cfg.dataset
-            )
+            rows = read_datasets(cfg.dataset_nodes, self.tokenizer, **changes)
+            return self.formatted(rows, cfg.dataset)
         dataset = cfg.dataset.elsewhere(**changes) if changes else cfg.dataset
         rows = read_examples(dataset, may_lack_prompts=may_lack_prompts)
         for row in () if dataset.prefill else rows:

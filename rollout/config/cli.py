@@ -34,9 +34,8 @@ def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | No
         config = load_config(schema, args.config, args.overrides, agree)
         ranks = ALONE
         if job:
-            ranks = job.join(
-                choose_device(config.device), config.rank_timeout, config.collective_timeout
-            )
+            device = choose_device(config.device)
+            ranks = job.join(device, config.rank_timeout, config.collective_timeout)
         execute(recipe, config, ranks)
         if job:
             job.leave()
@@ -99,22 +98,13 @@ def _how_to_resume(config: RunConfig | None) -> str:
 
 
 class _WarningHandler(logging.Handler):
-    """Shows the library's warnings. It shows a fault that recurs at every step only once."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._shown: set[object] = set()
-
     def emit(self, record: logging.LogRecord) -> None:
-        identity = getattr(record, "fault", record.getMessage())
-        if identity not in self._shown:
-            self._shown.add(identity)
-            tqdm.write(printable(record.getMessage()), file=sys.stderr)  # above any progress bar
+        tqdm.write(printable(record.getMessage()), file=sys.stderr)  # above any progress bar
 
 
 @contextmanager
 def _showing_warnings() -> Iterator[None]:
-    logger, handler = logging.getLogger("rollout"), _WarningHandler()
+    logger, handler = logging.getLogger("rollout"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
     propagated, logger.propagate = logger.propagate, False  # a library may have set up the root
     try:

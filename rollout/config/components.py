@@ -50,7 +50,7 @@ def check(
     """
     component = resolve(key, node)
     parameters = named_parameters(component)
-    known = [*parameters, *recipe_keys]
+    known = [*(name for name in parameters if name != "_only"), *recipe_keys]
     takes_any = kwargs_name(component) is not None and not named_only
     if (name := getattr(component, "__name__", "")) in _KWARGS_GO_TO:
         takes_any = False
@@ -108,11 +108,9 @@ def name_of(node: Node) -> str:
     component = node[COMPONENT]
     if is_instance(node):
         return type(component).__name__
-    return (
-        f"{component.__module__}.{component.__qualname__}"
-        if callable(component)
-        else str(component)
-    )
+    if callable(component):
+        return f"{component.__module__}.{component.__qualname__}"
+    return str(component)
 
 
 def resolve(key: str, node: Node) -> Callable[..., Any]:

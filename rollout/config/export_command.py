@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from rollout import hub
-from rollout.algorithms.reference import named_weights
 from rollout.config import components, reading, saved
 from rollout.config.components import Node
 from rollout.config.devices import DTYPES
@@ -21,14 +20,14 @@ from rollout.distributed.ranks import ALONE
 from rollout.engine.options import Options
 from rollout.engine.stopping import resolve_stop_tokens
 from rollout.errors import InputError
+from rollout.models.copying import named_weights
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import Checked, option
 from rollout.terminal import say
 from rollout.trainer import checkpoint, first_weights
-from rollout.trainer.best import best_checkpoint
 from rollout.trainer.checkpoint import Checkpoints
 from rollout.trainer.export import Exporter
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, read_rows
+from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, best_checkpoint, read_rows
 from rollout.trainer.lora import LoraOptions, with_adapters
 
 _SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."

@@ -182,9 +182,7 @@ def _as_config(key: str, value: Any, nodes: set[str]) -> Any:
         value = {"source": value}
     if key in ("dataset.source", "eval.source") and _is_rows(value):
         return Rows(value, saved.LIVE + key)
-    is_section = (
-        type(value) is dict and key == "dataset" and not value.keys() & {"source", COMPONENT}
-    )
+    is_section = key == "dataset" and type(value) is dict and not {"source", COMPONENT} & {*value}
     if is_section and any(isinstance(column, list) for column in value.values()):
         raise OptionTypeError(key, "is a dict of columns. Pass datasets.Dataset.from_dict of it.")
     if section == "rewards" and isinstance(value, str):

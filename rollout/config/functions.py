@@ -9,7 +9,7 @@ from typing import Any
 from rollout.config import components
 from rollout.config.components import Node, name_of
 from rollout.errors import InputError, InputTypeError
-from rollout.usercode import missing_arguments, named_parameters, with_real_signature
+from rollout.usercode import missing_arguments, named_parameters, signature
 
 _KEY = "environment"
 
@@ -37,7 +37,7 @@ class FunctionSource:
         supplied = list(self.offered)
         if not inspect.isclass(self.component):
             self._require_takes_inputs(self.component)
-            first_names = list(self._parameters())[: len(self.positional)]
+            first_names = list(named_parameters(self.component))[: len(self.positional)]
             if clashes := [name for name in (*first_names, *self.keywords) if name in self.node]:
                 raise InputError(f"{self.key}.{clashes[0]} comes from the trainer, not the config")
             supplied += [*first_names, *self.keywords]
@@ -55,18 +55,12 @@ class FunctionSource:
     def unused_keys(self) -> list[str]:
         """Those of ``offered`` that it does not take, or that its own node sets."""
         already_set = {*self.node, *getattr(self.component, "keywords", ())}  # of a partial
-        return [key for key in self.offered if key not in self._parameters() or key in already_set]
-
-    def _parameters(self) -> dict[str, inspect.Parameter]:
-        component = self.component
-        if not inspect.isclass(component):
-            component = with_real_signature(component)
-        return named_parameters(component)
+        taken = named_parameters(self.component).keys() - already_set
+        return [key for key in self.offered if key not in taken]
 
     def _require_takes_inputs(self, function: Callable[..., Any]) -> None:
         try:
-            signature = inspect.signature(with_real_signature(function))
-            signature.bind_partial(*self.positional, **dict.fromkeys(self.keywords))
+            signature(function).bind_partial(*self.positional, **dict.fromkeys(self.keywords))
         except TypeError as error:
             call = ", ".join([*self.positional, *(f"{name}=..." for name in self.keywords)])
             raise InputError(

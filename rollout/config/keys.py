@@ -45,9 +45,8 @@ def keys_of(schema: Any, prefix: str = "") -> dict[str, Key]:
     keys: dict[str, Key] = {}
     for name, field in _fields(schema).items():
         if dataclasses.is_dataclass(field.type):
-            keys |= keys_of(
-                field.type, prefix if "inline" in field.metadata else f"{prefix}{name}."
-            )
+            section = "" if "inline" in field.metadata else f"{name}."
+            keys |= keys_of(field.type, prefix + section)
         else:
             default = MISSING if field.default is dataclasses.MISSING else field.default
             keys[prefix + name] = Key(alternatives(field.type), default, declaration_of(field).help)

@@ -56,9 +56,8 @@ class ModelSource:
     def has_same_files_as(self, other: "ModelSource") -> bool:
         """Whether the two checkpointers read the same weights."""
         ours, theirs = self.checkpointer or {}, other.checkpointer or {}
-        return all(
-            ours.get(key) == theirs.get(key) for key in ("checkpoint_dir", "checkpoint_files")
-        )
+        keys = "checkpoint_dir", "checkpoint_files"
+        return all(ours.get(key) == theirs.get(key) for key in keys)
 
 
 class Loader:
@@ -145,9 +144,8 @@ class Loader:
             self._load_checkpoint(model, source, new_head)
             deferred = defer_mapped_layers(model, self.dtype)
         elif is_from_the_hub and not source.checkpointer:
-            model, deferred = load_in_parts(
-                partial(self._build, source), self.ranks.size, self.dtype
-            )
+            load_part = partial(self._build, source)
+            model, deferred = load_in_parts(load_part, self.ranks.size, self.dtype)
         else:
             return None
         self._deferred[layers_of(model)] = key, deferred
@@ -170,14 +168,10 @@ class Loader:
     def _build(self, source: ModelSource, stage: LayerChoice | None, *, empty: bool = False) -> Any:
         """Other stages' layers take no memory, unless the component is the user's own."""
         key, node = source.key, source.node
-        load_stage = hub.STAGE_LOADERS.get(components.resolve(key, node))
+        only = {"_only": stage} if components.resolve(key, node) in hub.STAGE_LOADERS else {}
         is_empty = source.has_random_weights and (empty or stage is not None)
         with default_dtype(self.dtype), init_empty_weights(False) if is_empty else nullcontext():
-            if stage is None or load_stage is None:
-                model = components.build(key, node)
-            else:
-                with components.blamed(key, node):
-                    model = load_stage(**components.arguments(node), stage=stage)
+            model = components.build(key, node, **only)
         if not isinstance(model, nn.Module):
             problem = f"{name_of(node)} returned a {type(model).__name__}, not a model"
             raise InputTypeError(f"{key}: {problem}")

@@ -88,9 +88,7 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
     has_own_dataset = not (schema.trains and are_components(tree.get("dataset")))
     with naming_the_key(name):
         merged = with_defaults(schema, tree, () if has_own_dataset else ["dataset"])
-        merged = cast(
-            DictConfig, OmegaConf.merge(merged, schema.defaults_for(merged), _written(tree))
-        )
+        merged.merge_with(schema.defaults_for(merged), _written(tree))
         _fill_in_open_keys(merged, flatten(tree), schema, agree)
         values, saved_form = _with_objects(resolved(merged), tree), saved.saved_form(merged)
     nodes = {} if has_own_dataset else components.by_key("dataset", values.pop("dataset"))

@@ -187,9 +187,8 @@ class GenerationConfig(RunConfig):
         if self.environment is not None:
             check_environment(self.environment)
         has_tools = any(map(callable, self.tools)) or self.environment_factories()
-        if (sampling.max_turns or sampling.environment_timeout) and not (
-            self.environment or has_tools
-        ):
+        has_turns = self.environment or has_tools
+        if (sampling.max_turns or sampling.environment_timeout) and not has_turns:
             raise InputError("max_turns and environment_timeout have no effect with no environment")
         if self.tool_parser is not None and not has_tools:
             raise InputError("tool_parser has no effect with no function in tools")

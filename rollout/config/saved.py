@@ -11,6 +11,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from rollout.config.components import is_object
+from rollout.config.keys import defaults_of
 from rollout.config.secrets import changed_variables, save_hashes, secrets_in, without_secrets
 from rollout.config.trees import (
     Tree,
@@ -97,14 +98,14 @@ def as_literal(tree: Tree) -> DictConfig:
     return OmegaConf.create(map_text(tree, escape))
 
 
-def require_as_saved(tree: Tree, folder: Path, *, free: Sequence[str], defaults: Tree) -> None:
+def require_as_saved(cfg: Any, folder: Path, free: Sequence[str]) -> None:
     """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
-    path = folder / FILE_NAME
+    path, tree = folder / FILE_NAME, cfg.saved_form
     if not path.exists():
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
     before, now = flatten(read_tree(path)), flatten(tree)
     # A key that the saved config lacks comes from a later release. The run had its default then.
-    defaults = defaults | EARLIER_DEFAULTS
+    defaults = defaults_of(type(cfg)) | EARLIER_DEFAULTS
     before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
     added = [key for key in now if key not in before and _is_in_open_section(key, now)]
     exempt = {*free, *_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))}

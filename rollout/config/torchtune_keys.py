@@ -41,9 +41,8 @@ class TorchtuneKeys(Checked):
                     f"num_steps counts samples, and {self.num_steps} is less than the {samples} of "
                     "one step. max_steps counts steps."
                 )
-            training.max_steps = min(
-                self.num_steps // samples, training.max_steps or self.num_steps
-            )
+            steps = self.num_steps // samples
+            training.max_steps = min(steps, training.max_steps or steps)
         if self.profiler is not None:
             self.profiler = {COMPONENT: "torchtune.training.setup_torch_profiler", **self.profiler}
             components.check("profiler", self.profiler)
@@ -77,15 +76,12 @@ class TorchtunePPOKeys(TorchtuneKeys):
             return
         ModelSource(key, model, self.reward_checkpointer, "reward_checkpointer").check()
         reward: Node = {COMPONENT: "rollout.rewards.reward_model", "model": model}
-        reward |= {
-            "checkpointer": self.reward_checkpointer,
-            "batch_size": cfg.training.forward_batch_size,
-        }
+        reward["checkpointer"] = self.reward_checkpointer
+        reward["batch_size"] = cfg.training.forward_batch_size
         cfg.first_rewards[key] = reward
         if not cfg.value_model:
-            cfg.models["value_model"] = ModelSource(
-                key, model, cfg.value_checkpointer, "value_checkpointer"
-            )
+            source = ModelSource(key, model, cfg.value_checkpointer, "value_checkpointer")
+            cfg.models["value_model"] = source
 
 
 def are_components(dataset: Any) -> bool:

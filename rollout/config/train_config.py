@@ -38,9 +38,8 @@ class TrainConfig(GenerationConfig):
     def check(self) -> None:
         self.torchtune.translate(self)
         if checkpointer := self.ref_policy_checkpointer:
-            key = "ref_policy_checkpointer"
             self.models["reference"] = ModelSource(
-                "policy_model", self.policy_model, checkpointer, key
+                "policy_model", self.policy_model, checkpointer, "ref_policy_checkpointer"
             )
         super().check()
         training = self.training

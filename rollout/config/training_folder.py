@@ -1,12 +1,10 @@
 """The ``output_dir`` of a training run, and the checkpoint that the run starts from."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from rollout.config import components, output_dir, saved
-from rollout.config.keys import defaults_of
 from rollout.config.train_config import TrainConfig
 from rollout.errors import InputError
 from rollout.files import writing
@@ -71,14 +69,14 @@ class TrainingFolder(RunFolder):
         output_dir.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
         if found := Checkpoints(self.checkpoints).saved():
             checkpoint.read_progress(found[-1])
-            self._require_as_saved(self.path, FREE_KEYS)
+            saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
             return found[-1]
         origin = self._origin()
         first_step = 0 if origin is None else checkpoint.read_progress(origin).step
         steps = count_rows(self.metrics)
         self._require_nothing_to_lose(steps - first_step)
         if steps:
-            self._require_as_saved(self.path, FREE_KEYS)
+            saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
         if origin is not None:
             self._require_continues(origin)
         return origin
@@ -101,23 +99,13 @@ class TrainingFolder(RunFolder):
         return start
 
     def save_config(self) -> None:
-        origin = self._origin()
-        saved.save(
-            self._cfg.saved_form | {_ORIGIN_KEY: origin is not None and saved.escape(str(origin))},
-            self.path,
-        )
-
-    def _require_as_saved(self, run: Path, free: Sequence[str]) -> None:
-        saved.require_as_saved(
-            self._cfg.saved_form, run, free=free, defaults=defaults_of(type(self._cfg))
-        )
+        origin = saved.escape(str(path)) if (path := self._origin()) else False
+        saved.save(self._cfg.saved_form | {_ORIGIN_KEY: origin}, self.path)
 
     def _has_only_evaluated(self) -> bool:
         """Then its evaluation is a result. A run that failed in its first step has left none."""
-        return (
-            count_rows(self.path / EVALUATIONS) > 0
-            and saved.saved_values(self.path).get("max_steps") == 0
-        )
+        has_evaluated = count_rows(self.path / EVALUATIONS) > 0
+        return has_evaluated and saved.saved_values(self.path).get("max_steps") == 0
 
     def _origin(self) -> Path | None:
         """The other run's checkpoint from which this folder's run starts, or once started."""
@@ -141,7 +129,7 @@ class TrainingFolder(RunFolder):
         source = checkpoint.run_folder(origin)
         if not (source / saved.FILE_NAME).exists():
             return
-        self._require_as_saved(source, [*FREE_KEYS, *NEW_FOLDER_KEYS])
+        saved.require_as_saved(self._cfg, source, [*FREE_KEYS, *NEW_FOLDER_KEYS])
         before = saved.saved_values(source).get("optimizer._component_")
         now = self._cfg.saved_form["optimizer"]
         if before != now["_component_"]:

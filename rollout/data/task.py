@@ -1,15 +1,21 @@
-"""What a run asks of the policy: its prompts, how they are sampled, and what answers its turns."""
+"""What a run asks of the policy: its prompts, those held out, and how they are sampled."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollout.data.examples import Example, locating_errors
+from rollout.data.dataset import check_source
+from rollout.data.examples import Example, locating_errors, spell_columns_as
 from rollout.engine.checker import RequestChecker
 from rollout.engine.options import Options
 from rollout.engine.request import Request
 from rollout.environments.pending import Turn
 from rollout.environments.per_sample import Environments
+from rollout.errors import InputError
+from rollout.evaluation import PassOptions
+from rollout.models.chat import without_nulls
+from rollout.schema import option
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,76 @@ class Task:
             examples=parts[0],
             held_out=parts[1],
             largest_row=max(request.largest_row() for request in requests),
-            stop_tokens=sorted(
-                {x for each in requests for x in each.settings.sampling.stop_tokens}
-            ),
+            stop_tokens=sorted(set().union(*(x.settings.sampling.stop_tokens for x in requests))),
         )
+
+
+@dataclass(kw_only=True)
+class EvalOptions(PassOptions):
+    """The section ``eval``."""
+
+    holdout: float = option(
+        0,
+        at_least=0,
+        help="How many of the dataset's last prompts to hold out. A value below 1 is a fraction.",
+    )
+    source: Any = option(
+        None, check=check_source, help="Read the held-out prompts from this source instead."
+    )
+    split: str | None = option(None, help="Read them from this split instead.")
+    limit: int | None = option(None, at_least=1, help="The most prompts to evaluate on.")
+    on_training_prompts: bool = option(
+        False, help="Also train on those prompts of the dataset that are evaluated on."
+    )
+    every_n_steps: int | None = option(
+        None, at_least=1, help="Steps between evaluations, beside those at the start and the end."
+    )
+    n: int = option(1, at_least=1, help="Samples per prompt.")
+    temperature: float | None = option(
+        None, at_least=0, help="0 is greedy. By default, that of training."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.holdout > 1 and self.holdout % 1:
+            raise InputError("eval.holdout must be a whole number, or a fraction below 1")
+        if self.temperature == 0 and self.n > 1:
+            raise InputError("eval.temperature is 0, so all of the eval.n samples would be alike")
+        self.require_enough_samples(self.n)
+
+
+def split(
+    read: Callable[..., list[Example]], options: EvalOptions
+) -> tuple[list[Example], list[Example]]:
+    """The rows to train on, and those to evaluate on. ``read`` takes any other source or split."""
+    if changes := {key: x for key in ("source", "split") if (x := getattr(options, key))}:
+        held_out = read(**changes)[: options.limit]
+        return read(), held_out
+    rows, count = read(), int(options.holdout)
+    if options.holdout < 1:
+        count = min(int(options.holdout * len(rows)), options.limit or len(rows))
+    if count >= len(rows):
+        raise InputError(f"eval.holdout leaves none of the {len(rows)} prompts to train on")
+    return rows[: len(rows) - count], rows[len(rows) - count :][: options.limit]
+
+
+def rows_also_held_out(
+    training: Sequence[Example], held_out: Sequence[Example], environments: Environments
+) -> list[int]:
+    """The training rows that give the policy and its environment all that a held-out one does."""
+
+    def seen(row: Example) -> str:
+        cells = without_nulls(environments.cells_read(row.columns, row.where))
+        return json.dumps(_sorted((row.input, row.template_kwargs, cells)), default=repr)
+
+    if environments.function is not None:
+        spell_columns_as([*training, *held_out], environments.function.paths())
+    evaluated = set(map(seen, held_out))
+    return [index for index, row in enumerate(training) if evaluated and seen(row) in evaluated]
+
+
+def _sorted(value: Any) -> Any:
+    """Two files may have their keys in another order."""
+    if isinstance(value, dict):
+        return {str(key): _sorted(value[key]) for key in sorted(value, key=str)}
+    return list(map(_sorted, value)) if isinstance(value, list | tuple) else value

@@ -202,11 +202,8 @@ class Sharding:
         wishes_by_rank = all_gather([weight in wanted for weight in weights], ranks)
         whole = {}
         for weight, wishes in zip(weights, zip(*wishes_by_rank, strict=True), strict=True):
-            own = (
-                weight.detach()
-                .to_local()
-                .to(self.compute_device(weight), self.compute_dtype(weight))
-            )
+            device, dtype = self.compute_device(weight), self.compute_dtype(weight)
+            own = weight.detach().to_local().to(device, dtype)
             numbers_per_row = weight.shape[1:].numel() if wishes[ranks.rank] else 0
             incoming = [
                 len(rows_of_rank(len(weight), rank, ranks.size)) * numbers_per_row
@@ -216,11 +213,9 @@ class Sharding:
             received = own.new_empty(sum(incoming))
             copies = own.flatten().repeat(sum(wishes))
             dist.all_to_all_single(received, copies, incoming, outgoing, ranks.handle)
-            tensor = (
-                received.view(weight.shape)
-                if wishes[ranks.rank]
-                else own.new_zeros(()).expand(weight.shape)
-            )
+            tensor = own.new_zeros(()).expand(weight.shape)
+            if wishes[ranks.rank]:
+                tensor = received.view(weight.shape)
             whole[weight] = nn.Parameter(tensor, requires_grad=False)
         return whole
 
@@ -228,9 +223,8 @@ class Sharding:
         """Cast the module's inputs and its output as FSDP2's mixed precision ``policy`` does."""
         input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
         if input_dtype is not None:
-            module.register_forward_pre_hook(
-                partial(_cast_inputs, input_dtype), with_kwargs=True, prepend=True
-            )
+            hook = partial(_cast_inputs, input_dtype)
+            module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
         if policy.output_dtype is not None:
             hook = partial(_cast_output, policy.output_dtype)
             self._output_casts[module] = module.register_forward_hook(hook)

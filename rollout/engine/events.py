@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollout.engine.detokenizer import Detokenizer
 from rollout.engine.row import Row
+from rollout.engine.stopping import Detokenizer
 
 
 @dataclass(frozen=True, slots=True)

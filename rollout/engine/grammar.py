@@ -128,9 +128,8 @@ class Grammar:
         """The row's matcher, once it has read all of the row's present turn."""
         tokens, reading = row.completion[row.turn_start :], self._readings.get(row)
         if reading is None or reading.turn_start != row.turn_start or reading.matcher.is_error():
-            reading = self._readings[row] = _Reading(
-                self._fresh_matcher.deep_copy(), row.turn_start
-            )
+            matcher = self._fresh_matcher.deep_copy()
+            reading = self._readings[row] = _Reading(matcher, row.turn_start)
         kept = len(reading.tokens)
         if tokens[:kept] != reading.tokens:
             kept = common_prefix_length(tokens, reading.tokens)

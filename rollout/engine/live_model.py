@@ -21,7 +21,7 @@ from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.kernels.tuning import tuned
 from rollout.models import make_shadow
-from rollout.models.shadow import ModelInput, OwnCacheShadow, Shadow
+from rollout.models.shadow import ModelInput, Shadow
 from rollout.models.stages import Stage
 
 
@@ -132,7 +132,7 @@ def _require_possible_modes(options: EngineOptions, policy: Shadow) -> None:
         return
     if options.compile:
         raise OptionError("compile", f"needs a cache of keys and values alone, and {limit}")
-    possible_layouts = ("auto",) if isinstance(policy, OwnCacheShadow) else ("auto", "packed")
+    possible_layouts = ("auto",) if policy.general_reason else ("auto", "packed")
     if options.layout not in possible_layouts:
         raise OptionError("layout", f'must be "auto" and not "{options.layout}", as {limit}')
 
@@ -145,14 +145,14 @@ def _require_rewinding(shadow: Shadow) -> None:
 
 def _cache_limitation(shadow: Shadow) -> str | None:
     """Why the model's cache is more than our keys and values, as a clause for an error message."""
-    if isinstance(shadow, OwnCacheShadow):
-        return f"this {shadow.name} takes the general path with its own cache ({shadow.reason})"
+    if reason := shadow.general_reason:
+        return f"this {shadow.name} takes the general path with its own cache ({reason})"
     return f"this {shadow.name} has layers with a recurrent state" if shadow.state_bytes else None
 
 
 def _choose_layout(options: EngineOptions, policy: Shadow) -> str:
     """``auto`` is packed wherever a kernel reads the paged cache in place."""
-    if isinstance(policy, OwnCacheShadow):
+    if policy.general_reason:
         return "general"
     if policy.state_bytes:
         return "packed"

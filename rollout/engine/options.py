@@ -53,9 +53,8 @@ def _check_tools(name: str, value: Any) -> list[Any]:
 def check_template_kwargs(name: str, value: Any) -> Any:
     """One dict, or a list with a dict or ``None`` per prompt."""
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return [
-            _one_prompts_template_kwargs(name, each) for each in checked(name, value, Sequence[Any])
-        ]
+        entries = checked(name, value, Sequence[Any])
+        return [_one_prompts_template_kwargs(name, each) for each in entries]
     return _one_prompts_template_kwargs(name, value)
 
 

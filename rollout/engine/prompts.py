@@ -78,7 +78,7 @@ class PromptEncoder:
             ids = encode(prompt, self.tokenizer, settings)
             if not ids:
                 raise InputError("is empty")
-            _require_in_vocabulary(ids, self.vocab_size)
+            require_in_vocabulary(ids, self.vocab_size)
             if is_chat(prompt):
                 self._require_roles_kept(plain_messages(prompt), settings)
         except InputError as error:
@@ -163,23 +163,6 @@ def require_one_per_prompt(name: str, values: Sized, prompts: int) -> None:
         raise OptionError(name, f"has {len(values)} entries for {prompts} prompts")
 
 
-def encode_reply(
-    reply: Any,
-    turn: list[int],
-    tokenizer: Tokenizer | None,
-    settings: ChatSettings,
-    vocab_size: int,
-) -> list[int]:
-    """An environment's reply to the tokens of a ``turn``. It may be empty."""
-    try:
-        ids = encode(reply, tokenizer, settings, after_turn=turn)
-        _require_in_vocabulary(ids, vocab_size)
-    except BadInput as error:
-        error.prefix("the reply ")
-        raise
-    return ids
-
-
 def is_surely_longer(
     prompt: Any, tokenizer: Tokenizer | None, settings: ChatSettings, tokens: int
 ) -> bool:
@@ -259,7 +242,7 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and all(map(is_message, prompt))
 
 
-def _require_in_vocabulary(ids: list[int], vocab_size: int) -> None:
+def require_in_vocabulary(ids: list[int], vocab_size: int) -> None:
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         raise InputError(f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens")

@@ -94,9 +94,8 @@ class ModelRunner:
         with ExitStack() as stack:
             if modes != first:
                 stack.enter_context(torch.inference_mode(first.inference))
-                stack.enter_context(
-                    torch.autocast(device_type, first.autocast_dtype, first.autocast)
-                )
+                autocast = torch.autocast(device_type, first.autocast_dtype, first.autocast)
+                stack.enter_context(autocast)
             self._model.load()
             if self._was_released:
                 self._fit_cache_to_memory()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from rollout.engine.prompts import encode_reply, is_chat, is_surely_longer
+from rollout.engine.prompts import encode, is_chat, is_surely_longer, require_in_vocabulary
 from rollout.engine.row import Row
 from rollout.environments.pending import Answer, PendingCalls, Turn
 from rollout.errors import BadInput
@@ -85,7 +85,7 @@ class Turns:
         try:
             outcome = self._encoded(row, [reply] if isinstance(reply, Mapping) else reply)
         except BadInput as error:
-            outcome = Outcome(row_id=row.id, finish_reason="error", error=str(error))
+            outcome = Outcome(row_id=row.id, finish_reason="error", error=f"the reply {error}")
         if isinstance(reply, ToolResults):
             outcome = replace(outcome, tool_calls=len(reply), tool_errors=reply.failures)
         return outcome
@@ -97,7 +97,8 @@ class Turns:
         if is_surely_longer(reply, tokenizer, settings, row.branches[0].length + row.tokens_left):
             return Outcome(row_id=row.id, finish_reason="length")
         turn = row.completion[row.turn_start :]
-        tokens = encode_reply(reply, turn, tokenizer, settings, self._vocab_size)
+        tokens = encode(reply, tokenizer, settings, after_turn=turn)
+        require_in_vocabulary(tokens, self._vocab_size)
         if row.is_in_last_turn or len(tokens) >= row.tokens_left:
             return Outcome(row_id=row.id, finish_reason="length")
         are_messages = is_chat(reply) and isinstance(reply[0], Mapping)

@@ -1,7 +1,6 @@
 """Calls environments on threads of their own, and collects their answers."""
 
 import inspect
-import logging
 import math
 import time
 import traceback
@@ -13,7 +12,7 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
-from rollout.errors import format_traceback, summarise
+from rollout.errors import format_traceback, log_once, summarise
 from rollout.usercode import background
 
 Key = TypeVar("Key")
@@ -61,8 +60,6 @@ class PendingCalls(Generic[Key]):
     def __init__(self) -> None:
         self._calls: dict[Key, _Call] = {}
         self._answered: SimpleQueue[tuple[Key, _Call]] = SimpleQueue()
-        self._logged_faults: set[tuple[Any, ...]] = set()
-        self._has_warned_of_delay = False
 
     def start(
         self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float
@@ -85,7 +82,10 @@ class PendingCalls(Generic[Key]):
         for key, call in done:
             if self._calls.get(key) is call:  # else it has been cancelled or has timed out
                 answers.append((key, self._answer(self._calls.pop(key))))
-        self._warn_of_delay(now)
+        oldest, seconds = next(iter(self._calls.values()), None), background.PATIENCE_SECONDS
+        if oldest and now - oldest.started_at > seconds:
+            waiting = f"Still waiting for the environment, after {seconds:g} seconds"
+            log_once(waiting, f"{waiting}. environment_timeout is {oldest.timeout:g}.")
         return answers
 
     def cancel(self, key: Key) -> None:
@@ -115,25 +115,8 @@ class PendingCalls(Generic[Key]):
             call.wanted.cancel()
             return Answer(error=f"no reply within environment_timeout ({call.timeout:g} s)")
         if call.error is not None:
-            self._log_once(call.error)
+            frame = traceback.extract_tb(call.error.__traceback__)[-1]
+            message = f"The environment raised, which ends its row:\n{format_traceback(call.error)}"
+            log_once((type(call.error), frame.filename, frame.lineno), message)
             return Answer(error=summarise(call.error))
         return Answer(reply=call.reply)
-
-    def _warn_of_delay(self, now: float) -> None:
-        oldest, seconds = next(iter(self._calls.values()), None), background.PATIENCE_SECONDS
-        if oldest and now - oldest.started_at > seconds and not self._has_warned_of_delay:
-            self._has_warned_of_delay = True
-            logging.getLogger(__name__).warning(
-                f"Still waiting for the environment, after {seconds:g} seconds. "
-                f"environment_timeout is {oldest.timeout:g}."
-            )
-
-    def _log_once(self, error: BaseException) -> None:
-        """Log the traceback, unless the same line has raised the same type before."""
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        fault = (type(error), frame.filename, frame.lineno)
-        if fault not in self._logged_faults:
-            self._logged_faults.add(fault)
-            message = "The environment raised, which ends its row:\n%s"
-            logger = logging.getLogger(__name__)
-            logger.warning(message, format_traceback(error), extra={"fault": fault})

@@ -7,7 +7,6 @@ are tools. All but ``reset`` may be missing, and any may be async.
 
 import copy
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from typing import Any
 
 from rollout.environments.pending import Turn
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
-from rollout.errors import USER_EXCEPTIONS, InputError, summarise, user_code
+from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code
 from rollout.models.call_formats import Schema
 from rollout.models.chat import is_message
 from rollout.models.parsing import TurnParser
@@ -97,9 +96,8 @@ class Environments:
         if not self.factories:
             return {k: x for k, x in columns.items() if self.function and self.function.takes(k)}
         name = self._name_for(columns, where)
-        return _taken_by(self._kinds[name].reset, columns) | dict.fromkeys(
-            self.choice_columns, name
-        )
+        cells = _taken_by(self._kinds[name].reset, columns)
+        return cells | dict.fromkeys(self.choice_columns, name)
 
     def answerer(self, prompt: Any, columns: Cells, value: Any = None) -> Answerer | None:
         """What answers the turns of a sample with this row, and perhaps with this object."""
@@ -152,7 +150,7 @@ class Environments:
                     deadline.result(future_of(deadline.call(own.value.close)))
             except (*USER_EXCEPTIONS, TimedOut) as error:
                 message = f"The environment's close raised {summarise(error)}"
-                logging.getLogger(__name__).warning(message)
+                log_once(message, message)
 
     def close_all(self) -> None:
         self.close(list(self._open))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollout.environments.pending import Turn
-from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback
+from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once
 from rollout.models.call_formats import Call, Schema
 from rollout.models.chat import ToolResults, tool_schema
 from rollout.models.parsing import TurnParser, plain_name
@@ -53,15 +53,11 @@ class Toolbox:
         names = [schema["function"]["name"] for schema in self.schemas]
         self._tools = dict(zip(names, tools, strict=True))
         self._parser, self._limit, self._in_order = parser, limit, in_order
-        self._logged: set[tuple[str, type]] = set()
 
     def environment(self, otherwise: Answerer | None) -> Answerer | None:
         """A turn with no call of a function goes to ``otherwise``, or else ends its row."""
-        return (
-            partial(self._reply, otherwise)
-            if any(map(callable, self._tools.values()))
-            else otherwise
-        )
+        has_functions = any(map(callable, self._tools.values()))
+        return partial(self._reply, otherwise) if has_functions else otherwise
 
     def _reply(self, otherwise: Answerer | None, turn: Turn) -> Any:
         calls = self._parser.parse(
@@ -95,7 +91,9 @@ class Toolbox:
         try:
             return _as_text(await call_beside_loop(partial(function, **call.arguments))), False
         except USER_EXCEPTIONS as error:
-            self._log_once(call.name, error)
+            # The policy's wrong arguments are usual, so a traceback is for those who ask.
+            message = f"The tool {call.name} raised:\n{format_traceback(error)}"
+            log_once((call.name, type(error)), message, logging.INFO)
             return f"Error: {type(error).__name__}: {error}", True
 
     def _cut(self, text: str) -> str:
@@ -103,14 +101,6 @@ class Toolbox:
         if len(text) <= self._limit:
             return text
         return f"{text[: self._limit]}\n[{len(text) - self._limit} more characters were cut]"
-
-    def _log_once(self, name: str, error: BaseException) -> None:
-        """The policy's wrong arguments are usual, so a traceback is for those who ask."""
-        if (name, type(error)) not in self._logged:
-            self._logged.add((name, type(error)))
-            logging.getLogger(__name__).info(
-                "The tool %s raised:\n%s", name, format_traceback(error)
-            )
 
 
 def _as_text(result: Any) -> str:

@@ -67,11 +67,9 @@ class AttentionHandler:
 
     def __init__(self) -> None:
         self.layers_run: list[int] = []  # in this forward
-        self.specs: dict[int, AttentionSpec] = {}  # of each layer that has run at least once
 
     def __call__(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """From a model's ``q [1, h, t, d]`` and ``k, v [1, kv, t, d]`` to ``[1, t, h, d]``."""
-        self.specs[spec.layer] = spec
         if not q.dtype == k.dtype == v.dtype:  # under autocast, rotary embeddings promote q and k
             q, k = q.to(v.dtype), k.to(v.dtype)
         # The backward pass of indexing would copy, and that of squeeze does not.

@@ -59,9 +59,9 @@ def with_arguments_as(kind: type, message: Message) -> Message:
         return call
 
     calls = message.get("tool_calls")
-    return (
-        message | {"tool_calls": [*map(converted, calls)]} if isinstance(calls, list) else message
-    )
+    if not isinstance(calls, list):
+        return message
+    return message | {"tool_calls": list(map(converted, calls))}
 
 
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from rollout.errors import ModelError
@@ -152,3 +152,9 @@ def _has_forward_hooks(module: nn.Module) -> bool:
     """FSDP2's own hooks do not count, because a copy leaves them out."""
     before, after = torch_internals.forward_hooks(module)
     return not all(map(is_fsdp_hook, (*before.values(), *after.values())))
+
+
+def named_weights(model: nn.Module, *, trained: bool) -> dict[str, Tensor]:
+    """Those that are trained, or else the frozen ones, by names that no wrapper changes."""
+    named = ((name, x) for name, x in model.named_parameters() if x.requires_grad == trained)
+    return {torch_internals.name_without_checkpoint_wrappers(name): x for name, x in named}

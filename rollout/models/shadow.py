@@ -48,6 +48,7 @@ class Shadow(ABC):
     kv_width: int  # key/value heads times head size, as a mean over the layers
     state_bytes = 0  # what the layers that keep a state hold for one row, whatever its length
     mixers: Sequence[Mixer] = ()  # those layers' modules, on the fast path
+    general_reason: str | None = None  # on the general path, why it cannot take the fast one
     balances_experts = False  # whether its config asks for a loss on the routing of every token
     router_logits: Sequence[Tensor] = ()  # each [t, experts], after ``keep_router_logits``
 
@@ -83,7 +84,7 @@ class Shadow(ABC):
     @property
     def scores_padded_rows(self) -> bool:
         """Whether ``score`` pads each row to the longest, and computes a shared prompt for each."""
-        return bool(self.mixers) or isinstance(self, OwnCacheShadow)
+        return bool(self.mixers) or self.general_reason is not None
 
     @property
     @abstractmethod
@@ -152,7 +153,7 @@ class Shadow(ABC):
 
     def all_logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """``[t, v]``, with none of the checks of ``logits``, so that a compiler can trace it."""
-        self.attention.attend, self.attention.layers_run, self.attention.specs = attend, [], {}
+        self.attention.attend, self.attention.layers_run = attend, []
         return self._run(tokens[None], positions[None])[0]
 
     def require_no_token_mixing(self) -> None:
@@ -246,42 +247,6 @@ class Shadow(ABC):
             yield
 
 
-@dataclass(eq=False)
-class OwnBatch:
-    """Rows in one of a model's own caches. Those that are shorter are padded on the left."""
-
-    cache: Any
-    lengths: list[int]
-
-
-class OwnCacheShadow(Shadow):
-    """A shadow on the general path. Its forwards take ``[b, s]``, and not rows end to end."""
-
-    reason: str  # why it cannot take the fast path
-    has_cache: bool  # whether ``step`` works
-    can_merge: bool  # whether ``merge`` works
-
-    @abstractmethod
-    def start(self, tokens: Tensor) -> tuple[Tensor, OwnBatch]:
-        """Read rows ``[b, s]`` with no padding. Returns their last logits ``[b, v]``."""
-
-    @abstractmethod
-    def step(self, batch: OwnBatch, tokens: Tensor) -> Tensor:
-        """Add one of ``tokens [b]`` to each row of ``batch``. Returns logits ``[b, v]``."""
-
-    @abstractmethod
-    def merge(self, parts: Sequence[tuple[OwnBatch, list[int]]]) -> OwnBatch:
-        """One batch of the given lines of each, which may repeat. It uses those batches up."""
-
-    @abstractmethod
-    def padded_hidden_states(self, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Head]:
-        """``hidden_states`` for rows ``[b, s]`` that are padded on the right.
-
-        Args:
-            wanted: ``[k]``, indices into the flattened rows.
-        """
-
-
 def _end_ids(model: nn.Module) -> list[int]:
     """The ids at which transformers' ``generate`` would stop this model."""
     ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
@@ -292,9 +257,6 @@ def _end_ids(model: nn.Module) -> list[int]:
 
 def _pad_ids(model: Any) -> list[int]:
     config = getattr(model, "config", None) or getattr(model, "transformers_config", None)
-    configs = (
-        config,
-        getattr(config, "text_config", None),
-        getattr(model, "generation_config", None),
-    )
+    generation_config = getattr(model, "generation_config", None)
+    configs = config, getattr(config, "text_config", None), generation_config
     return [x for each in configs if (x := getattr(each, "pad_token_id", None)) is not None]

@@ -81,20 +81,6 @@ Rotary = SplitRotary | InterleavedRotary
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Llama's attention: projections, perhaps a norm on each head, and ``SplitRotary``.
-
-    It is called as ``forward(hidden_states, position_embeddings=(cos, sin))``, and returns its
-    output and ``None``.
-    """
-
-    layer: int
-    head_size: int
-    projections: Sequence[nn.Module]  # q, k, v and output
-    head_norms: Sequence[nn.Module]  # of q and of k, or none
-
-
-@dataclass(frozen=True)
 class DecoderLayer:
     """``y = x + attention(attention_norm(x))``, and then ``y + mlp(mlp_norm(y))``."""
 
@@ -120,4 +106,4 @@ class DecoderLayer:
         return [self.attention_norm, self.mlp_norm, *self.head_norms]
 
 
-Description = TransposedLinear | LoRA | RMSNorm | SwiGLU | InterleavedRotary | Attention
+Description = TransposedLinear | LoRA | RMSNorm | SwiGLU | InterleavedRotary

@@ -191,7 +191,7 @@ class TransformersTokenizer(Tokenizer):
             thoughtful = self.chat_text(chat, ChatSettings(closed))
         except Exception:  # a template may insist on arguments or messages that this chat lacks
             return []
-        closing = first[len(first) - common_prefix_length(first[::-1], second[::-1]) :].lstrip()
+        closing = common_end(first, second).lstrip()
         after_thinking = thoughtful.partition("R7")[2].partition("A7")[0]
         while token := self._control_token_pattern.match(closing):
             if token[0] not in after_thinking:  # which would stop a row before its answer
@@ -286,7 +286,7 @@ class TorchtuneTokenizer(Tokenizer):
         # Each tokenizer frames an answer in its own way. Two answers differ only inside the frame.
         first, second = with_answer("A"), with_answer("Z")
         if not answer.strip():
-            return _common_start(first, second)
+            return first[: common_prefix_length(first, second)]
         closed = with_answer(answer)
         return closed[: len(closed) - len(common_end(first, second))]
 
@@ -320,12 +320,8 @@ def one_exchange(answer: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
 
 
-def _common_start(a: list[int], b: list[int]) -> list[int]:
-    return a[: common_prefix_length(a, b)]
-
-
-def common_end(a: list[int], b: list[int]) -> list[int]:
-    return _common_start(a[::-1], b[::-1])[::-1]
+def common_end(a: Any, b: Any) -> Any:
+    return a[len(a) - common_prefix_length(a[::-1], b[::-1]) :]
 
 
 def _is_id(value: int | None) -> bool:

@@ -32,9 +32,7 @@ class Report:
         if record["finish_reason"] == "error":
             self.errors += 1
             self.first_error = self.first_error or record["error"]
-        is_new_prompt = (
-            not self.samples or self.samples[-1]["prompt_index"] != record["prompt_index"]
-        )
+        is_new_prompt = record["prompt_index"] not in (x["prompt_index"] for x in self.samples[-1:])
         if is_new_prompt and len(self.samples) < LOGGED_SAMPLES:
             self.samples.append(_table_row(record))
         if self.rows % ROWS_PER_LOG == 0:

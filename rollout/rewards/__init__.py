@@ -4,9 +4,8 @@ In a run, ``calling`` has the one type of reward, and runs those on ``episodes``
 becomes one through its adapter in ``conventions``, and ``results`` checks what it returns.
 """
 
-from rollout.rewards.answers import exact_answer
+from rollout.rewards.answers import exact_answer, math_answer
 from rollout.rewards.length import overlong_penalty
 from rollout.rewards.models import classifier, reward_model
-from rollout.rewards.symbolic import math_answer
 
 __all__ = ["classifier", "exact_answer", "math_answer", "overlong_penalty", "reward_model"]

@@ -1,14 +1,20 @@
 """Rewards that compare a completion's final answer with the dataset's."""
 
 import re
+import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from rollout.errors import InputError
 from rollout.models.chat import Text, as_plain_text
 from rollout.models.parsing import after_thinking
 from rollout.rewards.episodes import Conversation
+from rollout.rewards.workers import WorkerPool
+from rollout.usercode.background import result_of
 from rollout.usercode.columns import as_structure, cell_at, column_at, paths_in
 
 # A minus sign after a word or a digit is a hyphen or a subtraction.
@@ -17,10 +23,10 @@ _NUMBER = re.compile(
     r"(?P<numerator>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<denominator>0*[1-9]\d*))?"
 )
-BOX = r"\\(?:boxed|fbox|framebox)"
+_BOX = r"\\(?:boxed|fbox|framebox)"
 # A line with a box in it is not itself a mark.
 _MARK_OR_BRACE = re.compile(
-    rf"(?<!#)####++(?P<line>(?:(?!{BOX}|####).)*+)$|{BOX}\s*\{{|[{{}}]", re.MULTILINE
+    rf"(?<!#)####++(?P<line>(?:(?!{_BOX}|####).)*+)$|{_BOX}\s*\{{|[{{}}]", re.MULTILINE
 )
 _LABEL = re.compile(r"^[\s*]*(?:the )?(?:final )?answer(?: is\b:?|\**:)[\s*]*", re.IGNORECASE)
 _NUMBER_WITH_UNIT = re.compile(_NUMBER.pattern + r"[%$]?(?: +[^\W\d]+)*")
@@ -35,6 +41,7 @@ _SPELLINGS = {
     r"\\[,!]": "",
     "\N{MINUS SIGN}": "-",
 }
+_MATH_DELIMITER = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\\(|\\\[", re.DOTALL)
 
 
 class _Mark(NamedTuple):
@@ -55,7 +62,7 @@ class exact_answer:
 
     def check_row(self, row: Mapping[str, Any]) -> None:
         """Refuse a row without a usable answer. A recipe calls this before training starts."""
-        cell = answer_text(cell_at(row, self.column), self.column).strip()
+        cell = _answer_text(cell_at(row, self.column), self.column).strip()
         if _expected(cell) == "":
             raise InputError(f"the {self.column!r} cell holds no answer")
         if _DECIMAL_COMMA.fullmatch(cell):
@@ -64,14 +71,13 @@ class exact_answer:
     def __call__(
         self, *, completions: Sequence[Text], final_answers: Sequence[str] = (), **columns: Any
     ) -> list[float]:
-        answers = [answer_text(cell, self.column) for cell in column_at(columns, self.column)]
-        pairs = zip(
-            final_answers or after_last_thinking(completions, columns), answers, strict=True
-        )
+        answers = [_answer_text(cell, self.column) for cell in column_at(columns, self.column)]
+        texts = final_answers or _after_last_thinking(completions, columns)
+        pairs = zip(texts, answers, strict=True)
         return [float(_is_right(text, _expected(answer))) for text, answer in pairs]
 
 
-def after_last_thinking(completions: Sequence[Text], columns: Mapping[str, Any]) -> list[str]:
+def _after_last_thinking(completions: Sequence[Text], columns: Mapping[str, Any]) -> list[str]:
     """What a run gives as ``final_answers``, for a reward that the user's own code calls."""
     conversations = columns.get("conversations")
     if conversations and isinstance(conversations[0], Conversation):
@@ -82,7 +88,7 @@ def after_last_thinking(completions: Sequence[Text], columns: Mapping[str, Any])
     ]
 
 
-def answer_text(cell: Any, column: str) -> str:
+def _answer_text(cell: Any, column: str) -> str:
     """A cell as text. It refuses one with several values, whose text no completion would match."""
     if cell is None or not str(cell).strip():
         raise InputError(f"the {column!r} cell holds no answer")
@@ -105,14 +111,14 @@ def answer_text(cell: Any, column: str) -> str:
     return format(Decimal(str(cell)), "f") if isinstance(cell, float) else str(cell)
 
 
-def last_marked(text: str) -> str | None:
+def _last_marked(text: str) -> str | None:
     """What the last ``####`` or box marks as the answer. A heading counts only if none does."""
     marks = list(_marks(text))
     marks = [mark for mark in marks if not mark.may_be_heading] or marks
     return marks[-1].text if marks else None
 
 
-def last_answer_line(text: str) -> str | None:
+def _last_answer_line(text: str) -> str | None:
     """What follows ``####`` in the last mark that is no heading, unless that mark is a box."""
     for mark in reversed(list(_marks(text))):
         if mark.is_box:
@@ -141,7 +147,7 @@ def _marks(text: str) -> Iterator[_Mark]:
 def _expected(cell: str) -> Decimal | str:
     """The answer in a dataset's cell, as a number if it is one."""
     cell = cell.rpartition("####")[2]
-    marked = last_marked(cell)
+    marked = _last_marked(cell)
     answer = _tidy(cell if marked is None else marked)
     number = _NUMBER.fullmatch(answer.removesuffix("%"))
     return _value(number) if number else answer
@@ -149,7 +155,7 @@ def _expected(cell: str) -> Decimal | str:
 
 def _is_right(text: str, expected: Decimal | str) -> bool:
     if isinstance(expected, str):
-        marked = last_marked(text)
+        marked = _last_marked(text)
         return _tidy(text if marked is None else marked) == expected
     for mark in reversed(list(_marks(text))):
         answer = _tidy(mark.text.rpartition("=")[2])
@@ -170,3 +176,67 @@ def _tidy(text: str) -> str:
 def _value(number: re.Match[str]) -> Decimal:
     value = Decimal((number["sign"] or "") + number["numerator"].replace(",", ""))
     return value / Decimal(number["denominator"]) if number["denominator"] else value
+
+
+class math_answer:
+    """1 if the completion's answer is mathematically equal to that in ``column``, and else 0.
+
+    It is for fractions, sets, intervals and expressions, and uses the ``math-verify`` package. A
+    cell holds the answer alone, or a solution that marks it with ``####`` or ``\\boxed{}``.
+    """
+
+    def __init__(self, column: str = "answer") -> None:
+        if find_spec("math_verify") is None:
+            raise InputError("it needs the math-verify package: pip install 'rollout[math]'")
+        self.column, self.columns = column, [column]
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        """Refuse a row without a usable answer. A recipe calls this before training starts."""
+        text = _answer_text(cell_at(row, self.column), self.column)
+        if not _parse_answer(_last_marked(text) or text):
+            raise InputError(f"math-verify cannot read the answer {text!r:.200}")
+
+    def __call__(
+        self, *, completions: Sequence[Text], final_answers: Sequence[str] = (), **columns: Any
+    ) -> list[float]:
+        texts = final_answers or _after_last_thinking(completions, columns)
+        answers = [_answer_text(cell, self.column) for cell in column_at(columns, self.column)]
+        if _is_main_thread():
+            return _are_equal(texts, answers)
+        return result_of(self._worker(texts=texts, answers=answers))
+
+    @cached_property
+    def _worker(self) -> WorkerPool:
+        """math-verify ends an endless sum by an alarm, which only a main thread can take."""
+        worker = WorkerPool("math_answer", _are_equal, 1, seconds=1e6)
+        weakref.finalize(self, worker.close)
+        return worker
+
+
+def _are_equal(texts: Sequence[str], answers: Sequence[str]) -> list[float]:
+    from math_verify import verify
+
+    expected = [_parse_answer(_last_marked(answer) or answer) for answer in answers]
+    if [] in expected:
+        raise InputError(f"math-verify cannot read the answer {answers[expected.index([])]!r:.200}")
+    return [float(verify(a, _parse_completion(b))) for a, b in zip(expected, texts, strict=True)]
+
+
+def _parse_completion(text: str) -> list[Any]:
+    from math_verify import parse
+
+    line = _last_answer_line(text)
+    return parse(re.sub(_BOX, r"\\boxed", text)) if line is None else _parse_answer(line)
+
+
+@lru_cache(maxsize=2**16)
+def _parse_answer(answer: str) -> list[Any]:
+    """Parse a bare answer. Outside of delimiters, math-verify would read ``2\\pi`` as 2."""
+    from math_verify import parse
+
+    text = answer if _MATH_DELIMITER.search(answer) else f"\\boxed{{{answer.strip()}}}"
+    return parse(text) if _is_main_thread() else parse(text, parsing_timeout=0)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

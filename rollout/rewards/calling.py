@@ -4,7 +4,6 @@ Plain functions run one by one on the main thread, because checkers use ``signal
 Coroutines and workers run beside them, beside each other, and beside the decode loop.
 """
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from functools import cached_property, partial
 from threading import Timer
 from typing import Any, NamedTuple
 
-from rollout.errors import USER_EXCEPTIONS, UserCodeError, summarise
+from rollout.errors import USER_EXCEPTIONS, UserCodeError, log_once, summarise
 from rollout.evaluation import Score
 from rollout.rewards.conventions import ByName
 from rollout.rewards.episodes import Episode
@@ -169,7 +168,7 @@ class _Call:
         """Name the reward if the block is slow, and also its episodes if the block raises."""
         label, seconds = self._reward.adapter.label, background.PATIENCE_SECONDS
         message = f"Still waiting for {label}, after {seconds:g} seconds"
-        timer = Timer(seconds, logging.getLogger(__name__).warning, [message])
+        timer = Timer(seconds, log_once, [label, message])
         timer.daemon = True
         timer.start()
         try:

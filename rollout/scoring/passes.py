@@ -69,10 +69,8 @@ class _RowSizes:
     def __init__(self, out: Rollouts, key_copy_cost: float) -> None:
         self._key_copy_cost = key_copy_cost
         # An environment may give each sample of a prompt a start of its own.
-        prompts = zip(
-            out.prompt_index.tolist(), out.tokens[:, : out.prompt_length].tolist(), strict=True
-        )
-        self._prompts = list(prompts)
+        prompts = out.tokens[:, : out.prompt_length].tolist()
+        self._prompts = list(zip(out.prompt_index.tolist(), prompts, strict=True))
         self._prompt_tokens = out.attention_mask[:, : out.prompt_length].sum(1).tolist()
         self._completion_tokens = out.lengths.tolist()
 

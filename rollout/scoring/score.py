@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import unwrap, wrappers
-from rollout.models.shadow import Head, ModelInput, OwnCacheShadow, Shadow
+from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts, padded
 from rollout.schema import checked
 from rollout.scoring.head import in_chunks
@@ -174,7 +174,7 @@ def _per_token(
 
 
 def _hidden_states(
-    shadow: Shadow,
+    shadow: Any,
     sequences: list[np.ndarray],
     wanted: list[np.ndarray],
     invariant: bool,
@@ -188,7 +188,7 @@ def _hidden_states(
     tune(shadow, invariant=invariant)
     if routings is not None:
         shadow.keep_router_logits()
-    if isinstance(shadow, OwnCacheShadow):
+    if shadow.general_reason:
         # No token reads what follows it, so padding on the right needs no mask.
         width = max(map(len, sequences))
         filled = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])

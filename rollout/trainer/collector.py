@@ -19,6 +19,7 @@ from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
 from rollout.engine.api import Engine
+from rollout.engine.options import Options
 from rollout.engine.session import Session
 from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls
@@ -57,11 +58,9 @@ class Collector:
         draw = partial(example_at, self.examples, self.seed if self.options.shuffle else None)
         return _Collection(self, self.task, self.options, draw, backlog, seed, position).run()
 
-    def evaluate(self, n: int, temperature: float, seed: int, position: Position) -> Experience:
-        """So many episodes of each held-out prompt."""
-        rows = self.task.held_out
-        sampling = replace(self.task.sampling, n=n, temperature=temperature)
-        task = replace(self.task, sampling=sampling)
+    def evaluate(self, sampling: Options, seed: int, position: Position) -> Experience:
+        """Episodes of each held-out prompt."""
+        rows, task = self.task.held_out, replace(self.task, sampling=sampling)
         options = CollectOptions(
             batch_size=len(rows), max_environments=self.options.max_environments
         )

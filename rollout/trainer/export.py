@@ -1,30 +1,37 @@
-"""The trained policy, in the format that transformers' ``from_pretrained`` reads."""
+"""The trained policy, in the format that transformers' ``from_pretrained`` reads.
+
+It is read back, and compared with the trained one by what each predicts on a short text.
+"""
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from rollout import hub
 from rollout.distributed.fsdp import Sharding
 from rollout.distributed.ranks import ALONE, Ranks, run_on_first
-from rollout.errors import InputError
+from rollout.errors import Diverged, InputError
 from rollout.files import new_folder, remove_folder
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.transformers import choose_attention_for_fp32
 from rollout.kernels.modes import default_dtype
 from rollout.models import library_of
 from rollout.models.copying import copy_tree
+from rollout.models.stages import layers_of
 from rollout.models.transformers.listed import REMOTE_CODE
-from rollout.trainer import export_check
 
 _DRAFT = "epoch_draft"  # torchtune's checkpointer writes to epoch_N. A real N may hold results
+TOLERANCE = 1e-3  # nats
+MAX_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Exporter:
             whole = sharding.gather_to_cpu(copied, keep=ranks.is_first)
         elif self.keeps_policy:
             whole = _copy_on_cpu(policy)
-        tokens = sample_tokens[-export_check.MAX_TOKENS :]
+        tokens = sample_tokens[-MAX_TOKENS:]
         run_on_first(lambda: self._write_and_check(whole, path, tokens, stop_tokens), ranks)
 
     def _write_and_check(
@@ -68,10 +75,10 @@ class Exporter:
                 choose_attention_for_fp32(config)
         if any(map(is_4bit, policy.modules())):
             policy = library.export.dequantised(policy)
-        export_check.restore_fp32_buffers(policy)
+        restore_fp32_buffers(policy)
         if library.training.has_adapters(policy):
             policy.to(torch.float32)  # in bf16, the sum would round most of an adapter away
-        expected = export_check.predictions_unless_diverged(policy, tokens)
+        expected = predictions_unless_diverged(policy, tokens)
         with new_folder(path, path.with_name(_DRAFT)) as draft:
             source = library.export.save(policy, draft, self.checkpointer)
             _record_dtype(draft / "config.json", policy)
@@ -82,8 +89,8 @@ class Exporter:
                 hub.tokenizer(source).save_pretrained(draft)
             if (draft / "adapter").exists() and not names_base:
                 library.export.name_no_base(draft / "adapter")
-            error = export_check.difference(expected, _read_back(draft, policy, tokens))
-            if not error <= export_check.TOLERANCE:
+            error = difference(expected, _read_back(draft, policy, tokens))
+            if not error <= TOLERANCE:
                 kept = path.with_name(f"{path.name}_unverified")
                 remove_folder(kept)
                 draft.rename(kept)
@@ -108,12 +115,12 @@ def _read_back(folder: Path, policy: nn.Module, tokens: list[int]) -> Tensor:
     """The predictions of the saved policy, loaded as its user would load it."""
     if not (folder / "config.json").exists():
         with library_of(policy).export.with_saved_weights(policy, folder):
-            return export_check.predictions(policy, tokens)
+            return predictions(policy, tokens)
     is_remote_code = type(getattr(policy, "config", None)).__module__.startswith(REMOTE_CODE)
     with default_dtype(next(policy.parameters()).dtype):
         loaded = hub.transformers_model(str(folder), trust_remote_code=is_remote_code)
-    export_check.restore_fp32_buffers(loaded)
-    return export_check.predictions(loaded, tokens)
+    restore_fp32_buffers(loaded)
+    return predictions(loaded, tokens)
 
 
 def _record_dtype(path: Path, policy: nn.Module) -> None:
@@ -142,3 +149,99 @@ def _record_stop_tokens(folder: Path, stop_tokens: Sequence[int]) -> None:
         settings.pop("_from_model_config", None)  # which would let the model's config override it
         path.unlink(missing_ok=True)  # a copy keeps its source's permissions
         path.write_text(json.dumps(settings | {"eos_token_id": ends + further}, indent=2))
+
+
+@torch.no_grad()
+def predictions(model: nn.Module, tokens: list[int]) -> Tensor:
+    """``[t, v]``: the logprobs from the model's own forward in fp32. It must be on the CPU."""
+    with _computing_in_fp32(model):
+        output = model.eval()(torch.tensor([tokens]))
+    return getattr(output, "logits", output)[0].log_softmax(-1)
+
+
+def predictions_unless_diverged(model: nn.Module, tokens: list[int]) -> Tensor:
+    """``predictions``, or an error if they are NaN or a layer's output is too large to square.
+
+    The logits alone would not show the second: a norm then divides by infinity, and gives zeros.
+    """
+    are_finite = []
+
+    def check(layer: nn.Module, inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        are_finite.append(bool(hidden.square().sum(-1).isfinite().all()))
+
+    with ExitStack() as stack:
+        for layer in layers_of(model):
+            stack.enter_context(layer.register_forward_hook(check))
+        logprobs = predictions(model, tokens)
+    if logprobs.isnan().any() or not all(are_finite):
+        raise Diverged(
+            "the last update made the policy's activations overflow or NaN, so it is not exported"
+        )
+    return logprobs
+
+
+def restore_fp32_buffers(model: Any) -> None:
+    """Undo the rounding of a transformers model's constants, such as Gemma's embedding scale.
+
+    They are not saved, but are built again in the dtype in which the model is loaded.
+    """
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    rounded = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if buffer.dtype in (torch.bfloat16, torch.float16)
+    }
+    if not (rounded and hasattr(model, "config")):
+        return
+    with init_empty_weights(include_buffers=False), default_dtype(torch.float32):
+        in_fp32 = type(model)(_in_fp32(model.config))
+    exact_buffers = dict(in_fp32.named_buffers())
+    for name, buffer in rounded.items():
+        exact = exact_buffers.get(name.replace(".base_layer", ""))  # peft may wrap its layer
+        if exact is not None and torch.equal(exact.to(buffer.dtype), buffer):
+            buffer.data = exact
+
+
+def _in_fp32(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for each in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if each is not None:
+            each.dtype = torch.float32
+    return config
+
+
+def difference(trained: Tensor, exported: Tensor) -> float:
+    """At the worst position, how far the logprob of a sampled token is expected to be off."""
+    errors = torch.where(trained == exported, 0, (trained - exported).abs())  # both may be -inf
+    return (trained.exp() * errors).sum(-1).max().item()
+
+
+@contextmanager
+def _computing_in_fp32(model: nn.Module) -> Iterator[None]:
+    """Rounding in bf16 would hide a small fault. To save memory, one layer at a time is widened."""
+    layers = layers_of(model)
+    in_layers = set(layers.parameters())
+    with ExitStack() as stack, ExitStack() as layer_stack:
+
+        def widen(layer: nn.Module, *_: Any) -> None:
+            layer_stack.close()
+            layer_stack.enter_context(_widened(list(layer.parameters())))
+
+        stack.enter_context(_widened([x for x in model.parameters() if x not in in_layers]))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(widen))
+        yield
+
+
+@contextmanager
+def _widened(weights: list[nn.Parameter]) -> Iterator[None]:
+    originals = {x: x.data for x in weights if type(x) is nn.Parameter and x.is_floating_point()}
+    try:
+        for weight, original in originals.items():
+            weight.data = original.float()
+        yield
+    finally:
+        for weight, original in originals.items():
+            weight.data = original

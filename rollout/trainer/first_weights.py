@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rollout.algorithms.algorithm import Algorithm
-from rollout.algorithms.reference import named_weights
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.internals.torch import flatten_subclass
+from rollout.models.copying import named_weights
 from rollout.trainer.tensor_files import own_part
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes

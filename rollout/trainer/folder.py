@@ -1,20 +1,23 @@
-"""The folder of a training run, and its JSONL files, whose rows are in the order of their steps."""
+"""A training run's folder: its JSONL files, in the order of steps, and its best checkpoint."""
 
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from rollout.errors import InputError
 from rollout.files import json_lines, write_text, writing
 from rollout.logger import Logger, TextFile
+from rollout.trainer.checkpoint import Checkpoints
 
 METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "eval.jsonl", "samples.jsonl"
 CHECKPOINTS, POLICY = "checkpoints", "policy"
 VERSION = 1
+_LOWER_IS_BETTER = ("kl", "teacher_kl")
 
 
 class RunFolder:
@@ -67,3 +70,28 @@ class History:
 
 def _read(path: Path, last_step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
     return takewhile(lambda x: x[1]["step"] <= last_step, json_lines(path, VERSION, "step"))
+
+
+def require_metric(evaluations: Sequence[dict[str, Any]], metric: str) -> None:
+    """Refuse a metric that none of the evaluations so far has, if there are any."""
+    names = dict.fromkeys(x for row in evaluations for x in row if isinstance(row[x], float))
+    if evaluations and metric not in names:
+        problem = f"an evaluation has no metric {metric}. It has {', '.join(names)}."
+        raise InputError(f"keep_best: {problem}")
+
+
+def best_step(
+    evaluations: Sequence[dict[str, Any]], metric: str, among: Collection[int]
+) -> int | None:
+    """The step with the best evaluation. Of equal ones, the first."""
+    rows = [row for row in evaluations if row["step"] in among and row.get(metric) is not None]
+    sign = -1 if metric in _LOWER_IS_BETTER else 1
+    return max(rows, key=lambda row: sign * row[metric])["step"] if rows else None
+
+
+def best_checkpoint(
+    evaluations: Sequence[dict[str, Any]], metric: str, checkpoints: Checkpoints
+) -> Path | None:
+    by_step = checkpoints.by_step()
+    step = best_step(evaluations, metric, by_step)
+    return None if step is None else by_step[step]

@@ -24,8 +24,7 @@ from rollout.kernels.device import peak_memory
 from rollout.models import make_shadow
 from rollout.result import Rollouts
 from rollout.scoring.passes import Passes, key_copy_cost
-from rollout.trainer.experience import Experience
-from rollout.trainer.metrics import divergences, share_of_equal_groups, timed
+from rollout.trainer.experience import Experience, divergences, share_of_equal_groups, timed
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.updater import Updater
 

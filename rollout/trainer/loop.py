@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,22 @@ from rollout.rewards.calling import Position
 from rollout.terminal import say
 from rollout.trainer import checkpoint, first_weights
 from rollout.trainer.backlog import Backlog
-from rollout.trainer.best import best_checkpoint, best_step, require_metric
 from rollout.trainer.checkpoint import Checkpoints, Progress
 from rollout.trainer.collector import Collector
-from rollout.trainer.experience import training_rewards
+from rollout.trainer.experience import describe, timed, training_rewards
 from rollout.trainer.export import Exporter
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, METRICS, POLICY, RunFolder, read_rows
+from rollout.trainer.folder import (
+    CHECKPOINTS,
+    EVALUATIONS,
+    METRICS,
+    POLICY,
+    RunFolder,
+    best_checkpoint,
+    best_step,
+    read_rows,
+    require_metric,
+)
 from rollout.trainer.learner import Learner
-from rollout.trainer.metrics import describe, timed
 from rollout.trainer.monitor import Monitor
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.signals import Signals, Stopped
@@ -143,10 +152,10 @@ class Trainer:
         if not task.held_out or (self._steps and self.step in done):
             return
         seed = self._seed_generators("evaluate")
-        temperature = (
-            task.sampling.temperature if options.temperature is None else options.temperature
-        )
-        experience = self.collector.evaluate(options.n, temperature, seed, self._position())
+        sampling = replace(task.sampling, n=options.n)
+        if options.temperature is not None:
+            sampling.temperature = options.temperature
+        experience = self.collector.evaluate(sampling, seed, self._position())
         metrics = describe(experience)
         with timed("score", metrics):
             metrics |= self._learner.divergences(experience.out)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.data.splits import EvalOptions
+from rollout.data.task import EvalOptions
 from rollout.errors import InputError, OptionError
 from rollout.schema import Checked, option
 

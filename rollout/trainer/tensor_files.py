@@ -19,9 +19,8 @@ from rollout.distributed.ranks import Ranks
 
 
 def file_name(name: str, rank: int, count: int) -> str:
-    return (
-        f"{name}.safetensors" if count == 1 else f"{name}-{rank + 1:05}-of-{count:05}.safetensors"
-    )
+    part = f"-{rank + 1:05}-of-{count:05}" if count > 1 else ""
+    return f"{name}{part}.safetensors"
 
 
 def own_part(tensor: Any, ranks: Ranks) -> Tensor | None:

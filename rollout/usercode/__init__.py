@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from rollout.errors import InputError
 
 
@@ -20,18 +22,13 @@ def without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Its parameters, without ``*args`` and ``**kwargs``."""
-    parameters = _signature(function).parameters.values()
+    parameters = signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-
-
-def with_real_signature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function``, or its ``forward``, because an ``nn.Module``'s own signature says nothing."""
-    return getattr(function, "forward", function)
 
 
 def kwargs_name(function: Callable[..., Any]) -> str | None:
     """The name of its ``**`` parameter, if it has one."""
-    parameters = _signature(function).parameters.values()
+    parameters = signature(function).parameters.values()
     return next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
 
 
@@ -40,8 +37,9 @@ def missing_arguments(function: Callable[..., Any], given: Sequence[str]) -> lis
     return [p.name for p in parameters if p.default is p.empty and p.name not in given]
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """That of an ``nn.Module`` says nothing, so its ``forward``'s counts."""
     try:
-        return inspect.signature(function)
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except ValueError as error:  # some built-in functions and classes have none
         raise InputError(f"{function!r} cannot be a component: {error}") from error

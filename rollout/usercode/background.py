@@ -33,7 +33,13 @@ class DaemonThreads(ThreadPoolExecutor):
 
 
 def run_in_background(awaitable: Awaitable[Any]) -> Future[Any]:
-    return asyncio.run_coroutine_threadsafe(without_exit(awaitable), event_loop())
+    async def run() -> Any:
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:  # which would stop the event loop
+            raise RuntimeError(repr(error)) from error
+
+    return asyncio.run_coroutine_threadsafe(run(), event_loop())
 
 
 def future_of(value: Any) -> Future[Any]:
@@ -63,14 +69,6 @@ async def call_beside_loop(function: Callable[[], Any]) -> Any:
     if error is not None:
         raise error
     return await result if inspect.isawaitable(result) else result
-
-
-async def without_exit(awaitable: Awaitable[Any]) -> Any:
-    """Await it, and turn the exceptions that would stop the event loop into ordinary ones."""
-    try:
-        return await awaitable
-    except (SystemExit, KeyboardInterrupt) as error:
-        raise RuntimeError(repr(error)) from error
 
 
 def event_loop() -> asyncio.AbstractEventLoop:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, summarise
-from rollout.usercode import kwargs_name, named_parameters, with_real_signature
+from rollout.usercode import kwargs_name, named_parameters
 
 
 class ColumnFunction:
@@ -29,8 +29,7 @@ class ColumnFunction:
     ) -> None:
         self.label, self.function, self.provided = label, function, provided
         self.bindings = dict(bindings or {})
-        signed = with_real_signature(function)
-        self.parameters, self.kwargs_name = named_parameters(signed), kwargs_name(signed)
+        self.parameters, self.kwargs_name = named_parameters(function), kwargs_name(function)
         # An object may also list columns that it reads from ``**kwargs``.
         named = (*self.parameters, *getattr(function, "columns", ()))
         self.columns = [name for name in named if name not in provided]

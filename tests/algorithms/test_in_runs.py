@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from rollout.recipes.grpo import ALGORITHMS
 from safetensors.torch import load_file
 
 import rollout
-from rollout.config.presets import ALGORITHMS
 from tests import oracle, tiny
 from tests.recipes import toy
 from tests.runs import OWN, history, last_checkpoint, rewards, weights

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from rollout.recipes.grpo import ALGORITHMS
 from transformers import AutoModelForCausalLM
 
-from rollout.config.presets import ALGORITHMS
 from rollout.distributed import fsdp
 from rollout.distributed.ranks import Ranks
 from rollout.trainer import checkpoint

@@ -15,7 +15,6 @@ def as_gpu(monkeypatch):
 @pytest.fixture
 def fresh_checks(monkeypatch):
     """No kernel has been checked yet, and nothing that this test finds is remembered."""
-    monkeypatch.setattr(checks, "_warned", set())
     for name, check in vars(checks).copy().items():
         if name.endswith("_works"):
             monkeypatch.setattr(checks, name, cache(check.__wrapped__))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rollout
+from rollout.errors import logged_faults
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, graphs, paged_attention, rowwise, sampling
 from tests import oracle, tiny
@@ -47,7 +48,7 @@ def run(model, prompts=PROMPTS, *, engine=None, **options):
 @pytest.fixture
 def no_fallback():
     yield
-    assert not checks._warned
+    assert logged_faults <= {"compiling"}
 
 
 @pytest.fixture

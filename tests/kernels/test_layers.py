@@ -4,7 +4,7 @@ import torch
 import rollout
 from tests import oracle, tiny
 
-decoder_layer = pytest.importorskip("rollout.kernels.cpu.decoder_layer")
+decoder_layer = pytest.importorskip("rollout.kernels.cpu.layers")
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 vectors"
 )

@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 
 pytest.importorskip("numba")
-from rollout.kernels.cpu.jit.rowwise import RMSNorm, SwiGLU, rms_norm, rotate, segment_sums, swiglu
+from rollout.kernels.cpu.jit.rowwise import (
+    RMSNorm,
+    SwiGLU,
+    rms_norm,
+    rotate_into,
+    segment_sums,
+    swiglu,
+)
 from rollout.kernels.reference import sampling as reference
 
 
@@ -43,7 +50,10 @@ def test_rotate_equals_its_twin(t, h, d):
     for x in inputs((1, t, h * d)):
         heads = x.unflatten(2, (h, d)).transpose(1, 2)
         turned = torch.cat([-heads[..., d // 2 :], heads[..., : d // 2]], -1)
-        torch.testing.assert_close(rotate(x, cos, sin), heads * cos + turned * sin)
+        out = torch.empty(t, h * d)
+        rotate_into(x[0].contiguous().numpy(), cos[0].numpy(), sin[0].numpy(), False, out.numpy())
+        expected = (heads * cos + turned * sin).transpose(1, 2).reshape(t, -1)
+        torch.testing.assert_close(out, expected)
 
 
 @pytest.mark.parametrize("v", [3, 256, 1000])

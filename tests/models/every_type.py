@@ -17,7 +17,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import rollout
 from rollout.errors import InputError, InputTypeError
 from rollout.models import make_shadow
-from rollout.models.shadow import OwnCacheShadow
 from tests import oracle, tiny
 from tests.models.tiny_configs import tiny_config
 
@@ -67,10 +66,10 @@ def walk_one(model_type, width=32):
     with torch.no_grad():
         scored = rollout.score(model, out)
     torch.testing.assert_close(scored, out.logprobs, atol=oracle.TOLERANCE, rtol=0)
-    if not isinstance(shadow, OwnCacheShadow):
+    if not shadow.general_reason:
         return Outcome("fast")
     if shadow.can_merge:
-        return Outcome("general", shadow.reason)
+        return Outcome("general", shadow.general_reason)
     return Outcome("general, equal lengths" if shadow.has_cache else "general, no cache")
 
 

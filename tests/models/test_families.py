@@ -10,7 +10,6 @@ from transformers import AutoModelForSequenceClassification
 
 import rollout
 from rollout.models import make_shadow
-from rollout.models.shadow import OwnCacheShadow
 from tests import oracle, tiny
 from tests.models import every_type
 
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*takes the general path")
 
 
 def is_general(model):
-    return isinstance(make_shadow(model), OwnCacheShadow)
+    return make_shadow(model).general_reason is not None
 
 
 @pytest.mark.parametrize("model_type", [*FAST, *GENERAL])

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rollout.kernels.cpu import linear
-from rollout.kernels.cpu.decoder_layer import RotaryTables
 from rollout.kernels.cpu.jit import rowwise
-from rollout.kernels.cpu.layers import SharedByLayers, Stacks, fuse, readable_stacks
+from rollout.kernels.cpu.layers import RotaryTables, SharedByLayers, Stacks, fuse, readable_stacks
 from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
 from rollout.kernels.gradients import with_gradient_of, with_linear_gradient
 from rollout.kernels.invariance import layer_modules, refuse

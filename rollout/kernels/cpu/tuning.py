@@ -1,4 +1,7 @@
-"""The CPU's pass over a shadow: whole layers first, then their parts, then the linear layers."""
+"""The CPU's pass over a shadow: whole layers first, then their parts, then the linear layers.
+
+A tuned forward falls back on the module's own for an input that the kernels cannot read.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -8,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rollout.kernels.cpu import HAS_NUMBA, is_readable, linear, modules
+from rollout.kernels.cpu import HAS_NUMBA, is_plain_fp32, is_readable, linear
 from rollout.kernels.cpu.linear import Weights
 from rollout.kernels.forwards import Forward, lora_forward
 from rollout.kernels.gradients import Product, with_linear_gradient
@@ -55,13 +58,11 @@ def _tuned_forward(module: nn.Module, shadow: Shadow, prepack: bool) -> Callable
     make_linear = _training_linear if for_training else partial(_decoding_linear, prepack=prepack)
     match description:
         case structure.RMSNorm():
-            return modules.rms_norm_forward(module, description, for_training)
+            return _rms_norm_forward(module, description, for_training)
         case structure.SwiGLU():
-            return modules.swiglu_forward(module, description, for_training)
-        case structure.Attention() if not for_training:
-            return modules.attention_forward(module, description, shadow.attention)
+            return _swiglu_forward(module, description, for_training)
         case structure.InterleavedRotary():
-            return modules.interleaved_rotary_forward(description)
+            return _interleaved_rotary_forward(description)
         case structure.LoRA(weight, bias) if has_plain_weight(module):
             return lora_forward(description, make_linear(Weights(weight, bias)))
         # No product is faster on a transposed weight where it lies.
@@ -135,3 +136,54 @@ def _apply_product(product: Product | None, layer: Weights, x: Tensor) -> Tensor
         if layer.bias is not None:
             out += layer.bias
     return with_linear_gradient(out.to(x.dtype), x, *layer, product)
+
+
+def _rms_norm_forward(
+    module: nn.Module, norm: structure.RMSNorm, for_training: bool
+) -> Forward | None:
+    is_fp32_or_decoding = norm.weight.dtype == torch.float32 or not for_training
+    if not (is_readable(norm.weight) and norm.weight.ndim == 1 and is_fp32_or_decoding):
+        return None
+    from rollout.kernels.cpu.jit import rowwise
+
+    kernel: Callable[..., Tensor] = rowwise.RMSNorm.apply if for_training else rowwise.rms_norm
+    weight = norm.weight if for_training else rowwise.weight_array(norm.weight.float())
+    size, eps, dtype = len(weight), norm.eps, norm.weight.dtype
+
+    def forward(x: Tensor) -> Tensor:
+        if is_readable(x) and x.dtype == dtype and x.shape[-1] == size:
+            return kernel(x.float(), weight, eps).to(dtype)
+        return type(module).forward(module, x)
+
+    return forward
+
+
+def _swiglu_forward(module: nn.Module, mlp: structure.SwiGLU, for_training: bool) -> Forward | None:
+    if not (is_plain(mlp.silu) and all(map(is_plain_fp32, module.parameters()))):
+        return None
+    from rollout.kernels.cpu.jit import rowwise
+
+    kernel = rowwise.SwiGLU.apply if for_training else rowwise.swiglu
+
+    def forward(x: Tensor) -> Tensor:
+        gate, up = mlp.gate(x), mlp.up(x)
+        if is_plain_fp32(gate) and is_plain_fp32(up) and gate.shape == up.shape:
+            return mlp.down(kernel(gate, up))
+        return mlp.down(mlp.silu(gate) * up)
+
+    return forward
+
+
+def _interleaved_rotary_forward(
+    rotary: structure.InterleavedRotary,
+) -> Callable[..., Tensor] | None:
+    """One product of complex numbers, where the module's own forward takes eight operations."""
+    if rotary.table.dtype != torch.float32:
+        return None
+
+    def forward(x: Tensor, *, input_pos: Tensor) -> Tensor:
+        rotations = torch.view_as_complex(rotary.table[input_pos])[:, :, None]  # [1, t, 1, d / 2]
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))  # [1, t, h, d / 2]
+        return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+    return forward

@@ -4,7 +4,6 @@ A wrong logprob is worse than a slow one, and these kernels depend on the GPU, i
 versions of Triton and torch. So a kernel that differs or does not build is not used.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.errors import log_once
 from rollout.internals.torch import tensors_in
 from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cuda import FLOATS
@@ -22,15 +22,11 @@ from rollout.models.structure import InterleavedRotary, RMSNorm, SplitRotary
 
 Pairs = Iterator[tuple[Any, Any]]  # each result of a kernel, with that of its twin
 _SPECS = (AttentionSpec(0, scale=0.2), AttentionSpec(0, scale=0.2, window=20))
-_warned: set[str] = set()
 
 
 def warn_once(problem: str, cause: Exception) -> None:
-    if problem not in _warned:
-        _warned.add(problem)
-        detail = " ".join(str(cause).split())[:300]
-        message = "%s, so a slower, plain path runs instead. %s: %s"
-        logging.getLogger(__name__).warning(message, problem, type(cause).__name__, detail)
+    detail = f"{type(cause).__name__}: {' '.join(str(cause).split()):.300}"
+    log_once(problem, f"{problem}, so a slower, plain path runs instead. {detail}")
 
 
 def _check(name: str) -> Callable[[Callable[..., Pairs]], Callable[..., bool]]:

@@ -68,10 +68,7 @@ def _layer_forward(
 
 
 def _fused_layer(
-    layer: structure.DecoderLayer,
-    x: Tensor,
-    rotary: Rotary,
-    handler: AttentionHandler,
+    layer: structure.DecoderLayer, x: Tensor, rotary: Rotary, handler: AttentionHandler
 ) -> Tensor:
     """``x [1, t, e]``. Seven matrix products, and at most seven kernels of ours."""
     (to_q, to_k, to_v, to_output), t = layer.projections, x.shape[1]

@@ -16,9 +16,8 @@ from rollout.internals.torch import name_without_checkpoint_wrappers
 
 
 def has_transformers_config(policy: nn.Module, checkpointer: Any) -> bool:
-    return isinstance(checkpointer, FullModelHFCheckpointer) or hasattr(
-        policy, "transformers_config"
-    )
+    has_own = hasattr(policy, "transformers_config")
+    return has_own or isinstance(checkpointer, FullModelHFCheckpointer)
 
 
 def save(policy: Any, folder: Path, checkpointer: Any) -> str | None:

@@ -11,7 +11,7 @@ from rollout.models.attention import AttentionSpec
 # Each family has its own copy of Llama's classes, so they are known by name.
 _LIKE_LLAMA = ("Granite", "Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3")
 _GATED_MLPS = {f"{family}MLP" for family in _LIKE_LLAMA}
-_ATTENTIONS = {f"{family}Attention" for family in _LIKE_LLAMA if family != "Olmo2"}
+_ATTENTIONS = {f"{family}Attention" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 _RMS_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, "Mixtral", "Phi3", "Qwen3Moe")}
 
@@ -26,19 +26,22 @@ def describe_per_token(module: Any) -> structure.Description | None:
 def describe_layer(layer: Any) -> structure.DecoderLayer | None:
     if not _is_one_of(layer, _LAYERS):
         return None
-    attention, mlp = describe_attention(layer.self_attn), _describe_mlp(layer.mlp)
-    if attention is None or mlp is None:
+    attention, mlp = layer.self_attn, _describe_mlp(layer.mlp)
+    if mlp is None or not _is_one_of(attention, _ATTENTIONS):
         return None
-    modules = [layer.input_layernorm, layer.post_attention_layernorm, *attention.head_norms]
+    modules = [layer.input_layernorm, layer.post_attention_layernorm]
+    modules += [getattr(attention, x) for x in ("q_norm", "k_norm") if hasattr(attention, x)]
     norms = [norm for norm in map(_describe_norm, modules) if norm is not None]
     if len(norms) < len(modules):
         return None
+    holder = attention.config if _is_one_of(attention, {"MistralAttention"}) else attention
+    window = getattr(holder, "sliding_window", None)  # Llama's has none
     return structure.DecoderLayer(
-        spec=_attention_spec(layer.self_attn),
+        spec=AttentionSpec(attention.layer_idx, attention.scaling, window),
         attention_norm=norms[0],
-        projections=attention.projections,
+        projections=[attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj],
         head_norms=norms[2:],
-        head_size=attention.head_size,
+        head_size=attention.head_dim,
         mlp_norm=norms[1],
         mlp=mlp,
         positions_argument="position_embeddings",
@@ -61,24 +64,6 @@ def _describe_mlp(mlp: Any) -> structure.SwiGLU | None:
     if _is_one_of(mlp, _GATED_MLPS) and _is_one_of(mlp.act_fn, {"SiLUActivation"}):
         return structure.SwiGLU(mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
     return None
-
-
-def describe_attention(attention: Any) -> structure.Attention | None:
-    if not _is_one_of(attention, _ATTENTIONS):
-        return None
-    return structure.Attention(
-        layer=attention.layer_idx,
-        head_size=attention.head_dim,
-        projections=[attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj],
-        head_norms=[getattr(attention, x) for x in ("q_norm", "k_norm") if hasattr(attention, x)],
-    )
-
-
-def _attention_spec(attention: Any) -> AttentionSpec:
-    """What the attention of one of ``_LAYERS`` asks for. Llama's has no window."""
-    holder = attention.config if _is_one_of(attention, {"MistralAttention"}) else attention
-    window = getattr(holder, "sliding_window", None)
-    return AttentionSpec(attention.layer_idx, attention.scaling, window)
 
 
 def _describe_lora(layer: Any) -> structure.LoRA | None:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.utils import cached_file
 
-from rollout.internals.torch import name_without_checkpoint_wrappers
+from rollout.models.copying import named_weights
 from rollout.models.stages import is_tower
 
 _PROCESSOR_FILES = (
@@ -111,11 +111,7 @@ def has_its_sources_weights(base: Any) -> bool:
         source = type(base).from_pretrained(base.name_or_path, **options)
     except (OSError, ValueError, RuntimeError):  # it has no source, or that has changed
         return False
-    frozen = {
-        name_without_checkpoint_wrappers(k): x
-        for k, x in base.named_parameters()
-        if not x.requires_grad
-    }
+    frozen = named_weights(base, trained=False)
     ours = {_PEFTS_NAMES.sub("", name): x for name, x in frozen.items()}
 
     def is_same(ours: Any, theirs: Any) -> bool:

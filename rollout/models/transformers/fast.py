@@ -65,11 +65,6 @@ class FastShadow(TransformersShadow):
         if mixers or self._has_experts or rotaries_that_read_positions(self.config):
             self.can_be_replayed = False
 
-    def describe(self, module: Any) -> structure.Description | None:
-        # A tuned attention layer would not know of a window that only the mask has.
-        attention = describing.describe_attention(module) if self._plan is None else None
-        return attention or super().describe(module)
-
     def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:
         return describing.describe_layer(layer) if self._plan is None else None
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.internals import transformers as transformers_internals
-from rollout.models.shadow import Head, OwnBatch, OwnCacheShadow
+from rollout.models.shadow import Head
 from rollout.models.transformers.base import TransformersShadow
 
 
@@ -39,13 +39,23 @@ class GeneralPlan:
         )
 
 
-class GeneralShadow(TransformersShadow, OwnCacheShadow):
+@dataclass(eq=False)
+class OwnBatch:
+    """Rows in one of a model's own caches. Those that are shorter are padded on the left."""
+
+    cache: Any
+    lengths: list[int]
+
+
+class GeneralShadow(TransformersShadow):
+    """Its forwards take ``[b, s]``, and not rows end to end."""
+
     def __init__(
         self, model: nn.Module, plan: GeneralPlan, *, for_training: bool, scalar: bool
     ) -> None:
         super().__init__(model, for_training=for_training, scalar=scalar)
-        self.reason, self.can_be_replayed = plan.reason, False
-        self.has_cache = plan.cache_use is not CacheUse.NONE
+        self.general_reason, self.can_be_replayed = plan.reason, False
+        self.has_cache = plan.cache_use is not CacheUse.NONE  # whether ``step`` works
         self.can_merge = plan.cache_use is CacheUse.MERGED
         self.kv_width = max(plan.numbers_per_token // (2 * len(self.layers)), 1)
         self.state_bytes = 4 * plan.numbers_per_row
@@ -54,12 +64,14 @@ class GeneralShadow(TransformersShadow, OwnCacheShadow):
             self.config.pad_token_id = 0  # a classifier refuses a batch without one
 
     def start(self, tokens: Tensor) -> tuple[Tensor, OwnBatch]:
+        """Read rows ``[b, s]`` with no padding. Returns their last logits ``[b, v]``."""
         with self._changing_head_input(lambda hidden: hidden[:, -1:]):
             output = self.root(input_ids=tokens, use_cache=self.has_cache)
         cache = self._cache_in(output) if self.has_cache else None
         return output.logits[:, -1], OwnBatch(cache, [tokens.shape[1]] * len(tokens))
 
     def step(self, batch: OwnBatch, tokens: Tensor) -> Tensor:
+        """Add one of ``tokens [b]`` to each row of ``batch``. Returns logits ``[b, v]``."""
         arguments = {self._cache_argument: batch.cache}
         width = max(batch.lengths)
         if min(batch.lengths) < width:  # some rows are padded
@@ -73,11 +85,13 @@ class GeneralShadow(TransformersShadow, OwnCacheShadow):
         return output.logits[:, -1]
 
     def merge(self, parts: Sequence[tuple[OwnBatch, list[int]]]) -> OwnBatch:
+        """One batch of the given lines of each, which may repeat. It uses those batches up."""
         lengths = [batch.lengths[line] for batch, lines in parts for line in lines]
         caches = [(batch.cache, torch.tensor(lines, device=self.device)) for batch, lines in parts]
         return OwnBatch(transformers_internals.merge_caches(caches, max(lengths)), lengths)
 
     def padded_hidden_states(self, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Head]:
+        """For rows that are padded on the right. ``wanted [k]`` indexes the flattened rows."""
         captured: list[Tensor] = []
 
         def capture(hidden: Tensor) -> Tensor:

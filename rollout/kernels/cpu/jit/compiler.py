@@ -1,7 +1,6 @@
 """How the kernels are compiled and cached, and how they get torch's threads and tensors."""
 
 import hashlib
-import logging
 import os
 import threading
 import time
@@ -16,6 +15,7 @@ import torch
 from numba.core import event
 from torch import Tensor
 
+from rollout.errors import log_once
 from rollout.kernels.device import compilation
 
 Array = np.ndarray
@@ -24,6 +24,11 @@ Array = np.ndarray
 # and a first run must round as later ones do, so sums may not be reordered either.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract", "nsz"}, "error_model": "numpy"}
 
+_COMPILING = "Compiling the CPU kernels. That takes up to a minute, the first time only."
+_NO_CACHE = (
+    "The CPU kernels cannot be cached, so each process compiles them again. Set NUMBA_CACHE_DIR to "
+    "a folder that can be written to."
+)
 _this_thread = threading.local()  # Numba keeps a thread count for each calling thread
 _POOL_LOCK = threading.Lock()
 
@@ -49,16 +54,11 @@ class _CompilationListener(event.Listener):
 
     def __init__(self) -> None:
         self._starts: list[float] = []  # a kernel's helpers compile inside it. Numba holds a lock
-        self._has_announced = False
 
     def on_start(self, compile_event: Any) -> None:
         if self._is_ours(compile_event):
             self._starts.append(time.perf_counter())
-            if not self._has_announced:
-                self._has_announced = True
-                logging.getLogger(__name__).warning(
-                    "Compiling the CPU kernels. That takes up to a minute, the first time only."
-                )
+            log_once("compiling", _COMPILING)
 
     def on_end(self, compile_event: Any) -> None:
         if self._is_ours(compile_event):
@@ -99,7 +99,7 @@ def kernel(
         try:
             compiled = numba.njit(*arguments, parallel=parallel, cache=True, **OPTIONS)(function)
         except RuntimeError:  # Numba found no folder that it can write to
-            _warn_of_no_cache()
+            log_once("no cache", _NO_CACHE)
             compiled = numba.njit(*arguments, parallel=parallel, **OPTIONS)(function)
         # Without OpenMP, Numba uses a pool that aborts the process if two threads enter it at once.
         needs_lock = (parallel or calls_parallel) and numba.threading_layer() == "workqueue"
@@ -113,14 +113,6 @@ def _source_digest() -> str:
     """A hash of all the files in this folder."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return hashlib.blake2b(b"".join(sources), digest_size=6).hexdigest()
-
-
-@cache
-def _warn_of_no_cache() -> None:
-    logging.getLogger(__name__).warning(
-        "The CPU kernels cannot be cached, so each process compiles them again. Set "
-        "NUMBA_CACHE_DIR to a folder that can be written to."
-    )
 
 
 def _locked(function: Callable[..., None]) -> Callable[..., None]:

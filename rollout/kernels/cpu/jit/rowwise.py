@@ -35,15 +35,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return result
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """``x * cos + rotate_half(x) * sin``, from ``[1, t, h * d]`` to ``[1, h, t, d]``."""
-    rows, d = _rows(x), cos.shape[-1]
-    _, out = empty(*rows.shape)
-    use_torch_threads()
-    rotate_into(rows, _rows(cos), _rows(sin), False, out)
-    return torch.from_numpy(out.reshape(1, len(rows), -1, d).transpose(0, 2, 1, 3))
-
-
 def segment_sums(
     scores: Tensor, highest: Tensor, temperature: float, segment: int
 ) -> tuple[Tensor, Tensor]:

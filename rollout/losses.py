@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollout.result import Rollouts
 
-__all__ = ["cispo", "clipped", "gspo"]
+__all__ = ["PPOLoss", "cispo", "clipped", "gspo"]
 
 LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rollout.losses import clipped_objective, kl_estimate, token_mean
+from rollout.losses import PPOLoss, clipped_objective, kl_estimate, token_mean
 
 
 def test_clipping_stops_only_a_move_that_has_gone_far_enough():
@@ -36,3 +36,19 @@ def test_the_kl_estimate_averages_to_the_kl():
 def test_a_token_mean_ignores_padding():
     x = torch.tensor([[1.0, 2, 3], [10, torch.nan, torch.inf]])
     assert token_mean(x, x.isfinite()) == 4
+
+
+def test_our_ppo_loss_and_its_gradients_are_torchtunes():
+    from torchtune.rlhf.loss import PPOLoss as TorchtunesLoss
+
+    old, step, advantages, old_values, change, returns = torch.randn(6, 5, 9)
+    mask = torch.rand(5, 9) < 0.7
+    results = []
+    for kind in (PPOLoss, TorchtunesLoss):
+        new, values = (old + 0.3 * step).requires_grad_(), (old_values + change).requires_grad_()
+        loss = kind(epsilon=0.1, value_clip_range=0.5, value_coeff=0.3)
+        inputs = old, new, advantages, old_values, values, returns
+        found = loss(*inputs, padding_masks=mask, value_padding_masks=mask)
+        results.append([*found, *torch.autograd.grad(found[0], [new, values])])
+    assert 0 < results[0][4] < 1  # some tokens are clipped
+    torch.testing.assert_close(*results)

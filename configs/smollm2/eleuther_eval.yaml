@@ -25,5 +25,4 @@ dtype: fp32
 
 output_dir: null  # a new, dated folder under outputs/
 
-metric_logger:
-  _component_: torchtune.training.metric_logging.DiskLogger
+metric_logger: null  # a text file in logs/. Or one of torchtune's, such as WandBLogger

@@ -52,5 +52,4 @@ resume_from_checkpoint: false
 save_every_n_steps: 10
 keep_checkpoints: 1
 
-metric_logger:
-  _component_: torchtune.training.metric_logging.DiskLogger
+metric_logger: null  # a text file in logs/. Or one of torchtune's, such as WandBLogger

@@ -40,7 +40,8 @@ def test_keys_are_copied_only_for_flash_and_weigh_more_with_checkpointing(monkey
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mixtral", "torchtune"])
-def test_the_estimate_of_a_tokens_activations_is_close_to_the_truth(family, dtype):
+def test_a_tokens_activations_take_40_to_80_percent_of_their_estimate(family, dtype):
+    """The estimate bounds them with a margin. Half of it, or twice, would fail."""
     if family == "torchtune":
         model = tiny.tune("llama3_2", intermediate_dim=128, num_layers=6)
     else:
@@ -57,4 +58,4 @@ def test_the_estimate_of_a_tokens_activations_is_close_to_the_truth(family, dtyp
         saved.pop(weight.data_ptr(), None)
     estimate = 120 * activation_bytes(model, scalar=False, is_checkpointed=False)
     assert logprobs.requires_grad
-    assert 0.25 < sum(saved.values()) / estimate < 1
+    assert 0.4 < sum(saved.values()) / estimate < 0.8

@@ -3,12 +3,12 @@
 A recipe shows a ``BadInput`` as one message. Any other exception keeps its traceback.
 """
 
-import logging
 import re
 import traceback
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from logging import WARNING, getLogger
 from typing import Any
 
 # What we catch from the user's code. Code that a model wrote may well call ``sys.exit``.
@@ -199,8 +199,8 @@ def require_version(where: str, found: object, newest: int) -> None:
         raise InputError(f"{where} has format version {found}, and this release has {newest}")
 
 
-def log_once(fault: object, message: str, level: int = logging.WARNING) -> None:
-    """Tell the logger ``rollout``, unless this process has had the same ``fault`` before."""
-    if fault not in logged_faults:
-        logged_faults.add(fault)
-        logging.getLogger("rollout").log(level, printable(message))
+def log_once(fault: object, message: str, seen: set = logged_faults, level: int = WARNING) -> None:
+    """Tell the logger ``rollout`` of a fault that is not in ``seen``, by default this process's."""
+    if fault not in seen:
+        seen.add(fault)
+        getLogger("rollout").log(level, printable(message))

@@ -234,7 +234,9 @@ RECORDS = {x.name: tuple(x.metadata.values()) for x in fields(Rollouts) if x.met
 
 def record_layout(options: Any = None) -> np.dtype:
     """The records that these options of ``generate`` keep, as the dtype of one token's."""
-    counts = {name: getattr(options, x, 0) if x else True for name, (_, x) in RECORDS.items()}
+    counts = {
+        name: options and getattr(options, x) if x else True for name, (_, x) in RECORDS.items()
+    }
     shapes = {name: () if count is True else (count,) for name, count in counts.items() if count}
     return np.dtype([(name, RECORDS[name][0], shape) for name, shape in shapes.items()])
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from rollout.advantages import grpo
 from rollout.algorithms.algorithm import KL_HELP, LOGGED, Algorithm, Batch, Loss, Targets
 from rollout.errors import InputError, user_code
-from rollout.losses import LossInputs, clipped, kl_estimate
+from rollout.losses import LossInputs, cispo, clipped, gspo, kl_estimate
 from rollout.result import Rollouts
 from rollout.schema import Checked, option
 from rollout.usercode import without_partial
@@ -67,7 +67,7 @@ class GRPO(Algorithm):
         self._advantage, self._loss = advantage, loss
         self._recomputes = options.old_logprobs == "trainer"
         # The entropy's backward pass takes time, and none of our losses reads it.
-        is_ours = getattr(without_partial(loss), "__module__", None) == clipped.__module__
+        is_ours = without_partial(loss) in (clipped, gspo, cispo)
         self._needs_entropy = bool(options.entropy_coef) or not is_ours
 
     def targets(self, batch: Batch) -> Targets:

@@ -88,9 +88,10 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
     has_own_dataset = not (schema.trains and are_components(tree.get("dataset")))
     with naming_the_key(name):
         merged = with_defaults(schema, tree, () if has_own_dataset else ["dataset"])
-        merged.merge_with(schema.defaults_for(merged), _written(tree))
+        objects = dict[str, Any]()
+        merged.merge_with(schema.defaults_for(merged), _written(tree, objects))
         _fill_in_open_keys(merged, flatten(tree), schema, agree)
-        values, saved_form = _with_objects(resolved(merged), tree), saved.saved_form(merged)
+        values, saved_form = _with_objects(resolved(merged), objects), saved.saved_form(merged)
     nodes = {} if has_own_dataset else components.by_key("dataset", values.pop("dataset"))
     config = instantiate(schema, values)
     config.saved_form, config.dataset_nodes = saved_form, nodes
@@ -107,35 +108,39 @@ def with_defaults(schema: type, tree: Tree, unchecked: Sequence[str] = ()) -> Di
         if isinstance(value, str):
             _require_real_value(key, value)
     defaults = {k: x for k, x in typed_defaults(schema).items() if k not in unchecked}
-    return cast(DictConfig, OmegaConf.merge(defaults, _written(tree)))
+    return cast(DictConfig, OmegaConf.merge(defaults, _written(tree, {})))
 
 
 def resolved(config: DictConfig) -> Tree:
     return cast(Tree, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
-def _written(value: Any, key: str = "") -> Any:
-    """The tree as config.yaml has it, which is with a name in the place of each object."""
+def _written(value: Any, objects: dict[str, Any], key: str = "") -> Any:
+    """The tree as config.yaml has it. Each object moves to ``objects``, and leaves its name."""
     if isinstance(value, dict):
-        prefix = f"{key}." if key else ""
-        return {
-            name: saved.name_for(key, x) if name == COMPONENT else _written(x, f"{prefix}{name}")
-            for name, x in value.items()
-        }
+        return {name: _written(x, objects, f"{key}.{name}") for name, x in value.items()}
     if isinstance(value, list):
-        return [_written(x, f"{key}.{index}") for index, x in enumerate(value)]
-    if isinstance(value, Rows):
-        return value.name
-    return {COMPONENT: saved.name_for(key, value, is_argument=True)} if is_object(value) else value
+        return [_written(x, objects, f"{key}.{index}") for index, x in enumerate(value)]
+    if not is_object(value):
+        return value
+    if key.endswith(f".{COMPONENT}"):
+        name = saved.name_for(key[1:].removesuffix(f".{COMPONENT}"), value)
+    elif isinstance(value, Rows):
+        name = value.name
+    else:
+        name = {COMPONENT: saved.name_for(key[1:], value, is_argument=True)}
+    if saved.LIVE in str(name):  # any other name imports the object
+        objects[str(name)] = value
+    return name
 
 
-def _with_objects(value: Any, given: Any) -> Any:
-    """``value``, with each object of ``given`` where that has it."""
-    if isinstance(value, dict) and isinstance(given, dict):
-        return {name: _with_objects(x, given.get(name)) for name, x in value.items()}
-    if isinstance(value, list) and isinstance(given, list):
-        return list(map(_with_objects, value, given))
-    return given if is_object(given) else value
+def _with_objects(value: Any, objects: dict[str, Any]) -> Any:
+    """``value``, with each object in the place of its name, also where another key refers to it."""
+    if isinstance(value, dict) and str(value) not in objects:
+        return {name: _with_objects(x, objects) for name, x in value.items()}
+    if isinstance(value, list):
+        return [_with_objects(x, objects) for x in value]
+    return objects.get(str(value), value)
 
 
 @contextmanager
@@ -171,7 +176,7 @@ def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
         key = f"{prefix}{name}"
         foreign = [foreign_keys()[x] for x in flatten({key: value}) if x in foreign_keys()]
         messages = [text.strip() for ours, text in foreign if ours.partition(".")[0] in known]
-        if messages and key not in keys:
+        if messages and (key not in keys or isinstance(value, dict)):
             problems[key] = "\n".join(messages)
         elif key not in known or "." in str(name):
             # The arguments that the config gives its components are worth suggesting too.

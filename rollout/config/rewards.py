@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from rollout.config import components
-from rollout.config.components import Node, is_object, name_of
+from rollout.config import components, saved
+from rollout.config.components import COMPONENT, Node, is_object, name_of
 from rollout.config.loader import Loader, ModelSource
 from rollout.config.readers import Reader
 from rollout.environments.per_sample import Environments
@@ -40,7 +40,8 @@ class RewardSource:
         our_keys = [*_ALWAYS_OURS, *(name for name in _USUALLY_OURS if name not in parameters)]
         ours = {name: node.get(name) for name in our_keys + ["checkpointer"] * has_model}
         self.node = {name: value for name, value in node.items() if name not in ours}
-        self.name = str(ours["name"] or name_of(node).replace(":", ".").rpartition(".")[2])
+        saved_name = saved.name_for(key, node[COMPONENT])
+        self.name = str(ours["name"] or saved_name.replace(":", ".").rpartition(".")[2])
         self.weight = checked(f"{key}.weight", node.get("weight", 1), float)
         # A reward is called on each batch. Any other component is called once, to build one.
         takes_samples = convention_of(self.component) or kwargs_name(self.component)
@@ -147,12 +148,11 @@ def build_rewards(
     further += [ENVIRONMENTS] * bool(environments.factories)
     rewards = [source.build(loader, further, stack) for source in sources]
     for cls in environments.rewarding_classes:
-        if any(reward.name == (name := cls.__name__) for reward in rewards):
+        name = cls.__name__
+        if any(reward.name == name for reward in rewards):
             raise InputError(f"an environment and another reward are both named {name}")
-        adapter = ByName(f"the reward {cls.__name__}", partial(_own_reward, cls), further)
-        rewards.append(
-            Reward(cls.__name__, adapter, seconds=environments.seconds, is_per_episode=True)
-        )
+        adapter = ByName(f"the reward {name}", partial(_own_reward, cls), further)
+        rewards.append(Reward(name, adapter, seconds=environments.seconds, is_per_episode=True))
     return rewards
 
 

@@ -12,7 +12,7 @@ from rollout.engine.options import EngineOptions, Options
 from rollout.engine.prompts import Prompts
 from rollout.engine.session import Session, Update
 from rollout.errors import OptionError
-from rollout.result import Rollouts
+from rollout.result import RECORDS, Rollouts
 from rollout.schema import accepts, from_arguments
 
 
@@ -68,7 +68,7 @@ class Engine:
         options |= {"attention_mask": attention_mask, "progress": progress}
         session = Session(self.model, self.tokenizer, self.options, starts_later=True)
         checked = from_arguments(Options, options)
-        for name in ("return_logits", "top_logprobs"):
+        for name in ("return_logits", *(option for _, option in RECORDS.values() if option)):
             if getattr(checked, name):
                 raise OptionError(name, "needs generate or a session, as events do not hold that")
         updates = session.stream(session.checker.check(prompts, checked), with_events=True)

@@ -60,6 +60,7 @@ class PendingCalls(Generic[Key]):
     def __init__(self) -> None:
         self._calls: dict[Key, _Call] = {}
         self._answered: SimpleQueue[tuple[Key, _Call]] = SimpleQueue()
+        self._logged = set[object]()
 
     def start(
         self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float
@@ -85,7 +86,9 @@ class PendingCalls(Generic[Key]):
         oldest, seconds = next(iter(self._calls.values()), None), background.PATIENCE_SECONDS
         if oldest and now - oldest.started_at > seconds:
             waiting = f"Still waiting for the environment, after {seconds:g} seconds"
-            log_once(waiting, f"{waiting}. environment_timeout is {oldest.timeout:g}.")
+            log_once(
+                waiting, f"{waiting}. environment_timeout is {oldest.timeout:g}.", self._logged
+            )
         return answers
 
     def cancel(self, key: Key) -> None:
@@ -117,6 +120,6 @@ class PendingCalls(Generic[Key]):
         if call.error is not None:
             frame = traceback.extract_tb(call.error.__traceback__)[-1]
             message = f"The environment raised, which ends its row:\n{format_traceback(call.error)}"
-            log_once((type(call.error), frame.filename, frame.lineno), message)
+            log_once((type(call.error), frame.filename, frame.lineno), message, self._logged)
             return Answer(error=summarise(call.error))
         return Answer(reply=call.reply)

@@ -64,6 +64,7 @@ class Environments:
         self._tools, self.factories = tools, factories or {}
         self.function = function and ColumnFunction("the environment", function, ("turn", "prompt"))
         self._open: dict[Environment, None] = {}
+        self._logged = set[object]()
         try:  # one object of each kind shows its methods
             self._kinds = {name: self._make(name).value for name in self.factories}
         finally:
@@ -150,7 +151,7 @@ class Environments:
                     deadline.result(future_of(deadline.call(own.value.close)))
             except (*USER_EXCEPTIONS, TimedOut) as error:
                 message = f"The environment's close raised {summarise(error)}"
-                log_once(message, message)
+                log_once(message, message, self._logged)
 
     def close_all(self) -> None:
         self.close(list(self._open))

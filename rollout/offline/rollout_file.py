@@ -16,6 +16,7 @@ from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
 from rollout.files import json_lines, writing
 from rollout.models.chat import without_nulls
+from rollout.result import RECORDS
 
 VERSION = 1
 _NAME = "rollouts.jsonl"
@@ -88,10 +89,10 @@ class RolloutFile:
         }
         if row.replies:
             record["response_mask"] = row.response_mask
-        if "top_tokens" in (records.dtype.names or ()):
-            record["top_tokens"] = records["top_tokens"].tolist()
-            # JSON has no infinity, which is the logprob of a token that the model rules out.
-            record["top_logprobs"] = np.nan_to_num(records["top_logprobs"].astype(float)).tolist()
+        for name, (_, option) in RECORDS.items():
+            if option and name in (records.dtype.names or ()):
+                # JSON has no infinity, which is the logprob of a token that the model rules out.
+                record[name] = np.nan_to_num(records[name].tolist()).tolist()
         if row.tool_calls:
             record |= {"tool_calls": row.tool_calls, "tool_errors": row.tool_errors}
         if row.error is not None:

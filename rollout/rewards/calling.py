@@ -4,6 +4,7 @@ Plain functions run one by one on the main thread, because checkers use ``signal
 Coroutines and workers run beside them, beside each other, and beside the decode loop.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -11,9 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from threading import Timer
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollout.errors import USER_EXCEPTIONS, UserCodeError, log_once, summarise
+from rollout.errors import USER_EXCEPTIONS, UserCodeError, printable, summarise
 from rollout.evaluation import Score
 from rollout.rewards.conventions import ByName
 from rollout.rewards.episodes import Episode
@@ -168,7 +170,7 @@ class _Call:
         """Name the reward if the block is slow, and also its episodes if the block raises."""
         label, seconds = self._reward.adapter.label, background.PATIENCE_SECONDS
         message = f"Still waiting for {label}, after {seconds:g} seconds"
-        timer = Timer(seconds, log_once, [label, message])
+        timer = Timer(seconds, logging.getLogger("rollout").warning, [printable(message)])
         timer.daemon = True
         timer.start()
         try:
@@ -184,7 +186,9 @@ class _Call:
         from transformers import TrainerState  # it is slow to import
 
         step, steps, epoch = self._position
-        return TrainerState(global_step=step, max_steps=steps, epoch=epoch)
+        state = TrainerState(global_step=step, max_steps=steps, epoch=epoch)
+        # A worker would import torch to unpickle that class.
+        return SimpleNamespace(**vars(state)) if self._reward.workers else state
 
 
 def _add(score: Score, reward: Reward, answer: Answer) -> None:

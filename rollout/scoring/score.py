@@ -159,8 +159,8 @@ def _per_token(
     # The token before a sampled one gives its logprob, and nothing after the last such is needed.
     wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
-    if shadow.balances_experts and not scalar:  # whose loss counts the last token too
-        sequences = rows
+    if shadow.balances_experts and not scalar:  # whose loss counts the last token too, if that fits
+        sequences = [x if len(x) <= shadow.context else x[:-1] for x in rows]
     _require_fit(shadow, rows, sequences)
     routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]

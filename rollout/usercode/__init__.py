@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from rollout.errors import InputError
 
 
@@ -38,8 +36,9 @@ def missing_arguments(function: Callable[..., Any], given: Sequence[str]) -> lis
 
 
 def signature(function: Callable[..., Any]) -> inspect.Signature:
-    """That of an ``nn.Module`` says nothing, so its ``forward``'s counts."""
+    """That of an ``nn.Module`` says nothing, so an object's ``forward`` counts."""
+    called = function if inspect.isclass(function) else getattr(function, "forward", function)
     try:
-        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+        return inspect.signature(called)
     except ValueError as error:  # some built-in functions and classes have none
         raise InputError(f"{function!r} cannot be a component: {error}") from error

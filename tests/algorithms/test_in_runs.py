@@ -74,9 +74,9 @@ def test_a_wholly_masked_batch_has_no_loss_and_no_gradient(train, keys, capsys):
 def test_the_trainers_old_logprobs_cost_a_forward_only_with_several_updates(
     train, keys, forwards, monkeypatch
 ):
-    found, real = [], rollout.scoring.score.hidden_states
+    found, real = [], rollout.scoring.score._hidden_states
     monkeypatch.setattr(
-        "rollout.scoring.score.hidden_states",
+        "rollout.scoring.score._hidden_states",
         lambda *x, **options: found.append(len(x[1])) or real(*x, **options),
     )
     train("grpo", "algorithm=gspo", "kl_coeff=0", "max_steps=1", "ppo_batch_size=null", *keys)

@@ -94,8 +94,8 @@ def test_a_changed_environment_variable_is_refused_and_stays_secret(train, monke
 
 def test_environment_hashes_of_version_1_open():
     """The file holds the value ``"one"`` under the key ``a.b``."""
-    from rollout.config.secrets import changed_keys
+    from rollout.config.secrets import changed_variables
 
     folder = FIXTURES / "env-hashes-v1"
-    assert changed_keys({"a.b": "one"}, folder) == []
-    assert changed_keys({"a.b": "two"}, folder) == ["a.b"]
+    assert changed_variables({"a.b": "one"}, folder) == []
+    assert changed_variables({"a.b": "two"}, folder) == ["a.b"]

@@ -10,7 +10,7 @@ import transformers
 import rollout
 from rollout import hub, rewards
 from rollout.config.loader import Loader, ModelSource
-from rollout.config.rewards import build_rewards
+from rollout.config.rewards import build_rewards, reward_sources
 from rollout.distributed.ranks import Ranks
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions, Options
@@ -88,7 +88,7 @@ def rewards_as_the_whole_classifier(rank, folders):
         environments = Environments(
             wrap_tokenizer(tiny.byte_tokenizer()), Options(max_new_tokens=1)
         )
-        (reward,) = build_rewards(nodes, loader, environments, ExitStack())
+        (reward,) = build_rewards(reward_sources(nodes), loader, environments, ExitStack())
         assert loader.sharded == [reward.adapter.function.model]
         expected = rewards.classifier(**keys)(**texts)
         assert len(set(expected)) == 3 * rank

@@ -44,7 +44,7 @@ def test_a_chat_counts_as_its_template_renders_it():
 
 def test_a_reply_of_many_megabytes_ends_its_row_unread(tokenizer, monkeypatch):
     monkeypatch.setattr(
-        "rollout.engine.turns.encode_reply", lambda *_: pytest.fail("it was encoded")
+        "rollout.engine.turns.encode", lambda *_, **__: pytest.fail("it was encoded")
     )
     out = rollout.generate(
         tiny.llama(vocab=tiny.BYTE_VOCAB),

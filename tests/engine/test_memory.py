@@ -115,7 +115,7 @@ def test_a_limit_that_rows_do_not_reach_is_no_refusal_until_they_do(monkeypatch)
     model = tiny.llama(context=4096)
     spare = sum(x.nbytes for x in model.parameters()) + 2 * 8 * 40 * tiny.VOCAB * 4
     monkeypatch.setattr("rollout.engine.budget.total_memory", lambda device: spare)
-    monkeypatch.setattr("rollout.engine.budget.LIKELY_LENGTH", 20)
+    monkeypatch.setattr("rollout.engine.checker.LIKELY_LENGTH", 20)
     engine = rollout.Engine(model, max_batch_size=8, max_cache_tokens=10**5)
     options = {"max_new_tokens": 4000, "n": 8, "return_logits": True, "stop_tokens": [0]}
     short, long = (tiny.script(*[[1] * length + [0]] * 8) for length in (30, 3000))

@@ -139,7 +139,7 @@ def test_scoring_makes_one_flash_call_a_layer_and_no_mask(work, backend, monkeyp
     """A CPU build runs no backward pass on fake CUDA tensors, so these are on the meta device."""
     out = rollout.generate(tiny.llama(context=512), tiny.prompts(90, 37), max_new_tokens=70, n=3)
     monkeypatch.setattr("rollout.kernels.cuda.DEVICE_TYPE", "meta")
-    monkeypatch.setattr("rollout.models._require_supported", lambda model: None)
+    monkeypatch.setattr("rollout.models._unsupported_set_up", lambda model: None)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if backend == "masked":  # the control
         monkeypatch.setattr(checks, "flash_works", lambda *_: False)

@@ -7,10 +7,9 @@ import numba
 import rollout
 
 
-def test_compiling_is_announced_once_and_is_not_counted(llama, caplog, monkeypatch):
+def test_compiling_is_announced_once_and_is_not_counted(llama, caplog):
     from rollout.kernels.cpu.jit import compiler
 
-    monkeypatch.setattr(compiler._LISTENER, "_has_announced", False)
     compiling = []
 
     def compile_a_kernel(rows, logits):

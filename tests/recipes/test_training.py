@@ -209,10 +209,10 @@ def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
 
 
 def test_without_a_kl_term_no_reference_is_loaded_and_no_forward_repeats(train, monkeypatch):
-    forwards, real = [], rollout.scoring.score.hidden_states
+    forwards, real = [], rollout.scoring.score._hidden_states
     monkeypatch.setattr("rollout.config.building.Reference", None)
     monkeypatch.setattr(
-        "rollout.scoring.score.hidden_states",
+        "rollout.scoring.score._hidden_states",
         lambda *x, **options: forwards.append(len(x[1])) or real(*x, **options),
     )
     train("grpo", "kl_coeff=0", "max_steps=1")

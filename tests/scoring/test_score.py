@@ -70,11 +70,20 @@ def test_a_minibatch_scores_as_its_rows_do_in_the_whole(model):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"vocab": 20}, "row 0 holds an id"), ({"context": 11}, "row 0 is long")],
+    [({"vocab": 20}, "row 0 holds an id"), ({"context": 10}, "row 0 is long")],
 )
 def test_rollouts_that_do_not_fit_the_model_are_refused(llama, settings, message):
     with pytest.raises(ValueError, match=message):
         rollout.score(tiny.llama(**settings), generate(llama))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_full_context_gives_the_logprob_of_one_more_token(model_type):
+    model = tiny.hf(model_type, max_position_embeddings=12, output_router_logits=True)
+    (prompt,) = tiny.prompts(12)
+    expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[2]
+    found = rollout.score(model, rollout.Rollouts.from_tokens([prompt], [[2]]))
+    torch.testing.assert_close(found[0, 0], expected, atol=2e-5, rtol=0)
 
 
 def assert_scores_as_padded(model):

@@ -68,6 +68,7 @@ class Decoder:
             examples = [_observed(x.example, each) for x in groups for each in x.environments]
             seeds, changes["n"] = [seed * n + j for seed in seeds for j in range(n)], 1
         request = self._task.request(self._session.checker, examples, seed=seeds, **changes)
+        # A sample whose environment failed to start joins as a row that has ended.
         resumed = [row for x in groups for row in x.carried or map(_failure, x.environments)]
         ids = self._session.submit(request, resumed)
         for index, group in enumerate(groups):

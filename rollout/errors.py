@@ -14,7 +14,8 @@ from typing import Any
 # What we catch from the user's code. Code that a model wrote may well call ``sys.exit``.
 USER_EXCEPTIONS = (Exception, SystemExit)
 
-logged_faults: set[object] = set()
+logged_faults: set[object] = set()  # of the machine, for as long as the process lives
+user_faults: set[object] = set()  # of the user's code, until their next call or run
 
 # Control codes, halves of surrogate pairs, and line and paragraph separators.
 _UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")

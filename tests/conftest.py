@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollout.engine.budget import plan_budget
-from rollout.errors import logged_faults
+from rollout.errors import logged_faults, user_faults
 from tests import tiny
 
 pytest_plugins = ["tests.runs"]
@@ -23,6 +23,7 @@ def pytest_collection_finish():
 def _fresh():
     torch.manual_seed(0)
     logged_faults.clear()  # each test sees its own warnings
+    user_faults.clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from rollout.engine.events import Event
 from rollout.engine.options import EngineOptions, Options
 from rollout.engine.prompts import Prompts
 from rollout.engine.session import Session, Update
-from rollout.errors import OptionError
+from rollout.errors import OptionError, user_faults
 from rollout.result import RECORDS, Rollouts
 from rollout.schema import accepts, from_arguments
 
@@ -36,6 +36,7 @@ class Engine:
 
     def session(self) -> Session:
         """A decode loop that rows can join and leave at any step. Use it in a ``with`` block."""
+        user_faults.clear()
         return Session(
             self.model, self.tokenizer, self.options, starts_later=True, is_open_ended=True
         )
@@ -65,6 +66,7 @@ class Engine:
         An event has ``index`` (the row), ``token``, ``logprob``, ``text`` and ``finish_reason``.
         The arguments are checked now. Weights must not change until the stream ends or is dropped.
         """
+        user_faults.clear()
         options |= {"attention_mask": attention_mask, "progress": progress}
         session = Session(self.model, self.tokenizer, self.options, starts_later=True)
         checked = from_arguments(Options, options)
@@ -90,6 +92,7 @@ def generate(
 
 
 def _generate(session: Session, prompts: Prompts, options: dict[str, Any]) -> Rollouts:
+    user_faults.clear()
     with session:
         ids = session.add(prompts, **options)
         while session.unfinished:

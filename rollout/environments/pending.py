@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
-from rollout.errors import format_traceback, log_once, summarise
+from rollout.errors import format_traceback, log_once, summarise, user_faults
 from rollout.usercode import background
 
 Key = TypeVar("Key")
@@ -60,7 +60,6 @@ class PendingCalls(Generic[Key]):
     def __init__(self) -> None:
         self._calls: dict[Key, _Call] = {}
         self._answered: SimpleQueue[tuple[Key, _Call]] = SimpleQueue()
-        self._logged = set[object]()
 
     def start(
         self, key: Key, environment: Callable[[Turn], Any], turn: Turn, timeout: float
@@ -86,9 +85,7 @@ class PendingCalls(Generic[Key]):
         oldest, seconds = next(iter(self._calls.values()), None), background.PATIENCE_SECONDS
         if oldest and now - oldest.started_at > seconds:
             waiting = f"Still waiting for the environment, after {seconds:g} seconds"
-            log_once(
-                waiting, f"{waiting}. environment_timeout is {oldest.timeout:g}.", self._logged
-            )
+            log_once(waiting, f"{waiting}. environment_timeout is {oldest.timeout:g}.", user_faults)
         return answers
 
     def cancel(self, key: Key) -> None:
@@ -120,6 +117,6 @@ class PendingCalls(Generic[Key]):
         if call.error is not None:
             frame = traceback.extract_tb(call.error.__traceback__)[-1]
             message = f"The environment raised, which ends its row:\n{format_traceback(call.error)}"
-            log_once((type(call.error), frame.filename, frame.lineno), message, self._logged)
+            log_once((type(call.error), frame.filename, frame.lineno), message, user_faults)
             return Answer(error=summarise(call.error))
         return Answer(reply=call.reply)

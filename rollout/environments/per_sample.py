@@ -16,7 +16,7 @@ from typing import Any
 
 from rollout.environments.pending import Turn
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
-from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code
+from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code, user_faults
 from rollout.models.call_formats import Schema
 from rollout.models.chat import is_message
 from rollout.models.parsing import TurnParser
@@ -64,7 +64,6 @@ class Environments:
         self._tools, self.factories = tools, factories or {}
         self.function = function and ColumnFunction("the environment", function, ("turn", "prompt"))
         self._open: dict[Environment, None] = {}
-        self._logged = set[object]()
         try:  # one object of each kind shows its methods
             self._kinds = {name: self._make(name).value for name in self.factories}
         finally:
@@ -151,7 +150,7 @@ class Environments:
                     deadline.result(future_of(deadline.call(own.value.close)))
             except (*USER_EXCEPTIONS, TimedOut) as error:
                 message = f"The environment's close raised {summarise(error)}"
-                log_once(message, message, self._logged)
+                log_once(message, message, user_faults)
 
     def close_all(self) -> None:
         self.close(list(self._open))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollout.environments.pending import Turn
-from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once
+from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once, user_faults
 from rollout.models.call_formats import Call, Schema
 from rollout.models.chat import ToolResults, tool_schema
 from rollout.models.parsing import TurnParser, plain_name
@@ -53,7 +53,6 @@ class Toolbox:
         names = [schema["function"]["name"] for schema in self.schemas]
         self._tools = dict(zip(names, tools, strict=True))
         self._parser, self._limit, self._in_order = parser, limit, in_order
-        self._logged = set[object]()
 
     def environment(self, otherwise: Answerer | None) -> Answerer | None:
         """A turn with no call of a function goes to ``otherwise``, or else ends its row."""
@@ -94,7 +93,7 @@ class Toolbox:
         except USER_EXCEPTIONS as error:
             # The policy's wrong arguments are usual, so a traceback is for those who ask.
             message = f"The tool {call.name} raised:\n{format_traceback(error)}"
-            log_once((call.name, type(error)), message, self._logged, logging.INFO)
+            log_once((call.name, type(error)), message, user_faults, logging.INFO)
             return f"Error: {type(error).__name__}: {error}", True
 
     def _cut(self, text: str) -> str:

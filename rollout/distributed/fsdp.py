@@ -150,7 +150,7 @@ class Sharding:
         make more collectives than the others.
         """
         for module in self._outside_layers:
-            _run_pre_hooks(module, module, (), {})
+            _run_pre_hooks(module, module, (None,), {})  # on a GPU, torch 2.11 needs an argument
         result = run()
         for module in reversed(self._outside_layers):
             # This hooks the result's backward pass in place. What it returns is only a cast.

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.distributed.preloaded"])
@@ -111,7 +112,14 @@ def _enter(environment, log, target, arguments):
     torch.seed()  # or all would share the server's
     if _NO_CURVES in os.environ:
         skip_curves(pytest.MonkeyPatch())
+    _take_fsdps_branch_for_accelerators()
     target(*arguments)
+
+
+def _take_fsdps_branch_for_accelerators():
+    """Only there does its root hook move the inputs, which on torch 2.11 must not be empty."""
+    as_accelerator = patch.object(torch._C, "_get_privateuse1_backend_name", lambda: "cpu")
+    FSDPState._root_pre_forward = as_accelerator(FSDPState._root_pre_forward)
 
 
 def _joined(target, arguments):

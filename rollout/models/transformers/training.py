@@ -55,9 +55,8 @@ def prepare_adapters(model: Any) -> None:
 
 
 def checkpoint_activations(model: Any) -> None:
-    if hasattr(model, "activation_checkpointing_enable"):
-        model.activation_checkpointing_enable()
-        model.train()  # transformers checkpoints only then. Dropout stays off in score
+    model.activation_checkpointing_enable()
+    model.train()  # transformers checkpoints only then. Dropout stays off in score
 
 
 def _stacked_experts(model: nn.Module) -> list[str]:

@@ -7,8 +7,11 @@ unexport PYTHONDONTWRITEBYTECODE
 TRITON_FOR_A_CPU_BUILD = $(if $(shell find .venv/lib -maxdepth 3 -name triton),,"triton==3.7.1; sys_platform == 'linux'")
 # Two test processes take a thread each. Where a test asks for more, idle ones must not spin.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+GPU_PYTHON ?= 3.12
+GPU_WHEELS ?= torchtune torchao torchdata omegaconf datasets dill multiprocess xxhash transformers \
+	tokenizers huggingface_hub httpx2 httpcore2 truststore kernels tomlkit peft accelerate
 
-.PHONY: demo ppo grpo test test-slow every-model benchmark benchmark-training
+.PHONY: demo ppo grpo test test-slow test-oldest every-model benchmark benchmark-training gpu-wheels
 
 demo: .venv/.base
 	$(BIN)/rollout run generate --config smollm2/generate $(ARGS)
@@ -25,6 +28,11 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(PYTEST) -m slow
 
+# The oldest version of each library that pyproject.toml allows. It downloads torch's CUDA build.
+test-oldest: .venv-oldest/.dev
+	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not every_model' tests/engine tests/cache tests/gpu \
+		tests/kernels tests/scoring tests/distributed/test_fsdp.py tests/distributed/test_training.py
+
 every-model: .venv/.dev
 	$(BIN)/python -m tests.models.every_type $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest -q -m every_model)
@@ -34,6 +42,20 @@ benchmark: .venv/.bench .venv-openvino/bin/optimum-cli
 
 benchmark-training: .venv/.bench
 	$(BIN)/python -m benchmarks.training $(DATA) $(ARGS)
+
+# For python -m benchmarks.gpu --wheels wheels, on a machine that has torch and no network.
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --dest wheels --constraint constraints.txt --no-deps \
+		--only-binary :all: --python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 \
+		--platform manylinux_2_28_x86_64 $(GPU_WHEELS)
+
+.venv-oldest/.dev: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable '.[grammar,qlora]' 'jsonschema>=4' 'pytest>=9' 'pytest-xdist>=3.6'
+	@touch $@
 
 # OpenVINO's exporter wants its own version of transformers.
 .venv-openvino/bin/optimum-cli:

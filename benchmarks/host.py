@@ -10,8 +10,7 @@ import random
 import statistics
 import time
 from contextlib import ExitStack
-from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -26,9 +25,15 @@ VOCAB, NEW_TOKENS = 16, 512
 
 
 def without_a_device() -> ExitStack:
-    def record(step: graphs.Step, *_: Any) -> graphs.Step:
-        output = step()
-        return lambda: output
+    class Recorder:
+        __init__ = close = Mock(return_value=None)
+
+        def warm_up(self, step: graphs.Step) -> tuple[torch.Tensor, bool]:
+            return step(), False
+
+        def record(self, step: graphs.Step, _: int) -> graphs.Step:
+            output = step()
+            return lambda: output
 
     class Download:
         def __init__(self, table: torch.Tensor) -> None:
@@ -37,7 +42,7 @@ def without_a_device() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(patch.object(cuda, "DEVICE_TYPE", "cpu"))
     stack.enter_context(patch.object(JITFunction, "run", lambda *_, **__: None))
-    stack.enter_context(patch.object(graphs, "record", record))
+    stack.enter_context(patch.object(graphs, "Recorder", Recorder))
     stack.enter_context(patch.object(paged_attention, "processor_count", lambda _: 132))
     stack.enter_context(patch.multiple(sampling, Download=Download, SEGMENT=VOCAB))
     stack.enter_context(patch("rollout.kernels.cuda.sampling.uniform", _halves))

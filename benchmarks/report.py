@@ -7,39 +7,34 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
-from benchmarks.grpo_step import Step
 from benchmarks.measure import Measurement
 
 Grid = dict[str, dict[str, Measurement]]  # by workload, then by engine
 
 
-def write(
-    results: Sequence[Measurement], folder: Path, device: str, more: Sequence[str] = ()
-) -> None:
-    grid: Grid = {}
-    for result in results:
-        grid.setdefault(result.workload, {})[result.engine] = result
-    compared = {name: row for name, row in grid.items() if name in (*workloads.NAMES, "wide")}
-    sections = [_machine(device), _measurements(results), _ratios(compared), *_checks(grid)]
-    text = "\n\n".join([*sections, *more]) + "\n"
+def write(results: Sequence[Measurement], folder: Path, device: str) -> None:
+    text = as_text(results, device)
     (folder / "results.md").write_text(text)
     print("\n" + text)
-    if compared and find_spec("matplotlib"):
+    if (compared := _compared(_grid(results))) and find_spec("matplotlib"):
         _chart(compared, folder / "results.png", _machine(device))
 
 
-def steps_table(steps: dict[str, Step]) -> str:
-    phases = list(next(iter(steps.values())).seconds)
-    rows = [
-        [
-            name,
-            *(f"{x:.2f} s" for x in step.seconds.values()),
-            round(step.peak_mb),
-            f"{step.mean_logprob_gap:.4f}",
-        ]
-        for name, step in steps.items()
-    ]
-    return _table(["a GRPO step, scored by", *phases, "peak MB", "mean logprob gap"], rows)
+def as_text(results: Sequence[Measurement], device: str) -> str:
+    grid = _grid(results)
+    sections = [_machine(device), _measurements(results), _ratios(_compared(grid)), *_checks(grid)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _grid(results: Sequence[Measurement]) -> Grid:
+    grid: Grid = {}
+    for result in results:
+        grid.setdefault(result.workload, {})[result.engine] = result
+    return grid
+
+
+def _compared(grid: Grid) -> Grid:
+    return {name: row for name, row in grid.items() if name in (*workloads.NAMES, "wide")}
 
 
 def _machine(device: str) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Demand, Span
+from rollout.cache.branch import Branch, Demand, Spans
+from rollout.kernels.cuda.graphs import Graphs
 from rollout.models.shadow import Shadow
 
 Fill = Callable[[Tensor], None]  # writes sampled tokens over their placeholders, on the device
@@ -17,7 +18,7 @@ class Cache(ABC):
     lockstep: bool  # whether all rows finish their prefill before any of them decodes
     can_rewind: bool  # whether a token that it holds may be computed again
     can_run_ahead = False  # whether ``forward`` takes placeholders for tokens
-    replays_graphs = False  # if so, it is costly to enlarge
+    graphs: Graphs | None = None  # those that hold its logits. They make it costly to enlarge
     max_tokens: int
 
     @abstractmethod
@@ -34,8 +35,11 @@ class Cache(ABC):
         """Raise the branch's ``capacity`` to at least ``tokens``, or return false."""
 
     @abstractmethod
-    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
-        """``[k, v]``: the logits that the spans ask for. The next forward may overwrite them."""
+    def forward(self, model: Shadow, spans: Spans, fill: Fill | None = None) -> Tensor:
+        """``[k, v]``: the logits that the spans ask for, perhaps with meaningless ones after them.
+
+        The next forward may overwrite them.
+        """
 
     @abstractmethod
     def release(self, branch: Branch) -> None:
@@ -47,6 +51,9 @@ class Cache(ABC):
 
     def expect(self, demand: Demand) -> None:  # noqa: B027
         """A hint, so that it need not enlarge its buffers in small steps."""
+
+    def leave_room(self, tokens: int) -> None:  # noqa: B027
+        """A hint for ``admit``, that the branches which it holds may soon grow by so many."""
 
     def limit(self, max_tokens: int) -> None:  # noqa: B027
         """A hint, while it is clear, that only so many tokens now fit in memory."""

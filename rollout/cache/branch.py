@@ -1,8 +1,11 @@
 """What a cache holds, and what one forward computes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rollout.kernels.device import to_device
@@ -37,8 +40,8 @@ class Branch:
 
     @property
     def likely_cached(self) -> int:
-        """The tokens to plan for: its completion may double, or grow by a page if that is more."""
-        return min(self.length + max(len(self.completion), PAGE), self.max_cached)
+        """The tokens to plan for."""
+        return len(self.prompt) + int(likely_completion(len(self.completion), self.max_new_tokens))
 
     def tokens(self, start: int, end: int) -> list[int]:
         """A slice of the prompt and the completion, end to end."""
@@ -49,7 +52,12 @@ class Branch:
         return Span(self, start, self.tokens(start, end), logits)
 
 
-@dataclass(slots=True)  # a step makes one per row, and a frozen one takes three times as long
+def likely_completion(length: Any, limit: Any) -> Any:
+    """A completion may double, or grow by a page if that is more. It takes numbers or arrays."""
+    return np.minimum(length + np.maximum(length, PAGE), limit - 1)
+
+
+@dataclass(slots=True)
 class Span:
     """The tokens of a branch from position ``start`` on, which one forward computes.
 
@@ -61,7 +69,6 @@ class Span:
     start: int
     tokens: Sequence[int]
     logits: int  # how many of its last positions must give their logits
-    is_decode: bool = False  # whether it is the newest sampled token, perhaps with a draft
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -71,22 +78,70 @@ class Span:
         return self.start + len(self.tokens)
 
 
-@dataclass(frozen=True)
-class Demand:
+@dataclass(slots=True)
+class Spans:
+    """All the spans of one forward, as arrays. Iterating gives each as a ``Span``."""
+
+    branches: list[Branch]
+    starts: np.ndarray
+    counts: np.ndarray  # of tokens
+    logits: np.ndarray
+    tokens: np.ndarray  # [t], end to end
+    is_decode: bool  # whether each span is a newest sampled token, perhaps with a draft
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], *, is_decode: bool = False) -> "Spans":
+        sizes = np.array([(x.start, len(x), x.logits) for x in spans], np.int64).reshape(-1, 3)
+        tokens = np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int64)
+        starts, counts, logits = sizes.T
+        return cls([span.branch for span in spans], starts, counts, logits, tokens, is_decode)
+
+    def __len__(self) -> int:
+        return len(self.branches)
+
+    def __iter__(self) -> Iterator[Span]:
+        tokens, columns = self.tokens.tolist(), (self.starts, self.firsts, self.counts, self.logits)
+        rows = zip(self.branches, *(column.tolist() for column in columns), strict=True)
+        for branch, start, first, count, logits in rows:
+            yield Span(branch, start, tokens[first : first + count], logits)
+
+    def __add__(self, other: "Spans") -> "Spans":
+        names = "starts", "counts", "logits", "tokens"
+        arrays = {x: np.concatenate([getattr(self, x), getattr(other, x)]) for x in names}
+        is_decode = self.is_decode and other.is_decode
+        return Spans(self.branches + other.branches, **arrays, is_decode=is_decode)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Where each span starts among the forward's tokens."""
+        return self.counts.cumsum() - self.counts
+
+    @property
+    def positions(self) -> np.ndarray:
+        """``[t]``."""
+        return ranges(self.starts, self.counts)
+
+    @property
+    def logit_indices(self) -> np.ndarray:
+        """``[k]``: the tokens whose logits are wanted."""
+        return ranges(self.counts.cumsum() - self.logits, self.logits)
+
+    def as_input(self, device: torch.device) -> ModelInput:
+        parts = self.tokens, self.positions, self.logit_indices
+        data = to_device(np.concatenate(parts), device)  # one transfer
+        return ModelInput(*data.split(list(map(len, parts))))
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each ``range(start, start + count)``, end to end."""
+    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    return shifts + np.arange(len(shifts))
+
+
+class Demand(NamedTuple):
     """The most that a cache may soon be asked to hold."""
 
     tokens: int
     branches: int
     longest: int  # the tokens of one branch
-
-
-def concatenate(spans: Sequence[Span], device: torch.device) -> ModelInput:
-    tokens: list[int] = []
-    positions: list[int] = []
-    logit_indices: list[int] = []
-    for span in spans:
-        tokens += span.tokens
-        positions += range(span.start, span.end)
-        logit_indices += range(len(tokens) - span.logits, len(tokens))
-    data = to_device(tokens + positions + logit_indices, device)  # one transfer
-    return ModelInput(*data.split([len(tokens), len(positions), len(logit_indices)]))
+    logits: int  # of one forward

@@ -4,26 +4,32 @@ A forward sends only the slots that branches have gained, and a few numbers per 
 work on *tiles*: runs of one branch's tokens. ``kernels/cuda/paged_attention.py`` describes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Demand, Spans, ranges
+from rollout.kernels.cuda.graphs import Graphs, bucket
 from rollout.kernels.device import to_device
 from rollout.models.attention import AttentionSpec
-from rollout.models.shadow import ModelInput
+from rollout.models.shadow import ModelInput, Shadow
+
+# A forward is small, and is replayed, if it has no more tokens than this beside its rows' own. A
+# larger one keeps the device busy for as long as the host needs to launch it.
+_SMALL_PREFILL = 2048
+_MOST_LOGITS = 4096  # in a replayed forward
+SAMPLED_AT_ONCE = 256  # rows, in a replay. That bounds the sampler's copies of the logits
 
 
-def bucket(tokens: int) -> int:
-    """The size to which a decode step is filled up, so that a few graphs serve every step.
-
-    A small step's time goes into reading the weights, so idle tokens cost less than recordings do.
-    """
-    if tokens <= 32:
-        return 8 if tokens <= 8 else 32
-    return tokens + -tokens % 64
+def graph_bytes(model: Shadow, logits: int) -> tuple[int, int]:
+    """What the graphs hold for forwards that give so many logits: those, and their workspace."""
+    lines, line_bytes = bucket(min(logits, _MOST_LOGITS)), 4 * model.vocab_size
+    # A filter holds three copies of the scores and a mask. A layer holds a few of its products.
+    sampling = min(lines, SAMPLED_AT_ONCE) * line_bytes * 7 // 2
+    forward = bucket(lines + _SMALL_PREFILL) * 32 * model.hidden_size * model.dtype.itemsize
+    return lines * line_bytes, max(sampling, forward)
 
 
 class DeviceTable:
@@ -32,26 +38,26 @@ class DeviceTable:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.slots = torch.empty(0, 0, dtype=torch.int32, device=device)
-        # Both by bucket. Graphs point into these buffers, ``slots`` and the cache's pools.
-        self.graphs: dict[int, Callable[[], Tensor]] = {}
-        self._buffers: dict[int, Tensor] = {}
+        self.graphs = Graphs(device)  # they point into ``slots`` and the cache's pools
         self._shape = (0, 0)  # that ``slots`` will have at the next forward
+        self._most_logits = 1
         self._lines: dict[Branch, int] = {}
         self._free_lines: list[int] = []
         # For each line, the position of the first slot that is yet to be sent, and those slots.
         self._unsent: dict[int, tuple[int, list[int]]] = {}
-        self._spans: Sequence[Span] = ()
+        self._spans = Spans.of([])
         self._tiles: dict[int, Tensor] = {}  # of the prepared forward, by the most tokens in one
-        self._is_decode = False
+        self._prompt_tile = 2**30  # the most tokens in a tile that suits every layer so far
 
-    def expect(self, branches: int, longest: int) -> None:
-        self._shape = max(self._shape[0], branches), max(self._shape[1], longest)
+    def expect(self, demand: Demand) -> None:
+        self._make_room(demand.branches, demand.longest)
+        self._most_logits = max(self._most_logits, bucket(min(demand.logits, _MOST_LOGITS)))
 
-    def write(self, branch: Branch, position: int, slots: list[int]) -> None:
+    def write(self, branch: Branch, position: int, slots: Sequence[int]) -> None:
         """Give a branch the slots for ``position`` and those after it."""
         if branch not in self._lines:
             self._lines[branch] = self._free_lines.pop() if self._free_lines else len(self._lines)
-            self.expect(len(self._lines), branch.max_cached)
+            self._make_room(len(self._lines), branch.max_cached)
         _, unsent = self._unsent.setdefault(self._lines[branch], (position, []))
         unsent += slots
 
@@ -60,25 +66,31 @@ class DeviceTable:
         self._free_lines.append(line)
         self._unsent.pop(line, None)
 
-    def prepare(self, spans: Sequence[Span]) -> None:
+    def is_small(self, spans: Spans) -> bool:
+        most = self._most_logits
+        return spans.logits.sum() <= most and len(spans.tokens) <= most + _SMALL_PREFILL
+
+    def prepare(self, spans: Spans) -> None:
         self._send_slots()
         self._spans, self._tiles = spans, {}
-        self._is_decode = all(span.is_decode for span in spans)
 
-    def prepare_fixed(self, spans: Sequence[Span]) -> ModelInput:
-        """A decode step in its bucket's buffer, with logits for the idle tokens at the end too."""
-        self._send_slots()
-        tokens = [token for span in spans for token in span.tokens]
-        t = bucket(len(tokens))
-        on_host = np.zeros((5, t), np.int64)  # the four numbers of each token's tile, and its id
-        on_host[0] = np.arange(t)
-        on_host[1, : len(tokens)] = 1
-        on_host[2:, : len(tokens)] = (*self._lines_and_positions(spans), tokens)
-        if t not in self._buffers:
-            self._buffers[t] = torch.empty(5, t, dtype=torch.long, device=self._device)
-        buffer = self._buffers[t].copy_(to_device(on_host, self._device))
-        self._tiles, self._is_decode = {1: buffer[:4]}, True
-        return ModelInput(tokens=buffer[4], positions=buffer[3], logit_indices=buffer[0])
+    def prepare_fixed(self, model: Shadow, spans: Spans) -> ModelInput:
+        """A small forward in its bucket's buffer, filled up with idle tokens."""
+        self.prepare(spans)
+        self._make_logits(model)
+        real, t = len(spans.tokens), bucket(len(spans.tokens))
+        size = 1 if spans.is_decode else self._prompt_tile
+        tiles, logit_indices = self._cut_into_tiles(size), spans.logit_indices
+        on_host, idle = np.zeros((7, t), np.int64), t - real
+        # An idle token has a tile of 0 tokens. Any tiles that are left over have -1.
+        on_host[0, :idle] = np.arange(real, t)
+        on_host[1, idle:] = -1
+        on_host[:4, idle : idle + tiles.shape[1]] = tiles
+        on_host[4:6, :real] = spans.tokens, spans.positions
+        on_host[6, : len(logit_indices)] = logit_indices
+        buffer = self.graphs.load(on_host)
+        self._tiles = {size: buffer[:4]}
+        return ModelInput(buffer[4], buffer[5], buffer[6, : self._most_logits])
 
     def attend(
         self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
@@ -86,50 +98,55 @@ class DeviceTable:
         """Store ``k`` and ``v`` in the pools ``keys`` and ``values``, and attend to those."""
         from rollout.kernels.cuda import paged_attention as kernels  # it imports Triton
 
-        size = 1 if self._is_decode else kernels.tile_tokens(len(q), len(k))
+        self._prompt_tile = min(self._prompt_tile, kernels.tile_tokens(len(q), len(k)))
+        size = 1 if self._spans.is_decode else self._prompt_tile
         if size not in self._tiles:
-            self._tiles[size] = self._cut_into_tiles(size)
+            self._tiles[size] = to_device(self._cut_into_tiles(size), self._device)
         tiling = kernels.Tiling(self.slots, self._tiles[size], size)
         kernels.store(keys, values, tiling, k, v)
         return kernels.attention(spec, q.transpose(0, 1), keys, values, tiling)
 
     def clear(self) -> None:
-        self.slots, self._spans = self.slots.new_empty(0, 0), ()
-        self._free_lines = []
-        for table in (self.graphs, self._buffers, self._lines, self._unsent, self._tiles):
+        self.slots, self._spans = self.slots.new_empty(0, 0), Spans.of([])
+        for table in (self.graphs, self._lines, self._free_lines, self._unsent, self._tiles):
             table.clear()
+
+    def _make_room(self, branches: int, longest: int) -> None:
+        self._shape = max(self._shape[0], bucket(branches)), max(self._shape[1], longest)
+
+    def _make_logits(self, model: Shadow) -> None:
+        graphs, shape = self.graphs, (self._most_logits, model.vocab_size)
+        if graphs.logits is None or graphs.logits.shape != shape:
+            graphs.clear()
+            graphs.logits = torch.empty(shape, dtype=torch.float32, device=self._device)
+            _, graphs.workspace_bytes = graph_bytes(model, self._most_logits)
 
     def _send_slots(self) -> None:
         if self.slots.shape != self._shape:
             old, self.slots = self.slots, self.slots.new_empty(self._shape)
             self.slots[: old.shape[0], : old.shape[1]] = old
-            self.graphs.clear()
+            self.graphs.forget()
         if not self._unsent:
             return
-        places: list[int] = []
+        firsts: list[int] = []
+        counts: list[int] = []
         all_slots: list[int] = []
         for line, (position, slots) in self._unsent.items():
-            first = line * self._shape[1] + position
-            places += range(first, first + len(slots))
+            firsts.append(line * self._shape[1] + position)
+            counts.append(len(slots))
             all_slots += slots
         self._unsent.clear()
-        sent = to_device([places, all_slots], self._device)
+        sent = to_device([ranges(np.array(firsts), np.array(counts)), all_slots], self._device)
         self.slots.view(-1).index_copy_(0, sent[0], sent[1].int())
 
-    def _lines_and_positions(self, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
-        """Those of each token in the spans."""
-        counts = np.array([len(span.tokens) for span in spans])
-        lines = np.repeat([self._lines[span.branch] for span in spans], counts)
-        starts = np.repeat([span.start for span in spans], counts)
-        places_in_span = np.arange(len(lines)) - np.repeat(counts.cumsum() - counts, counts)
-        return lines, starts + places_in_span
-
-    def _cut_into_tiles(self, size: int) -> Tensor:
-        tiles, first = [], 0
-        for span in self._spans:
-            line = self._lines[span.branch]
-            for offset in range(0, len(span), size):
-                count = min(size, len(span) - offset)
-                tiles.append((first + offset, count, line, span.start + offset))
-            first += len(span)
-        return to_device(np.array(tiles).T, self._device)
+    def _cut_into_tiles(self, size: int) -> np.ndarray:
+        """``[4, n]``, as ``Tiling`` has them."""
+        spans = self._spans
+        lines = np.fromiter(map(self._lines.__getitem__, spans.branches), np.int64, len(spans))
+        per_span = -(-spans.counts // size)
+        tiles = np.array([spans.firsts, spans.counts, lines, spans.starts]).repeat(per_span, axis=1)
+        offsets = size * ranges(np.zeros_like(per_span), per_span)
+        tiles[0] += offsets
+        tiles[1] = np.minimum(tiles[1] - offsets, size)
+        tiles[3] += offsets
+        return tiles

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollout.cache import Cache, Fill
-from rollout.cache.branch import PAGE, Branch, Span
+from rollout.cache.branch import PAGE, Branch, Span, Spans
 from rollout.kernels.device import to_device
 
 if TYPE_CHECKING:
@@ -64,10 +64,10 @@ class GeneralCache(Cache):
         self._followers.clear()
         self._places.clear()
 
-    def forward(self, model: Any, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+    def forward(self, model: Any, spans: Spans, fill: Fill | None = None) -> Tensor:
         """A prefill waits for its last span."""
         wanted = [span for span in spans if span.logits]
-        continuing = [span for span in wanted if self._continues(span)]
+        continuing = [span for span in wanted if spans.is_decode and self._continues(span)]
         logits = self._decode(model, continuing) if continuing else {}
         by_length: dict[int, list[Branch]] = defaultdict(list)
         for span in wanted:
@@ -86,8 +86,7 @@ class GeneralCache(Cache):
 
     def _continues(self, span: Span) -> bool:
         place = self._places.get(span.branch)
-        is_next = place is not None and place.batch.lengths[place.line] == span.start
-        return is_next and span.is_decode
+        return place is not None and place.batch.lengths[place.line] == span.start
 
     def _start(
         self, model: "GeneralShadow", branches: Sequence[Branch], length: int

@@ -13,7 +13,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Span, Spans
 from rollout.cache.paged import PagedCache
 from rollout.cache.prefix_tree import Need
 from rollout.kernels.device import to_device
@@ -86,7 +86,7 @@ class HybridCache(PagedCache):
         if shared is not None and shared.author is branch and shared in self._recent:
             self._recent.remove(shared)
 
-    def prepare(self, spans: Sequence[Span]) -> ModelInput:
+    def prepare(self, spans: Spans) -> ModelInput:
         self._pieces, self._copies = [], []
         single_tokens: dict[Branch, int] = {}
         offset = 0

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.cache import Cache, Fill
-from rollout.cache.branch import Branch, Span, concatenate
+from rollout.cache.branch import Branch, Span, Spans
+from rollout.kernels.cuda.graphs import Graphs
 from rollout.kernels.reference.attention import causal_attention, masked_attention
 from rollout.masks import length_mask
 from rollout.models.attention import AttentionSpec
@@ -83,7 +84,7 @@ class PaddedCache(Cache):
         self.mask: Tensor | None = None  # [b, s], once the batch is under way
         self.step: PaddedStep | None = None  # the prepared one, unless that is a prefill
         # Both by the shape of a step's inputs. They point into this batch's buffers.
-        self.graphs: dict[tuple[int, ...], Callable[[], Tensor]] = {}
+        self.compiled_graphs = Graphs(device)
         self._steps: dict[tuple[int, ...], PaddedStep] = {}
         self._lines: dict[Branch, int] = {}
         self._prompt_sources: dict[Branch, int] = {}  # the line from which to copy its prompt
@@ -135,27 +136,27 @@ class PaddedCache(Cache):
             bucket = max(bucket, _MIN_COMPILED_LINES)
         return min(bucket, len(self.mask))
 
-    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
+    def forward(self, model: Shadow, spans: Spans, fill: Fill | None = None) -> Tensor:
         inputs = self.prepare(spans)
         if self._compiled is not None and self.step is not None:
             return self._compiled(inputs, self)
         return model.logits(inputs, self.attend)
 
-    def prepare(self, spans: Sequence[Span]) -> ModelInput:
+    def prepare(self, spans: Spans) -> ModelInput:
         if self.mask is None:
             self.mask = self._prompt_mask()
         # A branch that has sampled its first token has a leader whose prefill is done.
         ready = [branch for branch in self._prompt_sources if branch.completion]
         source_of = {self._lines[branch]: self._prompt_sources.pop(branch) for branch in ready}
         self._copy_lines(source_of, self.mask)
-        if all(span.is_decode for span in spans):
-            return self._prepare_decode(spans, self.mask)
-        self.step, self._prefill_spans = None, spans
-        for span in spans:
+        if spans.is_decode:
+            return self._prepare_decode(list(spans), self.mask)
+        self.step, self._prefill_spans = None, list(spans)
+        for span in self._prefill_spans:
             if span.branch.completion:  # the mask has only the prompt so far
                 first, line = self._column(span.branch, 0), self._lines[span.branch]
                 self.mask[line, first + span.start : first + span.end] = True
-        return concatenate(spans, self.device)
+        return spans.as_input(self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         assert self.mask is not None
@@ -169,7 +170,8 @@ class PaddedCache(Cache):
     def clear(self) -> None:
         self.mask, self.step, self._prefill_spans = None, None, ()
         self._prompt_width = self._response_width = 0
-        for table in (self.graphs, self._steps, self.layers, self._lines, self._prompt_sources):
+        self.compiled_graphs.clear()
+        for table in (self._steps, self.layers, self._lines, self._prompt_sources):
             table.clear()
 
     def _prompt_mask(self) -> Tensor:
@@ -195,7 +197,7 @@ class PaddedCache(Cache):
         if self._compiled:
             kept = kept + kept[:1] * (_MIN_COMPILED_LINES - len(kept))
         self.step = None
-        self.graphs.clear()
+        self.compiled_graphs.clear()
         self._steps.clear()
         more = self._columns() - self.mask.shape[1]
         self.mask = F.pad(self.mask[kept], (0, more))

@@ -3,19 +3,19 @@
 It computes and stores no padding, rows come and go at every step, and each takes pages as it grows.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.cache import Cache, Fill
-from rollout.cache.branch import PAGE, Branch, Demand, Span, concatenate
+from rollout.cache.branch import PAGE, Branch, Demand, Spans
 from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
 from rollout.kernels import cuda
 from rollout.kernels.block_table import BlockTable
-from rollout.kernels.cuda import checks, graphs
+from rollout.kernels.cuda import checks
 from rollout.kernels.paged_attention import paged_attention
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput, Shadow
@@ -40,18 +40,20 @@ class PagedCache(Cache):
         self.tree = PrefixTree(capacity=0)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # the pools, made on first use
         self.device_table = DeviceTable(device) if cuda.runs_triton(device) else None
-        self.replays_graphs = self.device_table is not None
+        self.graphs = self.device_table.graphs if self.device_table else None
         self._pool_size = 0
         self._reservations: dict[Branch, Reservation] = {}
-        self._slots: dict[Branch, Tensor] = {}  # the same slots, as a tensor on the host
-        self._likely_growth: int | None = None  # of the running branches, once it is worked out
-        self._spans: Sequence[Span] = ()
+        self._likely_growth = 0  # of the running branches
+        self._spans = Spans.of([])
         self._block_table: BlockTable | None = None
 
     def expect(self, demand: Demand) -> None:
         self._raise_capacity(demand.tokens)
         if self.device_table is not None:
-            self.device_table.expect(demand.branches, demand.longest)
+            self.device_table.expect(demand)
+
+    def leave_room(self, tokens: int) -> None:
+        self._likely_growth = tokens
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         has_leader = leaders is not None
@@ -63,8 +65,6 @@ class PagedCache(Cache):
         It leaves room for the running rows to grow, or the new row would soon be set aside.
         """
         cost = sum(map(self.tree.cost, needs))
-        if self._likely_growth is None:
-            self._likely_growth = sum(max(x.likely_cached - x.capacity, 0) for x in self._slots)
         if cost + self._likely_growth > self._room():
             return False
         self._make_available(cost)
@@ -90,51 +90,33 @@ class PagedCache(Cache):
 
     def release(self, branch: Branch) -> None:
         self.tree.release(self._reservations.pop(branch), computed=branch.cached)
-        del self._slots[branch]
-        self._likely_growth = None
         if self.device_table is not None:
             self.device_table.release(branch)
 
-    def forward(self, model: Shadow, spans: Sequence[Span], fill: Fill | None = None) -> Tensor:
-        """On a GPU, decode steps are replayed as CUDA graphs."""
+    def forward(self, model: Shadow, spans: Spans, fill: Fill | None = None) -> Tensor:
+        """On a GPU, a small forward is replayed as a CUDA graph, and gives ``graphs.logits``."""
         table = self.device_table
         # The first forward makes the pools and checks the kernels, so it is never recorded.
-        is_ready = table is not None and model.can_be_replayed and bool(self.layers)
-        is_replayed = is_ready and all(span.is_decode for span in spans)
-        inputs = self.prepare_fixed(spans) if is_replayed else self.prepare(spans)
+        if table and self.layers and model.can_be_replayed and table.is_small(spans):
+            return self._replay(model, spans, fill, table)
+        inputs = self.prepare(spans)
         if fill is not None:
             fill(inputs.tokens)
-        run = partial(model.logits, inputs, self.attend)
-        if table is None or not is_replayed:
-            return run()
-        size = len(inputs.tokens)
-        if size not in table.graphs:
-            try:
-                table.graphs[size] = graphs.record(run, model.device, list(table.graphs.values()))
-            except RuntimeError as error:
-                _give_up_recording(model, run, error)
-        wanted = sum(span.logits for span in spans)  # the rest are of the bucket's idle tokens
-        return table.graphs.get(size, run)()[:wanted]
+        return model.logits(inputs, self.attend)
 
-    def prepare(self, spans: Sequence[Span]) -> ModelInput:
+    def prepare(self, spans: Spans) -> ModelInput:
         """The next forward's input. Its logits are those that the spans ask for, in order."""
         self._start_forward(spans)
         if self.device_table is not None:
             self.device_table.prepare(spans)
-        return concatenate(spans, self.device)
-
-    def prepare_fixed(self, spans: Sequence[Span]) -> ModelInput:
-        """``prepare`` for a decode step that a graph replays. It needs a ``device_table``."""
-        assert self.device_table is not None
-        self._start_forward(spans)
-        return self.device_table.prepare_fixed(spans)
+        return spans.as_input(self.device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Store the prepared forward's keys and values, and attend. ``Attend`` has the shapes."""
         if spec.layer not in self.layers:
             self.layers[spec.layer] = self._new_pool(k), self._new_pool(v)
             if self.device_table is not None and not _triton_can_attend(spec, q, k):
-                self.device_table, self.replays_graphs = None, False
+                self.device_table = self.graphs = None
         keys, values = self.layers[spec.layer]
         if self.device_table is not None:
             return self.device_table.attend(spec, q, k, v, keys, values)
@@ -144,8 +126,8 @@ class PagedCache(Cache):
 
     def clear(self) -> None:
         self.tree = PrefixTree(self.tree.capacity)
-        self._spans, self._block_table, self._likely_growth = (), None, None
-        for table in (self.layers, self._reservations, self._slots):
+        self._spans, self._block_table, self._likely_growth = Spans.of([]), None, 0
+        for table in (self.layers, self._reservations):
             table.clear()
         if self.device_table is not None:
             self.device_table.clear()
@@ -153,6 +135,16 @@ class PagedCache(Cache):
     def limit(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.tree.capacity = min(self.tree.capacity, max_tokens)
+
+    def _replay(self, model: Shadow, spans: Spans, fill: Fill | None, table: DeviceTable) -> Tensor:
+        self._start_forward(spans)
+        inputs, logits = table.prepare_fixed(model, spans), table.graphs.logits
+        assert logits is not None
+        if fill is not None:
+            fill(inputs.tokens)
+        key = len(inputs.tokens), spans.is_decode
+        table.graphs.run(key, lambda: model.write_logits(inputs, self.attend, logits))
+        return logits
 
     def _room(self) -> int:
         """How many more slots branches can take, if the pools grow to their limit."""
@@ -168,20 +160,20 @@ class PagedCache(Cache):
     def _take_up_new_slots(self, branch: Branch) -> None:
         """Record the slots that the branch's reservation has gained."""
         new = self._reservations[branch].slots[branch.capacity :]
-        earlier = [self._slots[branch]] if branch.capacity else []
-        self._slots[branch] = torch.cat([*earlier, torch.tensor(new)])
         if self.device_table is not None:
             self.device_table.write(branch, branch.capacity, new)
         branch.capacity += len(new)
 
-    def _start_forward(self, spans: Sequence[Span]) -> None:
-        self._spans, self._block_table, self._likely_growth = spans, None, None
+    def _start_forward(self, spans: Spans) -> None:
+        self._spans, self._block_table = spans, None
         if self._pool_size != self.tree.capacity:
             self._resize_pools()
 
     def _build_block_table(self) -> BlockTable:
-        contexts = [self._slots[span.branch][: span.end] for span in self._spans]
-        return BlockTable.build(contexts, list(map(len, self._spans)), self.device)
+        spans = self._spans
+        ends = zip(spans.branches, (spans.starts + spans.counts).tolist(), strict=True)
+        contexts = [self._reservations[branch].slots[:end] for branch, end in ends]
+        return BlockTable.build(contexts, spans.counts.tolist(), self.device)
 
     def _new_pool(self, like: Tensor) -> Tensor:
         return like.new_empty(len(like), self._pool_size, like.shape[2])
@@ -191,25 +183,17 @@ class PagedCache(Cache):
         old_size, self._pool_size = self._pool_size, self.tree.capacity
         if not self.layers:
             return
-        if self.device_table is not None:
-            self.device_table.graphs.clear()  # they point into the old pools
+        if self.graphs is not None:
+            self.graphs.forget()  # they point into the old pools
         # On a CPU, a slot takes memory only once it is written, so only the used ones are copied.
-        in_tree = torch.tensor(self.tree.slots_in_tree(), dtype=torch.long)
-        used = torch.cat([in_tree, *self._slots.values()])
+        held = [reservation.slots for reservation in self._reservations.values()]
+        used = torch.from_numpy(np.concatenate([self.tree.slots_in_tree(), *held]))
         used = used[used < old_size].unique().to(self.device)
         for layer, (keys, values) in self.layers.items():
             self.layers[layer] = (
                 self._new_pool(keys).index_copy_(1, used, keys[:, used]),
                 self._new_pool(values).index_copy_(1, used, values[:, used]),
             )
-
-
-def _give_up_recording(model: Shadow, run: Callable[[], Tensor], error: RuntimeError) -> None:
-    if isinstance(error, torch.OutOfMemoryError):
-        raise error
-    run()  # if this fails too, the fault is not the recording's
-    model.can_be_replayed = False
-    checks.warn_once(f"A decode step of {model.name} cannot be recorded as a CUDA graph", error)
 
 
 def _triton_can_attend(spec: AttentionSpec, q: Tensor, k: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Which slot of the paged cache holds which token."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class Need(NamedTuple):
 
 @dataclass(frozen=True)
 class Reservation:
-    slots: list[int]  # one per position
+    slots: "array[int]"  # one per position
     reused: int  # how many of the first slots an earlier branch fills
     in_tree: int  # how many of the first slots later branches can find
 
@@ -74,7 +75,7 @@ class PrefixTree:
             slot = self._children[edge] = slots[in_tree]
             self._edges[slot], self._users[slot] = edge, 1
             in_tree += 1
-        return Reservation(slots, reused, in_tree)
+        return Reservation(array("q", slots), reused, in_tree)
 
     def extend(self, reservation: Reservation, count: int) -> None:
         """Add ``count`` slots, which must be available, for the positions that follow."""
@@ -94,8 +95,8 @@ class PrefixTree:
     def has(self, tokens: Sequence[int]) -> bool:
         return len(self._find(tokens)) == len(tokens)
 
-    def slots_in_tree(self) -> list[int]:
-        return list(self._edges)
+    def slots_in_tree(self) -> Sequence[int]:
+        return array("q", self._edges)
 
     def _find(self, tokens: Sequence[int]) -> list[int]:
         """The slots of the longest prefix of ``tokens`` that is in the tree."""
@@ -109,7 +110,8 @@ class PrefixTree:
 
     def _allocate(self, count: int) -> list[int]:
         """Take freed slots first, then unused ones, and last those of cached prefixes."""
-        slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        kept = max(len(self._free) - count, 0)
+        slots, self._free[kept:] = self._free[kept:], []
         unused = min(count - len(slots), self.capacity - self._first_unused)
         slots += range(self._first_unused, self._first_unused + unused)
         self._first_unused += unused

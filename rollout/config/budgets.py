@@ -4,12 +4,8 @@ They decide which rows share a forward, and so the rounding. A GPU's free memory
 run, so they are saved with the config, for a rerun or a resume to use again.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
-from torch import nn
 
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.budget import memory_to_plan_with, plan_budget
@@ -17,8 +13,6 @@ from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
 from rollout.kernels.device import total_memory
 from rollout.schema import Checked, option
-from rollout.scoring.passes import activation_bytes
-from rollout.trainer.options import TrainOptions
 
 
 @dataclass
@@ -39,32 +33,19 @@ class TrainingNeeds(NamedTuple):
     per_token: int = 0  # of activations
 
 
-def training_needs(
-    trained: Mapping[str, nn.Module], options: TrainOptions, ranks: Ranks
-) -> TrainingNeeds:
-    """An estimate for the models that get gradients. The policy has the name ``policy``."""
-    weights = [x for model in trained.values() for x in model.parameters() if x.requires_grad]
-    copied = [x for x in weights if options.fp32_master_weights and x.dtype != torch.float32]
-    count = sum(x.numel() for x in copied) // ranks.size
-    weight_bytes = sum(x.numel() * x.dtype.itemsize for x in weights) // ranks.size
-    copied_bytes = sum(x.numel() * x.dtype.itemsize for x in copied) // ranks.size
-    is_checkpointed = options.enable_activation_checkpointing
-    per_token = sum(
-        activation_bytes(model, scalar=name != "policy", is_checkpointed=is_checkpointed)
-        for name, model in trained.items()
-        if not isinstance(model, nn.Linear)  # a value head keeps nothing of its own
-    )
-    # Adam has two numbers per weight. With an fp32 copy, they and the gradient's sum are in fp32.
-    optimizer = 12 * count + 2 * (weight_bytes - copied_bytes)
-    return TrainingNeeds(optimizer, weight_bytes + 4 * count, per_token)
-
-
 def fix_budgets(
-    saved: Budgets, model: LiveModel, ranks: Ranks, needs: TrainingNeeds, *, is_guided: bool
+    saved: Budgets,
+    model: LiveModel,
+    ranks: Ranks,
+    needs: TrainingNeeds,
+    *,
+    rows: int | None,
+    is_guided: bool,
 ) -> Budgets:
     """``saved`` if it was made for this set-up, and else new budgets that every rank can hold.
 
-    Call it when every model is loaded, and before there is an optimizer.
+    Call it when every model is loaded, and before there is an optimizer. ``rows`` is how many will
+    generate at once, if the config has decided that.
     """
     policy, draft = model.policy, model.draft
     weight_bytes = policy.weight_bytes + (draft.weight_bytes if draft else 0)
@@ -84,7 +65,9 @@ def fix_budgets(
     own = Budgets(
         made_for=", ".join(filter(None, parts)),
         max_batch_size=budget.rows_with(2 if is_guided else 1),
-        max_cache_tokens=budget.cache_tokens,
+        max_cache_tokens=plan_budget(
+            model, EngineOptions(max_batch_size=rows), needs.optimizer
+        ).cache_tokens,
         max_tokens_per_pass=tokens_per_pass,
     )
     by_rank = all_gather(own, ranks)

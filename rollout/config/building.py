@@ -11,10 +11,11 @@ from rollout import hub
 from rollout.algorithms.algorithm import Algorithm
 from rollout.algorithms.reference import Frozen, Reference
 from rollout.config import components, optimizer, output_dir
-from rollout.config.budgets import TrainingNeeds, fix_budgets, training_needs
+from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
 from rollout.config.functions import build_environment
 from rollout.config.loader import Loader, seed_new_weights
+from rollout.config.memory_plan import MemoryPlanner
 from rollout.config.rewards import build_rewards, show_reward_inputs
 from rollout.config.run_config import GenerationConfig, RunConfig
 from rollout.config.torchtune_keys import read_datasets
@@ -59,12 +60,15 @@ class Builder(ExitStack):
         return self.cfg.engine.options(self.loader.load(draft) if draft else self.cfg.engine.draft)
 
     def fitted_options(
-        self, model: nn.Module, needs: TrainingNeeds, largest_row: int = 0
+        self, model: nn.Module, needs: TrainingNeeds, largest_row: int = 0, rows: int | None = None
     ) -> EngineOptions:
         """The same, with the run's budgets for defaults. Those become part of the config."""
         cfg, options = self.cfg, self.engine_options
         live = Session(model, None, options, link=self.link).model
-        budgets = fix_budgets(cfg.budgets, live, self.link.ranks, needs, is_guided=cfg.is_guided)
+        rows = rows or options.max_batch_size
+        budgets = fix_budgets(
+            cfg.budgets, live, self.link.ranks, needs, rows=rows, is_guided=cfg.is_guided
+        )
         # Prompts that were checked before the other models were loaded must still fit.
         cache_tokens = max(budgets.max_cache_tokens or 0, largest_row) or None
         cfg.budgets = replace(budgets, max_cache_tokens=cache_tokens)
@@ -129,7 +133,7 @@ class TrainBuilder(GenerationBuilder):
     def __init__(self, cfg: TrainConfig, ranks: Ranks) -> None:
         super().__init__(cfg, ranks)
         run_on_first(TrainingFolder(cfg).inspect, ranks)
-        optimizer.try_out(cfg, self.loader.device, ranks)
+        self._state_share = optimizer.try_out(cfg, self.loader.device, ranks)
 
     def task(self) -> Task:
         cfg, options = self.cfg, self.cfg.training
@@ -170,7 +174,9 @@ class TrainBuilder(GenerationBuilder):
         options, policy = self.engine_options, self.trained(policy)
         checker = Session(policy, self.run_tokenizer, options, link=self.link).checker
         rows = cfg.collecting.batch_size * cfg.sampling.n, len(task.held_out) * cfg.training.eval.n
-        return policy, task.encoded(checker, *rows)
+        task = task.encoded(checker, *rows)
+        self._planner({"policy": policy}, task, holds_reference=False).require_fit()
+        return policy, task
 
     def trained(self, model: nn.Module) -> nn.Module:
         """Ready a model for gradients. A value head has no layers to checkpoint."""
@@ -204,14 +210,16 @@ class TrainBuilder(GenerationBuilder):
         for reader in self.loader.readers:
             reader.require_fits(vocab_size, min(longest, shadow.context))
             reader.require_same_tokenizer(self.tokenizer)
-        needs = training_needs(algorithm.models, training, self.link.ranks)
-        options = self.fitted_options(algorithm.policy, needs, task.largest_row)
+        planner = self._planner(algorithm.models, task, holds_reference=True)
+        planner.require_fit()
+        plan, rows = planner.plan, self._rows_at_once
+        needs = TrainingNeeds(plan.copies + plan.optimizer, plan.gradients, planner.most_per_token)
+        options = self.fitted_options(algorithm.policy, needs, task.largest_row, rows)
         if training.max_tokens_per_pass is None:
             training.max_tokens_per_pass = cfg.budgets.max_tokens_per_pass
-        if cfg.collecting.partial_rollouts and cfg.engine.max_batch_size is None:
-            # Rows that run ahead of those in the queue would sample tokens that are taken back.
-            rows = cfg.collecting.groups_at_once * cfg.sampling.n
-            options.max_batch_size = max(options.max_batch_size or 0, rows)
+        options.max_batch_size = max(options.max_batch_size or 0, rows or 0) or None
+        tokens = options.max_cache_tokens or 0, training.max_tokens_per_pass or 0
+        say(str(replace(plan, cache_tokens=tokens[0], pass_tokens=tokens[1])))
         if self.loader.device.type == "cpu" and not cfg.has_caller:  # it cannot be undone
             keep_freed_memory()
         return Engine(algorithm.policy, tokenizer=self.run_tokenizer, **vars(options))
@@ -226,6 +234,20 @@ class TrainBuilder(GenerationBuilder):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
         is_as_loaded = components.resolve("policy_model", cfg.policy_model) in hub.STAGE_LOADERS
         return Exporter(self.tokenizer, checkpointer, cfg.has_caller, is_as_loaded)
+
+    @property
+    def _rows_at_once(self) -> int | None:
+        """Those that generate side by side, if the config decides that and not the memory."""
+        cfg = self.cfg
+        if cfg.collecting.partial_rollouts and cfg.engine.max_batch_size is None:
+            # Rows that run ahead of those in the queue would sample tokens that are taken back.
+            return cfg.collecting.groups_at_once * cfg.sampling.n
+        return cfg.engine.max_batch_size
+
+    def _planner(self, models: dict[str, nn.Module], task: Task, **state: bool) -> MemoryPlanner:
+        live = Session(models["policy"], None, self.engine_options, link=self.link).model
+        known: Any = {"state_share": self._state_share, "rows_at_once": self._rows_at_once, **state}
+        return MemoryPlanner(self.cfg, task, self.link, models, live, **known)
 
     def _read(self, **changes: Any) -> list[Example]:
         cfg, may_lack_prompts = self.cfg, bool(self.environments.factories)

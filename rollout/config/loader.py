@@ -25,6 +25,7 @@ from rollout.distributed.ranks import ALONE, Ranks, all_gather
 from rollout.errors import InputError, InputTypeError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.transformers import weights_kept_in_fp32
+from rollout.kernels.device import free_memory
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
 
@@ -106,6 +107,7 @@ class Loader:
             stages = stage.count if stage else 1
             _require_same_weights(source.key, _some_values(model), stages, self.ranks)
         if not is_sharded:
+            _require_room(source.key, model, self.device)
             model = model.to(self.device)
         if stage is not None:
             stage.drop_unused_weights(model)
@@ -196,6 +198,15 @@ class Loader:
 def seed_new_weights(run_seed: int) -> None:
     """A training run's random weights must be alike on all ranks, and again in a later export."""
     set_seed(derive_seed(run_seed, "load") % 2**32)
+
+
+def _require_room(key: str, model: nn.Module, device: torch.device) -> None:
+    needed = sum(x.nbytes for x in model.parameters() if x.is_cpu and not is_dropped(x))
+    if device.type != "cpu" and needed > (free := free_memory(device)):
+        raise InputError(
+            f"{key} has {needed / 1e9:,.1f} GB of weights, and the {device} has {free / 1e9:,.1f} "
+            "GB free. It needs dtype=bf16, load_in_4bit, more devices or a smaller model."
+        )
 
 
 def _some_values(module: nn.Module) -> list[Any]:

@@ -12,6 +12,7 @@ from rollout.config.train_config import TrainConfig
 from rollout.distributed.fsdp import is_shard, shard
 from rollout.distributed.ranks import Ranks
 from rollout.errors import InputError
+from rollout.internals.torch import flatten_subclass
 from rollout.trainer.updater import Updater
 
 _TRIED_UPDATES = 10_000
@@ -55,10 +56,13 @@ def build_updater(cfg: TrainConfig, models: Mapping[str, nn.Module], **by_model:
     return updater
 
 
-def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> None:
-    """Run it on one small layer, so that a bad value is refused before the models load."""
+def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> float:
+    """Run it on one small layer, so that a bad value is refused before the models load.
+
+    Returns the size of its state on the device, as a multiple of the weights'.
+    """
     if components.is_instance(cfg.optimizer):  # it is bound to the policy's weights
-        return
+        return 2 * isinstance(components.build("optimizer", cfg.optimizer), torch.optim.Adam)
     layer = nn.Linear(64, 64 * ranks.size, bias=False, device=device)
     if ranks.size > 1:
         shard([layer], device, ranks)
@@ -76,9 +80,12 @@ def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> None:
         with components.blamed("lr_scheduler", cfg.lr_scheduler):
             for _ in range(min(_updates(cfg), _TRIED_UPDATES)):
                 updater.schedule.step()
-    for state in optimizer.state[layer.weight].values():
+    states = [x for x in optimizer.state[layer.weight].values() if getattr(x, "ndim", 0)]
+    for state in states:
         if is_shard(state) and type(state.to_local()) is not torch.Tensor:
             raise InputError(f"{problem}: its quantised state depends on the number of ranks")
+    parts = [x for state in states for x in (flatten_subclass(state) or [{"": state}])[0].values()]
+    return sum(x.nbytes for x in parts if x.device.type == device.type) / (4 * 64 * 64)
 
 
 def _updates(cfg: TrainConfig) -> int:

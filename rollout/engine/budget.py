@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from rollout.cache.device_table import graph_bytes
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError, OptionName
@@ -58,7 +61,8 @@ def plan_budget(model: LiveModel, options: EngineOptions, reserved: int = 0) -> 
         rows = min(max(affordable, 1), 128 if on_cpu else 512)
         branches = max(rows, 2)
     models = [policy] if model.draft is None else [policy, model.draft]
-    cache_bytes = spare // 4 if on_cpu else spare // 2
+    beside_cache = min(bytes_beside_cache(model, rows), spare // 2)
+    cache_bytes = spare // 4 if on_cpu else (spare - beside_cache) // 2
     default_cache_tokens = max(cache_bytes // sum(map(bytes_per_cached_token, models)), 1)
     copy_bytes = policy.weight_bytes * 4 // policy.dtype.itemsize  # they may be prepacked as fp32
     return Budget(
@@ -70,6 +74,22 @@ def plan_budget(model: LiveModel, options: EngineOptions, reserved: int = 0) -> 
         can_copy_weights=on_cpu and copy_bytes <= spare // 3,
         can_run_ahead=cuda.is_gpu(policy.device),
     )
+
+
+def most_logits(branches: int, options: EngineOptions) -> int:
+    """Of one forward. Drafts stop paying before a forward has 512 tokens."""
+    drafted = 0 if options.draft is None else options.draft_tokens
+    return max(branches, min(branches * (1 + drafted), 512))
+
+
+def bytes_beside_cache(model: LiveModel, rows: int) -> int:
+    """What a GPU holds to run so many rows: its graphs, and under autocast the cast weights."""
+    total = 0
+    for shadow in filter(None, (model.policy, model.draft)):
+        total += sum(graph_bytes(shadow, most_logits(rows, model.options)))
+        if shadow.dtype == torch.float32 and torch.is_autocast_enabled(shadow.device.type):
+            total += shadow.weight_bytes // 2
+    return total
 
 
 def memory_to_plan_with(model: LiveModel, reserved: int = 0) -> int:

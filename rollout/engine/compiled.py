@@ -11,7 +11,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rollout.cache.padded import PaddedStep
 from rollout.errors import InputError, OptionName
 from rollout.internals import torch as torch_internals
-from rollout.kernels.cuda import graphs
 from rollout.kernels.reference.attention import attention_backends
 from rollout.models.shadow import ModelInput, Shadow
 
@@ -26,14 +25,10 @@ class CompiledDecode:
     def logits(self, inputs: ModelInput, cache: Any) -> Tensor:
         """``[k, v]``, for the decode step that a padded cache has prepared."""
         step = cache.step
-        shape = tuple(step.inputs.shape)
-        if shape not in cache.graphs:
-            _mark_dynamic(step)
-            run = partial(self._run, step, attention_backends())
-            others = list(cache.graphs.values())
-            cache.graphs[shape] = graphs.record(run, self.shadow.device, others)
+        _mark_dynamic(step)
+        run = partial(self._run, step, attention_backends())
         # Indexing copies, so the next replay cannot change the result.
-        return cache.graphs[shape]()[inputs.logit_indices]
+        return cache.compiled_graphs.run(step.inputs.shape, run)[inputs.logit_indices]
 
     def _run(self, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:
         try:

@@ -33,7 +33,7 @@ class EventMaker:
 
     def events(self, rows: Iterable[Row]) -> Iterator[Event]:
         """An event for each sampled token of these rows that has had none yet."""
-        for row in rows:
+        for row in dict.fromkeys(rows):
             if row not in self._reported:
                 tokenizer = row.settings.tokenizer
                 self._reported[row] = _Reported(Detokenizer(tokenizer) if tokenizer else None)

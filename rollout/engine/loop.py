@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
 from rollout.engine.request import Request
-from rollout.engine.row import NextToken, Row, SampledToken
+from rollout.engine.row import Row
+from rollout.engine.row_table import NextTokens
 from rollout.engine.runner import ModelRunner
-from rollout.engine.sampling import NOT_FINITE, Sampler, Sampling
+from rollout.engine.sampling import NOT_FINITE, Sampled, Sampler, Sampling
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.stopping import Stopper
 from rollout.engine.turns import Outcome, Turns
@@ -24,8 +26,15 @@ from rollout.result import Stats
 class _Forward(NamedTuple):
     """A forward that has been given to the device."""
 
-    next_tokens: list[NextToken]
+    next_tokens: NextTokens
     logits: Tensor
+
+
+class Changes(NamedTuple):
+    """What a step has done to the rows."""
+
+    rows: list[Row]  # those that gained a token or a reply, or finished. A row may stand twice
+    finished: list[Row]
 
 
 class DecodeLoop:
@@ -39,9 +48,10 @@ class DecodeLoop:
         self.unfinished = 0
         self._runner = ModelRunner(model, budget, sampler)
         self._scheduler = Scheduler(self._runner.cache, self._runner.drafter, budget, stats)
-        self._sampler, self._stats = sampler, stats
-        self._stopper, self._turns = Stopper(), Turns(model.policy.vocab_size, stats)
+        self._sampler, self._stats, vocab_size = sampler, stats, model.policy.vocab_size
+        self._stopper, self._turns = Stopper(vocab_size), Turns(vocab_size, stats)
         self._ahead: _Forward | None = None  # the next step's forward, if it has been started
+        self._finished: list[Row] = []  # in this step
 
     def expect_anything(self) -> None:
         """Prepare for an open session, in which requests of any size may come at any time."""
@@ -64,16 +74,18 @@ class DecodeLoop:
             self._ahead = None
             self._scheduler.release_finished()
             self._runner.allow_new_modes()
-        self._runner.expect(request)
+        self._runner.expect(request, self.unfinished)
+        self._stopper.expect(request.settings.sampling.stop_tokens)
         self._scheduler.add(rows)
         self.unfinished += count
 
-    def step(self) -> list[Row]:
-        """Run one forward, and return the rows that gained a token or a reply, or that finished."""
+    def step(self) -> Changes:
+        """Run one forward."""
         with timed(self._stats), self._runner.ready(), torch.no_grad():
             rows = self._decode()
-        self.unfinished -= sum(row.finish_reason is not None for row in rows)
-        return rows
+        finished, self._finished = self._finished, []
+        self.unfinished -= len(finished)
+        return Changes(rows, finished)
 
     def _decode(self) -> list[Row]:
         """Schedule and run a forward, sample from it, and record the tokens and any replies."""
@@ -81,52 +93,52 @@ class DecodeLoop:
         self._ahead = None
         changed = []
         if forward is not None:
-            wanted = [each for each in forward.next_tokens if each.is_wanted]
-            changed = [each.row for each in wanted]
+            wanted = self._scheduler.still_wanted(forward.next_tokens)
+            changed = wanted.table.rows.tolist()
             while wanted:  # one round, and another for the rows whose draft was right
-                sampling = self._sampler.start(wanted, forward.logits)
+                sampling = self._sampler.start(wanted, forward.logits, self._runner.cache.graphs)
                 if self._runner.runs_ahead:
+                    self._scheduler.advance(wanted, sampling.placeholders())
                     self._ahead = self._schedule_and_forward(sampling)
                 wanted = self._record(wanted, sampling.wait(), forward.logits)
-        answered = self._apply(self._turns.outcomes(wait=forward is None))
-        return list(dict.fromkeys(changed + answered))  # each row once
+        return changed + self._apply(self._turns.outcomes(wait=forward is None))
 
     def _schedule_and_forward(self, sampling: Sampling | None = None) -> _Forward | None:
         """Start a forward, if there is anything to compute. It may read ``sampling``'s tokens."""
-        batch = self._scheduler.schedule(sampling.placeholders() if sampling else None)
+        batch = self._scheduler.schedule(is_ahead=sampling is not None)
         if not batch.spans:
             return None
         return _Forward(batch.next_tokens, self._runner.forward(batch.spans, sampling))
 
-    def _record(
-        self, wanted: Sequence[NextToken], sampled: Sequence[SampledToken], logits: Tensor | None
-    ) -> list[NextToken]:
+    def _record(self, wanted: NextTokens, sampled: Sampled, logits: Tensor | None) -> NextTokens:
         """Add each token to its row. Returns the further tokens that these logits can give."""
-        following = []
-        for next_token, result in zip(wanted, sampled, strict=True):
-            row = next_token.row
-            if result.problem:
-                where = f" (row {row.id}, token {len(row.completion)})"
-                error = NonFiniteLogits if result.problem == NOT_FINITE else PromptError
-                raise error(row.prompt_id, result.problem, where)
+        rows, goes_on = wanted.table.rows, np.ones(len(wanted), bool)
+        for line, problem in sampled.problems.items():
+            where = f" (row {rows[line].id}, token {len(rows[line].completion)})"
+            error = NonFiniteLogits if problem == NOT_FINITE else PromptError
+            raise error(rows[line].prompt_id, problem, where)
+        wanted.append_to_rows(sampled.tokens, sampled.records)
+        for line in self._stopper.may_stop(wanted.table, sampled.tokens):
+            row = rows[line]
             if logits is not None and row.settings.logits_limit is not None:
-                row.settings.logits_limit.count_token(len(row.completion) + 1)
-                row.logits.append(logits[next_token.logit_indices[0]].clone())
-            row.completion.append(result.token)
-            row.packed_records += result.records
+                row.logits.append(logits[wanted.logit_indices.item(line, 0)].clone())
+                row.settings.logits_limit.count_token(len(row.completion))
             self._stopper.check(row)
             self._turns.wait_if_stopped(row)
-            if next_token.draft and next_token.draft[0] == result.token:
-                self._stats.accepted += 1
-                if not (row.finish_reason or row.is_waiting):
-                    following.append(next_token.following())
-        self._stats.generated += len(sampled)
-        return following
+            goes_on[line] = not (row.finish_reason or row.is_waiting)
+        stopped = rows[~goes_on].tolist()
+        self._scheduler.advance(wanted, sampled.tokens, stopped)
+        self._finished += [row for row in stopped if row.finish_reason]
+        is_accepted = wanted.are_drafted(sampled.tokens)
+        self._stats.generated += len(wanted)
+        self._stats.accepted += int(is_accepted.sum())
+        return wanted.following(np.flatnonzero(is_accepted & goes_on))
 
     def _apply(self, outcomes: Sequence[Outcome]) -> list[Row]:
         """Give rows their environments' answers, and return those rows."""
         rows = list(map(self._turns.apply, outcomes))
         self._scheduler.resume(rows)
+        self._finished += [row for row in rows if row.finish_reason]
         return rows
 
     def abort(self, rows: Sequence[Row]) -> None:

@@ -19,16 +19,18 @@ from typing import Any, NamedTuple
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.budget import Budget
-from rollout.engine.loop import DecodeLoop
+from rollout.engine.loop import Changes, DecodeLoop
 from rollout.engine.request import Request
-from rollout.engine.row import NextToken, Row, SampledToken
+from rollout.engine.row import Row
+from rollout.engine.row_table import NextTokens
+from rollout.engine.sampling import Sampled
 from rollout.engine.turns import Outcome
 
 
 class _StepResult(NamedTuple):
     """What the last stage tells the others after a step."""
 
-    sampled: list[SampledToken]
+    sampled: Sampled | None  # unless no token was asked for
     outcomes: list[Outcome]
 
 
@@ -77,17 +79,17 @@ class Pipeline:
         for loop, share in shares.items():
             loop.add_rows(request, share)
 
-    def step(self) -> list[Row]:
-        """Take a step of the next micro-batch, and return the rows that it changed."""
+    def step(self) -> Changes:
+        """Take a step of the next micro-batch."""
         while not self._round_robin[0].unfinished:
             self._round_robin.rotate(-1)
         loop = self._round_robin[0]
         self._round_robin.rotate(-1)
         loop.may_wait = not any(other.is_busy for other in self._loops if other is not loop)
-        rows = loop.step()
+        changes = loop.step()
         if not self.unfinished:
             self.finish_messages()
-        return rows
+        return changes
 
     def finish_messages(self) -> None:
         """Receive and drop what is still on its way. No step may follow for an unfinished row."""
@@ -133,21 +135,24 @@ class _StageLoop(DecodeLoop):
     def __init__(self, link: StageLink, micro_batch: int, *loop_arguments: Any) -> None:
         super().__init__(*loop_arguments)
         self._link, self._micro_batch = link, micro_batch
-        self._awaited: Sequence[NextToken] | None = None  # None if no result is due
-        self._own_result = _StepResult([], [])  # on the last stage
+        self._awaited: NextTokens | None = None  # None if no result is due
+        self._own_result = _StepResult(None, [])  # on the last stage
 
-    def receive_result(self) -> tuple[Sequence[NextToken], _StepResult]:
+    def receive_result(self) -> tuple[NextTokens | None, _StepResult]:
         """The tokens that the last step asked for, and the last stage's result for them."""
         awaited, self._awaited = self._awaited, None
         if awaited is None:
-            return (), _StepResult([], [])
+            return None, _StepResult(None, [])
         result = self._own_result if self._link.is_last else self._link.receive_from_last()
         return awaited, result
 
     def _decode(self) -> list[Row]:
         awaited, result = self.receive_result()
-        self._record(awaited, result.sampled, logits=None)
-        answered = self._apply(result.outcomes)
+        changed = []
+        if awaited and result.sampled:
+            self._record(awaited, result.sampled, logits=None)
+            changed = awaited.table.rows.tolist()
+        changed += self._apply(result.outcomes)
         batch = self._scheduler.schedule()
         self.is_busy = bool(batch.spans)
         output = self._runner.forward(batch.spans) if batch.spans else None
@@ -157,10 +162,10 @@ class _StageLoop(DecodeLoop):
             self._awaited = batch.next_tokens
             if self._link.is_last:
                 self._send_result(batch.next_tokens, output)
-        return list(dict.fromkeys([each.row for each in awaited] + answered))
+        return changed
 
-    def _send_result(self, wanted: Sequence[NextToken], logits: Any) -> None:
-        sampled = self._sampler.start(wanted, logits).wait() if wanted else []
+    def _send_result(self, wanted: NextTokens, logits: Any) -> None:
+        sampled = self._sampler.start(wanted, logits).wait() if wanted else None
         outcomes = self._turns.outcomes(wait=self.may_wait and not self.is_busy)
         self._own_result = _StepResult(sampled, outcomes)
         self._link.send_to_earlier(self._own_result, self._micro_batch)

@@ -23,12 +23,6 @@ class Penalties(NamedTuple):
     frequency: float = 0.0
 
 
-class SampledToken(NamedTuple):
-    token: int
-    records: bytes  # in the layout of its row's form
-    problem: str | None = None  # why the token is meaningless, if it is
-
-
 @dataclass(frozen=True)
 class SamplingSettings:
     """How a row's tokens are drawn. Rows with equal settings are sampled in one go."""
@@ -49,6 +43,11 @@ class SamplingSettings:
     def logprob_temperature(self) -> float:
         """The temperature behind ``logprobs``, which is 1 for greedy decoding."""
         return self.temperature or 1.0
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether Python must read a row's tokens before its next one can be drawn."""
+        return bool(self.processors or self.grammar) or self.penalties != Penalties()
 
 
 @dataclass(frozen=True)
@@ -122,24 +121,3 @@ class Row(Snapshot):
         if self.logits:
             self.logits += [torch.zeros_like(self.logits[-1])] * len(tokens)
         self.text = None
-
-
-@dataclass(slots=True)
-class NextToken:
-    """A token that is to be sampled from the logits of a forward."""
-
-    row: Row
-    logit_indices: Sequence[int]  # which of those logits, for each of the row's branches
-    position: int  # in the completion
-    draft: Sequence[int] = ()  # guesses at this token and the ones after it
-
-    @property
-    def is_wanted(self) -> bool:
-        """False if the row has stopped, or gained a reply, since the forward was scheduled."""
-        row = self.row
-        return not (row.finish_reason or row.is_waiting) and len(row.completion) == self.position
-
-    def following(self) -> "NextToken":
-        """The token after this one. Its logits are right only if the draft of this one was."""
-        logit_indices = [index + 1 for index in self.logit_indices]
-        return NextToken(self.row, logit_indices, self.position + 1, self.draft[1:])

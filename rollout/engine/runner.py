@@ -1,20 +1,19 @@
 """Runs the model's forward on a batch, with the cache and the drafter that the options ask for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout.cache import Cache
-from rollout.cache.branch import Demand, Span
+from rollout.cache.branch import Demand, Spans
 from rollout.cache.general import GeneralCache
 from rollout.cache.hybrid import HybridCache
 from rollout.cache.padded import PaddedCache
 from rollout.cache.paged import PagedCache
-from rollout.engine.budget import Budget, plan_budget
+from rollout.engine.budget import Budget, most_logits, plan_budget
 from rollout.engine.live_model import LiveModel
 from rollout.engine.request import Request
 from rollout.engine.sampling import Sampler, Sampling
@@ -48,14 +47,14 @@ class ModelRunner:
         self._modes: _TorchModes | None = None  # those in which the cache was made
         self._may_change_modes = False
 
-    def expect(self, request: Request) -> None:
-        """Size the cache for a new request, and note how long it may run."""
+    def expect(self, request: Request, unfinished: int) -> None:
+        """Size the cache for a request beside ``unfinished`` rows, and note how long it may run."""
         rows = self._budget.rows_with(request.branches_per_row)
         largest_row = request.largest_row()
         self._largest_row = max(self._largest_row, largest_row)
         self.cache.max_tokens = max(self.cache.max_tokens, self._largest_row)
-        branches = min(rows, len(request)) * request.branches_per_row
-        self._expect(Demand(request.max_cached(rows), branches, largest_row))
+        branches = min(rows, len(request) + unfinished) * request.branches_per_row
+        self._expect(request.max_cached(rows), branches, largest_row)
         self._keeps_logits |= request.settings.options.return_logits
         limits = [request.max_new_tokens[index] for index in request.selected]
         steps_if_always_full = sum(limits) * request.n // rows
@@ -63,11 +62,11 @@ class ModelRunner:
 
     def expect_anything(self) -> None:
         """Size a GPU's cache for its whole budget, as growing it would invalidate the graphs."""
-        if self.cache.replays_graphs:
+        if self.cache.graphs is not None:
             tokens = self._budget.cache_tokens
             branches = min(self._budget.branches, _LIKELY_BRANCHES)
             longest = min(self._model.policy.context, tokens, _LIKELY_LONGEST_BRANCH)
-            self._expect(Demand(min(tokens, branches * longest), branches, longest))
+            self._expect(min(tokens, branches * longest), branches, longest)
 
     def allow_new_modes(self) -> None:
         """No row is running, so the next step may start again in its caller's modes."""
@@ -104,16 +103,17 @@ class ModelRunner:
                 self._model.tune(prepack=is_long and self._budget.can_copy_weights)
             yield
 
-    def forward(self, spans: Sequence[Span], sampling: Sampling | None = None) -> Tensor:
-        """``[k, v]``: the logits that the spans ask for, in order.
+    def forward(self, spans: Spans, sampling: Sampling | None = None) -> Tensor:
+        """The logits that the spans ask for, as ``Cache.forward`` gives them.
 
         Args:
             sampling: It has the tokens for which the spans hold placeholders.
         """
         fill = sampling.fill_placeholders if sampling else None
         logits = self.cache.forward(self._model.policy, spans, fill)
-        # Kept logits are read after the next forward has started.
-        return logits.clone() if self._keeps_logits and self.runs_ahead else logits
+        if self._keeps_logits and self.runs_ahead:  # they are read after the next has started
+            return logits[: int(spans.logits.sum())].clone()
+        return logits
 
     def release(self) -> None:
         """Free the caches, the graphs and the copies of the weights."""
@@ -121,9 +121,10 @@ class ModelRunner:
         self._model.release()
         self._was_released = True
 
-    def _expect(self, demand: Demand) -> None:
+    def _expect(self, tokens: int, branches: int, longest: int) -> None:
         """Pass the hint on, with a cap: the user's limits may be far above the memory."""
-        demand = replace(demand, tokens=min(demand.tokens, self._budget.upfront_cache_tokens))
+        tokens = min(tokens, self._budget.upfront_cache_tokens)
+        demand = Demand(tokens, branches, longest, most_logits(branches, self._model.options))
         self.cache.expect(demand)
         if self.drafter is not None:
             self.drafter.expect(demand)

@@ -7,21 +7,24 @@
                   token, sampling_logprob ◀── filters ─ / temperature ┘
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.cache.device_table import SAMPLED_AT_ONCE
 from rollout.engine.filters import FILTERS
 from rollout.engine.noise import gumbel
 from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.processors import apply_penalties, as_row_processor
-from rollout.engine.row import NextToken, Penalties, Row, SampledToken, SamplingSettings
+from rollout.engine.row import Penalties, Row, SamplingSettings
+from rollout.engine.row_table import NextTokens
 from rollout.errors import InputError
+from rollout.kernels.cuda.graphs import Graphs, bucket
 from rollout.kernels.device import Download, to_device
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
 from rollout.models.tokenizers import Tokenizer
@@ -32,7 +35,6 @@ _NO_TOKEN_LEFT = (
     "has no token left to sample: guidance or logits_processors returned NaN or +inf, or they, the "
     "grammar and the minimum length ruled every token out"
 )
-Groups = dict[SamplingSettings, list[int]]  # for each set of settings, its places in ``wanted``
 
 
 def sampling_settings(
@@ -61,36 +63,62 @@ def sampling_settings(
     )
 
 
+class Sampled(NamedTuple):
+    """A token for each row."""
+
+    tokens: np.ndarray
+    records: list[bytes]  # each in the layout of its row's form
+    problems: dict[int, str]  # why a token is meaningless, by its line
+
+
+class _Group(NamedTuple):
+    """The tokens of rows with equal settings."""
+
+    lines: np.ndarray  # among all the rows
+    layout: np.dtype
+    table: Tensor  # a line per token: its id and its records, as the bits of int32s
+
+
+class _Inputs(NamedTuple):
+    """What the device needs to sample ``b`` rows with equal settings."""
+
+    logits: list[Tensor]  # [b, v] for each branch
+    keys: Tensor  # [b], of the noise
+    positions: Tensor  # [b]
+    # The ids that are never sampled, and then any that are not before ``min_new_tokens``.
+    banned_ids: Tensor
+    rows: Sequence[Row] = ()  # if the settings read them
+
+
 class Sampling:
-    """Tokens that the device may still be sampling.
+    """Tokens that the device may still be sampling."""
 
-    Args:
-        tables: For each group, a line per token: its id and its records, as the bits of int32s.
-    """
+    def __init__(self, groups: Sequence[_Group]) -> None:
+        self._groups, self._lines = groups, np.concatenate([group.lines for group in groups])
+        self._download = Download(torch.cat([group.table.flatten() for group in groups]))
 
-    def __init__(self, wanted: Sequence[NextToken], groups: Groups, tables: list[Tensor]) -> None:
-        self._wanted, self._groups, self._tables = wanted, groups, tables
-        self._download = Download(torch.cat([table.flatten() for table in tables]))
+    def wait(self) -> Sampled:
+        """This is the step's one wait for the device."""
+        data, b = self._download.wait().numpy(), len(self._lines)
+        tokens, packed, problems = np.empty(b, np.int64), np.empty(b, object), dict[int, str]()
+        for lines, layout, table in self._groups:
+            own, data = data[: table.numel()].reshape(table.shape), data[table.numel() :]
+            records = own[:, 1:].copy().view(layout)[:, 0]
+            tokens[lines], packed[lines] = own[:, 0], records.view(f"V{layout.itemsize}")
+            has_no_token = ~np.isfinite(records["sampling_logprobs"])
+            problems |= dict.fromkeys(lines[has_no_token].tolist(), _NO_TOKEN_LEFT)
+            problems |= dict.fromkeys(lines[np.isnan(records["entropy"])].tolist(), NOT_FINITE)
+        return Sampled(tokens, packed.tolist(), dict(sorted(problems.items())))
 
-    def wait(self) -> list[SampledToken]:
-        """One for each of ``wanted``. This is the step's one wait for the device."""
-        data, sampled = self._download.wait().numpy(), dict[int, SampledToken]()
-        for (settings, places), table in zip(self._groups.items(), self._tables, strict=True):
-            lines, data = data[: table.numel()].reshape(table.shape), data[table.numel() :]
-            records = lines[:, 1:].copy().view(settings.layout)[:, 0]
-            packed = records.view(f"V{records.itemsize}").tolist()
-            tokens = map(SampledToken, lines[:, 0].tolist(), packed, _problems(records))
-            sampled.update(zip(places, tokens, strict=True))
-        return [sampled[place] for place in range(len(sampled))]
-
-    def placeholders(self) -> dict[Row, int]:
+    def placeholders(self) -> np.ndarray:
         """For each row, a negative number that can stand for its token in the next forward."""
-        order = (place for places in self._groups.values() for place in places)
-        return {self._wanted[place].row: -1 - line for line, place in enumerate(order)}
+        placeholders = np.empty_like(self._lines)
+        placeholders[self._lines] = -1 - np.arange(len(self._lines))
+        return placeholders
 
     def fill_placeholders(self, tokens: Tensor) -> None:
         """Write the sampled tokens over their placeholders in ``tokens [t]``, on the device."""
-        sampled = torch.cat([table[:, 0] for table in self._tables])[(-1 - tokens).clamp_(min=0)]
+        sampled = torch.cat([x.table[:, 0] for x in self._groups])[(-1 - tokens).clamp_(min=0)]
         tokens.copy_(torch.where(tokens < 0, sampled, tokens))
 
 
@@ -99,37 +127,78 @@ class Sampler:
 
     def __init__(self, vocab_size: int, tokenizer: Tokenizer | None, device: torch.device) -> None:
         self._vocab_size, self._tokenizer, self._device = vocab_size, tokenizer, device
+        self._banned_ids: dict[frozenset[int], Tensor] = {}  # by the stop tokens among them
         self.policy_version = 0
 
-    def start(self, wanted: Sequence[NextToken], logits: Tensor) -> Sampling:
-        """Start sampling a token for each of ``wanted``. ``logits [k, v]`` are left unchanged."""
-        groups, tables = _group_by_settings(wanted), []
-        for settings, places in groups.items():
-            tokens, records = self._sample(settings, [wanted[place] for place in places], logits)
-            layout = settings.layout
-            columns = [_as_bits(records[name], layout[name]) for name in layout.names or ()]
-            tables.append(torch.column_stack([tokens.int(), *columns]))
-        return Sampling(wanted, groups, tables)
+    def start(self, wanted: NextTokens, logits: Tensor, graphs: Graphs | None = None) -> Sampling:
+        """Start sampling a token for each of ``wanted``. ``logits [k, v]`` are left unchanged.
+
+        If they are those of ``graphs``, then so far as the settings allow, sampling is replayed.
+        """
+        ids, groups = wanted.table.settings_ids, []
+        graphs = graphs if graphs and graphs.logits is logits else None
+        for each in dict.fromkeys(ids.tolist()):
+            lines = np.flatnonzero(ids == each)
+            own = wanted if len(lines) == len(wanted) else wanted[lines]
+            settings = own.table.rows[0].settings.sampling
+            groups.append(
+                _Group(lines, settings.layout, self._table(settings, own, logits, graphs))
+            )
+        return Sampling(groups)
+
+    def _table(
+        self, settings: SamplingSettings, wanted: NextTokens, logits: Tensor, graphs: Graphs | None
+    ) -> Tensor:
+        table, b = wanted.table, len(wanted)
+        indices = wanted.logit_indices.T[table.has_branch[0]]  # [branches, b]
+        is_too_short = bool((table.lengths < settings.min_new_tokens).any())
+        banned_ids = self._banned(settings.stop_tokens if is_too_short else frozenset())
+        if graphs is None or settings.reads_rows:
+            keys, positions = to_device([table.noise_keys, table.lengths], self._device)
+            selected, rows = [_select(logits, x) for x in indices], table.rows.tolist()
+            return self._sample_as_table(
+                settings, _Inputs(selected, keys, positions, banned_ids, rows)
+            )
+        numbers = np.zeros((2 + len(indices), bucket(b)), np.int64)
+        numbers[:, :b] = table.noise_keys, table.lengths, *indices
+        step = partial(self._sample_in_chunks, settings, logits, graphs.load(numbers), banned_ids)
+        return graphs.run((settings, numbers.shape, is_too_short), step)[:b].clone()
+
+    def _sample_in_chunks(
+        self, settings: SamplingSettings, logits: Tensor, numbers: Tensor, banned_ids: Tensor
+    ) -> Tensor:
+        """The step that is replayed. ``numbers`` are the keys, positions and logits' indices."""
+        tables = []
+        for keys, positions, *indices in numbers.split(SAMPLED_AT_ONCE, dim=1):
+            inputs = _Inputs([logits[x] for x in indices], keys, positions, banned_ids)
+            tables.append(self._sample_as_table(settings, inputs))
+            del inputs  # before the next chunk's logits are copied
+        return torch.cat(tables)
+
+    def _sample_as_table(self, settings: SamplingSettings, inputs: _Inputs) -> Tensor:
+        (tokens, records), layout = self._sample(settings, inputs), settings.layout
+        columns = [_as_bits(records[name], layout[name]) for name in layout.names or ()]
+        return torch.column_stack([tokens.int(), *columns])
 
     def _sample(
-        self, settings: SamplingSettings, wanted: Sequence[NextToken], all_logits: Tensor
+        self, settings: SamplingSettings, inputs: _Inputs
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """For rows with equal settings: their tokens ``[b]``, and each record by its name."""
-        rows = [each.row for each in wanted]
-        logits = scores = _select(all_logits, [each.logit_indices[0] for each in wanted])
-        if len(wanted[0].logit_indices) > 1:  # guidance
-            negative = _select(all_logits, [each.logit_indices[1] for each in wanted])
-            scores = guide(logits, negative, settings.guidance_scale)
-        scores = self._process(settings, rows, scores)
+        logits = scores = inputs.logits[0]
+        if len(inputs.logits) > 1:
+            scores = guide(logits, inputs.logits[1], settings.guidance_scale)
+        if settings.reads_rows:
+            scores = _process(settings, inputs.rows, scores)
         policy = Distribution(logits, settings.logprob_temperature)
-        if settings.temperature == 0:
-            best, tokens = scores.max(-1)
-            sampling_logprobs = (best - best).float()  # 0, or NaN if no token was left
-        else:
-            is_the_policy = scores is logits and not settings.filters
-            distribution = policy if is_the_policy else _filtered(scores, settings)
-            tokens = draw(distribution, rows)
-            sampling_logprobs = distribution.logprobs(tokens)
+        is_the_policy = scores is logits and not (settings.filters or len(inputs.banned_ids))
+        with self._banning(scores, settings, inputs):
+            if settings.temperature == 0:
+                best, tokens = scores.max(-1)
+                sampling_logprobs = (best - best).float()  # 0, or NaN if no token was left
+            else:
+                distribution = policy if is_the_policy else _filtered(scores, settings)
+                tokens = draw(distribution, inputs.keys, inputs.positions)
+                sampling_logprobs = distribution.logprobs(tokens)
         records = {
             "logprobs": policy.logprobs(tokens),
             "sampling_logprobs": sampling_logprobs,
@@ -140,44 +209,52 @@ class Sampler:
             records["top_tokens"], records["top_logprobs"] = policy.likeliest(settings.top_logprobs)
         return tokens, records
 
-    def _process(self, settings: SamplingSettings, rows: Sequence[Row], logits: Tensor) -> Tensor:
-        """The logits after penalties, processors and bans. With none, the very same tensor."""
-        too_short = []
-        if settings.min_new_tokens and settings.stop_tokens:
-            minimum = settings.min_new_tokens
-            too_short = [i for i, row in enumerate(rows) if len(row.completion) < minimum]
-        has_penalties = settings.penalties != Penalties()
-        has_bans = settings.grammar or too_short or len(self._undecodable_ids)
-        if not (has_penalties or settings.processors or has_bans):
-            return logits
-        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        if has_penalties:
-            apply_penalties(settings.penalties, rows, scores)
-        for index, processor in enumerate(settings.processors):
-            scores = processor(rows, scores)
-            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-                got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-                raise InputError(
-                    f"logits_processors[{index}] must return a tensor of shape "
-                    f"{list(logits.shape)}, and returned {got}"
-                )
-        if settings.processors:  # what the last one returned may be a tensor that it keeps
-            scores = scores.to(torch.float32, copy=True)
-        if settings.grammar is not None:
-            scores = settings.grammar(rows, scores)
-        if too_short:
-            short_rows = to_device(too_short, self._device)[:, None]
-            stop_ids = to_device(list(settings.stop_tokens), self._device)
-            scores.index_put_((short_rows, stop_ids), scores.new_full((), -torch.inf))
-        return scores.index_fill_(1, self._undecodable_ids, -torch.inf)
+    @contextmanager
+    def _banning(
+        self, scores: Tensor, settings: SamplingSettings, inputs: _Inputs
+    ) -> Iterator[None]:
+        """Rule the banned ids out for the block. They are few, so ``scores`` is not copied."""
+        ids, always = inputs.banned_ids, len(self._undecodable_ids)
+        if not len(ids):
+            yield
+            return
+        before = scores.index_select(1, ids)
+        banned = torch.full_like(before, -torch.inf)
+        if len(ids) > always:
+            is_too_short = inputs.positions[:, None] < settings.min_new_tokens
+            banned[:, always:] = before[:, always:].masked_fill(is_too_short, -torch.inf)
+        scores.index_copy_(1, ids, banned)
+        yield
+        scores.index_copy_(1, ids, before)
+
+    def _banned(self, stop_tokens: frozenset[int]) -> Tensor:
+        if stop_tokens not in self._banned_ids:
+            always = self._undecodable_ids
+            ids = [*always, *stop_tokens.difference(always)]
+            self._banned_ids[stop_tokens] = to_device(ids, self._device)
+        return self._banned_ids[stop_tokens]
 
     @cached_property
-    def _undecodable_ids(self) -> Tensor:
+    def _undecodable_ids(self) -> Sequence[int]:
         """The ids that the model has and the tokenizer lacks, which are never sampled."""
-        if self._tokenizer is None:
-            return to_device([], self._device)
-        missing = set(range(self._vocab_size)) - self._tokenizer.decodable_ids()
-        return to_device(sorted(missing), self._device)
+        return self._tokenizer.undecodable_ids(self._vocab_size) if self._tokenizer else ()
+
+
+def _process(settings: SamplingSettings, rows: Sequence[Row], logits: Tensor) -> Tensor:
+    """A copy of the logits after penalties, processors and the grammar."""
+    scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    apply_penalties(settings.penalties, rows, scores)
+    for index, processor in enumerate(settings.processors):
+        scores = processor(rows, scores)
+        if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+            got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise InputError(
+                f"logits_processors[{index}] must return a tensor of shape "
+                f"{list(logits.shape)}, and returned {got}"
+            )
+    if settings.processors:  # what the last one returned may be a tensor that it keeps
+        scores = scores.to(torch.float32, copy=True)
+    return scores if settings.grammar is None else settings.grammar(rows, scores)
 
 
 def guide(logits: Tensor, negative_logits: Tensor, scale: float) -> Tensor:
@@ -187,15 +264,13 @@ def guide(logits: Tensor, negative_logits: Tensor, scale: float) -> Tensor:
     return guided.masked_fill_(prompt == -torch.inf, -torch.inf)  # a token's logprob must be finite
 
 
-def draw(distribution: Distribution, rows: Sequence[Row]) -> Tensor:
+def draw(distribution: Distribution, keys: Tensor, positions: Tensor) -> Tensor:
     """``[b]``: choose a segment of the vocabulary, and then a token in it, each by Gumbel-max.
 
     That is exact, and needs a few hundred random numbers per row in place of ``v``. Unlike an
     inverse CDF, it lets rounding change the token only on a near tie.
     """
     weights, v = distribution.segment_weights, distribution.scores.shape[1]
-    counters = [row.noise_key for row in rows], [len(row.completion) for row in rows]
-    keys, positions = to_device(counters, weights.device)
     noise = gumbel(keys, positions, SEGMENT + weights.shape[1])
     token_noise, segment_noise = noise[:, :SEGMENT], noise[:, SEGMENT:]
     first = (weights.log() + segment_noise).argmax(-1) * SEGMENT
@@ -208,36 +283,18 @@ def _as_bits(x: Tensor, dtype: np.dtype) -> Tensor:
     return x.float().view(torch.int32) if dtype.base.kind == "f" else x.int()
 
 
-def _problems(records: np.ndarray) -> list[str | None]:
-    columns = np.isnan(records["entropy"]), np.isfinite(records["sampling_logprobs"])
-    return [
-        NOT_FINITE if is_nan else None if has_token else _NO_TOKEN_LEFT
-        for is_nan, has_token in zip(*(x.tolist() for x in columns), strict=True)
-    ]
-
-
-def _group_by_settings(wanted: Sequence[NextToken]) -> Groups:
-    groups: Groups = defaultdict(list)
-    start = 0
-    # Neighbours mostly share their settings, which are then hashed once per run and not per row.
-    for settings, run in groupby(each.row.settings.sampling for each in wanted):
-        end = start + len(list(run))
-        groups[settings] += range(start, end)
-        start = end
-    return groups
-
-
 def _filtered(scores: Tensor, settings: SamplingSettings) -> Distribution:
     """The distribution that is sampled from: temperature first, and then each filter."""
-    scores = scores.float()
-    scores = (scores - scores.amax(-1, keepdim=True)) / settings.temperature
+    if not settings.filters:
+        return Distribution(scores, settings.temperature)
+    scores = (scores - scores.amax(-1, keepdim=True).float()).div_(settings.temperature)
     for apply, value in settings.filters:
         scores = apply(scores, value)
     return Distribution(scores, 1.0)
 
 
-def _select(logits: Tensor, indices: list[int]) -> Tensor:
-    """``logits[indices]``. In plain decoding that is all of them, and nothing is copied."""
-    if indices == list(range(len(logits))):
-        return logits
+def _select(logits: Tensor, indices: np.ndarray) -> Tensor:
+    """``logits[indices]``. In plain decoding those are the first lines, and nothing is copied."""
+    if np.array_equal(indices, np.arange(len(indices))):
+        return logits[: len(indices)]
     return logits[to_device(indices, logits.device)]

@@ -8,33 +8,41 @@ A row moves through three states::
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from rollout.cache import Cache
-from rollout.cache.branch import Branch, Span
+from rollout.cache.branch import Branch, Span, Spans
 from rollout.engine.budget import Budget
-from rollout.engine.row import NextToken, Row
+from rollout.engine.row import Row
+from rollout.engine.row_table import NextTokens, RowTable, as_drafts
 from rollout.engine.speculation import Drafter
 from rollout.result import Stats
 
-# The rows whose next token the device is still sampling, each with a placeholder for that token.
-InFlight = Mapping[Row, int]
+
+class Batch(NamedTuple):
+    """The spans of one forward, and the tokens to sample from its logits."""
+
+    spans: Spans
+    next_tokens: NextTokens
 
 
 @dataclass
-class Batch:
-    """The spans of one forward, and the tokens to sample from its logits."""
+class _Chunks:
+    """The prefill that one forward takes."""
 
+    logit_count: int  # of the forward so far
     spans: list[Span] = field(default_factory=list)
-    next_tokens: list[NextToken] = field(default_factory=list)
-    _logit_count: int = 0
+    logit_indices: dict[Row, list[int]] = field(default_factory=dict)  # of the rows that it ends
 
     def add(self, span: Span) -> int:
         """Add a span, and return the index of its first logits among the forward's."""
         self.spans.append(span)
-        self._logit_count += span.logits
-        return self._logit_count - span.logits
+        self.logit_count += span.logits
+        return self.logit_count - span.logits
 
 
 @dataclass(eq=False)
@@ -61,47 +69,68 @@ class Scheduler:
     def __init__(self, cache: Cache, drafter: Drafter | None, budget: Budget, stats: Stats) -> None:
         self._cache, self._drafter, self._budget, self._stats = cache, drafter, budget, stats
         self._waiting = WaitingRows()
-        self._running: dict[Row, None] = {}  # in the order of admission
-        # Each running row is in one of these.
+        self._running: dict[Row, int] = {}  # in the order of admission, with their numbers
+        self._table, self._admitted = RowTable.of([]), 0  # the same rows
         self._prefilling: deque[_Prefill] = deque()
-        self._decoding: list[Row] = []  # with those that wait for their environment
+        self._finished: list[Row] = []  # since the last forward was scheduled
 
     def add(self, rows: Iterable[Row]) -> None:
         self._waiting.extend(rows)
 
-    def schedule(self, in_flight: InFlight | None = None) -> Batch:
-        """The next forward. It is empty if every unfinished row waits for its environment."""
-        in_flight = in_flight or {}
+    def schedule(self, *, is_ahead: bool = False) -> Batch:
+        """The next forward. It is empty if every unfinished row waits for its environment.
+
+        Args:
+            is_ahead: Whether some rows' newest tokens are still being sampled.
+        """
         self._release_finished_decoding()
-        if self._make_room(in_flight):
+        if self._make_room(is_ahead):
             self._admit()
-        batch = Batch()
         prefills_first = self._cache.lockstep or self._budget.prefills_first
-        if not (prefills_first and self._prefilling):
-            self._add_decodes(batch, in_flight)
-        # Without rewinding, the last tokens of a guided row's two branches must run together.
-        tokens_left = max(self._budget.prefill_tokens, 1 if self._cache.can_rewind else 2)
-        while tokens_left and self._prefilling:
-            tokens_left = self._add_prefill(batch, tokens_left)
+        batch = self._decodes(may_decode=not (prefills_first and self._prefilling))
+        if self._prefilling:
+            return self._with_prefill(batch)
         if not batch.spans and self._waiting.peek() is not None:
             self._set_held_aside()
         return batch
+
+    def still_wanted(self, next_tokens: NextTokens) -> NextTokens:
+        """Without the rows that have stopped, or gained a reply, since they were scheduled."""
+        is_wanted, lines = self._table.find(next_tokens.table)
+        is_next = self._table.lengths[lines] == next_tokens.table.lengths[is_wanted]
+        is_wanted[is_wanted] = is_next & self._table.is_decoding[lines]
+        return next_tokens if is_wanted.all() else next_tokens[is_wanted]
+
+    def advance(self, wanted: NextTokens, tokens: np.ndarray, stopped: Sequence[Row] = ()) -> None:
+        """Note the rows' next tokens, or placeholders for them, and which rows those stop."""
+        is_running, lines = self._table.find(wanted.table)
+        self._table.lengths[lines] = wanted.table.lengths[is_running] + 1
+        self._table.newest[lines] = tokens[is_running]
+        for row in stopped:
+            if row in self._running:
+                self._table.is_decoding[self._line(row)] = False
+            if row.finish_reason:
+                self._finished.append(row)
 
     def resume(self, rows: Sequence[Row]) -> None:
         """Let rows go on whose environments have answered."""
         for row in rows:
             if row.finish_reason:
-                continue
-            if row not in self._running:  # it has lost its cache meanwhile
+                self._finished.append(row)
+            elif row not in self._running:  # it has lost its cache meanwhile
                 self._waiting.put_first([row])
             elif row.replies[-1].place:
                 for branch in row.branches:  # the turn's last token is fed with the reply
                     branch.cached = len(branch.prompt) + row.replies[-1].place.start - 1
-                self._decoding.remove(row)
+                self._table.lengths[self._line(row)] = len(row.completion)
                 self._prefilling.append(_Prefill(row, is_reply=True))
+            else:
+                self._table.is_decoding[self._line(row)] = True
 
     def release_finished(self) -> None:
         """Free the cache of the rows that have finished or been aborted, wherever they are."""
+        in_prefill = {row for prefill in self._prefilling for row in prefill.rows}
+        self._finished = [x for x in self._running if x.finish_reason and x not in in_prefill]
         self._release_finished_decoding()
         self._release_aborted_prefills()
 
@@ -111,75 +140,74 @@ class Scheduler:
             for branch in row.branches:
                 branch.cached = branch.capacity = 0
         self._waiting.put_first(list(self._running))
-        for rows in (self._running, self._decoding, self._prefilling):
+        self._table = self._table[:0]
+        for rows in (self._running, self._prefilling, self._finished):
             rows.clear()
 
-    def _make_room(self, in_flight: InFlight) -> bool:
+    def _line(self, row: Row) -> int:
+        return int(self._table.numbers.searchsorted(self._running[row]))
+
+    def _make_room(self, is_ahead: bool) -> bool:
         """Grow the running rows' caches, oldest first. Returns whether to admit more rows now."""
         before = len(self._running)
-        nearly_full = [
-            row
-            for row in self._running
-            for branch in row.branches
-            if len(branch.prompt) + len(branch.completion) >= branch.capacity
-        ]
-        for row in nearly_full:
-            more = 1 if row in in_flight else 0
-            while row in self._running and not self._grow(row, more):
+        for line in self._table.lacking_room().tolist():
+            while line < len(self._table) and not self._grow(line):
                 self._set_youngest_aside()
         has_set_rows_aside = len(self._running) < before
-        would_be_idle = not (self._running or in_flight)
+        would_be_idle = not (self._running or is_ahead)
         return would_be_idle or not has_set_rows_aside
 
-    def _grow(self, row: Row, more: int) -> bool:
-        """Make room for the row's tokens and ``more``, or return false."""
-        for branch in row.branches:
-            tokens = branch.length + more
-            # A row's very last token is never stored.
-            is_short = tokens > branch.capacity and branch.capacity < branch.max_cached
-            if is_short and not self._cache.grow(branch, min(tokens, branch.max_cached)):
+    def _grow(self, line: int, more: int = 0) -> bool:
+        """Make room for a row's tokens and ``more``, or return false."""
+        table = self._table
+        length = table.lengths.item(line) + more
+        for column, branch in enumerate(table.rows[line].branches):
+            tokens = min(len(branch.prompt) + length, branch.max_cached)
+            if tokens > branch.capacity and not self._cache.grow(branch, tokens):
                 return False
+            table.capacities[line, column] = branch.capacity
         return True
 
     def _set_youngest_aside(self) -> None:
         """Set aside the row that was admitted last, as no other can depend on its tokens."""
         row = next(reversed(self._running))
-        prefill = next((each for each in self._prefilling if row in each.rows), None)
-        if prefill is None:
-            self._decoding.remove(row)
-        elif row is prefill.row:
-            self._prefilling.remove(prefill)
-        else:
-            prefill.followers.remove(row)
-        self._release(row)
+        for prefill in [each for each in self._prefilling if row in each.rows]:
+            if row is prefill.row:
+                self._prefilling.remove(prefill)
+            else:
+                prefill.followers.remove(row)
+        self._release([row])
         self._waiting.put_first([row])
 
     def _set_held_aside(self) -> None:
         """Free the cache of held rows, which may be waiting for the rows that they keep out."""
-        for row in [row for row in self._decoding if row.is_held]:
-            self._decoding.remove(row)
-            self._release(row)
+        self._release([row for row in self._running if row.is_held])
 
     def _admit(self) -> None:
         """Move rows from the queue into the cache, until one does not fit."""
         if len(self._running) >= self._budget.rows or self._waiting.peek() is None:
             return
-        branches = sum(len(row.branches) for row in self._running)
+        branches, new = int(self._table.has_branch.sum()), list[Row]()
+        self._cache.leave_room(self._table.likely_growth())
         while (row := self._waiting.peek()) is not None:
             branches += len(row.branches)
             if len(self._running) >= self._budget.rows or branches > self._budget.branches:
-                return
+                break
             leader = self._leader_for(row)
             if not self._cache.admit(row.branches, leader.row.branches if leader else None):
-                return
+                break
             self._waiting.pop()
-            self._running[row] = None
+            self._running[row] = self._admitted + len(new)
+            new.append(row)
             for branch in row.branches:
                 self._stats.reused += _count_new(row, branch, branch.cached)
             if leader and all(branch.cached == branch.length for branch in row.branches):
                 leader.followers.append(row)
             else:
                 self._prefilling.append(_Prefill(row))
+        if new:
+            self._table += RowTable.of(new, self._admitted)
+            self._admitted += len(new)
 
     def _leader_for(self, row: Row) -> _Prefill | None:
         """The newest prefill, if it will give the very logits that ``row`` starts from."""
@@ -189,32 +217,37 @@ class Scheduler:
         both_are_new = not (row.completion or newest.row.completion)
         return newest if both_are_new and _prompts(row) == _prompts(newest.row) else None
 
-    def _add_decodes(self, batch: Batch, in_flight: InFlight) -> None:
-        rows = [row for row in self._decoding if not row.is_waiting]
-        for row, draft in zip(rows, self._drafts(rows), strict=True):
-            position, newest = len(row.completion), row.completion[-1:]
-            if row in in_flight:
-                position, newest = position + 1, [in_flight[row]]
-                if position == row.branches[0].max_new_tokens:  # the token in flight is its last
-                    continue
-            tokens, logit_indices = [*newest, *draft], []
-            for branch in row.branches:
-                start = len(branch.prompt) + position - 1
-                span = Span(branch, start, tokens, logits=len(tokens), is_decode=True)
-                logit_indices.append(batch.add(span))
-            batch.next_tokens.append(NextToken(row, logit_indices, position, draft))
+    def _decodes(self, *, may_decode: bool) -> Batch:
+        table = self._table
+        # A token in flight may be its row's last.
+        lines = np.flatnonzero(table.is_decoding & (table.lengths < table.limits) & may_decode)
+        drafts = self._drafts(lines)
+        return Batch(*table[lines].decode(drafts))
 
-    def _drafts(self, rows: Sequence[Row]) -> Sequence[Sequence[int]]:
-        """A draft for each row. No row is set aside to make room for one."""
-        if not rows or self._drafter is None:
-            return [()] * len(rows)
-        width = self._cache.decode_width(sum(len(row.branches) for row in rows))
-        proposals = zip(rows, self._drafter.propose(rows, width), strict=True)
-        drafts = [draft if self._grow(row, len(draft)) else [] for row, draft in proposals]
+    def _drafts(self, lines: np.ndarray) -> np.ndarray:
+        """``[b, k]``. No row is set aside to make room for a draft."""
+        if not len(lines) or self._drafter is None:
+            return np.empty((len(lines), 0), np.int64)
+        width = self._cache.decode_width(int(self._table.has_branch[lines].sum()))
+        proposed = self._drafter.propose(self._table.rows[lines].tolist(), width)
+        pairs = zip(lines.tolist(), proposed, strict=True)
+        drafts = [draft if self._grow(line, len(draft)) else [] for line, draft in pairs]
         self._stats.drafted += sum(map(len, drafts))
-        return drafts
+        return as_drafts(drafts)
 
-    def _add_prefill(self, batch: Batch, tokens_left: int) -> int:
+    def _with_prefill(self, batch: Batch) -> Batch:
+        chunks = _Chunks(len(batch.spans.tokens))
+        # Without rewinding, the last tokens of a guided row's two branches must run together.
+        tokens_left = max(self._budget.prefill_tokens, 1 if self._cache.can_rewind else 2)
+        while tokens_left and self._prefilling:
+            tokens_left = self._add_prefill(chunks, tokens_left)
+        lines = list(map(self._line, chunks.logit_indices))
+        self._table.is_decoding[lines] = True
+        logit_indices = np.array([[*x, 0][:2] for x in chunks.logit_indices.values()], np.int64)
+        first = NextTokens(self._table[lines], logit_indices.reshape(-1, 2), as_drafts([]))
+        return Batch(batch.spans + Spans.of(chunks.spans), batch.next_tokens + first)
+
+    def _add_prefill(self, chunks: _Chunks, tokens_left: int) -> int:
         """Add up to ``tokens_left`` tokens of the oldest prefill, and return how many are left."""
         prefill, logit_indices = self._prefilling[0], []
         branches = prefill.row.branches
@@ -228,14 +261,12 @@ class Scheduler:
             tokens_left -= end - start
             self._count_prefill(prefill.row, branch, start, end)
             if is_last_chunk:  # a branch that ended in an earlier chunk runs its last token again
-                logit_indices.append(batch.add(branch.span(min(start, end - 1), end, logits=1)))
+                logit_indices.append(chunks.add(branch.span(min(start, end - 1), end, logits=1)))
             elif start < end:
-                batch.add(branch.span(start, end, logits=0))
+                chunks.add(branch.span(start, end, logits=0))
         if is_last_chunk:
             self._prefilling.popleft()
-            self._decoding += prefill.rows
-            position = len(prefill.row.completion)
-            batch.next_tokens += [NextToken(row, logit_indices, position) for row in prefill.rows]
+            chunks.logit_indices |= dict.fromkeys(prefill.rows, logit_indices)
         return tokens_left if is_last_chunk else 0
 
     def _count_prefill(self, row: Row, branch: Branch, start: int, end: int) -> None:
@@ -245,10 +276,8 @@ class Scheduler:
         self._stats.prefilled += _count_new(row, branch, end)
 
     def _release_finished_decoding(self) -> None:
-        if finished := [row for row in self._decoding if row.finish_reason]:
-            self._decoding = [row for row in self._decoding if not row.finish_reason]
-            for row in finished:
-                self._release(row)
+        self._release([row for row in self._finished if row in self._running])
+        self._finished = []
 
     def _release_aborted_prefills(self) -> None:
         """Free the rows that were aborted in their prefill.
@@ -263,22 +292,23 @@ class Scheduler:
             if not prefill.is_reply and (follows_an_aborted_one or prefill.row.finish_reason):
                 undone += prefill.rows
                 continue
-            for row in prefill.rows:
-                if row.finish_reason:
-                    self._release(row)
+            self._release([row for row in prefill.rows if row.finish_reason])
             if not prefill.row.finish_reason:
                 prefill.followers = [row for row in prefill.followers if not row.finish_reason]
                 kept.append(prefill)
-        for row in reversed(undone):  # a row is released before those whose tokens it reuses
-            self._release(row)
+        self._release(undone[::-1])  # a row is released before those whose tokens it reuses
         self._prefilling = kept
         self._waiting.put_first(undone)
 
-    def _release(self, row: Row) -> None:
-        del self._running[row]
-        for branch in reversed(row.branches):  # the second may reuse tokens of the first
-            self._cache.release(branch)
-            branch.cached = branch.capacity = 0
+    def _release(self, rows: Sequence[Row]) -> None:
+        if not rows:
+            return
+        self._table = self._table[np.delete(np.arange(len(self._table)), [*map(self._line, rows)])]
+        for row in rows:
+            del self._running[row]
+            for branch in reversed(row.branches):  # the second may reuse tokens of the first
+                self._cache.release(branch)
+                branch.cached = branch.capacity = 0
 
 
 def _count_new(row: Row, branch: Branch, end: int) -> int:

@@ -13,7 +13,7 @@ from rollout.engine.budget import plan_budget
 from rollout.engine.checker import RequestChecker
 from rollout.engine.events import Event, EventMaker
 from rollout.engine.live_model import LiveModel
-from rollout.engine.loop import DecodeLoop, timed
+from rollout.engine.loop import Changes, DecodeLoop, timed
 from rollout.engine.options import EngineOptions, Options
 from rollout.engine.pipelining import Pipeline, common_budget
 from rollout.engine.prompts import Prompts
@@ -162,20 +162,20 @@ class Session:
             self._loop.add_request(request)
             self._note_added(request)
             while self.unfinished:
-                rows = self._advance()
+                rows, finished = self._advance()
                 events = list(self._events.events(rows)) if with_events else []
-                yield Update(events, [row.copy() for row in rows if row.finish_reason])
+                yield Update(events, [row.copy() for row in finished])
 
     def step(self) -> list[Event]:
         """Run one forward, and return an event for each token that it sampled, which may be none.
 
         If all unfinished rows wait for an environment, it waits briefly for a reply instead.
         """
-        return list(self._events.events(self._advance()))
+        return list(self._events.events(self._advance().rows))
 
     def advance(self) -> list[int]:
         """``step``, with no events, whose text takes time. Returns the ids of the rows it ended."""
-        return [row.id for row in self._advance() if row.finish_reason]
+        return [row.id for row in self._advance().finished]
 
     def snapshot(self, row_id: int, sampled: int | None = None) -> Snapshot:
         """A copy of a row as it is, or as it was when it had sampled so many tokens."""
@@ -258,11 +258,10 @@ class Session:
             self._progress.expect(len(request))
 
     @keeping_grad_mode
-    def _advance(self) -> list[Row]:
-        """Take a step, and return the rows that it changed."""
+    def _advance(self) -> Changes:
         self._require_running("step")
         if not self.unfinished:
-            return []
+            return Changes([], [])
         if self._watch is not None and self._watch.has_changed:
             raise RuntimeError(
                 "step: the weights have changed, and the cache holds the old ones' keys and "
@@ -272,17 +271,17 @@ class Session:
         try:
             if self._watch is None:
                 self._load()
-            rows = self._loop.step()
+            changes = self._loop.step()
         except BaseException:  # the cache may now lack tokens that count as computed
             self._end("a step has failed")
             raise
         finally:
             self._is_stepping = False
-        self._count_in_progress(rows)
-        return rows
+        self._count_in_progress(changes.finished)
+        return changes
 
-    def _count_in_progress(self, rows: Sequence[Row]) -> None:
-        self._progress.update(sum(x.settings.options.progress for x in rows if x.finish_reason))
+    def _count_in_progress(self, finished: Sequence[Row]) -> None:
+        self._progress.update(sum(row.settings.options.progress for row in finished))
 
     def _known_ids(self, ids: Sequence[int]) -> list[int]:
         known = checked("ids", ids, Sequence[int], at_least=0)

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from rollout.engine.options import Options
 from rollout.engine.row import Row
+from rollout.engine.row_table import RowTable
 from rollout.errors import OptionError, OptionName
 from rollout.models.tokenizers import Tokenizer
 
@@ -101,9 +104,18 @@ def decode_whole(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
 class Stopper:
     """Sets ``finish_reason`` and ``text`` on the rows that their newest token ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int) -> None:
+        self._is_stop_token = np.zeros(vocab_size, bool)  # of any request
         # For rows with stop strings or turns: the text so far, and the turn that it has reached.
         self._texts: WeakKeyDictionary[Row, tuple[Detokenizer, int]] = WeakKeyDictionary()
+
+    def expect(self, stop_tokens: frozenset[int]) -> None:
+        self._is_stop_token[list(stop_tokens)] = True
+
+    def may_stop(self, table: RowTable, tokens: np.ndarray) -> list[int]:
+        """The lines of the rows that need a ``check`` once they have gained these tokens."""
+        is_watched = table.lengths + 1 >= table.watched_from
+        return np.flatnonzero(is_watched | self._is_stop_token[tokens]).tolist()
 
     def check(self, row: Row) -> None:
         row.text = self._text_to_stop_string(row) if row.settings.options.stop_strings else None

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,7 @@ class BlockTable:
     plans: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
-    def build(cls, contexts: Sequence[Tensor], counts: Sequence[int], device: torch.device) -> Self:
+    def build(cls, contexts: Sequence[Any], counts: Sequence[int], device: torch.device) -> Self:
         """For sequences with the slots ``contexts``, whose last ``counts`` tokens are computed."""
         edges = pairwise(accumulate(map(len, contexts), initial=0))
         sequences = [TableEntry(count, *edge) for count, edge in zip(counts, edges, strict=True)]
@@ -43,7 +44,9 @@ class BlockTable:
         for tokens, start, end in sequences:
             starts += [start] * tokens
             ends += range(end - tokens + 1, end + 1)
-        data = torch.cat([torch.tensor(starts + ends), *contexts]).to(device)  # one transfer
+        data = torch.from_numpy(np.concatenate([starts + ends, *contexts])).to(
+            device
+        )  # one transfer
         t = len(starts)
         return cls(data[2 * t :], data[:t], data[t : 2 * t], sequences, max(map(len, contexts)))
 

@@ -41,12 +41,12 @@ def tune(shadow: Shadow, *, prepack: bool = False, invariant: bool = False) -> N
         from rollout.kernels.cuda.tuning import tune_for_cuda
 
         tune_for_cuda(shadow)
-    if shadow.device.type == "cpu" and not cuda.is_gpu(shadow.device):
+    elif shadow.device.type == "cpu" and not cuda.is_gpu(shadow.device):
         tune_for_cpu(shadow, prepack=prepack)
     else:
         _tune_lora(shadow)
     if has_plain_head:
-        shadow.head.forward = fp32_head_forward(shadow.head, shadow.for_training)
+        shadow.head.forward = fp32_head_forward(shadow)
 
 
 @contextmanager

@@ -51,7 +51,16 @@ def has_plain_children(module: nn.Module) -> bool:
 def has_plain_weight(module: nn.Module) -> bool:
     """Whether ``module`` is plain and its weight is an ordinary tensor, not a quantised one."""
     weight = torch_internals.parameter_table(module).get("weight")
-    return type(weight) is nn.Parameter and is_plain(module)
+    return is_ordinary(weight) and is_plain(module)
+
+
+def has_plain_weights(module: nn.Module) -> bool:
+    """The same, of every module and weight inside it."""
+    return all(map(is_ordinary, module.parameters())) and all(map(is_plain, module.modules()))
+
+
+def is_ordinary(weight: Any) -> bool:
+    return type(weight) is nn.Parameter
 
 
 def is_plain_linear(module: Any) -> bool:

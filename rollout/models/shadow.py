@@ -51,6 +51,7 @@ class Shadow(ABC):
     general_reason: str | None = None  # on the general path, why it cannot take the fast one
     balances_experts = False  # whether its config asks for a loss on the routing of every token
     router_logits: Sequence[Tensor] = ()  # each [t, experts], after ``keep_router_logits``
+    logits_buffer: Tensor | None = None  # where a tuned head may write, during ``write_logits``
 
     # On a pipeline stage after the first, this fetches the hidden states of the stage before.
     receive_hidden: stages.Receive | None = None
@@ -74,8 +75,7 @@ class Shadow(ABC):
         # The layers whose class's forward the shadow has put inside an activation checkpoint.
         self.checkpointed_layers: set[nn.Module] = set()
         self._unknown_code = token_mixing.UnknownCode(self.root)
-        # A replay runs no Python. So all the code must be known to do the same work at each step,
-        # and to read no value on the host.
+        # A replay runs no Python. So all the code must be known to do the same work at each step.
         has_all_layers = len(self.own_layers) == len(self.layers)
         has_user_code = self._unknown_code.is_present or torch_internals.has_global_forward_hooks()
         self.can_be_replayed = has_all_layers and not has_user_code
@@ -125,6 +125,16 @@ class Shadow(ABC):
         wanted = inputs.logit_indices if count else slice(1)
         output = self._forward(inputs, attend, lambda hidden: hidden[:, wanted])
         return output[:count] if self.has_head else output
+
+    def write_logits(self, inputs: ModelInput, attend: Attend, buffer: Tensor) -> Tensor:
+        """``logits``, in the first lines of an fp32 ``buffer``."""
+        self.logits_buffer = out = buffer[: len(inputs.logit_indices)]
+        try:
+            return out.copy_(
+                self.logits(inputs, attend)
+            )  # free, if the head has written them there
+        finally:
+            self.logits_buffer = None
 
     def hidden_states(self, inputs: ModelInput, attend: Attend) -> tuple[Tensor, Head]:
         """The head's input ``[k, e]``, and a function from any rows of that to their logits.

@@ -3,11 +3,12 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from rollout.errors import InputError, OptionName, OptionTypeError
 from rollout.models.chat import (
@@ -20,9 +21,12 @@ from rollout.models.chat import (
 )
 
 _ENDS_OF_CALLS = ("<|eom_id|>", "<|call|>")  # Llama 3's and GPT-OSS's
+# By the user's tokenizer, and then by the model's size and its own, which added tokens change.
+_undecodable_ids: WeakKeyDictionary[Any, dict[tuple[int, int], list[int]]] = WeakKeyDictionary()
 
 
 class Tokenizer(ABC):
+    inner: Any  # the user's own
     special_ids: dict[str, int]  # by their text, where the tokenizer names them
     mark_ids: dict[str, int]  # those, and other added tokens such as <think>
     ids_without_text: set[int | None]  # those that ``decode`` skips
@@ -35,6 +39,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def decodable_ids(self) -> set[int]:
         """The ids that have a text. A model's vocabulary may be padded beyond them."""
+
+    def undecodable_ids(self, vocab_size: int) -> Sequence[int]:
+        """Those of a model's ids that have no text. Listing them is slow, so they are kept."""
+        sizes = vocab_size, len(self.inner) if isinstance(self.inner, Sized) else 0
+        known = _undecodable_ids.setdefault(self.inner, {})
+        if sizes not in known:
+            known[sizes] = sorted(set(range(vocab_size)) - self.decodable_ids())
+        return known[sizes]
 
     @abstractmethod
     def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:

@@ -24,6 +24,12 @@ def tokens_per_chunk(shadow: Shadow) -> int:
     return max(1, logits // shadow.vocab_size)
 
 
+def head_bytes(shadow: Shadow) -> int:
+    """What the head holds in a backward pass: a chunk's logits with their gradient, and its own."""
+    own = sum(x.numel() for x in shadow.head.parameters() if x.requires_grad)
+    return 4 * (2 * tokens_per_chunk(shadow) * shadow.vocab_size + own)
+
+
 def in_chunks(
     shadow: Shadow, read: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, tokens: Tensor
 ) -> Tensor:

@@ -103,15 +103,17 @@ def padded_cuts(lengths: Sequence[int], limit: int) -> list[int]:
     return cuts
 
 
-def activation_bytes(model: nn.Module, *, scalar: bool, is_checkpointed: bool) -> int:
+def activation_bytes(
+    model: nn.Module, *, scalar: bool, is_checkpointed: bool, margin: int = 2
+) -> int:
     """An estimate of what a token keeps for the backward pass.
 
-    A layer keeps less than twice the inputs and outputs of its matrix products.
+    A layer keeps about the inputs and outputs of its matrix products, and less than twice those.
     """
     shadow = make_shadow(model, scalar=scalar)
-    by_layer = [2 * _features(layer) for layer in shadow.layers]
+    by_layer = [margin * _features(layer) for layer in shadow.layers]
     if is_checkpointed:  # each layer keeps its input, and one at a time runs again
-        return (len(by_layer) * shadow.hidden_size + 2 * max(by_layer)) * shadow.dtype.itemsize
+        return (len(by_layer) * shadow.hidden_size + margin * max(by_layer)) * shadow.dtype.itemsize
     return sum(by_layer) * shadow.dtype.itemsize
 
 

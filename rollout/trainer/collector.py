@@ -21,6 +21,7 @@ from rollout.distributed.ranks import all_gather
 from rollout.engine.api import Engine
 from rollout.engine.options import Options
 from rollout.engine.session import Session
+from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls
 from rollout.rewards.episodes import Episode
@@ -30,7 +31,8 @@ from rollout.trainer.groups import Decoder, Group
 from rollout.trainer.options import CollectOptions
 from rollout.trainer.selection import Report, Selection, Ticket
 
-_STEPS_PER_ROUND = 8  # on several ranks. One rank takes one, since it has nobody to wait for
+# A round's reports cost a collective, and more than a GPU's step. One CPU alone takes one step.
+_STEPS_PER_ROUND = 8
 _PAUSE_SECONDS = 0.005  # while only a reward is awaited
 
 
@@ -177,7 +179,8 @@ class _Collection:
                 self._session.hold(row_id, length)
 
     def _decode_one_round(self) -> None:
-        steps: float = 1 if self._link.ranks.size == 1 else _STEPS_PER_ROUND
+        is_one_cpu = self._link.ranks.size == 1 and not is_gpu(self._session.model.policy.device)
+        steps: float = 1 if is_one_cpu else _STEPS_PER_ROUND
         if not (self._options.partial_rollouts or self._rewards_early):
             steps = math.inf
         generated = self._session.stats.generated

@@ -24,7 +24,8 @@ def test_a_containers_limit_counts_on_a_cpu(text, expected, tmp_path, monkeypatc
     assert devices.total_memory(cpu) == (expected or whole_machine)
 
 
-def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeypatch):
+def test_a_gpus_cache_takes_half_of_what_the_graphs_and_the_caller_leave(llama, monkeypatch):
+    monkeypatch.setattr(budget, "graph_bytes", lambda _, rows: (rows * BYTES_PER_TOKEN, 0))
     monkeypatch.setattr(budget, "free_memory", lambda device: 1000 * BYTES_PER_TOKEN)
     monkeypatch.setattr(budget, "total_memory", lambda device: 10**9)
 
@@ -33,9 +34,9 @@ def test_a_gpus_cache_takes_half_of_what_is_free_and_not_reserved(llama, monkeyp
         model.policy.device = torch.device("cuda")
         return budget.plan_budget(model, model.options, reserved * BYTES_PER_TOKEN).cache_tokens
 
-    assert cache_tokens() == 500
-    assert cache_tokens(reserved=400) == 300
-    assert cache_tokens(draft=llama) == 250
+    assert cache_tokens(max_batch_size=100) == 450
+    assert cache_tokens(max_batch_size=200, reserved=400) == 200
+    assert cache_tokens(max_batch_size=20, draft=llama, draft_tokens=4) == 200
 
 
 def pools_around_a_pause(model, monkeypatch, *, tokens_left, **options):

@@ -2,7 +2,7 @@
 
 import shutil
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from rollout.engine import compiled
 from rollout.models.transformers.listed import MODEL_TYPES
 from tests import oracle, tiny
 from tests.engine.cases import assert_guided
+from tests.gpu.replaying import use_recorder
 from tests.models.wrapping import checkpointed, layers
 from tests.tiny import SETTINGS, nearly
 
@@ -45,7 +46,8 @@ def recorded(monkeypatch):
 
     def use(record):
         monkeypatch.setattr(compiled, "_compiled", lambda: compiled.decode)
-        monkeypatch.setattr("rollout.kernels.cuda.graphs.record", lambda run, *_: record(run))
+        monkeypatch.setattr("rollout.kernels.cuda.graphs.cuda", SimpleNamespace(is_gpu=bool))
+        use_recorder(monkeypatch, record)
 
     return use
 
@@ -165,7 +167,7 @@ def test_each_bucket_is_recorded_once_a_call_and_warming_up_disturbs_nothing(lla
     state, expected = torch.get_rng_state(), rollout.generate(llama, PROMPTS, **SHRINKING)
     for _ in range(2):
         assert assert_right(llama).completions == expected.completions
-    assert sizes == [5, 4, 2] * 2
+    assert sizes == [4, 2] * 2  # only one step has five rows
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -45,13 +45,12 @@ def launch_every_kernel(h, kv, d, e, dtype):
     q, k, pool, x = empty(8, h, d), empty(8, kv, d), empty(kv, 99, d), empty(8, e)
     slots, tiles = empty(2, 50, dtype=torch.int32), empty(4, 8, dtype=torch.long)
     spec = AttentionSpec(0, 0.1, softcap=50 if d == 256 else None)
-    for tokens, processors in ((1, 1), (1, 132), (paged_attention.tile_tokens(h, kv), 132)):
+    for tokens, splits in product((1, paged_attention.tile_tokens(h, kv)), (1, 2)):
         tiling = paged_attention.Tiling(slots, tiles, tokens)
         paged_attention.store(pool, pool, tiling, k.transpose(0, 1), k.transpose(0, 1))
-        with patch.object(paged_attention, "processor_count", return_value=processors):
-            paged_attention.attention(spec, q, pool, pool, tiling)
-    rowwise.rms_norm(x, RMSNorm(empty(e), 0.1))
-    rowwise.add_and_norm(x, x, RMSNorm(empty(e), 0.1))
+        paged_attention.attention(spec, q, pool, pool, tiling, splits)
+    rowwise.rms_norm(x, RMSNorm(empty(e), 0.1), dtype)
+    rowwise.add_and_norm(x, x, RMSNorm(empty(e), 0.1), dtype)
     rowwise.swiglu(x, x)
     rowwise.rotate(q, k, SplitRotary(empty(8, d), empty(8, d)), [RMSNorm(empty(d), 0.1)] * 2)
     sampling.segment_sums(x, empty(8, 1, dtype=torch.float32), 1.0, 256)

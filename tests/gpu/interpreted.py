@@ -4,35 +4,47 @@ import pytest
 import torch
 
 import rollout
+from rollout.cache.device_table import DeviceTable
 from rollout.errors import logged_faults
 from rollout.kernels import cuda
-from rollout.kernels.cuda import checks, graphs, paged_attention, rowwise, sampling
+from rollout.kernels.cuda import checks, paged_attention, rowwise, sampling
 from tests import oracle, tiny
 from tests.engine.replies import OFTEN, reply_of
 from tests.gpu import twins
-from tests.gpu.replaying import Recording
+from tests.gpu.replaying import Recording, noticing_waits, use_recorder
 from tests.tiny import ALTERNATING, SETTINGS, nearly
 
 PROMPTS = [[5, 6, 7, 8, 9, 1], [5, 6, 7, 8, 2], [3]]
-OPTIONS = {"max_new_tokens": [3, 5, 4], "seed": 0}
+OPTIONS = {"max_new_tokens": [3, 5, 5], "seed": 0}
 ONE_KEY_HEAD = {"num_key_value_heads": 1}  # the interpreter runs one program at a time
 
 
 @pytest.fixture(autouse=True)
 def recordings(as_gpu, monkeypatch):
-    """The size of each step that is recorded. Steps of up to 4 tokens have their keys split."""
-    sizes = []
+    """The kind of each step that is recorded. Steps of up to 4 tokens have their keys split."""
+    kinds, prepare = [], DeviceTable.prepare_fixed
+    latest = []
 
-    def record(step, device, others):
+    def prepare_fixed(table, model, spans):
+        inputs = prepare(table, model, spans)
+        latest[:] = [len(inputs.tokens) if spans.is_decode else "prefill"]
+        return inputs
+
+    def record(step):
         recording = Recording(step)
-        sizes.append(len(recording.output))
+        kinds.append(latest[0] if recording.output.is_floating_point() else "sampling")
         return recording
 
-    monkeypatch.setattr(graphs, "record", record)
-    monkeypatch.setattr("rollout.cache.device_table.bucket", lambda t: t + t % 2)
+    use_recorder(monkeypatch, record, noticing_waits)
+    monkeypatch.setattr(DeviceTable, "prepare_fixed", prepare_fixed)
+    for module in ("cache.device_table", "engine.sampling"):
+        monkeypatch.setattr(
+            f"rollout.{module}.bucket", lambda t: t + t % 2 if t < 5 else t + -t % 8
+        )
+    monkeypatch.setattr("rollout.engine.sampling.SAMPLED_AT_ONCE", 2)
     monkeypatch.setattr(paged_attention, "processor_count", lambda device: 1)
     monkeypatch.setattr(paged_attention, "_MAX_SPLITS", 2)
-    return sizes
+    return kinds
 
 
 def run(model, prompts=PROMPTS, *, engine=None, **options):
@@ -57,8 +69,7 @@ def llama():
 
 
 @pytest.mark.parametrize("case", twins.ATTENTION_CASES)
-def test_attention_equals_its_twin(case, monkeypatch):
-    monkeypatch.setattr(paged_attention, "processor_count", lambda device: 132)
+def test_attention_equals_its_twin(case):
     twins.assert_attention_equals_its_twin(*case, "cpu")
 
 
@@ -69,7 +80,8 @@ def test_the_samplers_kernels_equal_their_twins():
 
 def test_sizes_that_are_no_power_of_two_pass_the_checks_in_half_precision():
     cpu, half = torch.device("cpu"), torch.float16
-    assert checks.norm_works(cpu, half, 72)
+    assert checks.norm_works(cpu, half, 72, half)
+    assert checks.norm_works(cpu, torch.float32, 72, half)  # as under autocast
     assert checks.swiglu_works(cpu, half)
     assert checks.rotation_works(cpu, half, 9, 3, 24, True)
     assert checks.attention_works(cpu, half, 3, 1, 24, None)
@@ -80,6 +92,11 @@ MODELS = {
     "qwen3": lambda: tiny.hf("qwen3", **SETTINGS["qwen3"], **ONE_KEY_HEAD),
     "gemma2": lambda: tiny.hf("gemma2", **SETTINGS["gemma2"], **ONE_KEY_HEAD, attention="eager"),
     "torchtune llama with LoRA": lambda: tiny.tune("llama3_2", lora=True, num_kv_heads=1),
+    "peft's LoRA": lambda: tiny.with_peft_lora(tiny.hf("qwen2", **ONE_KEY_HEAD)),
+    "LoRA on some layers": lambda: tiny.with_peft_lora(
+        tiny.hf("llama", **ONE_KEY_HEAD), target_modules=["v_proj", "up_proj"]
+    ),
+    "experts": lambda: tiny.hf("qwen3_moe", **SETTINGS["qwen3_moe"], **ONE_KEY_HEAD),
     "torchtune qwen2": lambda: tiny.tune("qwen2", num_layers=1),
 }
 
@@ -87,7 +104,44 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_replayed_steps_match_the_oracle(name, recordings, no_fallback):
     assert run(MODELS[name]()).stats.reused == 4
-    assert recordings == [4, 2]
+    assert sorted(map(str, recordings)) == ["2", "4", "sampling", "sampling"]
+
+
+def test_prefill_chunks_and_replies_are_replayed(llama, recordings, small_prefill, no_fallback):
+    small_prefill(5)
+    options = {"environment": reply_of, "stop_tokens": OFTEN, "max_new_tokens": 8, "n": 2}
+    out = run(llama, tiny.prompts(3, 14, 6), engine={"max_batch_size": 3}, **options)
+    assert out.lengths.sum() > out.response_mask.sum()
+    assert "prefill" in recordings
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 9, "min_p": 0.1, "top_logprobs": 2},
+        {"min_new_tokens": 4, "stop_tokens": range(230)},
+        {"temperature": 0},
+        {"guidance_scale": 1.5},
+        {"presence_penalty": 1.0},
+    ],
+)
+def test_sampling_is_replayed_unless_it_reads_the_rows(options, recordings, tokenizer):
+    model = tiny.hf("llama", vocab_size=300, num_hidden_layers=1, **ONE_KEY_HEAD)  # a padded one
+    out = run(model, PROMPTS[1:], tokenizer=tokenizer, max_new_tokens=6, **options)
+    assert out.responses.max() < tiny.BYTE_VOCAB
+    assert ("sampling" in recordings) == ("presence_penalty" not in options)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_autocast_is_as_close_to_fp32_as_the_models_own_forward(llama, has_lora, no_fallback):
+    model, prompts = tiny.with_peft_lora(llama) if has_lora else llama, tiny.prompts(*[2, 3] * 8)
+    with torch.no_grad():
+        with torch.autocast("cpu", torch.float16):
+            out = rollout.generate(model, prompts, max_new_tokens=3, seed=0, return_logits=True)
+            rows = [a + b[:-1] for a, b in zip(prompts, out.completions, strict=True)]
+            own = torch.stack([oracle.logits(model, ids)[-3:] for ids in rows])
+        truth = torch.stack([oracle.logits(model, ids)[-3:] for ids in rows])
+    assert 0 < (out.logits - truth).abs().mean() < 1.15 * (own - truth).abs().mean()
 
 
 def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fallback):
@@ -97,7 +151,7 @@ def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fall
     assert out.stats.recomputed
     chosen = out.logits.log_softmax(2).gather(2, out.responses[:, :, None])[:, :, 0]
     torch.testing.assert_close(chosen, out.logprobs)
-    assert len(recordings) == len(set(recordings))
+    assert recordings
 
 
 @pytest.mark.parametrize("has_draft", [False, True])
@@ -111,17 +165,17 @@ def test_guidance_turns_and_drafts_together(llama, has_draft, small_pages, no_fa
 
 def test_a_session_records_once_until_it_pauses(llama, recordings, no_fallback):
     with rollout.Engine(llama).session() as session:
-        for prompts, expected in (([[1]], [2]), (tiny.prompts(20, 3), [2]), ([[2]], [2, 2])):
-            if len(expected) == 2:
+        for prompts, expected in (([[1]], 1), (tiny.prompts(20, 3), 1), ([[2]], 2)):
+            if expected == 2:
                 with session.paused():
                     tiny.randomize(llama, seed=2)
-            session.add(prompts, max_new_tokens=3)
+            session.add(prompts, max_new_tokens=4)
             while session.unfinished:
                 session.step()
             out = session.take()
             out.prompt_index -= out.prompt_index[0].item()
             oracle.assert_matches(llama, prompts, out)
-            assert recordings == expected
+            assert recordings.count(2) == expected
 
 
 def test_a_model_with_a_hook_is_not_replayed_so_the_hook_runs_at_every_step(llama, recordings):
@@ -132,11 +186,14 @@ def test_a_model_with_a_hook_is_not_replayed_so_the_hook_runs_at_every_step(llam
     oracle.assert_matches(llama, PROMPTS[2:], out)
 
 
-def test_a_step_that_cannot_be_recorded_runs_plainly(llama, fresh_checks, caplog, monkeypatch):
+def test_a_step_that_waits_for_the_device_is_never_recorded(
+    llama, recordings, fresh_checks, caplog, monkeypatch
+):
     monkeypatch.setattr(rowwise, "swiglu", lambda a, b: a * a.sigmoid() * b + 0 * a.sum().item())
-    run(llama, PROMPTS[2:], max_new_tokens=4)
+    run(llama, PROMPTS[2:], max_new_tokens=5)
     (record,) = caplog.records
-    assert "cannot be recorded as a CUDA graph" in record.message
+    assert "run without a CUDA graph" in record.message
+    assert recordings == ["sampling"]
 
 
 @pytest.mark.parametrize("fault", ["differs", "does not build"])

@@ -5,13 +5,14 @@ replay runs those again, and none of the step's Python.
 """
 
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from triton.runtime.interpreter import InterpretedFunction
 
 from rollout.internals.torch import tensors_in
+from rollout.kernels.cuda import graphs
 
 aten = torch.ops.aten
 NEED_THE_HOST = {aten._local_scalar_dense.default, aten.nonzero.default, aten.lift_fresh.default}
@@ -19,6 +20,8 @@ NEED_THE_HOST = {aten._local_scalar_dense.default, aten.nonzero.default, aten.li
 
 class Recording(TorchDispatchMode):
     def __init__(self, step):
+        from triton.runtime.interpreter import InterpretedFunction
+
         super().__init__()
         self.calls, real_launch = [], InterpretedFunction.run
 
@@ -27,7 +30,6 @@ class Recording(TorchDispatchMode):
             with _disable_current_modes():
                 return self.calls[-1]()
 
-        step()  # the warm-up
         with patch.object(InterpretedFunction, "run", launch), self:
             self.output = step()
 
@@ -49,3 +51,23 @@ class Recording(TorchDispatchMode):
         for call in self.calls:
             call()
         return self.output
+
+
+class _HostReads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function in NEED_THE_HOST
+        return function(*args, **kwargs or {})
+
+
+def noticing_waits(step):
+    """What torch's debug mode tells of a GPU."""
+    with _HostReads() as reads:
+        return step(), bool(reads.count)
+
+
+def use_recorder(monkeypatch, record, warm_up=lambda step: (step(), False)):
+    """``record(step)`` gives the function that replays it."""
+    recorder = SimpleNamespace(record=lambda step, _: record(step), warm_up=warm_up, close=list)
+    monkeypatch.setattr(graphs, "Recorder", lambda device: recorder)

@@ -1,5 +1,7 @@
 """The Triton kernels against their plain twins, on harder inputs than ``checks`` has time for."""
 
+from itertools import product
+
 import torch
 
 from rollout.kernels.block_table import BlockTable
@@ -27,14 +29,15 @@ def assert_attention_equals_its_twin(spec, h, kv, d, dtype, device):
     expected = plain_attention.paged_attention(
         spec, q[:-1].float(), keys.float(), values.float(), table
     )
-    for most in (1, paged_attention.tile_tokens(h, kv)):
+    for most, splits in product((1, paged_attention.tile_tokens(h, kv)), (1, 2)):
         tiles, first = [(sum(counts), 0, 0, 0)], 0
         for line, (length, count) in enumerate(zip(lengths, counts, strict=True)):
             for i in range(0, count, most):
                 tiles.append((first + i, min(most, count - i), line, length - count + i))
             first += count
+        tiles.append((0, -1, 0, 0))  # it must leave the first token's result alone
         tiling = paged_attention.Tiling(slots, torch.tensor(tiles).T.contiguous().to(device), most)
-        out = paged_attention.attention(spec, q, keys, values, tiling)
+        out = paged_attention.attention(spec, q, keys, values, tiling, splits)
         tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
         torch.testing.assert_close(out[:-1].float(), expected, atol=tolerance, rtol=0)
         assert not out[-1].any()

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Demand, Span
+from rollout.cache.branch import Branch, Demand, Span, Spans
 from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
-from rollout.engine.row import NextToken, Row
+from rollout.engine.row import Row
+from rollout.engine.row_table import NextTokens, RowTable
 from rollout.engine.sampling import Sampler
 from rollout.engine.speculation import Drafter, step_overhead
 from rollout.models.tokenizers import common_prefix_length
@@ -52,6 +54,8 @@ class ModelDrafter(Drafter):
         self._take_back_misses()
         longest = min(self._max_tokens, _LONGEST_DRAFT, max(row.tokens_left for row in rows))
         if length := self._best_length(width, longest):
+            mirrors = RowTable.of(list(self._mirrors.values()))
+            self._cache.leave_room(mirrors.likely_growth())
             self._draft([row for row in rows if self._catch_up(row, length)], length)
         return [self._drafts[row][1] if row in self._drafts else [] for row in rows]
 
@@ -79,16 +83,18 @@ class ModelDrafter(Drafter):
                 return
             mirrors = [self._mirrors[row] for row in rows]
             branches = [mirror.branches[0] for mirror in mirrors]
-            logits = self._forward(list(map(_rest_of, branches)))
-            wanted = [NextToken(x, [index], len(x.completion)) for index, x in enumerate(mirrors)]
-            results = self._sampler.start(wanted, logits).wait()
+            logits = self._forward([x.span(x.cached, x.length, logits=1) for x in branches])
+            lines = np.arange(len(rows))[:, None]
+            wanted = NextTokens(RowTable.of(mirrors), lines.repeat(2, axis=1), lines[:, :0])
+            sampled = self._sampler.start(wanted, logits, self._cache.graphs).wait()
             going_on = []
-            for row, mirror, result in zip(rows, mirrors, results, strict=True):
-                if result.problem:  # the draft just ends, as the policy may have no such problem
+            for line, token in enumerate(sampled.tokens.tolist()):
+                if line in sampled.problems:  # the draft just ends: the policy may have no problem
                     continue
-                mirror.completion.append(result.token)
-                self._drafts[row][1].append(result.token)
-                if mirror.tokens_left and result.token not in row.settings.sampling.stop_tokens:
+                row, mirror = rows[line], mirrors[line]
+                mirror.completion.append(token)
+                self._drafts[row][1].append(token)
+                if mirror.tokens_left and token not in row.settings.sampling.stop_tokens:
                     going_on.append(row)
             rows = going_on
 
@@ -136,7 +142,8 @@ class ModelDrafter(Drafter):
         for span in spans:
             span.branch.cached = span.end
         assert self._model.draft is not None
-        return self._cache.forward(self._model.draft, spans)
+        is_decode = all(span.logits == len(span) for span in spans)
+        return self._cache.forward(self._model.draft, Spans.of(spans, is_decode=is_decode))
 
     def _take_back_misses(self) -> None:
         """Count the last step's hits, cut the mirrors back to them, and free needless mirrors."""
@@ -153,9 +160,3 @@ class ModelDrafter(Drafter):
         for row in list(self._mirrors):
             if not row.branches[0].capacity:  # it has finished, or been set aside
                 self._drop_mirror(row)
-
-
-def _rest_of(branch: Branch) -> Span:
-    """The span that brings a mirror up to date, and gives the logits of its next token."""
-    tokens = branch.tokens(branch.cached, branch.length)
-    return Span(branch, branch.cached, tokens, logits=1, is_decode=len(tokens) == 1)

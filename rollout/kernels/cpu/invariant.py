@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from rollout.kernels.cpu import linear
 from rollout.kernels.cpu.jit import rowwise
 from rollout.kernels.cpu.layers import RotaryTables, SharedByLayers, Stacks, fuse, readable_stacks
-from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
+from rollout.kernels.cpu.projections import readable_projection, stacked_product
+from rollout.kernels.forwards import Projection
 from rollout.kernels.gradients import with_gradient_of, with_linear_gradient
 from rollout.kernels.invariance import layer_modules, refuse
 from rollout.kernels.reference.rowwise import rotate_heads
@@ -100,7 +101,7 @@ def _final_norm(shadow: Shadow, module: nn.Module, x: Tensor) -> Tensor:
 
 def _head(shadow: Shadow, x: Tensor) -> Tensor:
     """Logits in fp32. The weights are looked up at each call, as ``scoring/head.py`` swaps them."""
-    projection = as_projection(shadow, shadow.head)
+    projection = readable_projection(shadow, shadow.head)
     if projection is None:
         refuse(_UNREADABLE)
     return _project([projection], x.float())[0]

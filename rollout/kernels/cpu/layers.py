@@ -27,7 +27,8 @@ from rollout.kernels.cpu.jit.layer import (
 )
 from rollout.kernels.cpu.jit.products import StackedProduct
 from rollout.kernels.cpu.jit.rowwise import weight_array
-from rollout.kernels.cpu.projections import Projection, as_projection, stacked_product
+from rollout.kernels.cpu.projections import readable_projection, stacked_product
+from rollout.kernels.forwards import Projection
 from rollout.kernels.modes import autocast_dtype
 from rollout.models import structure
 from rollout.models.attention import AttentionHandler
@@ -172,7 +173,7 @@ def _forward(
 def readable_stacks(shadow: Shadow, layer: structure.DecoderLayer) -> Stacks | None:
     """The layer's projections, if our kernels can read them and its norms."""
     modules = layer.all_projections
-    found = [each for module in modules if (each := as_projection(shadow, module))]
+    found = [each for module in modules if (each := readable_projection(shadow, module))]
     if len(found) < len(modules) or len({each.base.weight.dtype for each in found}) > 1:
         return None
     if not all(each.base.weight.is_contiguous() for each in found):

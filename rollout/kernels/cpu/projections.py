@@ -5,52 +5,21 @@ An adapter is never merged into its weight: in bf16, the sum would round most of
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from rollout.kernels.cpu import is_readable, linear
 from rollout.kernels.cpu.jit.low_rank import BLOCK_COLUMNS, RANK_STEP
 from rollout.kernels.cpu.jit.products import Adapters, StackedProduct
-from rollout.kernels.cpu.linear import Weights
-from rollout.models import structure
+from rollout.kernels.forwards import Projection, as_projection
 from rollout.models.shadow import Shadow
 
 
-class Adapter(NamedTuple):
-    """It adds ``scale * (x @ down.T) @ up.T``."""
-
-    down: Tensor  # [rank, k]
-    up: Tensor  # [n, rank]
-    scale: float
-
-
-class Projection(NamedTuple):
-    base: Weights
-    adapter: Adapter | None
-
-    def to(self, dtype: torch.dtype) -> "Projection":
-        """With the base weights in ``dtype``. The adapter keeps its own."""
-        return Projection(self.base.to(dtype), self.adapter)
-
-
-def as_projection(shadow: Shadow, module: Any) -> Projection | None:
+def readable_projection(shadow: Shadow, module: Any) -> Projection | None:
     """What ``module`` computes, if it is a linear or LoRA layer whose weights we can read."""
-    if not all(map(is_readable, module.parameters())):
-        return None
-    if type(module) is nn.Linear:
-        return Projection(Weights(module.weight, module.bias), None)
-    lora = shadow.describe(module)
-    if not isinstance(lora, structure.LoRA):
-        return None
-    base = Weights(lora.weight, lora.bias)
-    if not lora.is_enabled:
-        return Projection(base, None)
-    if not lora.is_plain:
-        return None
-    return Projection(base, Adapter(lora.down.weight, lora.up.weight, float(lora.scale)))
+    return as_projection(shadow, module) if all(map(is_readable, module.parameters())) else None
 
 
 def stacked_product(projections: Sequence[Projection], *, invariant: bool) -> StackedProduct | None:

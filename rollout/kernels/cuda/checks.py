@@ -6,6 +6,7 @@ versions of Triton and torch. So a kernel that differs or does not build is not 
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
+from itertools import product
 from typing import Any
 
 import torch
@@ -97,20 +98,20 @@ def attention_works(
     kernels.store(keys, values, tiling(s - 1, 1), k[:, -1:], v[:, -1:])
     yield [pool.cpu()[:, slots[0]] for pool in (keys, values)], [k, v]
     exact_q, exact_keys, exact_values = _exact(q, keys, values)
-    for each, tokens in zip(_SPECS, (1, size), strict=True):
+    for each, (tokens, splits) in zip(_SPECS * 2, product((1, size), (1, 2)), strict=True):
         spec = AttentionSpec(0, each.scale, each.window, softcap)
         plain = paged_attention.paged_attention(spec, exact_q, exact_keys, exact_values, table)
-        yield kernels.attention(spec, q, keys, values, tiling(s - len(q), tokens)), plain
+        yield kernels.attention(spec, q, keys, values, tiling(s - len(q), tokens), splits), plain
 
 
 @_check("norm kernel")
-def norm_works(device: torch.device, dtype: torch.dtype, e: int) -> Pairs:
+def norm_works(device: torch.device, dtype: torch.dtype, e: int, out_dtype: torch.dtype) -> Pairs:
     from rollout.kernels.cuda import rowwise as kernels
 
     random = _random(device, dtype)
-    x, added, norm = random(3, e), random(3, e), RMSNorm(random(e), eps=0.1)
-    yield kernels.rms_norm(x, norm), rowwise.rms_norm(x, norm)
-    yield kernels.add_and_norm(x, added, norm), rowwise.add_and_norm(x, added, norm)
+    x, added, norm = random(3, e), random(3, e).to(out_dtype), RMSNorm(random(e), eps=0.1)
+    for name, arguments in (("rms_norm", [x]), ("add_and_norm", [x, added])):
+        yield tuple(getattr(each, name)(*arguments, norm, out_dtype) for each in (kernels, rowwise))
 
 
 @_check("activation kernel")
@@ -157,7 +158,8 @@ def fp32_product_works(device: torch.device, dtype: torch.dtype) -> Pairs:
     random = _random(device, dtype)
     x, weight = random(5, 64), random(24, 64)
     exact = x.cpu().double() @ weight.cpu().double().T
-    yield torch.mm(x, weight.T, out_dtype=torch.float32), exact
+    for out in (None, x.new_empty(5, 24, dtype=torch.float32)):
+        yield torch.mm(x, weight.T, torch.float32, out=out), exact
 
 
 @_check("flash attention call")

@@ -31,7 +31,8 @@ class Tiling(NamedTuple):
 
     slots: Tensor  # [lines, width] in int32: each line has one sequence's slots, in position order
     # [4, n]. For each tile: its first token in the forward, its number of tokens, its line, and its
-    # first position. A tile of 0 tokens is idle: nothing is stored, and its one result is 0.
+    # first position. A tile of 0 tokens is idle: nothing is stored, and its one result is 0. One
+    # of -1 tokens does nothing at all.
     tiles: Tensor
     tokens: int  # the most in one tile
 
@@ -53,21 +54,27 @@ def store(keys: Tensor, values: Tensor, tiling: Tiling, k: Tensor, v: Tensor) ->
 
 
 def attention(
-    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, tiling: Tiling
+    spec: AttentionSpec,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tiling: Tiling,
+    splits: int | None = None,
 ) -> Tensor:
     """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
     (t, h, d), (kv, size, _), (slots, tiles, tokens) = q.shape, keys.shape, tiling
     q = q.contiguous()
     out = torch.empty_like(q)
-    splits = _split_count(t * kv, q.device) if tokens == 1 else 1
+    splits = splits or _split_count(t * kv, q.device)
     # Each split leaves a weighted sum of values, its highest score and its sum of weights.
     partial = q.new_empty((t, h, splits, d + 2), dtype=torch.float32) if splits > 1 else out
     group = triton.next_power_of_2(h // kv)
     features = max(triton.next_power_of_2(d), _MIN_SIZE)
     queries = max(group * tokens, _MIN_SIZE)
-    # Smaller blocks and more warps keep large heads within shared memory and registers.
+    # Smaller blocks and more warps keep large heads within shared memory and registers. In half
+    # precision, four warps cover 64 queries, and any more would repeat their work.
     key_block = min(max(2**13 // (features * q.dtype.itemsize), _MIN_SIZE), 64)
-    is_large = queries * features * q.dtype.itemsize > 2**13
+    is_large = queries * features * q.dtype.itemsize > 2**14
     with on_device_of(q):
         _attend[tiles.shape[1], kv, splits](
             q, keys, values, partial, slots, tiles, slots.shape[1], size, float(spec.scale),
@@ -125,7 +132,7 @@ def _attend(
     head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     token, g = tl.arange(0, QUERIES) // HEADS, tl.arange(0, QUERIES) % HEADS
     f = tl.arange(0, FEATURES)[None, :]
-    is_query = (token < tl.maximum(count, 1)) & (g < GROUP)
+    is_query = (token < tl.where(count == 0, 1, count)) & (g < GROUP)
     heads = (first + token) * tl.num_programs(1) * GROUP + head * GROUP + g
     query = tl.load(q + heads[:, None] * D + f, mask=is_query[:, None] & (f < D), other=0.0)
     position = first_position + token

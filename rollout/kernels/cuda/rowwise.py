@@ -16,12 +16,14 @@ from rollout.models.structure import InterleavedRotary, RMSNorm, Rotary
 _BLOCK = 1024  # elements per program, where they are independent
 
 
-def rms_norm(x: Tensor, norm: RMSNorm) -> Tensor:
-    return _launch_norm(x, None, norm)[1]
+def rms_norm(x: Tensor, norm: RMSNorm, dtype: torch.dtype) -> Tensor:
+    return _launch_norm(x, None, norm, dtype)[1]
 
 
-def add_and_norm(x: Tensor, added: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
-    return _launch_norm(x, added.contiguous(), norm)
+def add_and_norm(
+    x: Tensor, added: Tensor, norm: RMSNorm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return _launch_norm(x, added.contiguous(), norm, dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -53,9 +55,11 @@ def rotate(q: Tensor, k: Tensor, rotary: Rotary, norms: Sequence[RMSNorm]) -> tu
     return rotated_q, rotated_k
 
 
-def _launch_norm(x: Tensor, added: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+def _launch_norm(
+    x: Tensor, added: Tensor | None, norm: RMSNorm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     x, e = x.contiguous(), x.shape[-1]
-    total, out = x if added is None else torch.empty_like(x), torch.empty_like(x)
+    total, out = x if added is None else torch.empty_like(x), torch.empty_like(x, dtype=dtype)
     with on_device_of(x):
         _norm[(x.numel() // e,)](
             x, x if added is None else added, norm.weight, total, out, float(norm.eps), E=e,

@@ -9,14 +9,16 @@ from torch import Tensor
 from rollout.models.structure import RMSNorm, Rotary, SplitRotary
 
 
-def rms_norm(x: Tensor, norm: RMSNorm) -> Tensor:
-    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.eps).to(x.dtype)
+def rms_norm(x: Tensor, norm: RMSNorm, dtype: torch.dtype = torch.float32) -> Tensor:
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.eps).to(dtype)
 
 
-def add_and_norm(x: Tensor, added: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
-    """``x + added``, and its norm."""
+def add_and_norm(
+    x: Tensor, added: Tensor, norm: RMSNorm, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """``x + added``, and its norm in ``dtype``."""
     total = x.float() + added
-    return total.to(x.dtype), rms_norm(total, norm).to(x.dtype)
+    return total.to(x.dtype), rms_norm(total, norm, dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

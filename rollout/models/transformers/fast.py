@@ -62,7 +62,7 @@ class FastShadow(TransformersShadow):
         else:
             self.kv_width, self.expected_layers = plan.kv_width, sorted([*plan.windows, *mixers])
         self._has_experts = any(name.endswith("experts") for name, _ in self.layers.named_modules())
-        if mixers or self._has_experts or rotaries_that_read_positions(self.config):
+        if mixers or rotaries_that_read_positions(self.config):
             self.can_be_replayed = False
 
     def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:

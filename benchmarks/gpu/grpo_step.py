@@ -27,6 +27,10 @@ class Step:
     peak_mb: float  # above the weights
     mean_logprob_gap: float  # between the sampler and the scoring
 
+    def __str__(self) -> str:
+        phases = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in self.seconds.items())
+        return f"{phases}, peak {self.peak_mb:.0f} MB, logprob gap {self.mean_logprob_gap:.4f}"
+
 
 def padded_logprobs(model: Any, out: rollout.Rollouts) -> Tensor:
     r = out.responses.shape[1]

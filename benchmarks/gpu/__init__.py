@@ -1,0 +1,1 @@
+"""``python -m benchmarks.gpu``: all that needs a GPU, in stages."""

@@ -1,0 +1,57 @@
+# Qwen3 30B-A3B, a mixture of experts, with LoRA on GSM8K, for eight 80 GB GPUs.
+# It fits by the memory plan. It has not run on a GPU, and has not been tuned.
+#
+#   rollout run --nproc_per_node 8 grpo --config qwen3/grpo_moe
+
+policy_model:
+  _component_: rollout.hub.transformers_model
+  name: Qwen/Qwen3-30B-A3B
+
+tokenizer:
+  _component_: rollout.hub.tokenizer
+  name: ${policy_model.name}
+
+lora:
+  rank: 32
+  modules: [q_proj, k_proj, v_proj, o_proj]  # peft would merge an expert's adapter at every step
+
+dataset:
+  source: openai/gsm8k
+  name: main
+  column: question
+  chat: true
+
+rewards:
+  - _component_: rollout.rewards.exact_answer
+
+seed: 0
+max_steps: 500
+max_generated_tokens: 4096  # with the thinking
+temperature: 1.0
+batch_size: 32  # prompts a step
+n: 8  # samples a prompt
+
+kl_coeff: 0.0  # so no reference is kept
+algorithm: grpo  # or dr_grpo, dapo, gspo, cispo, rloo, reinforce_pp
+
+optimizer:
+  _component_: torch.optim.AdamW
+  lr: 1e-5
+  weight_decay: 0.0
+clip_grad_norm: 1.0
+
+eval:
+  split: test
+  limit: 256
+  every_n_steps: 25
+
+device: cuda
+dtype: bf16
+enable_activation_checkpointing: true
+
+output_dir: null  # a new, dated folder under outputs/
+resume_from_checkpoint: false
+save_every_n_steps: 25
+
+metric_logger:
+  _component_: torchtune.training.metric_logging.DiskLogger

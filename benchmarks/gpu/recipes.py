@@ -61,13 +61,18 @@ def train(model: Any, folder: Path, **keys: Any) -> None:
     def prompt() -> str:
         return " ".join(f"w{rng.randrange(2, words)}" for _ in range(rng.randint(2, length)))
 
+    @torch.no_grad()
+    def logprobs(policy: Any) -> torch.Tensor:
+        return rollout.score(policy, rollout.Rollouts.from_tokens([[2]], [list(range(3, 35))]))
+
+    before = logprobs(model)
     run = rollout.fit(
         "grpo",
         policy_model=model,
         tokenizer=word_tokenizer(words),
         dataset=[prompt() for _ in range(3 * prompts)],
         rewards=[share_of_odd_words],
-        stop_tokens=list(range(0, words, _STOPS)),
+        stop_token_ids=list(range(0, words, _STOPS)),
         batch_size=prompts,
         max_generated_tokens=length,
         max_steps=3,
@@ -81,8 +86,8 @@ def train(model: Any, folder: Path, **keys: Any) -> None:
         print(", ".join(f"{name} {step[name]:.4g}" for name in _SHOWN))
         if not (step["grad_norm"] > 0 and step["logprob_gap"] < _LARGEST_GAP):
             raise AssertionError("a step has no gradient, or the sampler and the trainer disagree")
-    if not run.metrics[-1]["kl"] > 0:
-        raise AssertionError("the policy has not moved from its reference")
+    if torch.equal(logprobs(run.policy), before):
+        raise AssertionError("the policy has not changed")
     print(f"Peak memory so far: {peak_memory(device) / 1e9:.1f} GB")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.algorithms.algorithm import Algorithm
+from rollout.distributed.fsdp import is_shard
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.internals.torch import flatten_subclass
 from rollout.models.copying import named_weights
@@ -40,7 +41,7 @@ def checksum(weights: Mapping[str, Tensor], ranks: Ranks) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         weight = weights[name]
-        own = _sums(own_part(weight, ranks) if ranks.size > 1 else weight)
+        own = _sums(own_part(weight, ranks) if ranks.size > 1 or is_shard(weight) else weight)
         packed, rows = zip(*all_gather(own, ranks), strict=True)
         digest.update(json.dumps([name, sum(packed), list(chain(*rows))]).encode())
     return digest.hexdigest()

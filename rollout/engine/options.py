@@ -87,8 +87,8 @@ class EngineOptions(Checked):
     max_cache_tokens: int | None = option(
         None,
         at_least=1,
-        help="The most tokens in the cache. The default takes half of a GPU's free memory, or a "
-        "quarter of what the weights leave of a CPU's.",
+        help="The most tokens in the cache. The default takes about half of a GPU's free memory, "
+        "or a quarter of what the weights leave of a CPU's.",
     )
     compile: bool = option(
         False,

@@ -54,7 +54,7 @@ gpu-wheels:
 	$(PYTHON) -m venv --clear .venv-oldest
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
-		--editable '.[grammar,qlora]' 'jsonschema>=4' 'pytest>=9' 'pytest-xdist>=3.6'
+		--editable '.[grammar,qlora]' 'jsonschema>=4' 'pytest>=9' 'pytest-xdist>=3.6' 'trl>=1.20'
 	@touch $@
 
 # OpenVINO's exporter wants its own version of transformers.

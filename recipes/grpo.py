@@ -114,11 +114,12 @@ class Config(TrainConfig):
 
     def keys_without_effect(self) -> list[str]:
         unused = [*self.loss_source.unused_keys(), *self.advantage_source.unused_keys()]
-        unused += ["importance_cap"] * (self.grpo.old_logprobs == "sampler")
         unused += ["teacher_coeff"] * (self.teacher_model is None)
         values = vars(self) | vars(self.grpo)
         defaults = defaults_of(Config) | ALGORITHMS[self.algorithm]
-        return super().keys_without_effect() + [x for x in unused if values[x] != defaults[x]]
+        unused = [x for x in unused if values[x] != defaults[x]]
+        unused += self.grpo.keys_without_effect(is_reweighed=self.sampling.reweighs)
+        return super().keys_without_effect() + unused
 
     def notices(self) -> list[str]:
         """A config that was saved for one algorithm has its values, whatever it names now."""

@@ -52,6 +52,10 @@ class Config(TrainConfig):
     def has_reference(self) -> bool:
         return self.ppo.kl_coeff > 0
 
+    def keys_without_effect(self) -> list[str]:
+        unused = self.ppo.keys_without_effect(is_reweighed=self.sampling.reweighs)
+        return super().keys_without_effect() + unused
+
 
 def ppo(cfg: Config, ranks: Ranks) -> Run:
     """Train a policy with PPO."""

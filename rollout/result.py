@@ -16,7 +16,8 @@ from rollout.schema import as_python, checked
 
 # Of a pickle. Version 1 has no number, no ``policy_version``, and perhaps no ``errors``.
 # Version 2 has no ``top_tokens`` and ``top_logprobs``.
-VERSION = 3
+# Version 3 has no ``sampling_mask`` and ``routing``.
+VERSION = 4
 
 
 def record(dtype: str, *, option: str | None = None) -> Any:
@@ -64,6 +65,19 @@ def stats_since(earlier: Stats, now: Stats) -> Stats:
     return Stats(*(a - b for a, b in zip(astuple(now), astuple(earlier), strict=True)))
 
 
+@dataclass(frozen=True, eq=False)
+class SamplingMask:
+    """Which tokens could be sampled at each of the ``r`` positions of one completion.
+
+    A small set is listed. A larger one is so many of the likeliest tokens that are ``allowed``.
+    """
+
+    allowed: list[bytes]  # [r], by the grammar and the bans: bits, packed by NumPy and by zlib
+    sizes: Tensor  # [r], of the sets. 0 stands for all that are allowed
+    is_listed: Tensor  # [r]
+    listed: Tensor  # the ids of the sets that are, end to end
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Rollouts:
     """``b`` rows of left-padded prompts (``p`` columns) and right-padded completions (``r``).
@@ -92,6 +106,10 @@ class Rollouts:
     # [b, r, k], with top_logprobs=k: the likeliest tokens of the distribution behind logprobs
     top_tokens: Tensor | None = record("int32", option="top_logprobs")
     top_logprobs: Tensor | None = record("float32", option="top_logprobs")
+    # These two have an entry for each row, which stays on the CPU.
+    sampling_mask: list[SamplingMask] | None = None  # with keep_sampling_mask
+    # With keep_routing: [tokens, layers, k], the experts of the row's tokens up to its last
+    routing: list[Tensor] | None = None
     temperature: float = 1.0  # the one behind logprobs, so 1 when greedy
     pad_id: int
     stats: Stats = field(default_factory=Stats)  # of the whole call, even after rows are selected
@@ -134,7 +152,7 @@ class Rollouts:
         return vars(self) | {"version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"version": 1, "errors": [], **dict.fromkeys(RECORDS)} | state
+        state = {"version": 1, "errors": [], **dict.fromkeys([*RECORDS, *FOR_REPLAY])} | state
         require_version("the saved Rollouts", state.pop("version"), VERSION)
         vars(self).update(state)
         self.__post_init__()
@@ -228,7 +246,9 @@ class Rollouts:
         )
 
 
-torch.serialization.add_safe_globals([Rollouts, Stats])  # so torch.load needs no weights_only=False
+# So torch.load needs no weights_only=False.
+torch.serialization.add_safe_globals([Rollouts, SamplingMask, Stats])
+FOR_REPLAY = ("sampling_mask", "routing")
 RECORDS = {x.name: tuple(x.metadata.values()) for x in fields(Rollouts) if x.metadata}
 
 

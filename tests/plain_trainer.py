@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from tests import plain_replay
+
+FILTERS = ("top_k", "top_p", "min_p")
+
 
 class Sample(NamedTuple):
     group: int
@@ -15,6 +19,13 @@ class Sample(NamedTuple):
     sampled: list[int]  # the places in ``ids`` of the tokens that the policy wrote
     ending: str  # stop, length or error
     reward: float | None
+    allowed: list[list[int]]  # for each sampled token, the ids that a grammar and the bans left
+
+
+class Drawn(NamedTuple):
+    logprobs: torch.Tensor
+    sets: list  # for each token, the last arguments of ``replayed``
+    experts: dict  # by layer
 
 
 class PlainTrainer:
@@ -41,18 +52,25 @@ class PlainTrainer:
         """Update on each list of indices. Returns the mean KL per sample before that."""
         rewards, is_ppo = self.rewards(samples), self.value_model is not None
         with torch.no_grad():
-            old = {i: self.forward(self.policy, samples[i]) for i in rewards}
-            reference = {i: self.forward(self.reference, samples[i])[0] for i in rewards}
+            drawn = {i: self.as_drawn(samples[i]) for i in rewards}
+            old = {i: self.forward(self.policy, samples[i], drawn[i]) for i in rewards}
+            reference = {i: self.forward(self.reference, samples[i], drawn[i])[0] for i in rewards}
+        weights = {i: self.importance(old[i][0], drawn[i].logprobs) for i in rewards}
         kl = {i: old[i][0] - reference[i] for i in rewards}
         targets = self.gae(rewards, kl, old) if is_ppo else self.advantages(samples, rewards)
         for rows in minibatches:
-            now = {i: self.forward(self.policy, samples[i]) for i in rows}
+            now = {i: self.forward(self.policy, samples[i], drawn[i]) for i in rows}
             if is_ppo:
-                loss = torch.cat([self.ppo(now[i], old[i], *targets[i]) for i in rows]).mean()
+                loss = torch.cat(
+                    [self.ppo(now[i], old[i], weights[i], *targets[i]) for i in rows]
+                ).mean()
             else:
                 masks = self.keys["mask_truncated_completions"]
                 kept = [i for i in rows if not (masks and samples[i].ending == "length")]
-                losses = [self.grpo(now[i][0], old[i][0], reference[i], targets[i]) for i in kept]
+                losses = [
+                    self.grpo(now[i][0], old[i][0], reference[i], weights[i], targets[i])
+                    for i in kept
+                ]
                 loss = self.normalised(losses, len(rows)) + 0 * now[rows[0]][0].sum()
             (loss + self.balancing([x for i in rows for x in now[i][2]])).backward()
             torch.nn.utils.clip_grad_norm_(self.weights.values(), self.keys["clip_grad_norm"])
@@ -60,14 +78,50 @@ class PlainTrainer:
             self.optimizer.zero_grad()
         return sum(x.sum().item() for x in kl.values()) / len(kl)
 
-    def forward(self, model, sample):
+    def as_drawn(self, sample):
+        """What the sampler made of each token, under the weights as they are now."""
+        with plain_replay.routers(self.policy) as experts:
+            output = self.policy(torch.tensor([sample.ids]))
+        sets, logprobs = [], []
+        for count, (place, allowed) in enumerate(zip(sample.sampled, sample.allowed, strict=True)):
+            scores = getattr(output, "logits", output)[0, place - 1].clone()
+            written = [sample.ids[x] for x in sample.sampled[:count]]
+            scores[written] -= self.keys.get("presence_penalty", 0)
+            is_allowed = torch.zeros_like(scores, dtype=torch.bool).index_fill(
+                0, torch.tensor(allowed), True
+            )
+            scores = scores.masked_fill(~is_allowed, -torch.inf) / self.keys["temperature"]
+            scores = plain_replay.filtered(scores, **self.keys)
+            sets.append((is_allowed, scores.isfinite(), any(map(self.keys.get, FILTERS))))
+            logprobs.append(scores.log_softmax(0)[sample.ids[place]])
+        # The last token was never read, so it has no experts to keep.
+        return Drawn(torch.stack(logprobs), sets, {i: x[:-1] for i, x in experts.items()})
+
+    def importance(self, old, samplers):
+        ratio, limits = (old - samplers).exp(), self.keys["importance_mask"]
+        is_weighted = self.keys["old_logprobs"] == "trainer" or "presence_penalty" in self.keys
+        weights = ratio if is_weighted else torch.ones_like(ratio)
+        return (
+            weights * ((limits[0] <= ratio) & (ratio <= limits[1]))
+            if limits
+            else weights.clamp(max=2)
+        )
+
+    def forward(self, model, sample, drawn):
         """The logprob of each sampled token and the value before it, and any routers' logits."""
         ids, before, hidden = torch.tensor([sample.ids]), [x - 1 for x in sample.sampled], []
         norm = [module for name, module in model.named_modules() if name.endswith("norm")][-1]
-        with norm.register_forward_hook(lambda _, __, output: hidden.append(output[0])):
+        experts = drawn.experts if self.keys["routing_replay"] and model is self.policy else None
+        hook = norm.register_forward_hook(lambda _, __, output: hidden.append(output[0]))
+        with hook, plain_replay.routers(model, experts):
             output = model(ids)
         logits = getattr(output, "logits", output)[0, before] / self.keys["temperature"]
         logprobs = logits.log_softmax(-1)[range(len(before)), ids[0, sample.sampled]]
+        if self.keys["sampling_replay"]:
+            tokens = zip(logits, ids[0, sample.sampled], drawn.sets, strict=True)
+            logprobs = torch.stack(
+                [plain_replay.replayed(x, token, *own) for x, token, own in tokens]
+            )
         values = None
         if isinstance(self.value_model, torch.nn.Linear):
             values = self.value_model(hidden[0])[before, 0]
@@ -87,7 +141,7 @@ class PlainTrainer:
         spread = torch.tensor([*found.values()]).std().item() + 1e-4
         return {i: x / spread for i, x in found.items()} if name == "reinforce_pp" else found
 
-    def grpo(self, logprobs, old, reference, advantage):
+    def grpo(self, logprobs, old, reference, weights, advantage):
         name, ratio = self.keys["algorithm"], (logprobs - old).exp()
         if name == "gspo":
             ratio = (logprobs - old).mean().exp().expand_as(old)
@@ -96,7 +150,7 @@ class PlainTrainer:
         if name == "cispo":
             gain = ratio.detach().clamp(max=5) * advantage * logprobs
         k3 = (reference - logprobs).exp() - (reference - logprobs) - 1
-        return self.keys["kl_coeff"] * k3 - gain
+        return self.keys["kl_coeff"] * k3 - weights * gain
 
     def normalised(self, losses, rows):
         if self.keys["loss_normalisation"] == "sequence":
@@ -118,10 +172,13 @@ class PlainTrainer:
         every = torch.cat([*found.values()])
         return {i: ((x - every.mean()) / every.std(), x + old[i][1]) for i, x in found.items()}
 
-    def ppo(self, now, old, advantages, returns):
+    def ppo(self, now, old, weights, advantages, returns):
         ratio, near = (now[0] - old[0]).exp(), now[1].clamp(old[1] - 0.2, old[1] + 0.2)
         gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-        return 0.1 * 0.5 * torch.maximum((now[1] - returns) ** 2, (near - returns) ** 2) - gain
+        return (
+            0.1 * 0.5 * torch.maximum((now[1] - returns) ** 2, (near - returns) ** 2)
+            - weights * gain
+        )
 
     def balancing(self, router_logits):
         """The Switch Transformer's loss, over all the layers and tokens of a minibatch."""

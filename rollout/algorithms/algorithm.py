@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from rollout.algorithms.reference import Frozen
 from rollout.result import Rollouts
 from rollout.scoring.passes import Passes, Scorer
-from rollout.scoring.score import score
+from rollout.scoring.score import Scores, replayed_scores
 
 KL_HELP = "The weight of the KL from the reference. At 0, no reference is loaded."
 LOGGED = "logged/"  # before a metric's name that the user's code chose. It goes if the name is free
 # Each is indexed by row first. There are always ``advantages [b, r]``, which are 0 on the tokens
 # that do not count. With a reference or a teacher there are ``logprobs [b, r]``, the trainer's
-# before the first update, unless the step has only one.
+# before the first update, unless the step has only one. ``is_reweighed [b]`` is the batch's.
 Targets = dict[str, Tensor]
 
 
@@ -31,6 +31,7 @@ class Batch:
     teacher: Tensor | None  # [b, r], the teacher's
     epochs: list[list[Tensor]]  # for each epoch, the rows of each of its updates
     passes: Passes
+    is_reweighed: bool = False  # by penalties, processors or guidance
 
     def run(self, forward: Scorer) -> Tensor:
         """``forward(out)`` in the passes of the first epoch, so that it rounds as they will."""
@@ -42,7 +43,7 @@ class Loss:
     """Some rows' shares of their minibatch's loss and metrics. The shares add up to the whole."""
 
     value: Tensor
-    logprobs: Tensor  # [b, r], the trainer's
+    scores: Scores
     metrics: dict[str, Tensor]
 
 
@@ -58,7 +59,13 @@ class Algorithm(ABC):
         self.policy, self.reference, self.teacher = policy, reference, teacher
         self.models = {"policy": policy}  # all that it trains
         self.batch_invariant = batch_invariant
-        self.score = partial(score, policy, batch_invariant=batch_invariant)
+
+    def scores(self, out: Rollouts, **wanted: Any) -> Scores:
+        """The policy's, with whatever ``out`` has kept replayed."""
+        return replayed_scores(self.policy, out, batch_invariant=self.batch_invariant, **wanted)
+
+    def score(self, out: Rollouts) -> Tensor:
+        return self.scores(out).logprobs
 
     @abstractmethod
     def targets(self, batch: Batch) -> Targets:

@@ -6,7 +6,6 @@ for any split of its rows over passes and processes.
 Shapes: ``b`` rows, and ``r`` columns for their tokens.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -17,15 +16,17 @@ from torch import Tensor, nn
 
 from rollout.advantages import grpo
 from rollout.algorithms.algorithm import KL_HELP, LOGGED, Algorithm, Batch, Loss, Targets
+from rollout.algorithms.importance import ImportanceOptions, importance
 from rollout.errors import InputError, user_code
 from rollout.losses import LossInputs, cispo, clipped, gspo, kl_estimate
 from rollout.result import Rollouts
-from rollout.schema import Checked, option
+from rollout.schema import option
+from rollout.scoring.score import Scores
 from rollout.usercode import without_partial
 
 
 @dataclass(kw_only=True)
-class GRPOOptions(Checked):
+class GRPOOptions(ImportanceOptions):
     kl_coeff: float = option(0.0, at_least=0, help=KL_HELP)
     loss_normalisation: str = option(
         "token",
@@ -37,14 +38,6 @@ class GRPOOptions(Checked):
         False, help="Leave samples that reach max_generated_tokens out of the loss."
     )
     entropy_coef: float = option(0.0, help="The weight of a bonus for the mean entropy per token.")
-    old_logprobs: str = option(
-        "sampler",
-        choices=("sampler", "trainer"),
-        help="What the ratio starts from. trainer makes it start at 1, and weighs each token's "
-        "loss by the trainer's probability over the sampler's.",
-    )
-    importance_cap: float = option(2.0, at_least=1, also=(math.inf,), help="That weight's limit.")
-
     teacher_coeff: float = option(
         1.0, at_least=0, help="The weight of the teacher's logprob less the policy's."
     )
@@ -65,7 +58,6 @@ class GRPO(Algorithm):
         super().__init__(policy, **models)
         self._options, self._max_new_tokens = options, max_new_tokens
         self._advantage, self._loss = advantage, loss
-        self._recomputes = options.old_logprobs == "trainer"
         # The entropy's backward pass takes time, and none of our losses reads it.
         is_ours = without_partial(loss) in (clipped, gspo, cispo)
         self._needs_entropy = bool(options.entropy_coef) or not is_ours
@@ -74,7 +66,9 @@ class GRPO(Algorithm):
         out, options = batch.out, self._options
         advantages = self._episode_advantages(batch)[batch.episode_index, None]
         targets = {} if batch.reference is None else {"reference": batch.reference}
-        needs_logprobs = self._recomputes or batch.reference is not None
+        targets["is_reweighed"] = torch.full((len(out),), batch.is_reweighed)
+        needs_logprobs = options.needs_trainers_logprobs(is_reweighed=batch.is_reweighed)
+        needs_logprobs |= batch.reference is not None
         has_one_update = sum(map(len, batch.epochs)) == 1  # whose own forward then gives them
         if batch.teacher is not None or (needs_logprobs and not has_one_update):
             targets["logprobs"] = batch.run(self.score)
@@ -83,14 +77,14 @@ class GRPO(Algorithm):
         return targets | {"advantages": advantages.where(self._mask(out), 0)}
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
-        options, inputs = self._options, self._loss_inputs(out, targets)
+        options, scores = self._options, self.scores(out, entropy=self._needs_entropy)
+        trainers = targets.get("logprobs", scores.logprobs.detach())
+        drawn = importance(options, out, trainers, is_reweighed=bool(targets["is_reweighed"].any()))
+        inputs = self._loss_inputs(out, targets, scores, drawn.old_logprobs)
         mask, whole_mask = inputs.mask, self._mask(minibatch)
         losses, logged = self._token_losses(inputs)
-        if self._recomputes:
-            importance = (inputs.old_logprobs - inputs.sampler_logprobs).exp()
-            losses = losses * importance.clamp(max=options.importance_cap)
 
-        loss = policy_loss = self._loss_share(losses, mask, whole_mask)
+        loss = policy_loss = self._loss_share(losses * drawn.weights, mask, whole_mask)
         if inputs.reference_logprobs is not None:
             kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs)
             loss = loss + options.kl_coeff * self._loss_share(kl, mask, whole_mask)
@@ -98,7 +92,8 @@ class GRPO(Algorithm):
             loss = loss - options.entropy_coef * _token_share(inputs.entropy, mask, whole_mask)
 
         metrics = {LOGGED + x: self._metric_share(logged[x], mask, whole_mask) for x in logged}
-        return Loss(loss, inputs.logprobs, metrics | {"policy_loss": policy_loss})
+        metrics |= {name: _token_share(x, mask, whole_mask) for name, x in drawn.metrics.items()}
+        return Loss(loss, scores, metrics | {"policy_loss": policy_loss})
 
     def _mask(self, out: Rollouts) -> Tensor:
         """``[b, r]``, true on the tokens that count."""
@@ -119,20 +114,21 @@ class GRPO(Algorithm):
             )
         return advantages.to(rewards)
 
-    def _loss_inputs(self, out: Rollouts, targets: Targets) -> LossInputs:
-        if self._needs_entropy:
-            logprobs, entropy = self.score(out, return_entropy=True)
-        else:
-            logprobs, entropy = self.score(out), out.entropy
+    def _loss_inputs(
+        self, out: Rollouts, targets: Targets, scores: Scores, old_logprobs: Tensor
+    ) -> LossInputs:
+        logprobs, entropy = (
+            scores.logprobs,
+            out.entropy if scores.entropy is None else scores.entropy,
+        )
         mask = self._mask(out)
         for each in (logprobs, entropy):
             if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
                 each.register_hook(lambda grad: grad.where(mask, 0))
-        trainers = targets.get("logprobs", logprobs.detach())
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
-            old_logprobs=trainers if self._recomputes else out.logprobs,
+            old_logprobs=old_logprobs,
             sampler_logprobs=out.sampling_logprobs,
             reference_logprobs=targets.get("reference"),
             advantages=targets["advantages"],

@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from rollout.advantages import gae, token_rewards, whiten
 from rollout.algorithms.algorithm import KL_HELP, Algorithm, Batch, Loss, Targets
+from rollout.algorithms.importance import ImportanceOptions, importance
 from rollout.errors import user_code
 from rollout.losses import PPOLoss, clipped_objective, token_mean
 from rollout.models import make_shadow
 from rollout.result import Rollouts
-from rollout.schema import Checked, option
-from rollout.scoring.score import head_values, score_with_head, values
+from rollout.schema import option
+from rollout.scoring.score import Scores, head_values, values
 
 
 @dataclass(kw_only=True)
-class PPOOptions(Checked):
+class PPOOptions(ImportanceOptions):
     kl_coeff: float = option(0.05, at_least=0, help=KL_HELP)
     gamma: float = option(1.0, at_least=0, at_most=1, help="GAE's discount.")
     lmbda: float = option(0.95, at_least=0, at_most=1, help="GAE's lambda.")
@@ -51,12 +52,14 @@ class PPO(Algorithm):
 
     def targets(self, batch: Batch) -> Targets:
         mask, options = batch.out.response_mask, self._options
-        if batch.reference is None:
-            targets, values = {}, batch.run(self._values)
-            kl = torch.zeros_like(values)
+        targets = {"is_reweighed": torch.full((len(mask),), batch.is_reweighed)}
+        needs_logprobs = options.needs_trainers_logprobs(is_reweighed=batch.is_reweighed)
+        if needs_logprobs or batch.reference is not None:
+            targets["logprobs"], values = batch.run(self._logprobs_and_values).unbind(2)
         else:
-            both = batch.run(lambda out: torch.stack(self._logprobs_and_values(out), dim=2))
-            targets, values = {"logprobs": both[..., 0]}, both[..., 1]
+            values = batch.run(self._values)
+        kl = torch.zeros_like(values)
+        if batch.reference is not None:
             kl = targets["logprobs"] - batch.reference
         rewards = token_rewards(batch.rewards[batch.episode_index], options.kl_coeff * kl, mask)
         if options.whiten_rewards:
@@ -69,46 +72,50 @@ class PPO(Algorithm):
         }
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
-        logprobs, values = self._logprobs_and_values(out)
+        (scores, values), mask = self._scores_and_values(out), out.response_mask
+        logprobs, is_reweighed = scores.logprobs, bool(targets["is_reweighed"].any())
+        trainers = targets.get("logprobs", logprobs.detach())
+        drawn = importance(self._options, out, trainers, is_reweighed=is_reweighed)
+        advantages = targets["advantages"] * drawn.weights  # which weighs the policy's loss alone
         with user_code("the loss"):
             loss, policy_loss, value_loss, _, clipped = self._loss(
-                out.logprobs,
+                drawn.old_logprobs,
                 logprobs,
-                targets["advantages"],
+                advantages,
                 targets["values"],
                 values,
                 targets["returns"],
                 # Despite their names, these are true on the tokens that count.
-                padding_masks=out.response_mask,
-                value_padding_masks=out.response_mask,
+                padding_masks=mask,
+                value_padding_masks=mask,
             )
         metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": clipped}
-        metrics = self._clipped_by_side(out, logprobs.detach(), targets["advantages"]) | metrics
-        share = int(out.response_mask.sum()) / int(minibatch.response_mask.sum())
-        return Loss(loss * share, logprobs, {name: x * share for name, x in metrics.items()})
+        ratio = (logprobs.detach() - drawn.old_logprobs).exp()
+        per_token = self._clipped_by_side(ratio, advantages) | drawn.metrics
+        metrics = {name: token_mean(x.float(), mask) for name, x in per_token.items()} | metrics
+        share = int(mask.sum()) / int(minibatch.response_mask.sum())
+        return Loss(loss * share, scores, {name: x * share for name, x in metrics.items()})
 
-    def _clipped_by_side(
-        self, out: Rollouts, logprobs: Tensor, advantages: Tensor
-    ) -> dict[str, Tensor]:
+    def _clipped_by_side(self, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
         """The loss gives only their sum, and a user's may not clip at all."""
         epsilon = getattr(self._loss, "epsilon", None)
         if not isinstance(epsilon, int | float):
             return {}
-        _, is_clipped = clipped_objective((logprobs - out.logprobs).exp(), advantages, epsilon)
-        return {name: token_mean(x.float(), out.response_mask) for name, x in is_clipped.items()}
+        return clipped_objective(ratio, advantages, epsilon)[1]
 
     def _values(self, out: Rollouts) -> Tensor:
         if isinstance(self._critic, nn.Linear):
             return head_values(self.policy, self._head, out)
         return values(self._critic, out)
 
-    def _logprobs_and_values(self, out: Rollouts) -> tuple[Tensor, Tensor]:
+    def _scores_and_values(self, out: Rollouts) -> tuple[Scores, Tensor]:
         """A head shares the policy's forward."""
-        if isinstance(self._critic, nn.Linear):
-            return score_with_head(
-                self.policy, self._head, out, batch_invariant=self.batch_invariant
-            )
-        return self.score(out), values(self._critic, out)
+        scores = self.scores(out, head=self._head if isinstance(self._critic, nn.Linear) else None)
+        return scores, values(self._critic, out) if scores.values is None else scores.values
+
+    def _logprobs_and_values(self, out: Rollouts) -> Tensor:
+        scores, estimates = self._scores_and_values(out)
+        return torch.stack([scores.logprobs, estimates], dim=2)
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self._critic(hidden.float())[:, 0]

@@ -1,6 +1,7 @@
 """The models that a run reads and never trains: the reference of the KL term, and a teacher."""
 
 import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,9 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, out: Rollouts) -> Tensor:
-        return score(self._model, out, batch_invariant=self._batch_invariant)
+        # Over the same tokens as the policy's, and with experts of its own choice.
+        out = replace(out, routing=None)
+        return score(self._model, out, batch_invariant=self._batch_invariant, replay=True)
 
 
 class Reference(Frozen):

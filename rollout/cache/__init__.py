@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from rollout.cache.branch import Branch, Demand, Spans
 from rollout.kernels.cuda.graphs import Graphs
-from rollout.models.shadow import Shadow
+from rollout.models.routing import Recording
+from rollout.models.shadow import ModelInput, Shadow
 
+ROUTING = -1  # the number of the layer whose keys are the tokens' routing
 Fill = Callable[[Tensor], None]  # writes sampled tokens over their placeholders, on the device
 
 
@@ -20,6 +24,9 @@ class Cache(ABC):
     can_run_ahead = False  # whether ``forward`` takes placeholders for tokens
     graphs: Graphs | None = None  # those that hold its logits. They make it costly to enlarge
     max_tokens: int
+    keeps_routing = False  # set it only while the cache is clear
+    routing: Tensor | None = None  # with that, the latest forward's
+    _routing_shape = torch.Size()  # of one token's
 
     @abstractmethod
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
@@ -49,6 +56,14 @@ class Cache(ABC):
     def clear(self) -> None:
         """Free every branch and all memory. The cache can be used again afterwards."""
 
+    def store_routing(self, routing: Tensor) -> None:
+        """Keep the latest forward's ``routing`` with its keys, as if it were one more layer."""
+        raise NotImplementedError
+
+    def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
+        """That of the branch's first ``tokens``, on the CPU. Reading it waits for the device."""
+        raise NotImplementedError
+
     def expect(self, demand: Demand) -> None:  # noqa: B027
         """A hint, so that it need not enlarge its buffers in small steps."""
 
@@ -61,3 +76,16 @@ class Cache(ABC):
     def decode_width(self, branches: int) -> int:
         """The tokens that a decode step computes for so many branches, padding included."""
         return branches
+
+    def _run(
+        self, model: Shadow, inputs: ModelInput, forward: Callable[[ModelInput], Tensor]
+    ) -> Tensor:
+        """``forward(inputs)``, whose routing is stored if that is wanted."""
+        if not self.keeps_routing:
+            return forward(inputs)
+        recording = Recording(len(model.layers))
+        logits = forward(replace(inputs, route=recording))
+        self.routing = recording.routing()
+        if self.routing is not None:
+            self.store_routing(self.routing)
+        return logits

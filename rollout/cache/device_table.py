@@ -5,6 +5,7 @@ work on *tiles*: runs of one branch's tokens. ``kernels/cuda/paged_attention.py`
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,12 +100,19 @@ class DeviceTable:
         from rollout.kernels.cuda import paged_attention as kernels  # it imports Triton
 
         self._prompt_tile = min(self._prompt_tile, kernels.tile_tokens(len(q), len(k)))
+        tiling = self.store(k, v, keys, values)
+        return kernels.attention(spec, q.transpose(0, 1), keys, values, tiling)
+
+    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Any:
+        """Returns the forward's ``Tiling``."""
+        from rollout.kernels.cuda import paged_attention as kernels
+
         size = 1 if self._spans.is_decode else self._prompt_tile
         if size not in self._tiles:
             self._tiles[size] = to_device(self._cut_into_tiles(size), self._device)
         tiling = kernels.Tiling(self.slots, self._tiles[size], size)
         kernels.store(keys, values, tiling, k, v)
-        return kernels.attention(spec, q.transpose(0, 1), keys, values, tiling)
+        return tiling
 
     def clear(self) -> None:
         self.slots, self._spans = self.slots.new_empty(0, 0), Spans.of([])

@@ -5,12 +5,13 @@ Shapes: ``b`` lines in the batch, ``s`` columns, ``c`` tokens per line in a deco
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.cache import Cache, Fill
+from rollout.cache import ROUTING, Cache, Fill
 from rollout.cache.branch import Branch, Span, Spans
 from rollout.kernels.cuda.graphs import Graphs
 from rollout.kernels.reference.attention import causal_attention, masked_attention
@@ -90,6 +91,7 @@ class PaddedCache(Cache):
         self._prompt_sources: dict[Branch, int] = {}  # the line from which to copy its prompt
         self._prompt_width = self._response_width = 0
         self._prefill_spans: Sequence[Span] = ()
+        self._spans, self._logit_indices = Spans.of([]), torch.arange(0)  # of the latest forward
 
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         p = max(self._prompt_width, *(len(branch.prompt) for branch in branches))
@@ -140,7 +142,8 @@ class PaddedCache(Cache):
         inputs = self.prepare(spans)
         if self._compiled is not None and self.step is not None:
             return self._compiled(inputs, self)
-        return model.logits(inputs, self.attend)
+        self._spans, self._logit_indices = spans, inputs.logit_indices
+        return self._run(model, inputs, partial(model.logits, attend=self.attend))
 
     def prepare(self, spans: Spans) -> ModelInput:
         if self.mask is None:
@@ -166,6 +169,23 @@ class PaddedCache(Cache):
         if self.step is None:
             return self._attend_in_prefill(spec, q, k, v)
         return self.step.attend(spec, q, k, v)
+
+    def store_routing(self, routing: Tensor) -> None:
+        assert self.mask is not None
+        if ROUTING not in self.layers:
+            pool = routing.new_zeros(len(self.mask), 1, self.mask.shape[1], routing[0].numel())
+            self.layers[ROUTING], self._routing_shape = (pool, pool), routing.shape[1:]
+        own = routing if self.step is None else routing[self._logit_indices]  # without the idle
+        for span, part in zip(self._spans, own.split(self._spans.counts.tolist()), strict=True):
+            first, line = self._column(span.branch, span.start), self._lines[span.branch]
+            self.layers[ROUTING][0][line, 0, first : first + len(span)] = part.flatten(1)
+
+    def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
+        if ROUTING not in self.layers:
+            return None
+        first, line = self._column(branch, 0), self._prompt_sources.get(branch, self._lines[branch])
+        kept = self.layers[ROUTING][0][line, 0, first : first + tokens]
+        return kept.to("cpu", copy=True).unflatten(1, self._routing_shape)
 
     def clear(self) -> None:
         self.mask, self.step, self._prefill_spans = None, None, ()

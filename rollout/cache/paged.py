@@ -4,18 +4,20 @@ It computes and stores no padding, rows come and go at every step, and each take
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.cache import Cache, Fill
+from rollout.cache import ROUTING, Cache, Fill
 from rollout.cache.branch import PAGE, Branch, Demand, Spans
 from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
 from rollout.kernels import cuda
 from rollout.kernels.block_table import BlockTable
 from rollout.kernels.cuda import checks
+from rollout.kernels.device import to_device
 from rollout.kernels.paged_attention import paged_attention
 from rollout.models.attention import AttentionSpec
 from rollout.models.shadow import ModelInput, Shadow
@@ -102,7 +104,7 @@ class PagedCache(Cache):
         inputs = self.prepare(spans)
         if fill is not None:
             fill(inputs.tokens)
-        return model.logits(inputs, self.attend)
+        return self._run(model, inputs, partial(model.logits, attend=self.attend))
 
     def prepare(self, spans: Spans) -> ModelInput:
         """The next forward's input. Its logits are those that the spans ask for, in order."""
@@ -120,9 +122,22 @@ class PagedCache(Cache):
         keys, values = self.layers[spec.layer]
         if self.device_table is not None:
             return self.device_table.attend(spec, q, k, v, keys, values)
-        if self._block_table is None:
-            self._block_table = self._build_block_table()
-        return paged_attention(spec, q, keys, values, self._block_table, k, v)
+        return paged_attention(spec, q, keys, values, self._own_block_table(), k, v)
+
+    def store_routing(self, routing: Tensor) -> None:
+        k = routing.flatten(1)[None]
+        if ROUTING not in self.layers:
+            self.layers[ROUTING], self._routing_shape = (self._new_pool(k),) * 2, routing.shape[1:]
+        if self.device_table is not None:
+            self.device_table.store(k, k, *self.layers[ROUTING])
+        else:
+            self.layers[ROUTING][0][:, self._own_block_table().own_slots] = k
+
+    def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
+        if ROUTING not in self.layers:
+            return None
+        slots = to_device(self._reservations[branch].slots[:tokens], self.device)
+        return self.layers[ROUTING][0][0, slots].cpu().unflatten(1, self._routing_shape)
 
     def clear(self) -> None:
         self.tree = PrefixTree(self.tree.capacity)
@@ -143,7 +158,8 @@ class PagedCache(Cache):
         if fill is not None:
             fill(inputs.tokens)
         key = len(inputs.tokens), spans.is_decode
-        table.graphs.run(key, lambda: model.write_logits(inputs, self.attend, logits))
+        forward = partial(model.write_logits, attend=self.attend, buffer=logits)
+        table.graphs.run(key, partial(self._run, model, inputs, forward))
         return logits
 
     def _room(self) -> int:
@@ -169,11 +185,13 @@ class PagedCache(Cache):
         if self._pool_size != self.tree.capacity:
             self._resize_pools()
 
-    def _build_block_table(self) -> BlockTable:
-        spans = self._spans
-        ends = zip(spans.branches, (spans.starts + spans.counts).tolist(), strict=True)
-        contexts = [self._reservations[branch].slots[:end] for branch, end in ends]
-        return BlockTable.build(contexts, spans.counts.tolist(), self.device)
+    def _own_block_table(self) -> BlockTable:
+        if self._block_table is None:
+            spans = self._spans
+            ends = zip(spans.branches, (spans.starts + spans.counts).tolist(), strict=True)
+            contexts = [self._reservations[branch].slots[:end] for branch, end in ends]
+            self._block_table = BlockTable.build(contexts, spans.counts.tolist(), self.device)
+        return self._block_table
 
     def _new_pool(self, like: Tensor) -> Tensor:
         return like.new_empty(len(like), self._pool_size, like.shape[2])

@@ -39,6 +39,8 @@ _DATE = "chat_template_date"  # a run fills it in, so its default says nothing
 EARLIER_DEFAULTS: Tree = {
     "special_tokens_as_text": False,
     "fp32_master_weights": False,
+    "sampling_replay": False,
+    "routing_replay": False,
     "dataset.parse_json": False,
     "eval.on_training_prompts": True,
 }

@@ -256,7 +256,7 @@ class Sharding:
 def _run_pre_hooks(module: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> Any:
     hooks = torch_internals.forward_hooks(module)[0]
     for hook in filter(is_fsdp_hook, hooks.values()):
-        args, kwargs = hook(module, args, kwargs)
+        args, kwargs = hook(module, args, kwargs) or (args, kwargs)
     return args, kwargs
 
 

@@ -31,21 +31,21 @@ class StageLink:
         self._first_rank = ranks.rank - self.stage
         self._sends: dict[int, list[Any]] = defaultdict(list)  # under way, by micro-batch
 
-    def send_to_next(self, tensor: Tensor, micro_batch: int) -> None:
-        self._send([tensor.contiguous()], [self.ranks.rank + 1], micro_batch)
+    def send_to_next(self, tensor: Tensor, micro_batch: int, *values: object) -> None:
+        """The next stage must receive the tensor first, and then any ``values``."""
+        pickled = [part for value in values for part in _pickled(value)]
+        self._send([tensor.contiguous(), *pickled], [self.ranks.rank + 1], micro_batch)
 
     def send_to_earlier(self, value: object, micro_batch: int) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        size = torch.tensor([len(data)], device="cpu")
-        self._send([size, data], range(self._first_rank, self.ranks.rank), micro_batch)
+        self._send(_pickled(value), range(self._first_rank, self.ranks.rank), micro_batch)
 
     def receive_from_previous(self, like: Tensor) -> Tensor:
         return self._receive(like, self.ranks.rank - 1)
 
-    def receive_from_last(self) -> Any:
-        last = self._first_rank + self.stages - 1
-        size = int(self._receive(torch.tensor([0], device="cpu"), last))
-        data = self._receive(torch.empty(size, dtype=torch.uint8, device="cpu"), last)
+    def receive_value(self, stage: int) -> Any:
+        rank = self._first_rank + stage
+        size = int(self._receive(torch.tensor([0], device="cpu"), rank))
+        data = self._receive(torch.empty(size, dtype=torch.uint8, device="cpu"), rank)
         return pickle.loads(data.numpy().tobytes())
 
     def finish_sending(self, micro_batch: int) -> None:
@@ -65,3 +65,8 @@ class StageLink:
         tensor = like.new_empty(like.shape)
         dist.recv(tensor, group=self.ranks.handle, group_src=rank)
         return tensor
+
+
+def _pickled(value: object) -> list[Tensor]:
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    return [torch.tensor([len(data)], device="cpu"), data]

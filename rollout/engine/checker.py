@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from rollout.engine.budget import LIKELY_LENGTH, Budget, LogitsLimit, MemoryLimit
@@ -13,6 +14,7 @@ from rollout.engine.prompts import PromptEncoder, Prompts, TokenIds, require_one
 from rollout.engine.request import Request, cache_for_row
 from rollout.engine.row import RowSettings
 from rollout.engine.sampling import sampling_settings
+from rollout.engine.sampling_mask import MaskMaker
 from rollout.engine.snapshot import Form
 from rollout.engine.stopping import resolve_stop_tokens
 from rollout.environments.toolbox import Toolbox, schemas_of
@@ -20,6 +22,7 @@ from rollout.errors import OptionError, OptionName, PromptError
 from rollout.models.parsing import TurnParser
 from rollout.models.shadow import Shadow
 from rollout.models.tokenizers import Tokenizer
+from rollout.result import FOR_REPLAY
 
 _RESULT_ADVICE = (
     "Lower n or ",
@@ -32,19 +35,29 @@ class RequestChecker:
     """Turns prompts and options into a ``Request``, or raises an error that names the fault."""
 
     def __init__(
-        self, model: Shadow, tokenizer: Tokenizer | None, budget: Budget, layout: str
+        self,
+        model: Shadow,
+        tokenizer: Tokenizer | None,
+        budget: Budget,
+        layout: str,
+        is_compiled: bool,
     ) -> None:
         self._vocab_size, self._context = model.vocab_size, model.context
-        self._tokenizer, self._has_private_tokenizer = tokenizer, False
+        self._tokenizer, self._first_tokenizer = tokenizer, tokenizer
         self._model_end_ids, self._model_pad_ids = model.end_ids, model.pad_ids
         self._budget, self._layout = budget, layout
         self._memory = MemoryLimit(model)
+        self.has_experts = model.has_experts
+        # Why ``keep_routing`` is refused, if it is.
+        self.routing_problem = _routing_problem(model, is_compiled and layout == "padded")
 
     def check(self, prompts: Prompts, options: Options) -> Request:
         tokenizer = self._tokenizer_for(options)
         options = with_tools(options, tokenizer, prompts)
         if options.top_logprobs > self._vocab_size:
             raise OptionError("top_logprobs", f"is above the model's {self._vocab_size} tokens")
+        if options.keep_routing and self.routing_problem:
+            raise OptionError("keep_routing", f"cannot be used, as {self.routing_problem}")
         stop_tokens = resolve_stop_tokens(options, tokenizer, self._model_end_ids, self._vocab_size)
         encoder = PromptEncoder(
             tokenizer, self._vocab_size, self._context, options, self._model_pad_ids
@@ -64,8 +77,13 @@ class RequestChecker:
             pad_id=default_pad_id if options.pad_id is None else options.pad_id,
             has_text=tokenizer is not None,
             logits=self._vocab_size if options.return_logits else 0,
+            for_replay=tuple(name for name in FOR_REPLAY if getattr(options, f"keep_{name}")),
         )
-        settings = RowSettings(options, sampling, tokenizer, form, logits_limit=None)
+        make_mask = None
+        if options.keep_sampling_mask:
+            banned = self.undecodable_ids, stop_tokens
+            make_mask = MaskMaker(options, self._vocab_size, *banned, sampling.grammar)
+        settings = RowSettings(options, sampling, tokenizer, form, None, make_mask)
         request = Request(
             prompts=ids,
             negatives=negatives,
@@ -81,6 +99,12 @@ class RequestChecker:
         limit = LogitsLimit(self._memory, len(request), length, can_stop=can_stop)
         return replace(request, settings=replace(settings, logits_limit=limit))
 
+    @cached_property
+    def undecodable_ids(self) -> Sequence[int]:
+        return (
+            self._first_tokenizer.undecodable_ids(self._vocab_size) if self._first_tokenizer else ()
+        )
+
     def require_result_fits(
         self, request: Request, rows: int, advice: Sequence[str] = _RESULT_ADVICE
     ) -> None:
@@ -94,8 +118,8 @@ class RequestChecker:
         Those run on threads, where they may use the user's tokenizer and change its settings.
         """
         has_threads = options.environment is not None or options.tools
-        if self._tokenizer and has_threads and not self._has_private_tokenizer:
-            self._tokenizer, self._has_private_tokenizer = self._tokenizer.private_copy(), True
+        if self._tokenizer and has_threads and self._tokenizer is self._first_tokenizer:
+            self._tokenizer = self._tokenizer.private_copy()
         return self._tokenizer
 
     def _grammar(self, options: Options, stop_tokens: frozenset[int]) -> Grammar | None:
@@ -188,3 +212,13 @@ def with_tools(options: Options, tokenizer: Tokenizer | None, prompts: Any) -> O
     return replace(
         options, chat_template_kwargs=kwargs, environment=environment, tools=None, tool_parser=None
     )
+
+
+def _routing_problem(model: Shadow, is_compiled: bool) -> str | None:
+    if not model.has_experts:
+        return f"this {model.name} has no experts"
+    if model.general_reason:
+        return f"this {model.name} takes the general path ({model.general_reason})"
+    if not model.has_routers:
+        return f"the routers of this {model.name} are of no kind that we know"
+    return "the decode step is compiled" if is_compiled else None

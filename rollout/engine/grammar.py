@@ -1,10 +1,11 @@
 """``json_schema`` and ``regex``: llguidance says which tokens may come next in each row."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -108,14 +109,26 @@ class Grammar:
 
     def __call__(self, rows: Sequence[_Row], scores: Tensor) -> Tensor:
         """Rule out the tokens that cannot come next, in ``scores [b, v]`` itself."""
-        matchers = list(map(self._matcher_after, rows))
+        is_banned = self._bans(list(map(self._matcher_after, rows)), scores.shape[1])
+        return scores.masked_fill_(torch.from_numpy(is_banned).to(scores.device), -torch.inf)
+
+    def bans_at(
+        self, turn: list[int], places: list[int], v: int
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these places in a turn, with the tokens ``[v]`` that could not stand there."""
+        matcher = self._fresh_matcher.deep_copy()
+        for read, place in pairwise([0, *places]):
+            matcher.consume_tokens(turn[read:place])
+            yield place, self._bans([matcher], v)[0]
+
+    def _bans(self, matchers: Sequence[Any], v: int) -> np.ndarray:
         packed = np.frombuffer(b"".join(map(self._bitmask, matchers)), np.uint8)
-        bits = ~packed.reshape(len(rows), -1)
-        is_banned = np.unpackbits(bits, axis=1, count=scores.shape[1], bitorder="little").view(bool)
+        bits = ~packed.reshape(len(matchers), -1)
+        is_banned = np.unpackbits(bits, axis=1, count=v, bitorder="little").view(bool)
         # llguidance knows one end token. Our stop tokens take its place, once the text is complete.
         is_banned[:, self._end_id] = True
         is_banned[:, self._stop_ids] = [[not each.is_accepting()] for each in matchers]
-        return scores.masked_fill_(torch.from_numpy(is_banned).to(scores.device), -torch.inf)
+        return is_banned
 
     def _bitmask(self, matcher: Any) -> bytes:
         bitmask = matcher.compute_bitmask()

@@ -74,6 +74,10 @@ class DecodeLoop:
             self._ahead = None
             self._scheduler.release_finished()
             self._runner.allow_new_modes()
+        if request.settings.options.keep_routing and not self._runner.cache.keeps_routing:
+            self._ahead = None  # what the cache holds has no routing
+            self._scheduler.set_all_aside()
+            self._runner.keep_routing()
         self._runner.expect(request, self.unfinished)
         self._stopper.expect(request.settings.sampling.stop_tokens)
         self._scheduler.add(rows)
@@ -143,6 +147,7 @@ class DecodeLoop:
 
     def abort(self, rows: Sequence[Row]) -> None:
         """End these unfinished rows, and free their cache."""
+        self._scheduler.save_routing(rows)
         for row in rows:
             self._turns.cancel(row)
             self._stopper.finish(row, "abort")
@@ -151,6 +156,7 @@ class DecodeLoop:
 
     def pause(self) -> None:
         """Free all that depends on the weights. The next step computes the running rows again."""
+        self._scheduler.save_routing()  # a row may be aborted before then
         self._release()
         self._sampler.policy_version += 1
 

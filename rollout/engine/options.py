@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rollout.engine.filters import FILTERS
 from rollout.engine.grammar import compile_grammar
 from rollout.errors import OptionError, OptionName, OptionTypeError
 from rollout.models.chat import ChatSettings, without_nulls
@@ -268,6 +269,16 @@ class Options(Checked):
         at_least=0,
         help="Also keep so many of the likeliest tokens at each position, with their logprobs.",
     )
+    keep_sampling_mask: bool = option(
+        False,
+        in_config=False,
+        help="Also keep which tokens could be sampled at each position, for score(replay=True).",
+    )
+    keep_routing: bool = option(
+        False,
+        in_config=False,
+        help="Also keep the experts that each token was sent to, for score(replay=True).",
+    )
     return_logits: bool = option(
         False, in_config=False, help="Also keep the model's raw [b, r, v] logits."
     )
@@ -307,6 +318,25 @@ class Options(Checked):
     @property
     def is_guided(self) -> bool:
         return self.guidance_scale != 1
+
+    @property
+    def has_filters(self) -> bool:
+        return any(getattr(self, name) not in (None, x.off) for name, x in FILTERS.items())
+
+    @property
+    def narrows_by_scores(self) -> bool:
+        """Whether which tokens are left to sample shows only in a step's final scores."""
+        return bool(
+            self.has_filters or self.grammar_name or self.logits_processors or not self.temperature
+        )
+
+    @property
+    def reweighs(self) -> bool:
+        """Whether sampling changes the odds among the tokens that are left, as no mask does."""
+        has_penalty = (
+            self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        )
+        return bool(has_penalty or self.logits_processors or self.is_guided)
 
     def chat_settings(self, prompt_index: int) -> ChatSettings:
         kwargs = self.chat_template_kwargs

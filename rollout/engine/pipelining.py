@@ -16,6 +16,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.budget import Budget
@@ -140,10 +143,10 @@ class _StageLoop(DecodeLoop):
 
     def receive_result(self) -> tuple[NextTokens | None, _StepResult]:
         """The tokens that the last step asked for, and the last stage's result for them."""
-        awaited, self._awaited = self._awaited, None
+        awaited, self._awaited, link = self._awaited, None, self._link
         if awaited is None:
             return None, _StepResult(None, [])
-        result = self._own_result if self._link.is_last else self._link.receive_from_last()
+        result = self._own_result if link.is_last else link.receive_value(link.stages - 1)
         return awaited, result
 
     def _decode(self) -> list[Row]:
@@ -156,13 +159,24 @@ class _StageLoop(DecodeLoop):
         batch = self._scheduler.schedule()
         self.is_busy = bool(batch.spans)
         output = self._runner.forward(batch.spans) if batch.spans else None
-        if output is not None and not self._link.is_last:
-            self._link.send_to_next(output, self._micro_batch)
+        if output is not None:
+            routing = [self._routing_so_far(output)] if self._runner.cache.keeps_routing else []
+            if not self._link.is_last:
+                self._link.send_to_next(output, self._micro_batch, *routing)
         if batch.next_tokens or self._turns.waiting:
             self._awaited = batch.next_tokens
             if self._link.is_last:
                 self._send_result(batch.next_tokens, output)
         return changed
+
+    def _routing_so_far(self, like: Tensor) -> Tensor | None:
+        """The forward's routing in this stage and the earlier ones, which the cache then keeps."""
+        cache, stage = self._runner.cache, self._link.stage
+        parts = [cache.routing, self._link.receive_value(stage - 1) if stage else None]
+        if not (known := [x.to(like.device) for x in parts if x is not None]):
+            return None
+        cache.store_routing(routing := torch.stack(known).amax(0))  # others' layers are 0 in each
+        return routing.cpu()
 
     def _send_result(self, wanted: NextTokens, logits: Any) -> None:
         sampled = self._sampler.start(wanted, logits).wait() if wanted else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from rollout.cache.branch import Branch
 from rollout.engine.budget import LogitsLimit
 from rollout.engine.options import LogitsProcessor, Options
+from rollout.engine.sampling_mask import MaskMaker
 from rollout.engine.snapshot import Form, Reply, Snapshot
 from rollout.models.chat import Message
 from rollout.models.tokenizers import Tokenizer
@@ -59,6 +60,7 @@ class RowSettings:
     tokenizer: Tokenizer | None
     form: Form
     logits_limit: LogitsLimit | None  # with ``return_logits``
+    make_mask: MaskMaker | None  # with ``keep_sampling_mask``
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
@@ -104,6 +106,19 @@ class Row(Snapshot):
     def is_held(self) -> bool:
         """Whether it waits for an environment that must not be called yet."""
         return self.is_waiting and self.sampled_count >= self.hold_from
+
+    def copy(self, sampled: int | None = None) -> Snapshot:
+        self.make_mask_if_finished()
+        return Snapshot.copy(self, sampled)
+
+    def make_mask_if_finished(self) -> None:
+        if self.finish_reason and self.settings.make_mask and self.sampling_mask is None:
+            edges = [
+                0,
+                *(x for reply in self.replies for x in (reply.place.start, reply.place.stop)),
+            ]
+            turns = list(map(range, edges[::2], [*edges[1::2], len(self.completion)]))
+            self.sampling_mask = self.settings.make_mask(self.completion, self.records, turns)
 
     def resume(self, snapshot: Snapshot) -> None:
         """Give a new row all that another has gained."""

@@ -68,6 +68,11 @@ class ModelRunner:
             longest = min(self._model.policy.context, tokens, _LIKELY_LONGEST_BRANCH)
             self._expect(min(tokens, branches * longest), branches, longest)
 
+    def keep_routing(self) -> None:
+        """Clear the caches, and keep the routing of every token from now on."""
+        self._clear_caches()
+        self.cache.keeps_routing = True
+
     def allow_new_modes(self) -> None:
         """No row is running, so the next step may start again in its caller's modes."""
         self._may_change_modes = True

@@ -23,12 +23,12 @@ from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.processors import apply_penalties, as_row_processor
 from rollout.engine.row import Penalties, Row, SamplingSettings
 from rollout.engine.row_table import NextTokens
+from rollout.engine.sampling_mask import layout_with_sets, set_records
 from rollout.errors import InputError
 from rollout.kernels.cuda.graphs import Graphs, bucket
 from rollout.kernels.device import Download, to_device
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
 from rollout.models.tokenizers import Tokenizer
-from rollout.result import record_layout
 
 NOT_FINITE = "got NaN or infinite logits from the model; check its weights and dtype"
 _NO_TOKEN_LEFT = (
@@ -54,7 +54,7 @@ def sampling_settings(
             options.repetition_penalty, options.presence_penalty, options.frequency_penalty
         ),
         top_logprobs=options.top_logprobs,
-        layout=record_layout(options),
+        layout=layout_with_sets(options),
         grammar=grammar,
         min_new_tokens=options.min_new_tokens,
         stop_tokens=stop_tokens,
@@ -199,7 +199,14 @@ class Sampler:
                 distribution = policy if is_the_policy else _filtered(scores, settings)
                 tokens = draw(distribution, inputs.keys, inputs.positions)
                 sampling_logprobs = distribution.logprobs(tokens)
-        records = {
+                scores = distribution.scores
+            keeps_sets = "set_size" in (settings.layout.names or ())
+            sets = (
+                set_records(scores, tokens if not settings.temperature else None)
+                if keeps_sets
+                else {}
+            )
+        records = sets | {
             "logprobs": policy.logprobs(tokens),
             "sampling_logprobs": sampling_logprobs,
             "entropy": policy.entropy(),

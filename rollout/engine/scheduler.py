@@ -108,6 +108,7 @@ class Scheduler:
         self._table.newest[lines] = tokens[is_running]
         for row in stopped:
             if row in self._running:
+                self.save_routing([row])
                 self._table.is_decoding[self._line(row)] = False
             if row.finish_reason:
                 self._finished.append(row)
@@ -144,6 +145,15 @@ class Scheduler:
         for rows in (self._running, self._prefilling, self._finished):
             rows.clear()
 
+    def save_routing(self, rows: Iterable[Row] | None = None) -> None:
+        """Give those of these rows, or of all, that decode what the cache has of their routing."""
+        for row in self._running if rows is None else rows:
+            if not (row.settings.options.keep_routing and row in self._running):
+                continue
+            if self._table.is_decoding[line := self._line(row)]:
+                computed = len(row.prompt) + self._table.lengths.item(line) - 1
+                row.routing = self._cache.routing_of(row.branches[0], computed)
+
     def _line(self, row: Row) -> int:
         return int(self._table.numbers.searchsorted(self._running[row]))
 
@@ -171,6 +181,7 @@ class Scheduler:
     def _set_youngest_aside(self) -> None:
         """Set aside the row that was admitted last, as no other can depend on its tokens."""
         row = next(reversed(self._running))
+        self.save_routing([row])  # its token in flight may be its last
         for prefill in [each for each in self._prefilling if row in each.rows]:
             if row is prefill.row:
                 self._prefilling.remove(prefill)

@@ -89,7 +89,7 @@ class Session:
             if link is not None:
                 budget = common_budget(budget, link.ranks)
                 require_equal("engine.layout", layout, link.ranks)
-            self.checker = RequestChecker(policy, wrapped, budget, layout)
+            self.checker = RequestChecker(policy, wrapped, budget, layout, options.compile)
             sampler = Sampler(policy.vocab_size, wrapped, policy.device)
             sampler.policy_version = first_version
             parts = self.model, budget, sampler, self.stats
@@ -214,6 +214,8 @@ class Session:
         else:
             rows = self._finished_rows(self._known_ids(ids))
         with timed(self.stats):
+            for row in rows:
+                row.make_mask_if_finished()
             out = collect(rows, rows[0].form if rows else self._last_form, self.model.policy.device)
         out.stats = stats_since(self._stats_taken, self.stats)
         self._stats_taken = replace(self.stats)

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from rollout.errors import InputError
 from rollout.models.chat import Message
-from rollout.result import Rollouts, as_field, padded, record_layout
+from rollout.result import (
+    FOR_REPLAY,
+    RECORDS,
+    Rollouts,
+    SamplingMask,
+    as_field,
+    padded,
+    record_layout,
+)
 
 
 class Form(NamedTuple):
@@ -22,6 +30,7 @@ class Form(NamedTuple):
     pad_id: int = 0
     has_text: bool = False
     logits: int = 0  # how many are kept for each token, with ``return_logits``
+    for_replay: tuple[str, ...] = ()  # the fields of ``FOR_REPLAY`` that are kept
 
 
 class Reply(NamedTuple):
@@ -49,6 +58,9 @@ class Snapshot:
     tool_calls: int = 0
     tool_errors: int = 0
 
+    routing: Tensor | None = None  # as in ``Rollouts``, from when it last stopped or was set aside
+    sampling_mask: SamplingMask | None = None  # once it has finished
+
     finish_reason: str | None = None
     text: str | None = None  # once it has stopped, given a tokenizer
     error: str | None = None  # of its environment
@@ -72,12 +84,13 @@ class Snapshot:
 
     def copy(self, sampled: int | None = None) -> "Snapshot":
         """The row now, or when it had sampled so many tokens. No reply may have followed those."""
-        row = Snapshot(**{x.name: copy.copy(getattr(self, x.name)) for x in fields(Snapshot)})
+        values = {x.name: getattr(self, x.name) for x in fields(Snapshot)}
+        row = Snapshot(**{k: x if k in FOR_REPLAY else copy.copy(x) for k, x in values.items()})
         if sampled is not None and sampled < self.sampled_count:
             length = len(self.completion) - self.sampled_count + sampled
             del row.completion[length:], row.logits[length:]
             del row.packed_records[length * self.form.layout.itemsize :]
-            row.finish_reason = row.text = row.error = None
+            row.finish_reason = row.text = row.error = row.routing = row.sampling_mask = None
         return row
 
 
@@ -87,10 +100,16 @@ def collect(rows: Sequence[Snapshot], form: Form, device: torch.device) -> Rollo
     _require_one_form([row.form for row in rows])
     prompts, completions = [row.prompt for row in rows], [row.completion for row in rows]
     out = padded(prompts, completions, [row.response_mask for row in rows], form.pad_id)
-    table = np.zeros(out.response_mask.shape, form.layout)  # [b, r]
+    names = [name for name in form.layout.names or () if name in RECORDS]
+    table = np.zeros(out.response_mask.shape, [(x, form.layout[x]) for x in names])  # [b, r]
     for line, row in zip(table, rows, strict=True):
-        line[: len(row.completion)] = row.records
-    records: dict[str, Any] = {name: as_field(table[name]) for name in form.layout.names or ()}
+        line[: len(row.completion)] = row.records[names]
+    records: dict[str, Any] = {name: as_field(table[name]) for name in names}
+    if "sampling_mask" in form.for_replay:
+        records["sampling_mask"] = [row.sampling_mask for row in rows]
+    if "routing" in form.for_replay:  # a row that was aborted early may have none
+        none = torch.zeros(0, 0, 0, dtype=torch.uint8, device="cpu")
+        records["routing"] = [none if row.routing is None else row.routing for row in rows]
     if form.logits:
         out.logits = torch.zeros(*table.shape, form.logits, dtype=torch.float32, device=device)
         for logits, row in zip(out.logits, rows, strict=True):
@@ -115,7 +134,9 @@ def _require_one_form(forms: list[Form]) -> None:
         )
     if len({form.logits for form in forms}) > 1:
         raise InputError("only some of these rows have return_logits. Take them separately.")
-    kept = [set(layout.descr) for layout in {form.layout for form in forms}]
-    if len(kept) > 1:
-        names = sorted({entry[0] for entry in set.union(*kept) - set.intersection(*kept)})
+    kept = [
+        {x for x in form.layout.descr if x[0] in RECORDS} | {(x,) for x in form.for_replay}
+        for form in set(forms)
+    ]
+    if kept and (names := sorted({x[0] for x in set.union(*kept) - set.intersection(*kept)})):
         raise InputError(f"these rows differ in {' and '.join(names)}. Take them separately.")

@@ -5,6 +5,7 @@
 
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,16 @@ def segment_sums(
 def top_p_threshold(scores: Tensor, p: float) -> Tensor:
     """``scores`` are fp32, and none is above 0."""
     return _back_end(scores.device, scores.dtype).top_p_threshold(scores, p)
+
+
+def top_count_threshold(scores: Tensor, counts: Tensor) -> Tensor:
+    """``scores`` are fp32, and none is above 0."""
+    kernels = _back_end(scores.device, scores.dtype)
+    if kernels is not reference or not scores.is_cpu:
+        return kernels.top_count_threshold(scores, counts)
+    # NumPy selects with SIMD. torch's topk of thousands takes ten times as long.
+    pairs = zip(scores.numpy(), counts.tolist(), strict=True)
+    return scores.new_tensor([[np.partition(row, -count)[-count]] for row, count in pairs])
 
 
 def uniform(keys: Tensor, positions: Tensor, count: int) -> Tensor:

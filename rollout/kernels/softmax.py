@@ -9,6 +9,7 @@
 All three subtract the highest logit, and sum in fp32. ``log_softmax`` is at temperature 1.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from rollout.kernels.sampling import segment_sums
 # The sampler cuts the vocabulary into segments of this many tokens. Changing the number changes
 # the tokens that every seed gives.
 SEGMENT = 256
+# From logits to a copy with -inf for the tokens that are ruled out. Each row may be shifted.
+Mask = Callable[[Tensor], Tensor]
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -31,16 +34,26 @@ def log_softmax(logits: Tensor) -> Tensor:
     return (logits - distribution.highest).sub_(distribution.log_total[:, None])
 
 
-def chosen_logprobs(logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Tensor:
+def chosen_logprobs(
+    logits: Tensor, tokens: Tensor, temperature: float, entropy: bool, mask: Mask | None = None
+) -> Tensor:
     """``[k, 1]``: the differentiable logprobs of ``tokens [k]``. ``entropy`` adds a column."""
-    return _ChosenLogprobs.apply(logits, tokens[:, None], temperature, entropy)
+    return _ChosenLogprobs.apply(logits, tokens[:, None], temperature, entropy, mask)
 
 
 class _ChosenLogprobs(torch.autograd.Function):
     """It takes fewer passes over the logits than autograd would, in both directions."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Any:
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        tokens: Tensor,
+        temperature: float,
+        entropy: bool,
+        mask: Mask | None,
+    ) -> Any:
+        logits = mask(logits) if mask else logits  # what it rules out has a slope of 0 in any case
         distribution = Distribution(logits, temperature)
         out = distribution.logprobs(tokens[:, 0])[:, None]
         if entropy:
@@ -60,7 +73,13 @@ class _ChosenLogprobs(torch.autograd.Function):
         if out.shape[1] > 1:
             logprobs.clamp_(min=-1e4)  # avoids 0 * -inf
             factor = (logprobs + out[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
-        return logprobs.exp_().mul_(factor).scatter_add_(1, tokens, grad[:, :1]), None, None, None
+        return (
+            logprobs.exp_().mul_(factor).scatter_add_(1, tokens, grad[:, :1]),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 class Distribution:
@@ -89,19 +108,23 @@ class Distribution:
 
     def likeliest(self, k: int) -> tuple[Tensor, Tensor]:
         """The ``k`` likeliest tokens and their logprobs, each ``[b, k]``, with the best first."""
-        b, v = self.scores.shape
-        segments = v // SEGMENT
-        if segments <= k:
-            tokens = self.scores.topk(k).indices
-        else:
-            # They lie in the k segments with the highest maxima, or in the rest at the end.
-            maxima = self.scores[:, : segments * SEGMENT].unflatten(1, (-1, SEGMENT)).amax(-1)
-            offsets = torch.arange(SEGMENT, device=maxima.device)
-            inside = (maxima.topk(k).indices[..., None] * SEGMENT + offsets).flatten(1)
-            rest = torch.arange(segments * SEGMENT, v, device=maxima.device).expand(b, -1)
-            candidates = torch.cat([inside, rest], dim=1)
-            tokens = candidates.gather(1, self.scores.gather(1, candidates).topk(k).indices)
+        tokens = likeliest_tokens(self.scores, k)
         return tokens, self.log_weights(tokens) - self.log_total[:, None]
 
     def entropy(self) -> Tensor:
         return self.log_total - self._weighted_logs / self._total
+
+
+def likeliest_tokens(scores: Tensor, k: int) -> Tensor:
+    """``[b, k]``: the tokens with the highest ``scores [b, v]``, the best first."""
+    b, v = scores.shape
+    segments = v // SEGMENT
+    if segments <= k:
+        return scores.topk(k).indices
+    # They lie in the k segments with the highest maxima, or in the rest at the end.
+    maxima = scores[:, : segments * SEGMENT].unflatten(1, (-1, SEGMENT)).amax(-1)
+    offsets = torch.arange(SEGMENT, device=maxima.device)
+    inside = (maxima.topk(k).indices[..., None] * SEGMENT + offsets).flatten(1)
+    rest = torch.arange(segments * SEGMENT, v, device=maxima.device).expand(b, -1)
+    candidates = torch.cat([inside, rest], dim=1)
+    return candidates.gather(1, scores.gather(1, candidates).topk(k).indices)

@@ -5,7 +5,7 @@ Shapes: ``t`` tokens, ``h`` query heads, ``kv`` key/value heads, ``d`` head size
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,11 +59,22 @@ class Mixer(Protocol):
 Mix = Callable[[Mixer, Tensor], Tensor]  # runs a mixer on a forward's tokens, [t, e] to [t, e]
 
 
+class Router(NamedTuple):
+    """A module that chooses experts."""
+
+    layer: int
+    path: str  # within the layer
+
+
+Route = Callable[[Router, Callable[[], Any]], Any]  # runs a router's call, and returns its result
+
+
 class AttentionHandler:
     """Receives the attention call of every layer of a shadow, and passes it on to ``attend``."""
 
     attend: Attend  # the shadow sets it before each forward
     mix: Mix | None = None  # the same for a hybrid model's mixers
+    route: Route | None = None  # and for routers, if their choices are noted or replayed
 
     def __init__(self) -> None:
         self.layers_run: list[int] = []  # in this forward

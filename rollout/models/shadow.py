@@ -17,7 +17,7 @@ from rollout.distributed.fsdp import Sharding
 from rollout.errors import ModelError
 from rollout.internals import torch as torch_internals
 from rollout.models import stages, structure, token_mixing
-from rollout.models.attention import Attend, AttentionHandler, Mix, Mixer
+from rollout.models.attention import Attend, AttentionHandler, Mix, Mixer, Route
 from rollout.models.copying import copy_tree
 
 Head = Callable[[Tensor], Tensor]  # from hidden states [k, e] to logits [k, v]
@@ -31,6 +31,7 @@ class ModelInput:
     positions: Tensor  # [t]
     logit_indices: Tensor  # [k], the tokens whose logits are wanted
     mix: Mix | None = None  # for a hybrid model
+    route: Route | None = None  # for a mixture of experts, see ``routing.py``
 
 
 class Shadow(ABC):
@@ -49,6 +50,8 @@ class Shadow(ABC):
     state_bytes = 0  # what the layers that keep a state hold for one row, whatever its length
     mixers: Sequence[Mixer] = ()  # those layers' modules, on the fast path
     general_reason: str | None = None  # on the general path, why it cannot take the fast one
+    has_experts = False
+    has_routers = False  # whose choices can be kept and replayed
     balances_experts = False  # whether its config asks for a loss on the routing of every token
     router_logits: Sequence[Tensor] = ()  # each [t, experts], after ``keep_router_logits``
     logits_buffer: Tensor | None = None  # where a tuned head may write, during ``write_logits``
@@ -189,7 +192,7 @@ class Shadow(ABC):
     def close(self) -> None:
         """Let go of the cache now, even if a traceback still holds the shadow."""
         vars(self.attention).pop("attend", None)
-        self.attention.mix = None
+        self.attention.mix = self.attention.route = None
 
     def _bytes_of(self, weights: Iterable[Any]) -> int:
         """Their size in a forward, for which FSDP2 may cast them to another dtype."""
@@ -219,8 +222,9 @@ class Shadow(ABC):
         self, inputs: ModelInput, attend: Attend, select: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Run the model, with a head that reads ``select`` of the last hidden states."""
-        self.attention.attend, self.attention.mix = attend, inputs.mix
-        self.attention.layers_run = []
+        handler = self.attention
+        handler.attend, handler.mix, handler.route = attend, inputs.mix, inputs.route
+        handler.layers_run = []
         stage_input = stages.receiving_input(self.layers, self.own_layers[0], self.receive_hidden)
         try:
             with self._changing_head_input(select), stage_input:
@@ -231,7 +235,7 @@ class Shadow(ABC):
             raise ModelError(problem)
         self.require_no_token_mixing()  # only by running does a hook show that it changes a value
         # A checkpointed layer runs again in the backward pass.
-        self.attention.attend, self.attention.mix = attend, inputs.mix
+        handler.attend, handler.mix, handler.route = attend, inputs.mix, inputs.route
         return output
 
     def _problem_with_forward(self, output: Tensor) -> str | None:

@@ -30,21 +30,20 @@ def head_bytes(shadow: Shadow) -> int:
     return 4 * (2 * tokens_per_chunk(shadow) * shadow.vocab_size + own)
 
 
-def in_chunks(
-    shadow: Shadow, read: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, tokens: Tensor
-) -> Tensor:
-    """``read(hidden [k, e], tokens [k])``, which calls the head, with few logits alive at once."""
+def in_chunks(shadow: Shadow, read: Callable[[Tensor, slice], Tensor], hidden: Tensor) -> Tensor:
+    """``read(hidden[part], part)``, which calls the head, in parts with few logits each."""
     size = tokens_per_chunk(shadow)
     # The backward pass starts with the last chunk, so that one is full and is not computed again.
-    edges = list(range(len(tokens) - size, 0, -size))[::-1]
+    edges = list(range(len(hidden) - size, 0, -size))[::-1]
     if not edges:
-        return read(hidden, tokens)
-    *earlier, last = zip(hidden.tensor_split(edges), tokens.tensor_split(edges), strict=True)
+        return read(hidden, slice(None))
+    slices = map(slice, [0, *edges], [*edges, None])
+    *earlier, last = zip(hidden.tensor_split(edges), slices, strict=True)
     gradient_sums = _GradientSums(shadow.head)
 
-    def read_chunk(*chunk: Tensor) -> Tensor:
+    def read_chunk(chunk: Tensor, part: slice) -> Tensor:
         with gradient_sums.collecting():
-            return read(*chunk)
+            return read(chunk, part)
 
     parts = [checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in earlier]
     return torch.cat([*parts, read_chunk(*last)])

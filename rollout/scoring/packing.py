@@ -77,7 +77,10 @@ class _AttentionCall:
 
 
 class Packing:
-    """Packs ``sequences``, which are ``[length, 2]`` arrays of (token, position). None is empty."""
+    """Packs ``sequences``, none of which is empty.
+
+    Each has a line per token: its id, its position, and any more that a shared token must share.
+    """
 
     def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
         self._is_flash_offered = flash.is_offered(device)
@@ -85,7 +88,7 @@ class Packing:
         saving = 1 - len(line) / sum(map(len, sequences))
         if self._is_flash_offered and 0 < saving < MIN_FLASH_SAVING:
             line = self._lay_out(sequences, shares=False)
-        self.tokens, self.positions = to_device(line.T, device)
+        self.tokens, self.positions = to_device(line.T[:2], device)
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attend along the paths. ``Attend`` has the shapes."""
@@ -135,7 +138,7 @@ class Packing:
         return BlockTable.build(list(map(torch.from_numpy, paths)), lengths, self.tokens.device)
 
     def _lay_out(self, sequences: Sequence[np.ndarray], *, shares: bool) -> np.ndarray:
-        """Set the paths and the suffixes, and return the line ``[t, 2]``."""
+        """Set the paths and the suffixes, and return the line."""
         # paths[i] says where each token of sequence i stands in the line.
         self.paths = [np.arange(0)] * len(sequences)
         self._suffixes: list[_Suffix] = []

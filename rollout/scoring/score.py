@@ -1,9 +1,9 @@
 """The differentiable logprobs and values of rollouts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
@@ -22,11 +22,13 @@ from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import unwrap, wrappers
+from rollout.models.routing import other_model
 from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts, padded
 from rollout.schema import checked
 from rollout.scoring.head import in_chunks
 from rollout.scoring.packing import Packing
+from rollout.scoring.replay import SampledSets, replay_of, with_routing_keys
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _States:
     hidden: Tensor  # [k, e], the head's input just before each token
     to_logits: Head
     tokens: Tensor  # [k]
+    rerouted: Tensor | None  # [k], as in ``Scores``
 
 
 class Routing(NamedTuple):
@@ -60,7 +63,17 @@ def noting_routing() -> Iterator[list[Routing]]:
         _routings.reset(token)
 
 
-Reader = Callable[[_States], Sequence[Tensor]]  # gives one or more results, each [k]
+Reader = Callable[[_States], dict[str, Tensor]]  # gives results by name, each [k]
+
+
+class Scores(NamedTuple):
+    """What one forward of a policy gives. Each is ``[b, r]``, or ``None`` if it is not wanted."""
+
+    logprobs: Tensor
+    whole_logprobs: Tensor  # the same without any mask, and without gradients
+    entropy: Tensor | None = None
+    values: Tensor | None = None
+    rerouted: Tensor | None = None  # 1 where a token's own routing is not the one that it replayed
 
 
 @overload
@@ -70,14 +83,25 @@ def score(
     *,
     return_entropy: Literal[False] = False,
     batch_invariant: bool = False,
+    replay: bool = False,
 ) -> Tensor: ...
 @overload
 def score(
-    model: nn.Module, out: Rollouts, *, return_entropy: Literal[True], batch_invariant: bool = False
+    model: nn.Module,
+    out: Rollouts,
+    *,
+    return_entropy: Literal[True],
+    batch_invariant: bool = False,
+    replay: bool = False,
 ) -> tuple[Tensor, Tensor]: ...
 def score(
-    model: nn.Module, out: Rollouts, *, return_entropy: bool = False, batch_invariant: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
+    model: nn.Module,
+    out: Rollouts,
+    *,
+    return_entropy: bool = False,
+    batch_invariant: bool = False,
+    replay: bool = False,
+) -> Any:
     """The ``[b, r]`` logprobs of ``out.responses`` under ``model``, at ``out.temperature``.
 
     They are fp32, differentiable, and 0 where ``out.response_mask`` is false. Dropout is off. The
@@ -86,14 +110,15 @@ def score(
 
     With ``batch_invariant``, the logprobs have the very bits that an ``Engine`` with that option
     gives on the same weights.
+
+    With ``replay``, it follows whichever of ``sampling_mask`` and ``routing`` ``out`` has. Each
+    logprob is then over the tokens that could be sampled, and a token keeps its experts.
     """
     batch_invariant = checked("batch_invariant", batch_invariant, bool)
-
-    def read(states: _States) -> Sequence[Tensor]:
-        return _logprobs(states, out.temperature, return_entropy)
-
-    results = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
-    return (results[0], results[1]) if return_entropy else results[0]
+    if not checked("replay", replay, bool):
+        out = without_replay(out)
+    scores = replayed_scores(model, out, entropy=return_entropy, batch_invariant=batch_invariant)
+    return (scores.logprobs, scores.entropy) if return_entropy else scores.logprobs
 
 
 def values(value_model: nn.Module, out: Rollouts) -> Tensor:
@@ -102,24 +127,41 @@ def values(value_model: nn.Module, out: Rollouts) -> Tensor:
     ``value_model`` has one output: a torchtune classifier, or a transformers decoder for sequence
     or token classification. The result and its backward pass are like those of ``score``.
     """
-    return _per_token(value_model, out, _values, scalar=True)[0]
+    return _per_token(value_model, without_replay(out), _values, scalar=True)["values"]
 
 
-def score_with_head(
-    model: nn.Module, head: Head, out: Rollouts, *, batch_invariant: bool = False
-) -> tuple[Tensor, Tensor]:
-    """``score``, and the values that ``head`` reads from the same hidden states."""
+def replayed_scores(
+    model: nn.Module,
+    out: Rollouts,
+    *,
+    entropy: bool = False,
+    head: Head | None = None,
+    batch_invariant: bool = False,
+) -> Scores:
+    """``score(replay=True)`` and more. ``head`` reads values from the same hidden states."""
 
-    def read(states: _States) -> list[Tensor]:
-        return [*_logprobs(states, out.temperature, entropy=False), head(states.hidden)]
+    def read(states: _States) -> dict[str, Tensor]:
+        results = _logprobs(states, out, entropy)
+        if head is not None:
+            results["values"] = head(states.hidden)
+        if states.rerouted is not None:
+            results["rerouted"] = states.rerouted.float()
+        return results
 
-    logprobs, estimates = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
-    return logprobs, estimates
+    results = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
+    whole_logprobs = results.pop("whole_logprobs", results["logprobs"]).detach()
+    return Scores(whole_logprobs=whole_logprobs, **results)
 
 
 def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
-    """The values of ``score_with_head``, without the work of the logprobs."""
-    return _per_token(model, out, lambda states: [head(states.hidden)], scalar=False)[0]
+    """The values of ``replayed_scores``, without the work of the logprobs."""
+    return _per_token(model, out, lambda x: {"values": head(x.hidden)}, scalar=False)["values"]
+
+
+def without_replay(out: Rollouts) -> Rollouts:
+    if not isinstance(out, Rollouts):
+        raise OptionTypeError("out", f"must be a Rollouts, not {type(out).__name__}")
+    return replace(out, sampling_mask=None, routing=None)
 
 
 def final_values(model: nn.Module, rows: list[list[int]]) -> Tensor:
@@ -131,24 +173,23 @@ def final_values(model: nn.Module, rows: list[list[int]]) -> Tensor:
 def logprobs_and_greedy(model: nn.Module, out: Rollouts, *, batch_invariant: bool) -> list[Tensor]:
     """``score``, and 1 for each token that is the model's likeliest."""
 
-    def read(states: _States) -> Sequence[Tensor]:
-        def of_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
-            logits = states.to_logits(hidden).float()
+    def read(states: _States) -> dict[str, Tensor]:
+        def of_chunk(hidden: Tensor, part: slice) -> Tensor:
+            logits, tokens = states.to_logits(hidden).float(), states.tokens[part]
             logprobs = chosen_logprobs(logits, tokens, out.temperature, entropy=False)
             return torch.column_stack([logprobs, logits.argmax(-1) == tokens])
 
-        return in_chunks(states.shadow, of_chunk, states.hidden, states.tokens).unbind(1)
+        both = in_chunks(states.shadow, of_chunk, states.hidden)
+        return {"logprobs": both[:, 0], "is_greedy": both[:, 1]}
 
-    return _per_token(model, out, read, scalar=False, invariant=batch_invariant)
+    return list(_per_token(model, out, read, scalar=False, invariant=batch_invariant).values())
 
 
 @keeping_grad_mode
 def _per_token(
     model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool, invariant: bool = False
-) -> list[Tensor]:
-    """Run ``model`` on the rows, and spread each result of ``read`` over ``[b, r]``."""
-    if not isinstance(out, Rollouts):
-        raise OptionTypeError("out", f"must be a Rollouts, not {type(out).__name__}")
+) -> dict[str, Tensor]:
+    """Run ``model`` with any kept routing, and spread each result of ``read`` over ``[b, r]``."""
     shadow = make_shadow(model, for_training=True, scalar=scalar)
     if invariant:
         require_invariance(shadow)
@@ -165,12 +206,18 @@ def _per_token(
     routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
-    def run() -> Sequence[Tensor]:
-        hidden, to_logits = _hidden_states(shadow, sequences, wanted, invariant, routings)
-        results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device)))
-        return [result.new_zeros(mask.shape).masked_scatter(mask, result) for result in results]
+    kept = out.routing if out.routing and any(map(len, out.routing)) else None
+    if kept and not shadow.has_routers:
+        raise other_model()
 
-    return list(_through_ddp(model, partial(shadow.sharding.run_forward, run)))
+    def run() -> dict[str, Tensor]:
+        hidden, to_logits, rerouted = _hidden_states(
+            shadow, sequences, wanted, invariant, routings, kept
+        )
+        results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device), rerouted))
+        return {k: x.new_zeros(mask.shape).masked_scatter(mask, x) for k, x in results.items()}
+
+    return _through_ddp(model, partial(shadow.sharding.run_forward, run))
 
 
 def _hidden_states(
@@ -179,9 +226,13 @@ def _hidden_states(
     wanted: list[np.ndarray],
     invariant: bool,
     routings: list[Routing] | None,
-) -> tuple[Tensor, Head]:
-    """The head's input at the ``wanted`` places of each sequence, end to end, and the head."""
-    has_rows = bool(sequences)
+    kept: list[Tensor] | None,
+) -> tuple[Tensor, Head, Tensor | None]:
+    """The head's input at the ``wanted`` places of each sequence, end to end, and the head.
+
+    With each row's ``kept`` routing, it replays that, and tells which of those places it rerouted.
+    """
+    has_rows, rerouted = bool(sequences), None
     if not has_rows:  # a rank with no rows must still reach every parameter
         sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
     shadow.follow_gathered_weights()
@@ -194,19 +245,24 @@ def _hidden_states(
         filled = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])
         paths = [row * width + np.arange(len(x)) for row, x in enumerate(sequences)]
         tokens, indices = to_device(filled, shadow.device), _indices(paths, wanted, shadow)
-        result = shadow.padded_hidden_states(tokens, indices)
+        hidden, head = shadow.padded_hidden_states(tokens, indices)
     else:
-        packing = Packing(sequences, shadow.device)
+        packing = Packing(with_routing_keys(sequences, kept) if kept else sequences, shadow.device)
         paths, tokens = packing.paths, packing.tokens
-        inputs = ModelInput(tokens, packing.positions, _indices(paths, wanted, shadow), packing.mix)
-        result = shadow.hidden_states(inputs, packing.attend)
+        indices = _indices(paths, wanted, shadow)
+        replay = replay_of(shadow, kept, paths, len(tokens)) if kept else None
+        inputs = ModelInput(tokens, packing.positions, indices, packing.mix, replay)
+        hidden, head = shadow.hidden_states(inputs, packing.attend)
+        if replay is not None:
+            replay.require_used()
+            rerouted = replay.would_differ[indices]
     if routings is not None:
         if not shadow.router_logits:
             raise InputError(f"{shadow.name} returns no router_logits for its balancing loss")
         in_rows = np.bincount(np.concatenate(paths), minlength=tokens.numel()) * has_rows
         counts = to_device(in_rows, shadow.device).float()
         routings += [Routing(x.reshape(len(counts), -1), counts) for x in shadow.router_logits]
-    return result
+    return hidden, head, rerouted
 
 
 def _indices(paths: list[np.ndarray], wanted: list[np.ndarray], shadow: Shadow) -> Tensor:
@@ -215,18 +271,27 @@ def _indices(paths: list[np.ndarray], wanted: list[np.ndarray], shadow: Shadow) 
     return to_device(np.concatenate(places), shadow.device)
 
 
-def _logprobs(states: _States, temperature: float, entropy: bool) -> Sequence[Tensor]:
+def _logprobs(states: _States, out: Rollouts, entropy: bool) -> dict[str, Tensor]:
     """The tokens' logprobs, and perhaps the entropy. The head runs on a chunk at a time."""
-    hidden, sampled, to_logits = states.hidden, states.tokens, states.to_logits
+    sampled, to_logits, temperature = states.tokens, states.to_logits, out.temperature
+    has_mask = bool(out.sampling_mask) and len(sampled) > 0
+    sets = SampledSets(out, states.shadow.vocab_size) if has_mask else None
 
-    def read(hidden: Tensor, sampled: Tensor) -> Tensor:
-        return chosen_logprobs(to_logits(hidden).float(), sampled, temperature, entropy)
+    def read(hidden: Tensor, part: slice) -> Tensor:
+        logits, tokens = to_logits(hidden).float(), sampled[part]
+        if sets is None:
+            return chosen_logprobs(logits, tokens, temperature, entropy)
+        masked = chosen_logprobs(
+            logits, tokens, temperature, entropy, partial(sets.mask, part=part)
+        )
+        return torch.cat([masked, chosen_logprobs(logits.detach(), tokens, temperature, False)], 1)
 
-    return in_chunks(states.shadow, read, hidden, sampled).unbind(1)
+    names = ["logprobs", *["entropy"] * entropy, *["whole_logprobs"] * has_mask]
+    return dict(zip(names, in_chunks(states.shadow, read, states.hidden).unbind(1), strict=True))
 
 
-def _values(states: _States) -> Sequence[Tensor]:
-    return states.shadow.head(states.hidden).float().unbind(1)
+def _values(states: _States) -> dict[str, Tensor]:
+    return {"values": states.shadow.head(states.hidden).float()[:, 0]}
 
 
 def _require_fit(shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray]) -> None:
@@ -240,7 +305,7 @@ def _require_fit(shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray])
             raise InputError(f"out: row {index} {problem}")
 
 
-def _through_ddp(model: nn.Module, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+def _through_ddp(model: nn.Module, run: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
     """Call ``run`` inside the forward of the model's DDP wrapper, which arms the all-reduce."""
     ddp = next((m for m in wrappers(model) if isinstance(m, DistributedDataParallel)), None)
     if ddp is None:

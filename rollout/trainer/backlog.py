@@ -3,14 +3,18 @@
 It is also what a checkpoint's ``unfinished.json`` holds, whose names are all spelled out here.
 """
 
+import base64
+import io
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine.snapshot import Form, Snapshot
 from rollout.environments.per_sample import Environment
+from rollout.result import RECORDS
 from rollout.trainer.selection import Ticket
 
 _STORED_AS = {"policy_version": "policy_versions"}  # any other record is stored under its name
@@ -52,9 +56,13 @@ class Backlog:
 
 def _stored(row: Snapshot) -> dict[str, Any]:
     records = row.records
+    names = records.dtype.names or ()
     return {
         "completion": row.completion,
-        **{_STORED_AS.get(x, x): records[x].flatten().tolist() for x in records.dtype.names or ()},
+        **{_STORED_AS.get(x, x): records[x].flatten().tolist() for x in names if x in RECORDS},
+        # What a replay needs is many numbers for each token.
+        **{x: _as_text(records[x]) for x in names if x not in RECORDS},
+        **({} if row.routing is None else {"routing": _as_text(row.routing.numpy())}),
         "finish_reason": row.finish_reason,
         "text": row.text,
     }
@@ -64,11 +72,23 @@ def _restored(stored: dict[str, Any], form: Form) -> Snapshot:
     """A record that the checkpoint's release did not keep is 0."""
     records = np.zeros(len(stored["completion"]), form.layout)
     for name in form.layout.names or ():
-        records[name].flat[:] = stored.get(_STORED_AS.get(name, name), 0)
+        values = stored.get(_STORED_AS.get(name, name), 0)
+        records[name].flat[:] = _from_text(values) if isinstance(values, str) else values
     return Snapshot(
         form=form,
         completion=stored["completion"],
         packed_records=bytearray(records.tobytes()),
+        routing=torch.from_numpy(_from_text(stored["routing"])) if "routing" in stored else None,
         finish_reason=stored.get("finish_reason"),
         text=stored.get("text"),
     )
+
+
+def _as_text(array: np.ndarray) -> str:
+    """A compressed ``.npz`` file, in base64."""
+    np.savez_compressed(file := io.BytesIO(), array)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _from_text(text: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(text)))["arr_0"]

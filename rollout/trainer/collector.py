@@ -25,6 +25,7 @@ from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls
 from rollout.rewards.episodes import Episode
+from rollout.terminal import say
 from rollout.trainer.backlog import Backlog, CarriedGroup
 from rollout.trainer.experience import Experience, gather_experience, training_rewards
 from rollout.trainer.groups import Decoder, Group
@@ -47,8 +48,15 @@ class Collector:
         options: CollectOptions,
         link: StageLink | None = None,
     ) -> None:
-        self.engine, self.task, self.rewards, self.options = engine, task, rewards, options
+        self.engine, self.rewards, self.options = engine, rewards, options
         self.link = link or StageLink()
+        checker = Session(engine.model, engine.tokenizer, engine.options, link=self.link).checker
+        self._bans_ids = bool(checker.undecodable_ids)
+        replays_routing = options.routing_replay and checker.has_experts
+        if replays_routing and checker.routing_problem:
+            say(f"Routing is not replayed, as {checker.routing_problem}")
+        keep_routing = replays_routing and not checker.routing_problem
+        self.task = replace(task, sampling=self._for_replay(task.sampling, keep_routing))
         self.seed = cast(int, task.sampling.seed or 0)
         left_out = set(task.left_out)
         self.examples = [x for index, x in enumerate(task.examples) if index not in left_out]
@@ -62,12 +70,21 @@ class Collector:
 
     def evaluate(self, sampling: Options, seed: int, position: Position) -> Experience:
         """Episodes of each held-out prompt."""
-        rows, task = self.task.held_out, replace(self.task, sampling=sampling)
+        rows, task = (
+            self.task.held_out,
+            replace(self.task, sampling=self._for_replay(sampling, False)),
+        )
         options = CollectOptions(
             batch_size=len(rows), max_environments=self.options.max_environments
         )
         collection = _Collection(self, task, options, rows.__getitem__, Backlog(), seed, position)
         return collection.run()[0]
+
+    def _for_replay(self, sampling: Options, keep_routing: bool) -> Options:
+        """Greedy decoding has no distribution to replay."""
+        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or self._bans_ids
+        keep_mask = bool(self.options.sampling_replay and rules_out and sampling.temperature)
+        return replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
 
 
 class _Collection:

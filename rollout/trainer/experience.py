@@ -37,6 +37,7 @@ class Experience:
     version: int  # the policy version of the tokens that this step has sampled
     errors: list[str]  # of environments and of rewards, one for each episode that failed
     metrics: Metrics  # of the collecting itself
+    is_reweighed: bool = False  # whether penalties, processors or guidance drew the tokens
 
     @cached_property
     def totals(self) -> list[float | None]:
@@ -86,7 +87,8 @@ def gather_experience(
         calls = sum(row.tool_calls for row in rows)
         metrics["tool_calls"] = calls / len(episodes)
         metrics["tool_error_rate"] = sum(row.tool_errors for row in rows) / max(calls, 1)
-    return Experience(episodes, out, version, errors + timeouts, metrics)
+    is_reweighed = task.sampling.reweighs and task.sampling.temperature > 0
+    return Experience(episodes, out, version, errors + timeouts, metrics, is_reweighed)
 
 
 def _portable(episode: Episode, group: int) -> Episode:

@@ -107,6 +107,7 @@ class Learner:
             teacher=run(algorithm.teacher) if algorithm.teacher else None,
             epochs=epochs,
             passes=self._passes,
+            is_reweighed=experience.is_reweighed,
         )
 
     def _minibatches(self, out: Rollouts, seed: int, epoch: int) -> list[Tensor]:
@@ -145,11 +146,13 @@ class Learner:
             part_out, part_targets = out[part], {key: x[part] for key, x in targets.items()}
             loss = self._loss(part_out, part_targets, minibatch)
             self._updater.backward(loss.value * (weight * self._ranks.size))  # FSDP2 averages
-            seen[own_rows] = loss.logprobs.detach()[: len(own_rows)]
-            gaps = (loss.logprobs.detach() - part_out.logprobs).abs().where(is_new[part], 0)
+            seen[own_rows] = loss.scores.logprobs.detach()[: len(own_rows)]
+            gaps = (loss.scores.whole_logprobs - part_out.logprobs).abs().where(is_new[part], 0)
             largest_gap = max(largest_gap, gaps.max().item())
             mean_gap = gaps.sum() / is_new[rows].sum().clamp(min=1)
             metrics = {"loss": loss.value, **loss.metrics, "logprob_gap_mean": mean_gap}
+            if (rerouted := loss.scores.rerouted) is not None:
+                metrics["routing_mismatch"] = rerouted.sum() / minibatch.response_mask.sum()
             for key, x in metrics.items():
                 shares[key] += x.item() * weight
         all_shares, all_gaps = zip(*all_gather((shares, largest_gap), self._ranks), strict=True)

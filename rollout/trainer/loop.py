@@ -13,10 +13,10 @@ from transformers import set_seed
 from rollout.algorithms.algorithm import LOGGED, Algorithm
 from rollout.data.examples import derive_seed, fingerprint
 from rollout.distributed.ranks import require_equal, run_on_first
+from rollout.engine.sampling_mask import layout_with_sets
 from rollout.engine.snapshot import Form
 from rollout.errors import Diverged, InputError, NonFiniteLogits
 from rollout.fitting import Run
-from rollout.result import record_layout
 from rollout.rewards.calling import Position
 from rollout.terminal import say
 from rollout.trainer import checkpoint, first_weights
@@ -218,7 +218,7 @@ class Trainer:
         checkpoint.load_reference(path, self._reference)
         self.step = progress.step
         place = progress.place or progress.step * self.collector.options.batch_size
-        saved, form = checkpoint.read_unfinished(path), Form(record_layout(self._task.sampling))
+        saved, form = checkpoint.read_unfinished(path), Form(layout_with_sets(self._task.sampling))
         self._backlog = Backlog.from_json(place, saved, form, with_rows=self._can_save_rows)
         if is_own:
             self._saved_step = progress.step

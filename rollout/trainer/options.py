@@ -24,6 +24,13 @@ class CollectOptions(Checked):
         help="The most of those objects that a process has open. By default, the rows that run.",
     )
 
+    sampling_replay: bool = option(
+        True, help="Train on logprobs over the tokens that filters, a grammar and bans left."
+    )
+    routing_replay: bool = option(
+        True, help="In training, send each token to the experts that it went to in sampling."
+    )
+
     dynamic_sampling: bool = option(
         False, help="Replace each group whose rewards are all equal with a new prompt."
     )

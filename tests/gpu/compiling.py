@@ -55,6 +55,7 @@ def launch_every_kernel(h, kv, d, e, dtype):
     rowwise.rotate(q, k, SplitRotary(empty(8, d), empty(8, d)), [RMSNorm(empty(d), 0.1)] * 2)
     sampling.segment_sums(x, empty(8, 1, dtype=torch.float32), 1.0, 256)
     sampling.top_p_threshold(x.float(), 0.9)
+    sampling.top_count_threshold(x.float(), tiles[0])
     sampling.uniform(tiles[0], tiles[1], 757)
 
 

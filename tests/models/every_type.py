@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import rollout
 from rollout.errors import InputError, InputTypeError
 from rollout.models import make_shadow
+from rollout.scoring.score import replayed_scores
 from tests import oracle, tiny
 from tests.models.tiny_configs import tiny_config
 
@@ -66,11 +67,38 @@ def walk_one(model_type, width=32):
     with torch.no_grad():
         scored = rollout.score(model, out)
     torch.testing.assert_close(scored, out.logprobs, atol=oracle.TOLERANCE, rtol=0)
+    if shadow.has_experts and not shadow.general_reason:
+        assert_replays_routing(
+            model, rollout.generate(model, PROMPTS, keep_routing=True, **options)
+        )
+        return Outcome("fast", "replays its routing")
     if not shadow.general_reason:
         return Outcome("fast")
     if shadow.can_merge:
         return Outcome("general", shadow.general_reason)
     return Outcome("general, equal lengths" if shadow.has_cache else "general, no cache")
+
+
+@torch.no_grad()
+def assert_replays_routing(model, out):
+    """Its own routing changes nothing. Another one reaches its experts."""
+    own = replayed_scores(model, out)
+    torch.testing.assert_close(own.logprobs, out.logprobs, atol=oracle.TOLERANCE, rtol=0)
+    assert not own.rerouted.any()
+    out.routing = [routing.flip(0) for routing in out.routing]
+    given = []
+    for path, module in model.named_modules():
+        if path.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, inputs: given.extend(inputs[1:3]))
+    other = replayed_scores(model, out[0])
+    assert other.rerouted.any()
+    assert (other.logprobs - own.logprobs[0]).abs().max() > oracle.TOLERANCE
+    kept = [x.long().sort().values for x in out.routing[0].unbind(1)]
+    for each in (x for x in given if torch.is_tensor(x) and x.ndim == 2):
+        if each.is_floating_point():
+            assert each.all(), "a kept expert has no weight"
+        else:
+            assert any(torch.equal(each.sort().values, layer) for layer in kept)
 
 
 def _generates_in_transformers(model):

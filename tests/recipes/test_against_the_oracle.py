@@ -68,6 +68,8 @@ PLAIN = {
     **{"enable_activation_checkpointing": False, "optimizer": OPTIMIZERS[0]},
     **{"gamma": 1.0, "lmbda": 0.95, "temperature": 1.0, "clip_grad_norm": 100.0, "seed": 0},
     **{"max_generated_tokens": 7, "batch_size": 2, "n": 4},
+    **{"sampling_replay": True, "routing_replay": True, "old_logprobs": "sampler"},
+    "importance_mask": None,
 }
 CHOICES = {
     "recipe": ["grpo", "grpo", "ppo"],
@@ -82,7 +84,29 @@ CHOICES = {
     # Most norms are below 10. Where the KL term blows up, the oracle itself would drift from fp64.
     "clip_grad_norm": [10.0, 0.5],
     **{key: [False, True] for key, value in PLAIN.items() if value is False},
+    "sampling_replay": [True, True, True, False],
+    "routing_replay": [True, True, False],
+    "old_logprobs": ["sampler", "trainer"],
+    "importance_mask": [None, None, [0.7, 1.5]],
 }
+CHARACTERS, STOPS = list(range(94)), list(range(100, 160))  # the first are ! to ~
+SAMPLING = [
+    {},
+    {"top_k": 5},
+    {"top_p": 0.95},  # most of its sets are too large to be listed
+    {"regex": "[!-~]{2,4}"},
+    {"min_p": 0.1, "min_generated_tokens": 3},
+    {"presence_penalty": 2.0, "top_k": 4},
+    {"regex": "[!-~]{2,4}", "top_k": 80},
+    {"presence_penalty": -1.0, "min_generated_tokens": 2},
+]
+
+
+def allowed(case, place, in_turn):
+    """At this place of the completion, after so many tokens of the turn."""
+    if "regex" in case:
+        return CHARACTERS * (in_turn < 4) + STOPS * (in_turn >= 2)
+    return [x for x in range(V) if x not in STOPS or place >= case.get("min_generated_tokens", 0)]
 
 
 def raw_reward(case, ids):
@@ -112,7 +136,7 @@ def fit(case, tokenizer, folder, **more):
         tokenizer=tokenizer,
         dataset=["One", "Two words", "Three of them?"],
         rewards=[lambda *, completion_ids: [raw_reward(case, x) for x in completion_ids]],
-        stop_token_ids=list(range(100, 160)),
+        stop_token_ids=STOPS,
         save_every_n_steps=1,
         keep_checkpoints=9,
         output_dir=folder,
@@ -134,7 +158,11 @@ def samples_of(case, out):
         ids = out.tokens[row][out.attention_mask[row]].tolist()
         sampled = (out.response_mask[row].nonzero()[:, 0] + len(ids) - len(completion)).tolist()
         group, ending = int(out.prompt_index[row]), out.finish_reasons[row]
-        samples.append(Sample(group, ids, sampled, ending, raw_reward(case, completion)))
+        left, in_turn = [], 0
+        for place, is_sampled in enumerate(out.response_mask[row].tolist()):
+            left += [allowed(case, place, in_turn)] * is_sampled
+            in_turn = (in_turn + 1) * is_sampled
+        samples.append(Sample(group, ids, sampled, ending, raw_reward(case, completion), left))
     return samples
 
 
@@ -199,7 +227,7 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
     case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}
     case |= {"policy": [*POLICIES][seed % len(POLICIES)], "seed": seed}
     case["algorithm"] = ALGORITHMS[seed % len(ALGORITHMS)]
-    assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+    assert_trains_as_the_oracle(case | rng.choice(SAMPLING), seen, tokenizer, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +239,9 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
         pytest.param({"skips": True}, id="unscored samples"),
         pytest.param({"replies": True, "fails": True}, id="failed samples"),
         pytest.param({"policy": "balanced experts", "max_tokens_per_pass": 20}, id="balancing"),
+        pytest.param({"top_p": 0.95, "ppo_epochs": 2, "kl_coeff": 0.2}, id="sampling replay"),
+        pytest.param({"presence_penalty": -2.0, "recipe": "ppo"}, id="a penalty"),
+        pytest.param({"policy": "balanced experts", "ppo_epochs": 3}, id="routing replay"),
     ],
 )
 def test_one_feature_gives_the_oracles_weights(changes, seen, tokenizer, tmp_path):

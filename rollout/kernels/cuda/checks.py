@@ -147,6 +147,7 @@ def sampling_works(device: torch.device, dtype: torch.dtype) -> Pairs:
     calls = {
         "segment_sums": (scores, highest, 0.7, 256),
         "top_p_threshold": (scores - highest, 0.9),
+        "top_count_threshold": (scores - highest, torch.tensor([70, 1500]).to(device)),
         "uniform": (keys, positions, 300),
     }
     for name, arguments in calls.items():

@@ -29,10 +29,18 @@ def segment_sums(
 
 
 def top_p_threshold(scores: Tensor, p: float) -> Tensor:
+    return _launch_threshold(scores, p, None)
+
+
+def top_count_threshold(scores: Tensor, counts: Tensor) -> Tensor:
+    return _launch_threshold(scores, 1, counts.contiguous())
+
+
+def _launch_threshold(scores: Tensor, p: float, counts: Tensor | None) -> Tensor:
     scores, (b, v) = scores.contiguous(), scores.shape
     out = scores.new_empty(b, 1)
     with on_device_of(scores):
-        _top_p_threshold[(b,)](scores, out, float(p), v, BLOCK=_SCORES_PER_LOAD, num_warps=16)
+        _threshold[(b,)](scores, out, float(p), counts, v, BLOCK=_SCORES_PER_LOAD, num_warps=16)
     return out
 
 
@@ -63,12 +71,13 @@ def _segment_sums(
 
 
 @triton.jit
-def _top_p_threshold(scores, out, p, v, BLOCK: tl.constexpr):
+def _threshold(scores, out, p, counts, v, BLOCK: tl.constexpr):
     """A radix search for one row's threshold, which sorts nothing.
 
     No score is above 0, so a better score has a smaller magnitude, and magnitudes are ordered as
     their 31 bits are. Each of eight passes finds four more bits of the threshold's magnitude. It
     sums the weight of the tokens up to each of 16 limits, and takes the first that has enough.
+    With ``counts``, each token weighs 1.
     """
     row, digits = tl.program_id(0).to(tl.int64), tl.arange(0, 16)
     found = tl.full([], 0, tl.int32)
@@ -81,10 +90,13 @@ def _top_p_threshold(scores, out, p, v, BLOCK: tl.constexpr):
             token = start + tl.arange(0, BLOCK)
             x = tl.load(scores + row * v + token, mask=token < v, other=-float("inf"))
             magnitude = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-            sums += tl.where(magnitude[None, :] <= limits[:, None], tl.exp(x)[None, :], 0.0)
+            weight = tl.exp(x) if counts is None else tl.full([BLOCK], 1, tl.float32)
+            sums += tl.where(magnitude[None, :] <= limits[:, None], weight[None, :], 0.0)
         weights = tl.sum(sums, 1)
         if search_pass == 0:  # its last limit takes in every token
-            enough = p * tl.max(weights, 0)
+            enough = (
+                p * tl.max(weights, 0) if counts is None else tl.load(counts + row).to(tl.float32)
+            )
         found += tl.sum((weights < enough).to(tl.int32), 0) << shift
     tl.store(out + row, -found.to(tl.float32, bitcast=True))
 

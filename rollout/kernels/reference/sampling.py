@@ -40,6 +40,11 @@ def top_p_threshold(scores: Tensor, p: float) -> Tensor:
         k = min(8 * k, v)
 
 
+def top_count_threshold(scores: Tensor, counts: Tensor) -> Tensor:
+    """``[b, 1]``: the lowest of each row's ``counts [b]`` best scores."""
+    return scores.topk(int(counts.max())).values.gather(1, counts[:, None] - 1)
+
+
 def uniform(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """``[b, count]`` numbers between 0 and 1, which are a hash of each row's key and position."""
     streams = _mix(keys + positions * STEP)

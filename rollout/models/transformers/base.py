@@ -37,6 +37,7 @@ class TransformersShadow(Shadow):
         table: Any = decoder.get_input_embeddings() if scalar else self.head
         self.vocab_size, self.hidden_size = _table_shape(table)
         self.balances_experts = getattr(text_config(decoder), "output_router_logits", False)
+        self.has_experts = any(path.endswith("experts") for path, _ in self.layers.named_modules())
         self.configs = give_private_configs(decoder)
         self.config = text_config(decoder)
         self.context = _context(self.config)

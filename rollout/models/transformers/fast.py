@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from rollout.errors import InputError, ModelError, OptionName
 from rollout.internals import transformers as transformers_internals
-from rollout.models import structure
+from rollout.models import routing, structure
 from rollout.models.attention import AttentionHandler, AttentionSpec, Mixer
 from rollout.models.transformers import describing
 from rollout.models.transformers.base import TransformersShadow, rotaries_that_read_positions
@@ -61,7 +61,7 @@ class FastShadow(TransformersShadow):
             self.kv_width = max(round(_kv_width(self.config) * attending_share), 1)
         else:
             self.kv_width, self.expected_layers = plan.kv_width, sorted([*plan.windows, *mixers])
-        self._has_experts = any(name.endswith("experts") for name, _ in self.layers.named_modules())
+        self.has_routers = routing.take_over_routers(self.layers, self.attention)
         if mixers or rotaries_that_read_positions(self.config):
             self.can_be_replayed = False
 
@@ -76,7 +76,7 @@ class FastShadow(TransformersShadow):
                 f"=True: {self.name} has {unsupported.pop()} rotary embeddings, which read the "
                 "positions on the host",
             )
-        if self._has_experts:
+        if self.has_experts:
             transformers_internals.choose_experts_implementation(self.config, "batched_mm")
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -40,6 +40,17 @@ def test_rollouts_of_version_3_open_whole():
     assert torch.equal(out.top_tokens[1], best.indices)
 
 
+def test_rollouts_of_version_4_open_whole():
+    """The file holds two rows of three tokens, with ``top_p=0.96`` and both replays' records."""
+    out, model = torch.load(FIXTURES / "rollouts-v4/rollouts.pt"), tiny.hf("mixtral")
+    assert vars(out).keys() == {field.name for field in dataclasses.fields(out)}
+    oracle.assert_matches(model, tiny.prompts(4, 2), out)
+    assert [tuple(routing.shape) for routing in out.routing] == [(6, 2, 2), (4, 2, 2)]
+    assert {x for mask in out.sampling_mask for x in mask.is_listed.tolist()} == {False, True}
+    replayed = rollout.score(model, out, replay=True)
+    torch.testing.assert_close(replayed, out.sampling_logprobs, atol=2e-4, rtol=0)
+
+
 def test_rollouts_of_a_later_version_are_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rollout.result.VERSION", 99)

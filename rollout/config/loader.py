@@ -25,7 +25,7 @@ from rollout.distributed.ranks import ALONE, Ranks, all_gather
 from rollout.errors import InputError, InputTypeError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.internals.transformers import weights_kept_in_fp32
-from rollout.kernels.device import free_memory
+from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
 
@@ -201,7 +201,7 @@ def seed_new_weights(run_seed: int) -> None:
 
 
 def _require_room(key: str, model: nn.Module, device: torch.device) -> None:
-    needed = sum(x.nbytes for x in model.parameters() if x.is_cpu and not is_dropped(x))
+    needed = sum(tensor_bytes(x) for x in model.parameters() if x.is_cpu and not is_dropped(x))
     if device.type != "cpu" and needed > (free := free_memory(device)):
         raise InputError(
             f"{key} has {needed / 1e9:,.1f} GB of weights, and the {device} has {free / 1e9:,.1f} "

@@ -14,7 +14,7 @@ from rollout.distributed.pipeline import StageLink
 from rollout.engine import budget
 from rollout.engine.live_model import LiveModel
 from rollout.errors import InputError
-from rollout.kernels.device import free_memory, total_memory
+from rollout.kernels.device import free_memory, tensor_bytes, total_memory
 from rollout.models import library_of
 from rollout.scoring.head import head_bytes
 from rollout.scoring.passes import activation_bytes
@@ -221,7 +221,7 @@ def _trained(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _bytes(weights: Iterable[Tensor]) -> int:
-    return sum(x.numel() * x.dtype.itemsize for x in weights)
+    return sum(map(tensor_bytes, weights))
 
 
 def _gb(size: int) -> str:

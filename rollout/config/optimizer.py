@@ -12,7 +12,7 @@ from rollout.config.train_config import TrainConfig
 from rollout.distributed.fsdp import is_shard, shard
 from rollout.distributed.ranks import Ranks
 from rollout.errors import InputError
-from rollout.internals.torch import flatten_subclass
+from rollout.kernels.device import tensor_bytes
 from rollout.trainer.updater import Updater
 
 _TRIED_UPDATES = 10_000
@@ -84,8 +84,8 @@ def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> float:
     for state in states:
         if is_shard(state) and type(state.to_local()) is not torch.Tensor:
             raise InputError(f"{problem}: its quantised state depends on the number of ranks")
-    parts = [x for state in states for x in (flatten_subclass(state) or [{"": state}])[0].values()]
-    return sum(x.nbytes for x in parts if x.device.type == device.type) / (4 * 64 * 64)
+    on_device = [x for x in states if x.device.type == device.type]
+    return sum(map(tensor_bytes, on_device)) / tensor_bytes(layer.weight)
 
 
 def _updates(cfg: TrainConfig) -> int:

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.distributed.fsdp import is_shard
+from rollout.internals.torch import flatten_subclass
+
 # Where a container sees its own limit, under version 2 and version 1 of control groups.
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -47,6 +50,13 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+def tensor_bytes(x: Tensor) -> int:
+    """What it takes, even if it is quantised. A shard counts as the whole tensor."""
+    if is_shard(x) or not (flat := flatten_subclass(x)):
+        return x.numel() * x.dtype.itemsize
+    return sum(map(tensor_bytes, flat[0].values()))
 
 
 def to_device(integers: Any, device: torch.device) -> Tensor:

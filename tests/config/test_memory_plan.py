@@ -16,6 +16,7 @@ from rollout.distributed.ranks import ALONE
 from rollout.engine.live_model import LiveModel
 from rollout.engine.options import EngineOptions
 from rollout.errors import InputError
+from rollout.kernels.device import tensor_bytes
 from rollout.models.stages import Stage
 from rollout.trainer.collector import Collector
 from rollout.trainer.lora import with_adapters
@@ -139,3 +140,10 @@ def test_weights_that_the_device_cannot_hold_are_refused_by_their_key(llama, mon
     monkeypatch.setattr(loader, "free_memory", lambda device: 1000)
     with pytest.raises(InputError, match=r"policy_model has .* GB of weights, and the cuda"):
         loader._require_room("policy_model", llama, torch.device("cuda"))
+
+
+def test_a_quantised_weight_counts_as_it_is_stored():
+    from torchao.dtypes.nf4tensor import to_nf4
+
+    weight = torch.randn(256, 256, dtype=torch.bfloat16)
+    assert 1 / 4 <= tensor_bytes(to_nf4(weight)) / tensor_bytes(weight) < 0.3

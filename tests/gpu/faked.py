@@ -229,7 +229,7 @@ def test_a_padded_vocabulary_takes_no_more_copies_of_the_logits(work, monkeypatc
     assert any("index_copy_" in launches for launches, _ in work.recorded)  # it did ban them
 
 
-@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "top_k": 50}])
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "top_k": 50, "keep_sampling_mask": True}])
 def test_graphs_for_2048_rows_hold_under_one_and_a_half_buffers_of_logits(work, options):
     """The last rows are admitted beside as much prefill as a replay can have."""
     with fake_qwen3() as model, work:
@@ -249,6 +249,7 @@ def test_graphs_for_2048_rows_hold_under_one_and_a_half_buffers_of_logits(work, 
     )
 
 
+@pytest.mark.slow
 def test_nearly_every_step_of_a_grpo_batch_is_replayed(work, monkeypatch):
     rng, forward, steps = random.Random(0), ModelRunner.forward, []
     prompts = tiny.prompts(*(min(39 + int(rng.expovariate(1 / 50)), 314) for _ in range(256)))
@@ -269,6 +270,7 @@ def treat_meta_as_gpu(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "is_checkpointed"), [(16, True), (None, False)])
 def test_the_memory_plans_pass_is_near_a_backward_passes_peak(
     work, rank, is_checkpointed, monkeypatch

@@ -8,10 +8,11 @@ from rollout.cache.device_table import DeviceTable
 from rollout.errors import logged_faults
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, paged_attention, rowwise, sampling
-from tests import oracle, tiny
+from tests import marks, oracle, tiny
 from tests.engine.replies import OFTEN, reply_of
 from tests.gpu import twins
 from tests.gpu.replaying import Recording, noticing_waits, use_recorder
+from tests.scoring.test_routing_replay import assert_kept_what_the_model_chooses
 from tests.tiny import ALTERNATING, SETTINGS, nearly
 
 PROMPTS = [[5, 6, 7, 8, 9, 1], [5, 6, 7, 8, 2], [3]]
@@ -101,7 +102,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*[*MODELS][:4], *map(marks.slow, [*MODELS][4:])])
 def test_replayed_steps_match_the_oracle(name, recordings, no_fallback):
     assert run(MODELS[name]()).stats.reused == 4
     assert sorted(map(str, recordings)) == ["2", "4", "sampling", "sampling"]
@@ -120,8 +121,8 @@ def test_prefill_chunks_and_replies_are_replayed(llama, recordings, small_prefil
     [
         {"top_k": 9, "min_p": 0.1, "top_logprobs": 2},
         {"min_new_tokens": 4, "stop_tokens": range(230)},
-        {"temperature": 0},
-        {"guidance_scale": 1.5},
+        marks.slow({"temperature": 0}),
+        marks.slow({"guidance_scale": 1.5}),
         {"presence_penalty": 1.0},
     ],
 )
@@ -132,6 +133,7 @@ def test_sampling_is_replayed_unless_it_reads_the_rows(options, recordings, toke
     assert ("sampling" in recordings) == ("presence_penalty" not in options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_autocast_is_as_close_to_fp32_as_the_models_own_forward(llama, has_lora, no_fallback):
     model, prompts = tiny.with_peft_lora(llama) if has_lora else llama, tiny.prompts(*[2, 3] * 8)
@@ -154,7 +156,7 @@ def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fall
     assert recordings
 
 
-@pytest.mark.parametrize("has_draft", [False, True])
+@pytest.mark.parametrize("has_draft", [marks.slow(False), True])
 def test_guidance_turns_and_drafts_together(llama, has_draft, small_pages, no_fallback):
     engine = {"draft": nearly(llama) if has_draft else None, "max_cache_tokens": 30}
     options = {"guidance_scale": 1.2, "environment": reply_of, "stop_tokens": OFTEN}
@@ -220,3 +222,15 @@ def test_faulty_kernels_are_reported_once_and_not_used(
     run(llama, PROMPTS[2:], max_new_tokens=3)
     reported = [record.message.split()[1] for record in caplog.records]
     assert sorted(reported) == ["activation", "attention", "norm", "rotary", "sampling"]
+
+
+@pytest.mark.slow
+def test_replayed_steps_keep_their_routing_and_their_sets(recordings, small_prefill, no_fallback):
+    small_prefill(4)
+    model = tiny.hf("qwen3_moe", **SETTINGS["qwen3_moe"], **ONE_KEY_HEAD)
+    out = run(model, keep_routing=True, keep_sampling_mask=True, top_p=0.955)
+    assert {2, 4, "sampling"} <= set(recordings)
+    assert_kept_what_the_model_chooses(model, out)
+    assert {x for mask in out.sampling_mask for x in mask.is_listed.tolist()} == {False, True}
+    replayed = rollout.score(model, out, replay=True)
+    torch.testing.assert_close(replayed, out.sampling_logprobs, atol=2e-4, rtol=0)

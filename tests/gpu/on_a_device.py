@@ -30,6 +30,7 @@ from rollout.engine.noise import gumbel
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, flash
 from rollout.kernels.device import Download
+from rollout.scoring.score import replayed_scores
 from tests import oracle, tiny
 from tests.engine.replies import OFTEN, reply_of
 from tests.tiny import SETTINGS, nearly
@@ -148,6 +149,15 @@ def a_large_batch_with_replies_and_a_padded_vocabulary_matches_the_oracle(device
     assert out.lengths.sum() > out.response_mask.sum()
     assert out.responses.max() < tiny.BYTE_VOCAB
     oracle.assert_matches(model, prompts, out)
+
+
+@check("generation", sampling=[{"top_k": 9}, {"top_p": 0.999}])
+def both_replays_give_the_logprobs_that_were_sampled_from(device, sampling):
+    model, keep = hf("qwen3_moe").to(device), {"keep_routing": True, "keep_sampling_mask": True}
+    out = rollout.generate(model, PROMPTS, max_batch_size=5, **keep, **sampling, **OPTIONS)
+    scores = replayed_scores(model, out)
+    torch.testing.assert_close(scores.logprobs, out.sampling_logprobs, atol=2e-4, rtol=0)
+    assert not scores.rerouted.any()
 
 
 @check("generation")

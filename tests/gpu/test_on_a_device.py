@@ -55,7 +55,7 @@ def test_the_runner_goes_on_after_a_failure_and_counts_it(capsys):
 )
 def test_a_stage_keeps_its_results_however_it_ends(ending, outcome, tmp_path):
     log = tmp_path / "log"
-    assert run_stage(["sh", "-c", f"echo first; {ending}; true"], os.environ, log, 2) == outcome
+    assert run_stage(["sh", "-c", f"echo first; {ending}; true"], os.environ, log, 3) == outcome
     assert log.read_text() == "first\n"
 
 

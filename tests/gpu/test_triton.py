@@ -15,19 +15,24 @@ pytest.importorskip("triton")
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for a block on any GPU since Ampere
 
 
-def run_in_new_process(name, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name(name)]
+@pytest.fixture(params=["not slow", marks.slow("slow")])
+def marked(request):
+    return request.param
+
+
+def run_in_new_process(name, marked, **environment):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marked, Path(__file__).with_name(name)]
     subprocess.run(command, env=os.environ | environment, check=True)
 
 
-def test_the_kernels_and_the_loop_are_right_in_the_interpreter():
+def test_the_kernels_and_the_loop_are_right_in_the_interpreter(marked):
     """Triton reads the setting when it is imported."""
-    run_in_new_process("interpreted.py", TRITON_INTERPRET="1")
+    run_in_new_process("interpreted.py", marked, TRITON_INTERPRET="1")
 
 
-def test_what_a_step_asks_of_a_gpu():
+def test_what_a_step_asks_of_a_gpu(marked):
     """Faking CUDA changes torch for the rest of the process."""
-    run_in_new_process("faked.py")
+    run_in_new_process("faked.py", marked)
 
 
 @pytest.mark.parametrize(

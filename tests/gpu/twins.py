@@ -53,6 +53,9 @@ def assert_top_p_keeps_what_a_sort_keeps(device):
         last_kept = (best.double().softmax(1).cumsum(1) < p).sum(1, keepdim=True)
         found = sampling.top_p_threshold(scores.to(device), p)
         assert torch.equal(found.cpu(), best.gather(1, last_kept))
+    counts = torch.tensor([1, 2000, 65, 700, 3000])
+    found = sampling.top_count_threshold(scores.to(device), counts.to(device))
+    assert torch.equal(found.cpu(), best.gather(1, counts[:, None] - 1))
 
 
 def assert_random_numbers_have_the_same_bits(device):

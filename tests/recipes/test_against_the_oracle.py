@@ -227,7 +227,12 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
     case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}
     case |= {"policy": [*POLICIES][seed % len(POLICIES)], "seed": seed}
     case["algorithm"] = ALGORITHMS[seed % len(ALGORITHMS)]
-    assert_trains_as_the_oracle(case | rng.choice(SAMPLING), seen, tokenizer, tmp_path)
+    case |= rng.choice(SAMPLING)
+    if "regex" in case or "min_generated_tokens" in case:
+        case["max_generated_tokens"] = 13  # or no row with a reply would end
+    if not case["sampling_replay"]:
+        case["importance_mask"] = None  # under a filter, it would leave every token out
+    assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import rollout
 from rollout.algorithms.grpo import GRPO, GRPOOptions
 from rollout.errors import InputError
 from rollout.scoring import head
-from tests import oracle, plain_replay, tiny
+from tests import marks, oracle, plain_replay, tiny
 from tests.engine.replies import OFTEN, reply_of
 
 PROMPTS = tiny.prompts(9, 2, 5)
@@ -164,7 +164,8 @@ def gradient(model, value):
 
 
 @pytest.mark.parametrize(
-    ("old_logprobs", "listed"), [("sampler", 64), ("trainer", 64), ("trainer", 1)]
+    ("old_logprobs", "listed"),
+    [("sampler", 64), marks.slow("trainer", 64), marks.slow("trainer", 1)],
 )
 @pytest.mark.parametrize("name", EXACT)
 def test_the_expected_update_is_the_exact_gradient_of_the_expected_reward(

@@ -70,7 +70,8 @@ class Engine:
         options |= {"attention_mask": attention_mask, "progress": progress}
         session = Session(self.model, self.tokenizer, self.options, starts_later=True)
         checked = from_arguments(Options, options)
-        for name in ("return_logits", *(option for _, option in RECORDS.values() if option)):
+        records = [option for _, option in RECORDS.values() if option]
+        for name in ("return_logits", "keep_sampling_mask", "keep_routing", *records):
             if getattr(checked, name):
                 raise OptionError(name, "needs generate or a session, as events do not hold that")
         updates = session.stream(session.checker.check(prompts, checked), with_events=True)

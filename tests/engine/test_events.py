@@ -74,7 +74,12 @@ def test_a_stream_goes_on_in_the_mode_that_it_starts_in(llama, layout, mode):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"n": 0}, "n must be"), ({"return_logits": True}, "return_logits"), ({"top": 1}, "'top'")],
+    [
+        ({"n": 0}, "n must be"),
+        ({"return_logits": True}, "return_logits"),
+        ({"keep_sampling_mask": True}, "keep_sampling_mask"),
+        ({"top": 1}, "'top'"),
+    ],
 )
 def test_arguments_are_checked_when_it_is_called(llama, options, message):
     with pytest.raises((ValueError, TypeError), match=message):

@@ -48,9 +48,9 @@ def profile(model: nn.Module, work: workloads.Workload) -> str:
     spent: Counter[str] = Counter()
 
     def timed(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             start = time.perf_counter_ns()
-            result = real(*arguments)
+            result = real(*arguments, **keywords)
             spent[name] += time.perf_counter_ns() - start
             return result
 

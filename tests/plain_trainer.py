@@ -111,7 +111,7 @@ class PlainTrainer:
         """The logprob of each sampled token and the value before it, and any routers' logits."""
         ids, before, hidden = torch.tensor([sample.ids]), [x - 1 for x in sample.sampled], []
         norm = [module for name, module in model.named_modules() if name.endswith("norm")][-1]
-        experts = drawn.experts if self.keys["routing_replay"] and model is self.policy else None
+        experts = drawn.experts if self.keys["routing_replay"] else None
         hook = norm.register_forward_hook(lambda _, __, output: hidden.append(output[0]))
         with hook, plain_replay.routers(model, experts):
             output = model(ids)

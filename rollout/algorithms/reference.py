@@ -14,7 +14,7 @@ from rollout.scoring.score import score
 
 
 class Frozen:
-    """A call gives the logprobs under ``model``."""
+    """A call gives the logprobs under ``model``, with the same replays as the policy's."""
 
     is_in_checkpoints = False  # or else those hold only a checksum of ``weights``
 
@@ -24,9 +24,15 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, out: Rollouts) -> Tensor:
-        # Over the same tokens as the policy's, and with experts of its own choice.
-        out = replace(out, routing=None)
+        # With free routing, rounding alone would give an unchanged policy a KL.
         return score(self._model, out, batch_invariant=self._batch_invariant, replay=True)
+
+
+class Teacher(Frozen):
+    """It may be another kind of model, so it chooses its own experts."""
+
+    def __call__(self, out: Rollouts) -> Tensor:
+        return super().__call__(replace(out, routing=None))
 
 
 class Reference(Frozen):

@@ -9,7 +9,7 @@ from torch import nn
 
 from rollout import hub
 from rollout.algorithms.algorithm import Algorithm
-from rollout.algorithms.reference import Frozen, Reference
+from rollout.algorithms.reference import Frozen, Reference, Teacher
 from rollout.config import components, optimizer, output_dir
 from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
@@ -200,7 +200,7 @@ class TrainBuilder(GenerationBuilder):
         if (source := self.cfg.models.get("teacher_model")) is None:
             return None
         model = self.loader.load_reader(source, scalar=False, to_shard=True)
-        return Frozen(self.loader.shard(model))
+        return Teacher(self.loader.shard(model))
 
     def engine(self, algorithm: Algorithm, task: Task) -> Engine:
         """Call it once every model is loaded. It divides up the memory that they leave."""

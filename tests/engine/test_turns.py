@@ -107,7 +107,9 @@ def test_neither_delays_nor_any_mode_change_a_conversation(seed, tokenizer, smal
 
 def test_nothing_is_computed_twice(llama, monkeypatch):
     fed, real = [], Shadow.logits
-    monkeypatch.setattr(Shadow, "logits", lambda *x: fed.append(x[1].positions) or real(*x))
+    monkeypatch.setattr(
+        Shadow, "logits", lambda *x, **k: fed.append(x[1].positions) or real(*x, **k)
+    )
     out = scripted(llama, lambda turn: [7, 8, 9], [1, STOP, 0, 0, 0, STOP, 0, 0, 0, 2, 3, 4])
     assert out.completions == [[1, STOP, 7, 8, 9, STOP, 7, 8, 9, 2, 3, 4]]
     assert torch.cat(fed).tolist() == list(range(len(PROMPTS[0]) + 11))

@@ -94,7 +94,8 @@ def assert_replays_routing(model, out):
     assert other.rerouted.any()
     assert (other.logprobs - own.logprobs[0]).abs().max() > oracle.TOLERANCE
     kept = [x.long().sort().values for x in out.routing[0].unbind(1)]
-    for each in (x for x in given if torch.is_tensor(x) and x.ndim == 2):
+    # With the hooks, the model is first probed on other tokens.
+    for each in (x for x in given if torch.is_tensor(x) and x.ndim == 2 and len(x) == len(kept[0])):
         if each.is_floating_point():
             assert each.all(), "a kept expert has no weight"
         else:

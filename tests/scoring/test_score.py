@@ -217,6 +217,6 @@ def test_a_value_head_reads_the_policys_last_hidden_state(llama):
     torch.testing.assert_close(ppo._values(out), expected, atol=2e-4, rtol=0)
     assert_same_with_gradients(
         torch.nn.ModuleList([llama, head]),
-        torch.stack(ppo._logprobs_and_values(out)),
+        ppo._logprobs_and_values(out).movedim(2, 0),
         torch.stack([padded_logprobs(llama, out), expected]),
     )

@@ -11,7 +11,7 @@ GPU_PYTHON ?= 3.12
 GPU_WHEELS ?= torchtune torchao torchdata omegaconf datasets dill multiprocess xxhash transformers \
 	tokenizers huggingface_hub httpx2 httpcore2 truststore kernels tomlkit peft accelerate
 
-.PHONY: demo ppo grpo test test-slow test-oldest every-model benchmark benchmark-training gpu-wheels
+.PHONY: demo ppo grpo test test-slow test-oldest test-agents every-model benchmark benchmark-training gpu-wheels
 
 demo: .venv/.base
 	$(BIN)/rollout run generate --config smollm2/generate $(ARGS)
@@ -32,6 +32,10 @@ test-slow: .venv/.dev
 test-oldest: .venv-oldest/.dev
 	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not every_model' tests/engine tests/cache tests/gpu \
 		tests/kernels tests/scoring tests/distributed/test_fsdp.py tests/distributed/test_training.py
+
+# Other projects' agents. verifiers wants an older OpenAI client than openai-agents does.
+test-agents: .venv/.dev .venv-agents/bin/mini .venv-verifiers/bin/uv
+	$(BIN)/pytest -q -m agents tests/clients
 
 every-model: .venv/.dev
 	$(BIN)/python -m tests.models.every_type $(ARGS)
@@ -56,6 +60,15 @@ gpu-wheels:
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
 		--editable '.[grammar,qlora]' 'jsonschema>=4' 'pytest>=9' 'pytest-xdist>=3.6' 'trl>=1.20'
 	@touch $@
+
+.venv-agents/bin/mini:
+	$(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/pip install --quiet openai-agents==0.30.0 mini-swe-agent==2.4.6
+
+.venv-verifiers/bin/uv:
+	$(PYTHON) -m venv .venv-verifiers
+	.venv-verifiers/bin/pip install --quiet $(shell grep '^torch==' constraints.txt)
+	.venv-verifiers/bin/pip install --quiet --editable . verifiers==0.4.0 uv
 
 # OpenVINO's exporter wants its own version of transformers.
 .venv-openvino/bin/optimum-cli:

@@ -6,9 +6,11 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,7 +51,11 @@ def on_rank(rank: int, count: int, stages: int, store: str, args: argparse.Names
         dist.barrier()
         start = time.perf_counter()
         session = Session(model, None, EngineOptions(), link=(link := StageLink(ranks, stages)))
-        updates = generate_on_ranks(session, session.checker.check(each.prompts, options), link)
+        request, player = (
+            session.checker.check(each.prompts, options),
+            partial(session.stream, with_events=False),
+        )
+        updates: Any = generate_on_ranks(player, session.stats, request, link)
         done = {row.id: row.completion for update in updates for row in update.finished}
         seconds = max(all_gather(time.perf_counter() - start, ranks))
     dist.destroy_process_group()

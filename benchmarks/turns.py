@@ -24,10 +24,10 @@ Chat = list[dict[str, str]]
 
 
 class Game:
-    def __init__(self, data: Path, name: str, device: str) -> None:
+    def __init__(self, data: Path, name: str, device: str, rows: int = ROWS) -> None:
         self.model: Any = hub.transformers_model(name).to(device)
         self.tokenizer = hub.tokenizer(name)
-        prompts = [row["prompt"] for row in workloads.read(data / "instructions.jsonl")[:ROWS]]
+        prompts = [row["prompt"] for row in workloads.read(data / "instructions.jsonl")[:rows]]
         self.chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         self.questions = [row["question"] for row in workloads.read(data / "gsm8k_test.jsonl")]
         self.options: dict[str, Any] = {"temperature": TEMPERATURE, "stop_strings": ["."]}

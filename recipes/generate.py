@@ -7,6 +7,7 @@ rollout run --nproc_per_node 4 generate --config smollm2/generate pipeline_stage
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -24,14 +25,14 @@ from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import Ranks
 from rollout.engine.request import Request
 from rollout.engine.session import Session
-from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
 from rollout.evaluation import PassOptions
 from rollout.models.stages import Stage
-from rollout.offline.generation import generate_on_ranks
+from rollout.offline.generation import generate_on_ranks, play, sample
 from rollout.offline.report import LivePrinter, Report
 from rollout.offline.rewarding import BEST, rewarded, write_best, write_summary
 from rollout.offline.rollout_file import RolloutFile, require_writable
+from rollout.rewards.episodes import Episode
 from rollout.schema import option
 from rollout.terminal import ProgressBar, say
 
@@ -45,6 +46,7 @@ FREE_KEYS = (
     "stream",
     "pipeline_stages",
     "environment_timeout",
+    "episode_timeout",
     "metric_logger",
     "pass_threshold",
     "pass_at",
@@ -69,7 +71,7 @@ class Config(GenerationConfig):
     def check(self) -> None:
         super().check()
         self.passing.require_enough_samples(self.sampling.n)
-        if (self.best_of_n or self.passing.pass_at) and not self.rewards:
+        if (self.best_of_n or self.passing.pass_at) and not (self.rewards or self.agent):
             raise InputError("best_of_n and pass_at need rewards")
         if self.best_min_reward is not None and not self.best_of_n:
             raise InputError("best_min_reward needs best_of_n=true")
@@ -77,7 +79,8 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    rows, n, resume = read_examples(cfg.dataset), cfg.sampling.n, cfg.resume_from_checkpoint
+    rows = read_examples(cfg.dataset, may_lack_prompts=bool(cfg.agent))
+    n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
     if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
         require_writable(cfg.folder, len(rows) * n, resume=resume)
     with GenerationBuilder(cfg, ranks) as build:
@@ -92,7 +95,11 @@ def generate(cfg: Config, ranks: Ranks) -> None:
         rewards = build.rewards(task, Loader(cfg.device, cfg.dtype, cfg.folder))
         session, request = _open_session(cfg, build, task)
         # A folder without a saved date is from a release that may have encoded its chats otherwise.
-        if file.count and saved.saved_values(cfg.folder).get("chat_template_date"):
+        if (
+            file.count
+            and not cfg.agent
+            and saved.saved_values(cfg.folder).get("chat_template_date")
+        ):
             file.require_same_tokens(request.prompts)
         build.enter_context(file.locked())
         report = Report(build.enter_context(closing(output_dir.open_logger(cfg))), session.stats)
@@ -107,7 +114,8 @@ def generate(cfg: Config, ranks: Ranks) -> None:
         with closing(_samples(cfg, session, request, build.link, task, file.count)) as samples:
             for record in file.append(rewarded(samples, task, rewards, file.count // n)):
                 report.add(record, step=file.count)
-        scores = write_summary(file.records(), cfg.passing, n, cfg.folder) if rewards else {}
+        has_rewards = rewards or (cfg.agent and any(x["rewards"] for x in file.records()))
+        scores = write_summary(file.records(), cfg.passing, n, cfg.folder) if has_rewards else {}
         report.finish(file.path, file.count, scores, show_samples=not cfg.stream)
         if cfg.best_of_n:
             count = write_best(file.records(), task.examples, cfg.best_min_reward, cfg.folder)
@@ -121,20 +129,25 @@ def _open_session(cfg: Config, build: GenerationBuilder, task: Task) -> tuple[Se
     stage = Stage(link.stage, link.stages) if link.stages > 1 else None
     model = build.loader.load(cfg.models["model"], stage=stage)
     options = build.fitted_options(model, TrainingNeeds())
-    session = Session(model, build.run_tokenizer, options, link=link)
+    kinds = dict.fromkeys(("is_open_ended", "keeps_histories"), bool(cfg.agent))
+    session = Session(model, build.run_tokenizer, options, link=link, **kinds)
     return session, task.request(session.checker, task.examples)
 
 
 def _samples(
     cfg: Config, session: Session, request: Request, link: StageLink, task: Task, done: int = 0
-) -> Generator[Snapshot, None, None]:
-    """The rows from the prompt of row ``done`` on, as they end. The first rank shows progress."""
+) -> Generator[Episode, None, None]:
+    """The episodes from the prompt of row ``done`` on, as they end. The first rank has a bar."""
     n, is_live = request.n, cfg.stream and link.ranks.is_first
     printer, bar = LivePrinter(task.examples, n, done), ProgressBar(session.stats)
     if link.ranks.is_first and not is_live:
         bar.expect(len(request), done=done // n * n)
+    player = partial(sample, session, task, with_events=is_live)
+    if cfg.agent:
+        at_once = cfg.engine.max_batch_size or cfg.budgets.max_batch_size or 1
+        player = partial(play, session, task, at_once=at_once)
     updates = generate_on_ranks(
-        session, request, link, done // n, timeout=cfg.collective_timeout, with_events=is_live
+        player, session.stats, request, link, done // n, timeout=cfg.collective_timeout
     )
     with closing(bar), closing(updates), locating_errors(task.examples):
         for update in updates:

@@ -102,8 +102,8 @@ class Config(TrainConfig):
         )
         self.loss_source.check()
         self.advantage_source.check()
-        is_compared = (self.rewards or self.environment_factory) and self.advantage_source.is_ours
-        if self.sampling.n < 2 and is_compared:
+        has_rewards = self.rewards or self.environment_factory or self.agent
+        if self.sampling.n < 2 and has_rewards and self.advantage_source.is_ours:
             raise OptionError("n", "must be at least 2, as a prompt's samples are compared")
         if self.epsilon_high and self.loss_source.component is losses.cispo:
             raise InputError("epsilon_high has no effect on CISPO. Its cap is cispo_cap.")

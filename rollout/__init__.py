@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from rollout import advantages, compat, losses
-from rollout.engine.api import Engine, generate
+from rollout.api import Engine, generate
 from rollout.engine.session import Session
 from rollout.environments.pending import Turn
 from rollout.fitting import Run, fit

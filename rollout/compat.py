@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.engine import api
+from rollout import api
 from rollout.engine.noise import draw_seed
 from rollout.errors import InputError, OptionTypeError
 from rollout.schema import checked

@@ -1,5 +1,6 @@
 """A run's metric logger, which also takes tables."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -44,7 +45,9 @@ class Logger:
         if rows and self.is_wandb:
             import wandb
 
-            data = [list(row.values()) for row in rows]
+            data = [
+                [json.dumps(x) if isinstance(x, list) else x for x in row.values()] for row in rows
+            ]
             table = wandb.Table(columns=list(rows[0]), data=data, allow_mixed_types=True)
             self._write({name: table}, step)
         elif self.is_text:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field, fields, replace
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -16,7 +17,7 @@ from rollout.schema import as_python, checked
 
 # Of a pickle. Version 1 has no number, no ``policy_version``, and perhaps no ``errors``.
 # Version 2 has no ``top_tokens`` and ``top_logprobs``.
-# Version 3 has no ``sampling_mask`` and ``routing``.
+# Version 3 has no ``sampling_mask``, ``routing`` and ``episode_index``.
 VERSION = 4
 
 
@@ -98,6 +99,8 @@ class Rollouts:
     policy_version: Tensor = record("int32")  # the session's pauses before the token was sampled
     lengths: Tensor  # [b], of the completions, with any replies
     prompt_index: Tensor  # [b]
+    # [b]. The rows of an agent's attempt have the same. Elsewhere, each row is an episode
+    episode_index: Tensor = None  # type: ignore[assignment]
     finish_reasons: list[str]  # "stop", "length", "error" or "abort"
     errors: list[str | None] = field(default_factory=list)  # the message of each "error"
     completions: list[list[int]]
@@ -116,6 +119,8 @@ class Rollouts:
 
     def __post_init__(self) -> None:
         self.errors = self.errors or [None] * len(self.finish_reasons)
+        if self.episode_index is None:
+            self.episode_index = torch.arange(len(self), device=self.tokens.device)
         for name, (dtype, option) in RECORDS.items():
             if option is None and getattr(self, name) is None:
                 zeros = np.zeros(self.response_mask.shape, dtype)
@@ -152,7 +157,8 @@ class Rollouts:
         return vars(self) | {"version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"version": 1, "errors": [], **dict.fromkeys([*RECORDS, *FOR_REPLAY])} | state
+        missing = dict.fromkeys([*RECORDS, *FOR_REPLAY, "episode_index"])
+        state = {"version": 1, "errors": [], **missing} | state
         require_version("the saved Rollouts", state.pop("version"), VERSION)
         vars(self).update(state)
         self.__post_init__()
@@ -187,7 +193,7 @@ class Rollouts:
 
     @classmethod
     def cat(cls, parts: Iterable["Rollouts"]) -> "Rollouts":
-        """Join results of any widths. ``prompt_index`` is offset, so groups never merge."""
+        """Join results of any widths. Groups and episodes get new indices, and never merge."""
         parts = list(parts)
         if not parts:
             raise InputError("Rollouts.cat needs at least one result")
@@ -196,11 +202,10 @@ class Rollouts:
         parts = [part for part in parts if len(part)] or parts[:1]
         p = max(part.prompt_length for part in parts)
         r = max(part.response_mask.shape[1] for part in parts)
-        wide, offset = [], 0
-        for part in parts:
-            wide.append(part._widen(p, r, parts[0].pad_id, offset))
-            if len(part):
-                offset += int(part.prompt_index.max()) + 1
+        wide = [part._widen(p, r, parts[0].pad_id) for part in parts]
+        for before, part in pairwise(wide):
+            part.prompt_index = part.prompt_index + before.prompt_index.max() + 1
+            part.episode_index = part.episode_index + before.episode_index.max() + 1
         joined: dict[str, Any] = {}
         for each in fields(cls):
             values = [getattr(part, each.name) for part in wide]
@@ -225,8 +230,8 @@ class Rollouts:
         }
         return replace(self, **changed)
 
-    def _widen(self, p: int, r: int, pad_id: int, offset: int) -> "Rollouts":
-        """The same rows with more padding, and with ``offset`` added to ``prompt_index``."""
+    def _widen(self, p: int, r: int, pad_id: int) -> "Rollouts":
+        """The same rows with more padding."""
         left, right = p - self.prompt_length, r - self.response_mask.shape[1]
         attention_mask = F.pad(self.attention_mask, (left, right))
         per_token: dict[str, Any] = {
@@ -241,7 +246,6 @@ class Rollouts:
             attention_mask=attention_mask,
             position_ids=F.pad(self.position_ids, (left, right)),
             prompt_length=p,
-            prompt_index=self.prompt_index + offset,
             pad_id=pad_id,
         )
 

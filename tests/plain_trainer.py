@@ -20,6 +20,7 @@ class Sample(NamedTuple):
     ending: str  # stop, length or error
     reward: float | None
     allowed: list[list[int]]  # for each sampled token, the ids that a grammar and the bans left
+    episode: int  # the rows of an agent's attempt have the same, with one ending and one reward
 
 
 class Drawn(NamedTuple):
@@ -71,12 +72,16 @@ class PlainTrainer:
                     self.grpo(now[i][0], old[i][0], reference[i], weights[i], targets[i])
                     for i in kept
                 ]
-                loss = self.normalised(losses, len(rows)) + 0 * now[rows[0]][0].sum()
+                episodes = {samples[i].episode: [] for i in rows}
+                for i, each in zip(kept, losses, strict=True):
+                    episodes[samples[i].episode].append(each)
+                losses = [torch.cat(each) for each in episodes.values() if each]
+                loss = self.normalised(losses, len(episodes)) + 0 * now[rows[0]][0].sum()
             (loss + self.balancing([x for i in rows for x in now[i][2]])).backward()
             torch.nn.utils.clip_grad_norm_(self.weights.values(), self.keys["clip_grad_norm"])
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return sum(x.sum().item() for x in kl.values()) / len(kl)
+        return sum(x.sum().item() for x in kl.values()) / len({samples[i].episode for i in kl})
 
     def as_drawn(self, sample):
         """What the sampler made of each token, under the weights as they are now."""
@@ -131,14 +136,15 @@ class PlainTrainer:
 
     def advantages(self, samples, rewards):
         name, found = self.keys["algorithm"], {}
+        firsts = {samples[i].episode: i for i in reversed(rewards)}
         for i, reward in rewards.items():
-            group = [rewards[j] for j in rewards if samples[j].group == samples[i].group]
+            group = [rewards[j] for j in firsts.values() if samples[j].group == samples[i].group]
             found[i] = reward - sum(group) / len(group)
             if len(group) > 1 and name == "rloo":
                 found[i] = reward - (sum(group) - reward) / (len(group) - 1)
             elif len(group) > 1 and name not in ("dr_grpo", "reinforce_pp"):
                 found[i] /= torch.tensor(group).std().item() + 1e-4
-        spread = torch.tensor([*found.values()]).std().item() + 1e-4
+        spread = torch.tensor([found[i] for i in firsts.values()]).std().item() + 1e-4
         return {i: x / spread for i, x in found.items()} if name == "reinforce_pp" else found
 
     def grpo(self, logprobs, old, reference, weights, advantage):
@@ -152,12 +158,12 @@ class PlainTrainer:
         k3 = (reference - logprobs).exp() - (reference - logprobs) - 1
         return self.keys["kl_coeff"] * k3 - weights * gain
 
-    def normalised(self, losses, rows):
+    def normalised(self, losses, episodes):
         if self.keys["loss_normalisation"] == "sequence":
-            return sum(x.mean() for x in losses) / rows
+            return sum(x.mean() for x in losses) / episodes
         tokens = max(sum(map(len, losses)), 1)
         if self.keys["loss_normalisation"] == "constant":
-            tokens = rows * self.keys["max_generated_tokens"]
+            tokens = episodes * self.keys["max_generated_tokens"]
         return sum(x.sum() for x in losses) / tokens
 
     def gae(self, rewards, kl, old):

@@ -46,7 +46,7 @@ def scripted(tokenizer, *turns):
 
     def force(rows, logits):
         for line, row in zip(logits, rows, strict=True):
-            line[turns[len(row.replies)][len(row.completion) - row.turn_start]] = 1e4
+            line[turns[row.turn_number][len(row.completion) - row.turn_start]] = 1e4
         return logits
 
     return force

@@ -52,7 +52,7 @@ def checked_calls(monkeypatch):
         assert oracle.worst_error(model, prompts, out) < tolerance
         return out
 
-    for name in ("rollout.generate", "rollout.engine.api.generate"):
+    for name in ("rollout.generate", "rollout.api.generate"):
         monkeypatch.setattr(name, generate)
     return results
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import rollout
+from rollout.server.episode import ServedEpisode
 from tests import tiny
 from tests.config_keys import RECIPES, config_keys
 from tests.pages import TEXT
@@ -28,13 +29,13 @@ def is_documented(name, text):
     return name in ("__getitem__", "__len__", "__enter__") or re.search(rf"[`.]{name}[`(]", text)
 
 
-def describe(name, value):
+def describe(name, value, is_made_by_us=False):
     """A function, or a class with those of its members that the manual names."""
     if inspect.isroutine(value):
         yield name + signature(value)
     elif inspect.isclass(value):
         is_data = dataclasses.is_dataclass(value)
-        is_made_by_us = is_data or value is rollout.Session
+        is_made_by_us |= is_data or value is rollout.Session
         yield name + ("" if is_made_by_us else signature(value))
         members = [x.name for x in dataclasses.fields(value)] if is_data else []
         members += [key for key, member in vars(value).items() if isinstance(member, property)]
@@ -52,6 +53,8 @@ def surface():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     engine = rollout.Engine(tiny.llama())
     yield from describe("event", type(next(engine.stream([[1]], max_new_tokens=1))))
+    yield from describe("server", type(engine.serve(max_new_tokens=1)), is_made_by_us=True)
+    yield from describe("episode", ServedEpisode, is_made_by_us=True)
     yield from describe("stats", type(engine.generate([], max_new_tokens=1).stats))
     for recipe in RECIPES:
         yield from (f"{recipe}: {key}={x.default!r}" for key, x in config_keys(recipe).items())

@@ -23,8 +23,7 @@ Targets = dict[str, Tensor]
 class Batch:
     """The ``e`` episodes that a step trains on, and their ``b`` rows, before its first update."""
 
-    out: Rollouts
-    episode_index: Tensor  # [b], each row's episode
+    out: Rollouts  # its ``episode_index`` counts these episodes
     rewards: Tensor  # [e], after penalties
     groups: Tensor  # [e], the same for the episodes of one prompt
     reference: Tensor | None  # [b, r], the reference model's logprobs
@@ -75,5 +74,5 @@ class Algorithm(ABC):
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
         """Compute the share of ``out``, some rows of ``minibatch``, given those rows' targets.
 
-        A share divides by the minibatch's tokens or rows, so accumulation and sharding are exact.
+        A share divides by the minibatch's tokens or episodes, so any split of the rows is exact.
         """

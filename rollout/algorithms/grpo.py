@@ -64,7 +64,7 @@ class GRPO(Algorithm):
 
     def targets(self, batch: Batch) -> Targets:
         out, options = batch.out, self._options
-        advantages = self._episode_advantages(batch)[batch.episode_index, None]
+        advantages = self._episode_advantages(batch)[out.episode_index, None]
         targets = {} if batch.reference is None else {"reference": batch.reference}
         targets["is_reweighed"] = torch.full((len(out),), batch.is_reweighed)
         needs_logprobs = options.needs_trainers_logprobs(is_reweighed=batch.is_reweighed)
@@ -81,18 +81,18 @@ class GRPO(Algorithm):
         trainers = targets.get("logprobs", scores.logprobs.detach())
         drawn = importance(options, out, trainers, is_reweighed=bool(targets["is_reweighed"].any()))
         inputs = self._loss_inputs(out, targets, scores, drawn.old_logprobs)
-        mask, whole_mask = inputs.mask, self._mask(minibatch)
+        share = _Share(out, inputs.mask, minibatch, self._mask(minibatch))
         losses, logged = self._token_losses(inputs)
 
-        loss = policy_loss = self._loss_share(losses * drawn.weights, mask, whole_mask)
+        loss = policy_loss = self._loss_share(losses * drawn.weights, share)
         if inputs.reference_logprobs is not None:
             kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs)
-            loss = loss + options.kl_coeff * self._loss_share(kl, mask, whole_mask)
+            loss = loss + options.kl_coeff * self._loss_share(kl, share)
         if options.entropy_coef:
-            loss = loss - options.entropy_coef * _token_share(inputs.entropy, mask, whole_mask)
+            loss = loss - options.entropy_coef * share.of_token_mean(inputs.entropy)
 
-        metrics = {LOGGED + x: self._metric_share(logged[x], mask, whole_mask) for x in logged}
-        metrics |= {name: _token_share(x, mask, whole_mask) for name, x in drawn.metrics.items()}
+        metrics = {LOGGED + x: self._metric_share(logged[x], share) for x in logged}
+        metrics |= {name: share.of_token_mean(x) for name, x in drawn.metrics.items()}
         return Loss(loss, scores, metrics | {"policy_loss": policy_loss})
 
     def _mask(self, out: Rollouts) -> Tensor:
@@ -151,27 +151,37 @@ class GRPO(Algorithm):
             raise InputError(f"the loss must return its metrics as a dict, not {metrics!r:.100}")
         return losses, {str(x): _per_token(str(x), metrics[x], inputs.mask) for x in metrics}
 
-    def _loss_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
-        """A sample that is masked still counts as a sample."""
+    def _loss_share(self, x: Tensor, share: "_Share") -> Tensor:
+        """An episode that is masked still counts as one."""
         if self._options.loss_normalisation == "token":
-            return _token_share(x, mask, whole_mask)
+            return share.of_token_mean(x)
         if self._options.loss_normalisation == "sequence":
-            return _row_means(x, mask).sum() / len(whole_mask)
-        return x.where(mask, 0).sum() / (len(whole_mask) * self._max_new_tokens)
+            return share.of_episode_means(x) / share.episodes
+        return x.where(share.mask, 0).sum() / (share.episodes * self._max_new_tokens)
 
-    def _metric_share(self, x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
-        """Of a true mean: over the samples that count if the loss is, and else over tokens."""
+    def _metric_share(self, x: Tensor, share: "_Share") -> Tensor:
+        """Of a true mean: over the episodes that count if the loss is, and else over tokens."""
         if self._options.loss_normalisation == "sequence":
-            return _row_means(x, mask).sum() / whole_mask.any(1).sum().clamp(min=1)
-        return _token_share(x, mask, whole_mask)
+            return share.of_episode_means(x) / share.tokens.count_nonzero().clamp(min=1)
+        return share.of_token_mean(x)
 
 
-def _token_share(x: Tensor, mask: Tensor, whole_mask: Tensor) -> Tensor:
-    return x.where(mask, 0).sum() / whole_mask.sum().clamp(min=1)
+class _Share:
+    """What some rows of a minibatch add to a mean or a sum over all of it."""
 
+    def __init__(
+        self, out: Rollouts, mask: Tensor, minibatch: Rollouts, whole_mask: Tensor
+    ) -> None:
+        self.mask, self._own = mask, out.episode_index
+        index = minibatch.episode_index
+        self.episodes = len(index.unique())
+        self.tokens = index.new_zeros(int(index.max()) + 1).index_add(0, index, whole_mask.sum(1))
 
-def _row_means(x: Tensor, mask: Tensor) -> Tensor:
-    return x.where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)
+    def of_token_mean(self, x: Tensor) -> Tensor:
+        return x.where(self.mask, 0).sum() / self.tokens.sum().clamp(min=1)
+
+    def of_episode_means(self, x: Tensor) -> Tensor:
+        return (x.where(self.mask, 0).sum(1) / self.tokens[self._own].clamp(min=1)).sum()
 
 
 def _require_tensor(label: str, value: Any, like: Tensor, meaning: str) -> None:

@@ -61,7 +61,7 @@ class PPO(Algorithm):
         kl = torch.zeros_like(values)
         if batch.reference is not None:
             kl = targets["logprobs"] - batch.reference
-        rewards = token_rewards(batch.rewards[batch.episode_index], options.kl_coeff * kl, mask)
+        rewards = token_rewards(batch.rewards[batch.out.episode_index], options.kl_coeff * kl, mask)
         if options.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
         advantages = gae(rewards, values, mask, options.gamma, options.lmbda)

@@ -24,6 +24,7 @@ class Cache(ABC):
     can_run_ahead = False  # whether ``forward`` takes placeholders for tokens
     graphs: Graphs | None = None  # those that hold its logits. They make it costly to enlarge
     max_tokens: int
+    histories = 0  # above 0, all finished branches are kept. A hybrid model's hold so many
     keeps_routing = False  # set it only while the cache is clear
     routing: Tensor | None = None  # with that, the latest forward's
     _routing_shape = torch.Size()  # of one token's
@@ -63,6 +64,12 @@ class Cache(ABC):
     def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
         """That of the branch's first ``tokens``, on the CPU. Reading it waits for the device."""
         raise NotImplementedError
+
+    def keep(self, branch: Branch) -> None:  # noqa: B027
+        """A hint before ``release``, that a later prompt may start with this finished branch."""
+
+    def forget(self, tokens: Sequence[int]) -> None:  # noqa: B027
+        """A hint, that no later prompt will start with these tokens."""
 
     def expect(self, demand: Demand) -> None:  # noqa: B027
         """A hint, so that it need not enlarge its buffers in small steps."""

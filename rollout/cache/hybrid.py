@@ -2,7 +2,8 @@
 
 A state sums up all the tokens before it, so it cannot be cut back to a shorter prefix. What is
 shared is a whole prompt. Its first branch leaves a copy of its state from just before the prompt's
-last token. Later branches start from that copy, and each runs the last token for its logits.
+last token. Later branches start from that copy, and each runs the last token for its logits. A
+finished branch that is kept leaves such a copy too, for the prompts that start with all its tokens.
 """
 
 from collections import deque
@@ -56,6 +57,8 @@ class HybridCache(PagedCache):
         self._states = StateTable()
         self._recent: deque[_SharedPrompt] = deque(maxlen=_PROMPTS_KEPT)
         self._shared: dict[Branch, _SharedPrompt] = {}  # until the branch has passed that point
+        self._kept: list[_SharedPrompt] = []  # finished branches, the newest last
+        self._roots: dict[Branch, int] = {}  # what stands for each one's first token in the tree
         self._tree_roots = count(-2, -1)  # no token has these ids
         self._pieces: list[_Piece] = []
         self._copies: list[tuple[Branch, _SharedPrompt]] = []  # for single tokens to start from
@@ -64,7 +67,7 @@ class HybridCache(PagedCache):
     def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
         prompts = [self._find_prompt(branch) or self._new_prompt(branch) for branch in branches]
         needs = [
-            Need(shared.tree_key, branch.likely_cached, reusable=shared.length)
+            Need([shared.tree_key[0], *branch.prompt[1:]], branch.likely_cached, shared.length)
             for branch, shared in zip(branches, prompts, strict=True)
         ]
         if not self._reserve(branches, needs):
@@ -73,6 +76,7 @@ class HybridCache(PagedCache):
             # A copied state is right only beside all the keys and values of the same tokens.
             assert shared.author is branch or branch.cached == shared.length
             self._states.add(branch)
+            self._roots[branch] = shared.tree_key[0]
             if shared.length:
                 self._shared[branch] = shared
                 if shared.author is branch:
@@ -82,9 +86,24 @@ class HybridCache(PagedCache):
     def release(self, branch: Branch) -> None:
         super().release(branch)
         self._states.remove(branch)
+        del self._roots[branch]
         shared = self._shared.pop(branch, None)
         if shared is not None and shared.author is branch and shared in self._recent:
             self._recent.remove(shared)
+
+    def keep(self, branch: Branch) -> None:
+        tokens = branch.tokens(0, branch.length)
+        kept = _SharedPrompt(tokens, [self._roots[branch], *tokens[1:]], None)
+        kept.states = self._states.copy_of(branch)
+        self._keep_as(branch, kept.tree_key[: kept.length])
+        others = [x for x in self._kept if x.prompt != tokens[: len(x.prompt)]]
+        self._kept = [*others, kept][-max(self.histories, 1) :]
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        ended = list(tokens)
+        for kept in [x for x in self._kept if x.prompt == ended[: len(x.prompt)]]:
+            self._kept.remove(kept)
+            self.tree.forget(kept.tree_key)
 
     def prepare(self, spans: Spans) -> ModelInput:
         self._pieces, self._copies = [], []
@@ -102,12 +121,13 @@ class HybridCache(PagedCache):
     def clear(self) -> None:
         super().clear()
         self._states, self._pieces, self._copies = StateTable(), [], []
-        self._recent.clear()
-        self._shared.clear()
+        for table in (self._recent, self._shared, self._kept, self._roots):
+            table.clear()
 
     def _find_prompt(self, branch: Branch) -> _SharedPrompt | None:
-        for shared in self._recent:
-            if shared.prompt == branch.prompt and self.tree.has(shared.tree_key[: shared.length]):
+        same = [x for x in self._recent if x.prompt == branch.prompt]
+        for shared in same + [x for x in self._kept if x.prompt == branch.prompt[: len(x.prompt)]]:
+            if self.tree.has(shared.tree_key[: shared.length]):
                 return shared
         return None
 
@@ -204,6 +224,10 @@ class StateTable:
         """Views of the branch's line, each ``[1, ...]``."""
         line = self._lines[branch]
         return {key: tensor[line : line + 1] for key, tensor in self._layers[layer].items()}
+
+    def copy_of(self, branch: Branch) -> dict[int, State]:
+        views = {layer: self.of_branch(layer, branch) for layer in self._layers}
+        return {layer: {key: x.clone() for key, x in own.items()} for layer, own in views.items()}
 
     def write(self, layer: int, branch: Branch, state: State) -> None:
         if layer not in self._layers:

@@ -95,6 +95,18 @@ class PagedCache(Cache):
         if self.device_table is not None:
             self.device_table.release(branch)
 
+    def keep(self, branch: Branch) -> None:
+        self._keep_as(branch, branch.tokens(0, branch.length - 1))
+
+    def _keep_as(self, branch: Branch, tokens: Sequence[int]) -> None:
+        filled = ((x, max(each.cached, x.reused)) for each, x in self._reservations.items())
+        unfilled = {x.slots[count] for x, count in filled if count < x.in_tree}
+        reservation = self._reservations[branch]
+        self._reservations[branch] = self.tree.with_tokens(reservation, tokens, unfilled)
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        self.tree.forget(tokens)
+
     def forward(self, model: Shadow, spans: Spans, fill: Fill | None = None) -> Tensor:
         """On a GPU, a small forward is replayed as a CUDA graph, and gives ``graphs.logits``."""
         table = self.device_table
@@ -167,7 +179,8 @@ class PagedCache(Cache):
         return self.tree.available + self.max_tokens - self.tree.capacity
 
     def _make_available(self, slots: int) -> None:
-        if (shortfall := slots - self.tree.available) > 0:
+        """Histories give way only once the pools have reached their limit."""
+        if (shortfall := slots - (self.tree.empty if self.histories else self.tree.available)) > 0:
             self._raise_capacity(max(self.tree.capacity + shortfall, 2 * self.tree.capacity))
 
     def _raise_capacity(self, tokens: int) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ class PrefixTree:
         self._children: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._edges: dict[int, tuple[int, int]] = {}  # the inverse of that
         self._users: dict[int, int] = {}  # how many branches use each slot of the tree
+        self._child_counts: dict[int, int] = {_ROOT: 0}
         # Slots of the tree with no user, in the order of eviction. A slot has no more users than
         # its parent, and a branch frees its last token first, so children come before parents.
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -45,7 +46,12 @@ class PrefixTree:
     @property
     def available(self) -> int:
         """How many slots no branch uses."""
-        return self.capacity - self._first_unused + len(self._free) + len(self._evictable)
+        return self.empty + len(self._evictable)
+
+    @property
+    def empty(self) -> int:
+        """How many of those hold no prefix either."""
+        return self.capacity - self._first_unused + len(self._free)
 
     def cost(self, need: Need) -> int:
         """How many of the available slots a reservation would take."""
@@ -64,16 +70,14 @@ class PrefixTree:
         slots = self._find(need.prompt[: need.reusable])
         reused = len(slots)
         for slot in slots:
-            self._users[slot] += 1
-            self._evictable.pop(slot, None)
+            self._use(slot)
         slots += self._allocate(need.slots - reused)
         in_tree = reused
         for token in need.prompt[reused:]:
             edge = (slots[in_tree - 1] if in_tree else _ROOT, token)
             if edge in self._children:  # a known last token, computed again for its logits
                 break
-            slot = self._children[edge] = slots[in_tree]
-            self._edges[slot], self._users[slot] = edge, 1
+            self._insert(slots[in_tree], edge)
             in_tree += 1
         return Reservation(array("q", slots), reused, in_tree)
 
@@ -84,13 +88,44 @@ class PrefixTree:
     def release(self, reservation: Reservation, computed: int) -> None:
         """Give the slots back. Only the first ``computed`` hold keys, and may be found again."""
         kept = min(reservation.in_tree, max(computed, reservation.reused))
-        for slot in reservation.slots[kept : reservation.in_tree]:
+        for slot in reversed(reservation.slots[kept : reservation.in_tree]):
             self._remove(slot)
         self._free += reversed(reservation.slots[kept:])
         for slot in reversed(reservation.slots[:kept]):
             self._users[slot] -= 1
             if not self._users[slot]:
                 self._evictable[slot] = None
+
+    def with_tokens(
+        self, reservation: Reservation, tokens: Sequence[int], unfilled: Container[int]
+    ) -> Reservation:
+        """The reservation with all its computed ``tokens`` in the tree, for it to be released.
+
+        Where the tree has a token already, its slot takes the place of the branch's own. Nothing is
+        put under an ``unfilled`` slot, which another branch has yet to compute and may give up.
+        """
+        slots, in_tree = reservation.slots, reservation.in_tree
+        for token in tokens[in_tree:]:
+            edge = (slots[in_tree - 1] if in_tree else _ROOT, token)
+            if (known := self._children.get(edge)) is None:
+                self._insert(slots[in_tree], edge)
+            elif known in unfilled:
+                break
+            else:
+                self._use(known)
+                self._free.append(slots[in_tree])
+                slots[in_tree] = known
+            in_tree += 1
+        return Reservation(slots, in_tree, in_tree)
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        """Empty the slots of ``tokens``, as far back as no branch and no other prefix has them."""
+        for slot in reversed(self._find(tokens)):
+            if slot not in self._evictable or self._child_counts[slot]:
+                return
+            del self._evictable[slot]
+            self._remove(slot)
+            self._free.append(slot)
 
     def has(self, tokens: Sequence[int]) -> bool:
         return len(self._find(tokens)) == len(tokens)
@@ -121,5 +156,16 @@ class PrefixTree:
             slots.append(slot)
         return sorted(slots)  # neighbouring positions in neighbouring memory
 
+    def _use(self, slot: int) -> None:
+        self._users[slot] += 1
+        self._evictable.pop(slot, None)
+
+    def _insert(self, slot: int, edge: tuple[int, int]) -> None:
+        self._children[edge], self._edges[slot] = slot, edge
+        self._users[slot], self._child_counts[slot] = 1, 0
+        self._child_counts[edge[0]] += 1
+
     def _remove(self, slot: int) -> None:
-        del self._children[self._edges.pop(slot)], self._users[slot]
+        edge = self._edges.pop(slot)
+        del self._children[edge], self._users[slot], self._child_counts[slot]
+        self._child_counts[edge[0]] -= 1

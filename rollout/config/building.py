@@ -10,10 +10,11 @@ from torch import nn
 from rollout import hub
 from rollout.algorithms.algorithm import Algorithm
 from rollout.algorithms.reference import Frozen, Reference, Teacher
+from rollout.api import Engine
 from rollout.config import components, optimizer, output_dir
 from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
-from rollout.config.functions import build_environment
+from rollout.config.functions import build_player
 from rollout.config.loader import Loader, seed_new_weights
 from rollout.config.memory_plan import MemoryPlanner
 from rollout.config.rewards import build_rewards, show_reward_inputs
@@ -27,7 +28,6 @@ from rollout.data.examples import Example, match_columns
 from rollout.data.task import Task, rows_also_held_out, split
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import ALONE, Ranks, run_on_first
-from rollout.engine.api import Engine
 from rollout.engine.options import EngineOptions
 from rollout.engine.session import Session
 from rollout.environments.per_sample import Environments
@@ -100,7 +100,9 @@ class GenerationBuilder(Builder):
             cfg.sampling,
             tools=cfg.tools,
             tool_parser=components.function_or_instance("tool_parser", parser) if parser else None,
-            function=build_environment(cfg.environment) if cfg.environment else None,
+            function=build_player("environment", cfg.environment),
+            agent=build_player("agent", cfg.agent),
+            episode_options=cfg.episodes,
             factories=cfg.environment_factories(),
         )
 
@@ -114,7 +116,9 @@ class GenerationBuilder(Builder):
     def rewards(self, task: Task, loader: Loader | None = None) -> list[Reward]:
         loader = loader or self.loader
         rewards = build_rewards(self.cfg.rewards, loader, task.environments, self)
-        if self.cfg.trains and not (rewards or "teacher_model" in self.cfg.models):
+        if self.cfg.trains and not (
+            rewards or self.cfg.agent or "teacher_model" in self.cfg.models
+        ):
             raise InputError("rewards is empty, and the environment has no get_reward")
         for reader in loader.readers:
             reader.require_same_tokenizer(self.tokenizer)
@@ -250,12 +254,11 @@ class TrainBuilder(GenerationBuilder):
         return MemoryPlanner(self.cfg, task, self.link, models, live, **known)
 
     def _read(self, **changes: Any) -> list[Example]:
-        cfg, may_lack_prompts = self.cfg, bool(self.environments.factories)
+        cfg, may_lack_prompts = self.cfg, self.environments.may_lack_prompts
         if cfg.dataset_nodes:
-            if may_lack_prompts:
-                raise InputError(
-                    "environment_factory needs dataset.source, and no torchtune dataset"
-                )
+            if cfg.environment_factory or cfg.agent:
+                key = "agent" if cfg.agent else "environment_factory"
+                raise InputError(f"{key} needs dataset.source, and no torchtune dataset")
             rows = read_datasets(cfg.dataset_nodes, self.tokenizer, **changes)
             return self.formatted(rows, cfg.dataset)
         dataset = cfg.dataset.elsewhere(**changes) if changes else cfg.dataset

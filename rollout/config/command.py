@@ -1,4 +1,4 @@
-"""The ``rollout`` command: it lists, copies and runs configs, and exports checkpoints."""
+"""The ``rollout`` command: it lists, copies and runs configs, and exports and serves policies."""
 
 import argparse
 import os
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _list_configs()
         elif args.command == "cp":
             _copy_config(args.config, args.destination)
+        elif args.command == "serve":
+            import_module("rollout.config.serve_command").serve(args)
         else:
             from rollout.config.export_command import export_checkpoint  # it is slow to import
 
@@ -61,6 +63,18 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("output", type=_path, help="a new folder")
     export.add_argument("overrides", nargs="*", metavar="key=value", help="of the run's config")
     export.add_argument("--best", action="store_true", help="the checkpoint that keep_best kept")
+    serve = commands.add_parser(
+        "serve",
+        help="serve a policy through OpenAI's and Anthropic's chat APIs",
+        description="Its key is random, unless you set the variable ROLLOUT_API_KEY.",
+    )
+    serve.add_argument("model", help="a folder such as RUN/policy, or a name on the hub")
+    serve.add_argument("--host", default="127.0.0.1")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one")
+    serve.add_argument("--max-new-tokens", type=int, default=4096, help="of one call")
+    serve.add_argument("--device", default="auto")
+    serve.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32")
+    serve.add_argument("--chat-template", help="a Jinja file, in place of the tokenizer's")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""A function that a config names and that a run calls: a loss, an advantage or an environment."""
+"""A function that a config names and that a run calls: a loss, an environment or an agent."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from rollout.config.components import Node, name_of
 from rollout.errors import InputError, InputTypeError
 from rollout.usercode import missing_arguments, named_parameters, signature
 
-_KEY = "environment"
+_FIRST_ARGUMENTS = {"environment": "turn", "agent": "episode"}
 
 
 @dataclass(frozen=True)
@@ -68,38 +68,41 @@ class FunctionSource:
             ) from error
 
 
-def check_environment(node: Node) -> None:
-    component = components.resolve(_KEY, node)
-    if _is_environment(component):
-        if "turn" in node:
-            raise InputError(f"{_KEY}.turn is what the policy wrote, and no config key")
+def check_player(key: str, node: Node) -> None:
+    """``key`` is ``environment`` or ``agent``."""
+    component, first = components.resolve(key, node), _FIRST_ARGUMENTS[key]
+    if _is_player(component, key):
+        if first in node:
+            raise InputError(f"{key}.{first} comes from the run, and is no config key")
         # The dataset may hold any of its arguments, and **columns would swallow a mistyped key.
         supplied = list(named_parameters(component))
-        components.check(_KEY, node, supplied=supplied, named_only=True)
+        components.check(key, node, supplied=supplied, named_only=True)
         return
     missing = missing_arguments(component, given=list(node))
-    components.check(_KEY, node, supplied=missing)
+    components.check(key, node, supplied=missing)
     if missing:
         raise InputError(
-            f"config key {_KEY}.{missing[0]} is missing, and {name_of(node)} needs it. An "
-            "environment's first argument is named turn."
+            f"config key {key}.{missing[0]} is missing, and {name_of(node)} needs it. An "
+            f"{key}'s first argument is named {first}."
         )
 
 
-def build_environment(node: Node) -> Callable[..., Any]:
-    """The component is the environment itself, or a class or function that builds one."""
-    component = components.resolve(_KEY, node)
-    if _is_environment(component):
+def build_player(key: str, node: Node | None) -> Callable[..., Any] | None:
+    """The component is the environment or the agent, or a class or function that builds it."""
+    if node is None:
+        return None
+    component = components.resolve(key, node)
+    if _is_player(component, key):
         return partial(component, **components.arguments(node))
-    built = components.build(_KEY, node)
-    if not (callable(built) and _is_environment(built)):
+    built = components.build(key, node)
+    if not (callable(built) and _is_player(built, key)):
         raise InputTypeError(
-            f"{_KEY}: {name_of(node)} has no first argument named turn, and does not return a "
-            "callable that has"
+            f"{key}: {name_of(node)} has no first argument named {_FIRST_ARGUMENTS[key]}, and does "
+            "not return a callable that has"
         )
     return built
 
 
-def _is_environment(component: Callable[..., Any]) -> bool:
+def _is_player(component: Callable[..., Any], key: str) -> bool:
     first_argument = next(iter(named_parameters(component)), None)
-    return first_argument == "turn" and not inspect.isclass(component)
+    return first_argument == _FIRST_ARGUMENTS[key] and not inspect.isclass(component)

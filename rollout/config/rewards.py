@@ -14,7 +14,7 @@ from rollout.config.readers import Reader
 from rollout.environments.per_sample import Environments
 from rollout.errors import InputError, InputTypeError, literal
 from rollout.rewards import conventions
-from rollout.rewards.calling import Reward
+from rollout.rewards.calling import AGENT, Reward
 from rollout.rewards.conventions import ENVIRONMENTS, ByName, convention_of
 from rollout.rewards.models import classifier, reward_model
 from rollout.rewards.workers import WorkerPool
@@ -146,7 +146,10 @@ def build_rewards(
     """The config's rewards, and then the environments' own. Closing ``stack`` ends any workers."""
     further = [conventions.CONVERSATIONS] * environments.has_turns
     further += [ENVIRONMENTS] * bool(environments.factories)
+    further += [conventions.RESULTS] * environments.has_agent
     rewards = [source.build(loader, further, stack) for source in sources]
+    if environments.has_agent and any(reward.name == AGENT for reward in rewards):
+        raise InputError(f"what the agent returns is the reward {AGENT}, so rename the other")
     for cls in environments.rewarding_classes:
         name = cls.__name__
         if any(reward.name == name for reward in rewards):

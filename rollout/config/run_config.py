@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from rollout.config import components, devices
 from rollout.config.budgets import Budgets
 from rollout.config.components import COMPONENT, Node
-from rollout.config.functions import check_environment
+from rollout.config.functions import check_player
 from rollout.config.keys import inline
 from rollout.config.loader import ModelSource
 from rollout.config.rewards import reward_sources
@@ -19,6 +19,7 @@ from rollout.data.dataset import DatasetOptions
 from rollout.distributed.watchdog import RANK_TIMEOUT, process_count
 from rollout.engine.live_model import require_compilable
 from rollout.engine.options import EngineOptions, Options
+from rollout.environments.per_sample import EpisodeOptions
 from rollout.environments.toolbox import schemas_of
 from rollout.errors import InputError
 from rollout.kernels.reference.attention import require_masked_kernel
@@ -144,6 +145,10 @@ class GenerationConfig(RunConfig):
     environment: Node | None = option(
         None, help="The component that answers the policy between its turns."
     )
+    agent: Node | None = option(
+        None, help="The component that plays each episode, by calling the policy over HTTP."
+    )
+    episodes: EpisodeOptions = inline()
     tools: Any = option(
         None, help="A list of Python functions by their dotted names, or of schemas."
     )
@@ -185,12 +190,13 @@ class GenerationConfig(RunConfig):
         listed = components.list_by_key("rewards", self.rewards, "{_component_: my.function}")
         self.rewards = reward_sources(self.first_rewards | listed)
         if self.environment is not None:
-            check_environment(self.environment)
+            check_player("environment", self.environment)
+        self._check_agent()
         has_tools = any(map(callable, self.tools)) or self.environment_factories()
         has_turns = self.environment or has_tools
-        if (sampling.max_turns or sampling.environment_timeout) and not has_turns:
+        if (sampling.max_turns or sampling.environment_timeout) and not (has_turns or self.agent):
             raise InputError("max_turns and environment_timeout have no effect with no environment")
-        if self.tool_parser is not None and not has_tools:
+        if self.tool_parser is not None and not (has_tools or self.agent):
             raise InputError("tool_parser has no effect with no function in tools")
         if process_count() % self.pipeline_stages:
             raise InputError(
@@ -200,6 +206,26 @@ class GenerationConfig(RunConfig):
         for key in ("draft", "compile"):
             if getattr(self.engine, key) and self.pipeline_stages > 1:
                 raise InputError(f"engine.{key} does not work with pipeline_stages")
+
+    def _check_agent(self) -> None:
+        if self.agent is None:
+            if self.episodes != EpisodeOptions():
+                raise InputError(
+                    "max_episode_tokens and episode_timeout have no effect with no agent"
+                )
+            return
+        check_player("agent", self.agent)
+        others = {
+            "environment": self.environment,
+            "environment_factory": self.environment_factories(),
+            "environment_timeout": self.sampling.environment_timeout,
+            "tools": self.tools,
+            "negative_prompts": self.negative_prompts,
+        }
+        for key in filter(others.get, others):
+            raise InputError(f"{key} cannot be used with agent, which runs its own conversation")
+        if self.pipeline_stages > 1:  # all stages would have to get each call in the same step
+            raise InputError("agent does not work with pipeline_stages")
 
     @property
     def is_guided(self) -> bool:

@@ -44,7 +44,7 @@ class TrainConfig(GenerationConfig):
         super().check()
         training = self.training
         self.engine.max_batch_size = self.engine.max_batch_size or training.forward_batch_size
-        has_rewards = bool(self.rewards or self.environment_factory)
+        has_rewards = bool(self.rewards or self.environment_factory or self.agent)
         if training.keep_best == "reward" and not has_rewards:
             training.keep_best = "teacher_kl"
         self.saved_form["keep_best"] = training.keep_best  # ``rollout export`` reads it there
@@ -73,7 +73,7 @@ class TrainConfig(GenerationConfig):
             "dynamic_sampling_tries": collecting.dynamic_sampling,
             "groups_in_flight": collecting.partial_rollouts,
             "max_staleness": collecting.partial_rollouts,
-            "max_environments": self.environment_factory,
+            "max_environments": self.environment_factory or self.agent,
         }
         unused = [key for key in is_used if not is_used[key]]
         chosen = [key for key in unused if getattr(collecting, key) != getattr(CollectOptions, key)]

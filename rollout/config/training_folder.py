@@ -32,7 +32,7 @@ FREE_KEYS = (
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
     "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
     "pipeline_stages", "dynamic_sampling_tries", "environment_factory", "tools", "tool_parser",
-    "max_environments",
+    "max_environments", "agent", "episode_timeout",
 )  # fmt: skip
 # What may also change when a new folder starts from another run's checkpoint.
 NEW_FOLDER_KEYS = (

@@ -39,17 +39,23 @@ class Task:
             answerer = self.environments.answerer(row.prompt, row.columns)
             return answerer and answerer(turn)
 
-        has_turns, negatives = self.environments.has_turns, [x.negative for x in examples]
+        has_turns = self.environments.has_turns and not self.environments.has_agent
+        negatives = [example.negative for example in examples]
         has_negatives = any(negative is not None for negative in negatives)
         has_text = has_turns or has_negatives or not all(x.tokens for x in examples)
         own: dict[str, Any] = {
             "environment": answer if has_turns else None,
             "negative_prompts": negatives if has_negatives else None,
-            "chat_template_kwargs": [x.template_kwargs for x in examples] if has_text else None,
+            "chat_template_kwargs": [x.template_kwargs for x in examples]
+            if has_text and not self.environments.has_agent
+            else None,
         }
         with locating_errors(examples):
             prompts = [example.tokens or example.input for example in examples]
-            return checker.check(prompts, replace(self.sampling, **own | changes))
+            request = checker.check(prompts, replace(self.sampling, **own | changes))
+        return replace(
+            request, chats=[x.input if has_turns and x.is_chat else [] for x in examples]
+        )
 
     def encoded(self, checker: RequestChecker, step_rows: int = 0, eval_rows: int = 0) -> "Task":
         """With each prompt's tokens, if the model and the memory can take so many of their rows."""

@@ -1,4 +1,4 @@
-"""Generation. A request goes from ``api`` through ``session`` and ``checker`` into ``loop``.
+"""Generation. A request goes from ``rollout.api`` through ``session`` and ``checker`` to ``loop``.
 
 docs/architecture.md follows one through all the files.
 """

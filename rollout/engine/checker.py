@@ -43,7 +43,7 @@ class RequestChecker:
         is_compiled: bool,
     ) -> None:
         self._vocab_size, self._context = model.vocab_size, model.context
-        self._tokenizer, self._first_tokenizer = tokenizer, tokenizer
+        self.tokenizer, self._first_tokenizer = tokenizer, tokenizer
         self._model_end_ids, self._model_pad_ids = model.end_ids, model.pad_ids
         self._budget, self._layout = budget, layout
         self._memory = MemoryLimit(model)
@@ -59,9 +59,7 @@ class RequestChecker:
         if options.keep_routing and self.routing_problem:
             raise OptionError("keep_routing", f"cannot be used, as {self.routing_problem}")
         stop_tokens = resolve_stop_tokens(options, tokenizer, self._model_end_ids, self._vocab_size)
-        encoder = PromptEncoder(
-            tokenizer, self._vocab_size, self._context, options, self._model_pad_ids
-        )
+        encoder = self.encoder(options)
         ids = encoder.encode_prompts(prompts)
         if len(ids) * options.n > sys.maxsize:
             raise OptionError("n", f"is too large: a call has at most {sys.maxsize:,} rows")
@@ -99,6 +97,10 @@ class RequestChecker:
         limit = LogitsLimit(self._memory, len(request), length, can_stop=can_stop)
         return replace(request, settings=replace(settings, logits_limit=limit))
 
+    def encoder(self, options: Options) -> PromptEncoder:
+        sizes = self._vocab_size, self._context
+        return PromptEncoder(self.tokenizer, *sizes, options, self._model_pad_ids)
+
     @cached_property
     def undecodable_ids(self) -> Sequence[int]:
         return (
@@ -118,14 +120,14 @@ class RequestChecker:
         Those run on threads, where they may use the user's tokenizer and change its settings.
         """
         has_threads = options.environment is not None or options.tools
-        if self._tokenizer and has_threads and self._tokenizer is self._first_tokenizer:
-            self._tokenizer = self._tokenizer.private_copy()
-        return self._tokenizer
+        if self.tokenizer and has_threads and self.tokenizer is self._first_tokenizer:
+            self.tokenizer = self.tokenizer.private_copy()
+        return self.tokenizer
 
     def _grammar(self, options: Options, stop_tokens: frozenset[int]) -> Grammar | None:
         if (name := options.grammar_name) is None:
             return None
-        return Grammar(name, getattr(options, name), self._tokenizer, self._vocab_size, stop_tokens)
+        return Grammar(name, getattr(options, name), self.tokenizer, self._vocab_size, stop_tokens)
 
     def _negatives(
         self, encoder: PromptEncoder, prompts: list[TokenIds], options: Options

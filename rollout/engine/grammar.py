@@ -31,7 +31,14 @@ _SCHEMA_KEYWORDS = {
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 }  # fmt: skip
 # The spacing of json.dumps. Given free whitespace, a model may write nothing else.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Lark(str):
+    """A grammar in llguidance's own syntax, as the value of ``regex``. The server writes these.
+
+    If one proves too complex in the midst of a row, that row stops and the others go on.
+    """
 
 
 class _Row(Protocol):
@@ -48,10 +55,12 @@ def compile_grammar(name: str, value: Any) -> str:
     from llguidance import LLMatcher
 
     try:
-        if name == "regex":
+        if isinstance(value, Lark):
+            grammar = LLMatcher.grammar_from_lark(value)
+        elif name == "regex":
             grammar = LLMatcher.grammar_from_regex(value)
         else:
-            grammar = LLMatcher.grammar_from_json_schema(_as_json(value), defaults=_JSON_STYLE)
+            grammar = LLMatcher.grammar_from_json_schema(_as_json(value), defaults=JSON_STYLE)
     except (TypeError, ValueError) as error:
         raise OptionError(name, f"cannot be read: {error}") from error
     if (problem := _problem_with(grammar)) is not None:
@@ -101,10 +110,11 @@ class Grammar:
 
         self._end_id, self._stop_ids = tokenizer.end_ids[0], sorted(stop_tokens)
         size = max(vocab_size, len(tokenizer.inner))
-        vocabulary = _vocabulary(tokenizer.inner.backend_tokenizer.to_str(), size, self._end_id)
-        self._name = name
+        vocabulary = _vocabulary(tokenizer.as_json, size, self._end_id)
+        self._name, self._raises = name, True
         self._fresh_matcher = LLMatcher(vocabulary, compile_grammar(name, value), log_level=0)
         self._bitmask(self._fresh_matcher.deep_copy())  # raises if it cannot be built
+        self._raises = not isinstance(value, Lark)
         self._readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
 
     def __call__(self, rows: Sequence[_Row], scores: Tensor) -> Tensor:
@@ -127,12 +137,14 @@ class Grammar:
         is_banned = np.unpackbits(bits, axis=1, count=v, bitorder="little").view(bool)
         # llguidance knows one end token. Our stop tokens take its place, once the text is complete.
         is_banned[:, self._end_id] = True
-        is_banned[:, self._stop_ids] = [[not each.is_accepting()] for each in matchers]
+        is_banned[:, self._stop_ids] = [[not (x.is_accepting() or x.is_error())] for x in matchers]
+        if not self._raises:
+            is_banned[is_banned.all(1), self._stop_ids[0]] = False
         return is_banned
 
     def _bitmask(self, matcher: Any) -> bytes:
         bitmask = matcher.compute_bitmask()
-        if matcher.is_error():
+        if matcher.is_error() and self._raises:
             reason = matcher.get_error().split("<state>")[0].strip()
             raise OptionError(self._name, f"is refused by llguidance: {reason:.500}")
         return bitmask

@@ -57,6 +57,13 @@ class DecodeLoop:
         """Prepare for an open session, in which requests of any size may come at any time."""
         self._runner.expect_anything()
 
+    def keep_histories(self, count: int) -> None:
+        self._runner.cache.histories = count
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        self._scheduler.release_finished()
+        self._runner.cache.forget(tokens)
+
     def add_request(self, request: Request) -> None:
         """Queue all the rows of ``request``. Each is made only as it is admitted."""
         self._add(request, request.rows(), len(request))
@@ -142,7 +149,7 @@ class DecodeLoop:
         """Give rows their environments' answers, and return those rows."""
         rows = list(map(self._turns.apply, outcomes))
         self._scheduler.resume(rows)
-        self._finished += [row for row in rows if row.finish_reason]
+        self._finished += [row for row in rows if row.finish_reason and not row.successor]
         return rows
 
     def abort(self, rows: Sequence[Row]) -> None:

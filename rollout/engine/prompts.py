@@ -102,17 +102,17 @@ class PromptEncoder:
             has_text = isinstance(message.get("content"), str) and message["content"].strip()
             if (role, place == 0) in self._tried_roles or not has_text or "tool_calls" in message:
                 continue
-            self._tried_roles.add((role, place == 0))
             try:
                 is_lost = with_content(place, "A") == with_content(place, "Z")
             except BadInput:  # the template took the real chat, and not this stand-in
-                continue
+                is_lost = False
             if is_lost:
                 raise InputError(
                     f"would lose message {place}, as the chat template leaves out the role "
                     f"{role!r:.80} there. Move its text to another. The usual ones are "
                     f"{_USUAL_ROLES}."
                 )
+            self._tried_roles.add((role, place == 0))
 
     def _too_long(self, index: int, length: str) -> PromptTooLong:
         return PromptTooLong(

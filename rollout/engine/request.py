@@ -9,6 +9,8 @@ from rollout.distributed.ranks import split_by_cost
 from rollout.engine.noise import noise_key
 from rollout.engine.prompts import TokenIds
 from rollout.engine.row import Row, RowSettings
+from rollout.models.chat import Message
+from rollout.models.history import Chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class Request:
     seeds: Sequence[int]
     settings: RowSettings
     selected: Sequence[int]  # the indices of the prompts to run: all, unless it has been split
+    chats: Sequence[list[Message]] = ()  # a prompt's messages, if its turns follow the template
 
     def __len__(self) -> int:
         """The number of rows to run."""
@@ -46,7 +49,8 @@ class Request:
                     id=first_id + i * self.n + j,
                     prompt_id=first_prompt_id + i,
                     settings=self.settings,
-                    noise_key=noise_key(self.seeds[i], j),
+                    first_key=noise_key(self.seeds[i], j),
+                    chat=Chat(self.chats[i]) if self.chats and self.chats[i] else None,
                     branches=[Branch(x, completion, self.max_new_tokens[i]) for x in prompts],
                 )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from rollout.cache.branch import Branch
 from rollout.engine.budget import LogitsLimit
+from rollout.engine.noise import noise_key
 from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.sampling_mask import MaskMaker
-from rollout.engine.snapshot import Form, Reply, Snapshot
+from rollout.engine.snapshot import EarlierRow, Form, Reply, Snapshot
 from rollout.models.chat import Message
 from rollout.models.tokenizers import Tokenizer
 
@@ -73,7 +74,7 @@ class Row(Snapshot):
     index: int  # within its request
     prompt_index: int
     settings: RowSettings
-    noise_key: int
+    first_key: int  # of its noise
     branches: list[Branch]  # its own, and with guidance that of the negative prompt
 
     turn_text_start: int = 0  # where the latest turn begins in ``text``, with an environment
@@ -82,10 +83,16 @@ class Row(Snapshot):
     # If a turn ends with at least so many sampled tokens, the environment is not called until this
     # limit is raised. Nothing outside the row has then seen the turn, so it can be taken back.
     hold_from: float = math.inf
+    successor: "Row | None" = None  # which has taken its id, and goes on in its place
 
     def __post_init__(self) -> None:
         self.prompt, self.completion = self.branches[0].prompt, self.branches[0].completion
         self.form = self.settings.form
+
+    @property
+    def noise_key(self) -> int:
+        """A successor counts its positions from 0 again, so it needs other noise."""
+        return noise_key(self.first_key, len(self.earlier)) if self.earlier else self.first_key
 
     @property
     def tokens_left(self) -> int:
@@ -98,14 +105,18 @@ class Row(Snapshot):
         return self.replies[-1].place.stop if self.replies else 0
 
     @property
+    def turn_number(self) -> int:
+        return len(self.replies) + sum(len(each.row.replies) + 1 for each in self.earlier)
+
+    @property
     def is_in_last_turn(self) -> bool:
         """Whether even a reply of one token would leave the policy no turn or no token."""
-        return len(self.replies) + 1 == self.settings.options.max_turns or self.tokens_left <= 1
+        return self.turn_number + 1 == self.settings.options.max_turns or self.tokens_left <= 1
 
     @property
     def is_held(self) -> bool:
         """Whether it waits for an environment that must not be called yet."""
-        return self.is_waiting and self.sampled_count >= self.hold_from
+        return self.is_waiting and self.sampled_in_all >= self.hold_from
 
     def copy(self, sampled: int | None = None) -> Snapshot:
         self.make_mask_if_finished()
@@ -124,9 +135,29 @@ class Row(Snapshot):
         """Give a new row all that another has gained."""
         saved = snapshot.copy()
         self.completion += saved.completion  # in place, as its branches share it
+        if saved.earlier:
+            self.prompt[:] = saved.prompt
+            for branch in self.branches:
+                branch.max_new_tokens = saved.max_new_tokens
         for name in (each.name for each in fields(Snapshot)):
             if name not in ("id", "prompt_id", "prompt", "form", "completion"):
                 setattr(self, name, getattr(saved, name))
+
+    def start_again(
+        self, prompt: list[int], limit: int, reply: list[int], messages: list[Message] | None
+    ) -> None:
+        """Finish, and let a successor go on from ``prompt`` for up to ``limit`` tokens."""
+        self.finish_reason, completion = "stop", list[int]()
+        ended = replace(self.copy(), chat=None, earlier=[], tool_calls=0, tool_errors=0)
+        prompts = [prompt, *(branch.prompt for branch in self.branches[1:])]
+        same = "id prompt_id index prompt_index settings hold_from chat tool_calls tool_errors"
+        self.successor = Row(
+            **{name: getattr(self, name) for name in same.split()},
+            first_key=self.first_key,
+            branches=[Branch(each, completion, limit) for each in prompts],
+            earlier=[*self.earlier, EarlierRow(ended, reply, messages)],
+            max_new_tokens=limit,
+        )
 
     def append_reply(self, tokens: Sequence[int], messages: list[Message] | None) -> None:
         place = range(len(self.completion), len(self.completion) + len(tokens))

@@ -118,6 +118,7 @@ class Scheduler:
         for row in rows:
             if row.finish_reason:
                 self._finished.append(row)
+                self._waiting.put_first([row.successor] if row.successor else [])
             elif row not in self._running:  # it has lost its cache meanwhile
                 self._waiting.put_first([row])
             elif row.replies[-1].place:
@@ -210,8 +211,8 @@ class Scheduler:
             self._waiting.pop()
             self._running[row] = self._admitted + len(new)
             new.append(row)
-            for branch in row.branches:
-                self._stats.reused += _count_new(row, branch, branch.cached)
+            reused = sum(_count_new(row, branch, branch.cached) for branch in row.branches)
+            self._stats.reused, row.reused = self._stats.reused + reused, row.reused + reused
             if leader and all(branch.cached == branch.length for branch in row.branches):
                 leader.followers.append(row)
             else:
@@ -317,6 +318,8 @@ class Scheduler:
         self._table = self._table[np.delete(np.arange(len(self._table)), [*map(self._line, rows)])]
         for row in rows:
             del self._running[row]
+            if row.successor or (self._cache.histories and row.finish_reason in ("stop", "length")):
+                self._cache.keep(row.branches[0])
             for branch in reversed(row.branches):  # the second may reuse tokens of the first
                 self._cache.release(branch)
                 branch.cached = branch.capacity = 0

@@ -62,6 +62,7 @@ class Session:
         *,
         starts_later: bool = False,
         is_open_ended: bool = False,
+        keeps_histories: bool = False,
         side_by_side: bool = False,
         first_version: int = 0,
         link: StageLink | None = None,
@@ -72,6 +73,7 @@ class Session:
         Args:
             starts_later: Whether the caller may change the model before the first step.
             is_open_ended: Whether more requests may follow the first, with sizes not yet known.
+            keeps_histories: Leave a finished row in the cache, for prompts that go on from it.
             side_by_side: Keep the rows level with each other, by reading all prompts first.
             first_version: The policy version of the tokens before the first pause.
             link: Makes this one stage of a pipeline, which cannot abort or pause. All the stages
@@ -101,6 +103,8 @@ class Session:
             self.model.mark_stale()
         if is_open_ended:
             self._loop.expect_anything()
+        if keeps_histories:
+            self._loop.keep_histories(budget.rows)
         self._events, self._progress = EventMaker(), ProgressBar(self.stats)
         self._rows: dict[int, Row] = {}  # by id, until they are taken
         self._row_count = self._prompt_count = 0
@@ -182,7 +186,15 @@ class Session:
         return self._rows[row_id].copy(sampled)
 
     def sampled_count(self, row_id: int) -> int:
-        return self._rows[row_id].sampled_count
+        return self._rows[row_id].sampled_in_all
+
+    def pop(self, row_id: int) -> Snapshot:
+        """Remove a row that has finished, or any row of a session that is about to end."""
+        return self._rows.pop(row_id).copy()
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        """With ``keeps_histories``: no later prompt will go on from these tokens."""
+        self._loop.forget(tokens)
 
     def hold(self, row_id: int, sampled: float) -> None:
         """Show the environment no turn that ends with so many sampled tokens or more, for now."""
@@ -279,6 +291,9 @@ class Session:
             raise
         finally:
             self._is_stepping = False
+        self._rows |= {
+            x.id: x.successor for x in changes.rows if x.successor and x.id in self._rows
+        }
         self._count_in_progress(changes.finished)
         return changes
 

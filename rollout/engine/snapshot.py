@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.errors import InputError
 from rollout.models.chat import Message
+from rollout.models.history import Chat
 from rollout.result import (
     FOR_REPLAY,
     RECORDS,
@@ -41,6 +42,14 @@ class Reply(NamedTuple):
     interrupts_thinking: bool = False  # whether the turn ended in the midst of that
 
 
+class EarlierRow(NamedTuple):
+    """A row that could not go on, as the chat template wrote its history anew after this reply."""
+
+    row: "Snapshot"
+    reply: list[int]  # as it would have followed the row
+    messages: list[Message] | None
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Snapshot:
     """One completion of one prompt, with all that has been recorded of it so far."""
@@ -57,6 +66,12 @@ class Snapshot:
     replies: list[Reply] = field(default_factory=list)
     tool_calls: int = 0
     tool_errors: int = 0
+    reused: int = 0  # how many tokens it found in the cache
+
+    # In a recipe, a chat with an environment follows its template, and may take several rows.
+    chat: Chat | None = None
+    earlier: list[EarlierRow] = field(default_factory=list)
+    max_new_tokens: int = 0  # what those have left it
 
     routing: Tensor | None = None  # as in ``Rollouts``, from when it last stopped or was set aside
     sampling_mask: SamplingMask | None = None  # once it has finished
@@ -75,6 +90,10 @@ class Snapshot:
         return len(self.completion) - sum(len(reply.place) for reply in self.replies)
 
     @property
+    def sampled_in_all(self) -> int:
+        return self.sampled_count + sum(each.row.sampled_count for each in self.earlier)
+
+    @property
     def response_mask(self) -> list[bool]:
         """For each token of the completion, whether the policy sampled it."""
         mask = [True] * len(self.completion)
@@ -86,8 +105,8 @@ class Snapshot:
         """The row now, or when it had sampled so many tokens. No reply may have followed those."""
         values = {x.name: getattr(self, x.name) for x in fields(Snapshot)}
         row = Snapshot(**{k: x if k in FOR_REPLAY else copy.copy(x) for k, x in values.items()})
-        if sampled is not None and sampled < self.sampled_count:
-            length = len(self.completion) - self.sampled_count + sampled
+        if sampled is not None and sampled < self.sampled_in_all:
+            length = len(self.completion) - self.sampled_in_all + sampled
             del row.completion[length:], row.logits[length:]
             del row.packed_records[length * self.form.layout.itemsize :]
             row.finish_reason = row.text = row.error = row.routing = row.sampling_mask = None

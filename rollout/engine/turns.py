@@ -11,6 +11,7 @@ from rollout.engine.row import Row
 from rollout.environments.pending import Answer, PendingCalls, Turn
 from rollout.errors import BadInput
 from rollout.models.chat import Message, ToolResults
+from rollout.models.history import Chat, ChatEncoder
 from rollout.models.parsing import TurnParser
 from rollout.result import Stats
 
@@ -27,6 +28,9 @@ class Outcome:
     error: str | None = None
     tokens: Sequence[int] = ()
     messages: list[Message] | None = None  # the reply, if it came as messages
+    chat: Chat | None = None  # the row's from now on
+    prompt: list[int] | None = None  # if the template wrote the history anew: that of a new row
+    limit: int = 0  # the most tokens of that row
     tool_calls: int = 0
     tool_errors: int = 0
 
@@ -39,7 +43,7 @@ class Turns:
         self._calls: PendingCalls[Row] = PendingCalls()
         self.waiting: dict[int, Row] = {}  # by id
         self._unasked: dict[int, Row] = {}  # those of them whose call has not started
-        self._parser_for = cache(TurnParser)
+        self._parser_for, self._encoder_for = cache(TurnParser), cache(ChatEncoder)
 
     def wait_if_stopped(self, row: Row) -> None:
         """If the row has just stopped and has an environment, it waits and is not finished."""
@@ -61,11 +65,14 @@ class Turns:
         row = self.waiting[outcome.row_id]
         self.cancel(row)
         row.finish_reason, row.error = outcome.finish_reason, outcome.error
-        if outcome.finish_reason is None:
-            row.append_reply(outcome.tokens, outcome.messages)
+        row.chat = outcome.chat
         for counter in (row, self._stats):
             counter.tool_calls += outcome.tool_calls
             counter.tool_errors += outcome.tool_errors
+        if outcome.prompt is not None:
+            row.start_again(outcome.prompt, outcome.limit, [*outcome.tokens], outcome.messages)
+        elif outcome.finish_reason is None:
+            row.append_reply(outcome.tokens, outcome.messages)
         return row
 
     def cancel(self, row: Row) -> None:
@@ -103,7 +110,29 @@ class Turns:
             return Outcome(row_id=row.id, finish_reason="length")
         are_messages = is_chat(reply) and isinstance(reply[0], Mapping)
         messages = copy.deepcopy(reply) if are_messages else None  # the environment may reuse them
-        return Outcome(row_id=row.id, tokens=tokens, messages=messages)
+        outcome = Outcome(row_id=row.id, tokens=tokens, messages=messages)
+        return self._as_rendered(row, row.chat, outcome) if row.chat and messages else outcome
+
+    def _as_rendered(self, row: Row, chat: Chat, outcome: Outcome) -> Outcome:
+        """The outcome under which the policy next sees what the template makes of the chat."""
+        encoder, turn = self._encoder_for(row.settings.tokenizer), self._turn(row)
+        settings = row.settings.options.chat_settings(row.prompt_index)
+        # An environment has seen any stop string, so the message keeps it.
+        parsed = encoder.parser.read(turn.tokens, turn.before, settings.tools)
+        try:
+            chat = encoder.after_turn(chat, turn.tokens, parsed, outcome.messages or [], settings)
+        except Exception:  # a template raises whatever its author chose, as for a malformed call
+            return outcome
+        so_far, prompt = (
+            row.prompt + row.completion,
+            chat.prompt.ids.tolist() if chat.prompt else [],
+        )
+        if (room := len(so_far) + row.tokens_left - len(prompt)) <= 0:
+            return Outcome(row_id=row.id, finish_reason="length")
+        if prompt[: len(so_far)] == so_far:
+            return replace(outcome, chat=chat, tokens=prompt[len(so_far) :])
+        limit = min(room, row.tokens_left - len(outcome.tokens))
+        return replace(outcome, chat=chat, prompt=prompt, limit=limit)
 
     def _turn(self, row: Row) -> Turn:
         """The turn that the row has just ended."""
@@ -113,11 +142,14 @@ class Turns:
             place, _, was_thinking = row.replies[-1]
             before = row.completion[place.start : place.stop]
         text = None if row.text is None else row.text[row.turn_text_start :]
-        parser = None if tokenizer is None else self._parser_for(tokenizer)
-        if parser is not None and (row.settings.options.has_tool_schemas or parser.hides_thinking):
-            cut = parser.tokenizer.decode(tokens)[len(text or "") :]
-            parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=cut)
-            text = parsed.content if parser.hides_thinking else text
-            row.is_thinking = parsed.is_thinking
-        numbers = row.index, row.prompt_index, len(row.replies)
-        return Turn(*numbers, tokens, text, before, row.is_in_last_turn, was_thinking)
+        options, message = row.settings.options, None
+        if tokenizer is not None:
+            parser, cut = self._parser_for(tokenizer), tokenizer.decode(tokens)[len(text or "") :]
+            if options.has_tool_schemas or parser.hides_thinking:
+                parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=cut)
+                text = parsed.content if parser.hides_thinking else text
+                row.is_thinking = parsed.is_thinking
+            tools = options.chat_settings(row.prompt_index).tools
+            message = self._encoder_for(tokenizer).parser.read(tokens, before, tools, cut).message()
+        numbers = row.index, row.prompt_index, row.turn_number
+        return Turn(*numbers, tokens, text, before, row.is_in_last_turn, was_thinking, message)

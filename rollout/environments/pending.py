@@ -30,6 +30,8 @@ class Turn:
     before: Sequence[int] = field(default=(), repr=False, compare=False)  # the prompt or a reply
     is_last: bool = False  # whether the row has no turn or no token left for what follows a reply
     was_thinking: bool = False  # with tools: whether the turn before ended in unfinished thinking
+    # Given a tokenizer: the assistant's message, with any reasoning and tool calls set apart.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ are tools. All but ``reset`` may be missing, and any may be async.
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,13 +15,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rollout.environments.pending import Turn
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
 from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code, user_faults
 from rollout.models.call_formats import Schema
 from rollout.models.chat import is_message
 from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
+from rollout.schema import Checked, option
 from rollout.usercode import kwargs_name, missing_arguments, named_parameters
 from rollout.usercode.background import future_of
 from rollout.usercode.columns import ColumnFunction
@@ -31,12 +32,29 @@ CHOICE_COLUMN = "environment"  # with several factories, it names each row's
 Cells = Mapping[str, Any]
 
 
+@dataclass(kw_only=True)
+class EpisodeOptions(Checked):
+    """The limits on an agent, beside ``max_turns`` on its calls."""
+
+    max_episode_tokens: int | None = option(
+        None,
+        at_least=1,
+        help="The most tokens in all of an agent's answers. By default, 16 * max_generated_tokens.",
+    )
+    episode_timeout: float = option(
+        1800,
+        above=0,
+        also=(math.inf,),
+        help="Seconds that an agent may take, without those in which it waits for the policy.",
+    )
+
+
 @dataclass(eq=False, kw_only=True)
 class Environment:
     """One sample's."""
 
     answer: Answerer | None = None
-    value: Any = None  # the user's object, with an environment_factory
+    value: Any = None  # the user's object with an environment_factory, or the agent's play
     observation: Any = None  # what its ``reset`` returned
     error: str | None = None  # if its ``reset`` timed out
 
@@ -47,6 +65,7 @@ class Environments:
     Args:
         options: Those of ``generate``, for the limits on time and on a tool's result.
         function: ``function(turn, ...)``, which may also name ``prompt`` and any of the columns.
+        agent: ``agent(episode, ...)``, which names them likewise. It owns the conversation.
         factories: One under the name ``None``, or several by the names that the dataset uses.
     """
 
@@ -59,10 +78,18 @@ class Environments:
         tool_parser: Callable[[str], Any] | None = None,
         function: Callable[..., Any] | None = None,
         factories: Mapping[Any, Callable[[], Any]] | None = None,
+        agent: Callable[..., Any] | None = None,
+        episode_options: EpisodeOptions | None = None,
     ) -> None:
         self.seconds, self._result_limit = options.reply_seconds, options.max_tool_result_chars
         self._tools, self.factories = tools, factories or {}
         self.function = function and ColumnFunction("the environment", function, ("turn", "prompt"))
+        self.has_agent, self.episode_options = bool(agent), episode_options or EpisodeOptions()
+        self.tool_parser = tool_parser
+        if agent is not None:
+            self.function = ColumnFunction("the agent", agent, ("episode", "prompt"))
+            if not tokenizer.has_chat_template:
+                raise InputError("agent needs a tokenizer with a chat template, or chat_template")
         self._open: dict[Environment, None] = {}
         try:  # one object of each kind shows its methods
             self._kinds = {name: self._make(name).value for name in self.factories}
@@ -71,7 +98,7 @@ class Environments:
         methods = {name: _tools_of(value) for name, value in self._kinds.items()} or {None: []}
         self._schemas = {name: schemas_of([*tools, *own]) for name, own in methods.items()}
         self.has_tools = any(map(callable, tools)) or any(methods.values())
-        self.has_turns = bool(self.has_tools or function or factories)
+        self.has_turns = bool(self.has_tools or self.function or factories)
         # It reads the policy's turns, for the tools on their threads and for the rewards.
         own_tokenizer = tokenizer.private_copy() if self.has_tools else tokenizer
         self.parser = TurnParser(own_tokenizer, reads_calls=self.has_tools, tool_parser=tool_parser)
@@ -81,6 +108,12 @@ class Environments:
     def rewarding_classes(self) -> list[type]:
         kinds = self._kinds.values()
         return list(dict.fromkeys(type(each) for each in kinds if hasattr(each, "get_reward")))
+
+    @property
+    def may_lack_prompts(self) -> bool:
+        """Whether a row of the dataset needs no prompt."""
+        takes_none = self.has_agent and self.function and "prompt" not in self.function.parameters
+        return bool(self.factories or takes_none)
 
     @property
     def choice_columns(self) -> list[str]:
@@ -110,6 +143,10 @@ class Environments:
             every = [*self._tools, *methods]
             toolbox = Toolbox(every, self.parser, self._result_limit, in_order=True)
         return toolbox.environment(otherwise)
+
+    def call_agent(self, episode: Any, row: Cells) -> Any:
+        assert self.function is not None
+        return _call(self.function, row, episode)
 
     def start(self, rows: Sequence[tuple[Any, Cells, str]]) -> list[Environment]:
         """One for each prompt, with its other cells and its place in the dataset.
@@ -189,11 +226,12 @@ class Environments:
         return own
 
 
-def _call(environment: ColumnFunction, row: Cells, turn: Turn) -> Any:
-    cells = copy.deepcopy({k: x for k, x in row.items() if environment.takes(k)})  # it may write
-    if environment.parameters["turn"].kind is inspect.Parameter.KEYWORD_ONLY:
-        return environment.function(turn=turn, **cells)
-    return environment.function(turn, **cells)
+def _call(function: ColumnFunction, row: Cells, first: Any) -> Any:
+    """``first`` is the turn, or an agent's episode."""
+    cells = copy.deepcopy({k: x for k, x in row.items() if function.takes(k)})  # it may write
+    if function.parameters[name := function.provided[0]].kind is inspect.Parameter.KEYWORD_ONLY:
+        return function.function(**{name: first}, **cells)
+    return function.function(first, **cells)
 
 
 def with_observation(prompt: Any, observation: Any) -> Any:

@@ -22,6 +22,10 @@ class ChatSettings:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     special_tokens_as_text: bool | None = None  # the option of that name
 
+    @property
+    def tools(self) -> Sequence[dict[str, Any]]:
+        return self.template_kwargs.get("tools") or ()
+
 
 DEFAULT_SETTINGS = ChatSettings()
 

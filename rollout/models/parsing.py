@@ -24,6 +24,7 @@ _OTHER_THINKING = {  # by what a chat template that uses them holds
     "<|channel>": ("<|channel>thought", "<channel|>"),
     "<|content_thinking|>": ("<|content_thinking|>", "<|end_message|><|message_model|>"),
 }
+_NO_THINKING: Thinking = ("\ud800", "\ud801")  # no decoded text holds half a surrogate pair
 _BREAK = "\ufdd2"  # it goes inside a spelled mark. Unicode keeps this code for a program's own use
 _CHANNEL_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|eom\|>|\Z)", re.DOTALL)
 # A template may put the name into a reply's header, and the policy may have written anything.
@@ -81,6 +82,7 @@ class TurnParser:
         reads_calls: Whether the policy has tools. Then a template whose calls cannot be read is
             refused. As in TRL, ``<think>`` stays in the content without them.
         tool_parser: The user's function that finds the calls in a turn's text.
+        as_a_server: Set apart just what the template would write back: its thinking and its calls.
     """
 
     def __init__(
@@ -89,14 +91,17 @@ class TurnParser:
         *,
         reads_calls: bool = False,
         tool_parser: Callable[[str], Any] | None = None,
+        as_a_server: bool = False,
     ) -> None:
         self.tokenizer, self._tool_parser = tokenizer, tool_parser
         self._inner = tokenizer.inner if isinstance(tokenizer, TransformersTokenizer) else None
         template = str(getattr(self._inner, "chat_template", ""))
         self._thinking = next((x for key, x in _OTHER_THINKING.items() if key in template), THINK)
+        if as_a_server and self._thinking[1] not in template and self._thinking is THINK:
+            self._thinking = _NO_THINKING
         self._marks = {index: text for text, index in tokenizer.mark_ids.items()}
         self._has_response_template = bool(getattr(self._inner, "response_template", None))
-        self._sets_thinking_apart = reads_calls or self._has_response_template
+        self._sets_thinking_apart = reads_calls or as_a_server or self._has_response_template
         self._inline: _Reader = partial(_read_inline, self._thinking, None)
         self._read = self._choose_reader(must_read_calls=reads_calls and tool_parser is None)
 
@@ -148,6 +153,34 @@ class TurnParser:
             final_answer=self._plain(parsed.final_answer),
         )
 
+    def read(
+        self, ids: Sequence[int], before: Sequence[int], tools: Sequence[Schema], cut: str = ""
+    ) -> Parsed:
+        """``parse``, but calls stay text if one is malformed, or if there are no ``tools``."""
+        parsed = self.parse(ids, before, tools, cut=cut)
+        if not parsed.calls or (tools and not any(call.problem for call in parsed.calls)):
+            return parsed
+        text = self._plain(self._inline(self._turn(ids, before, (), False)).content)
+        text = text.removesuffix(cut)
+        return replace(parsed, content=text if parsed.reasoning is None else text.strip(), calls=[])
+
+    def written(self, message: Message, settings: ChatSettings) -> str:
+        """The text with which the policy would write ``message`` after a prompt."""
+        prompt, whole = (
+            self._rendered(chat, settings.template_kwargs, opens=len(chat) == 1)
+            .rpartition("Q7")[2]
+            .partition(self.header or "\0")[2]
+            for chat in (_QUESTION, [*_QUESTION, message])
+        )
+        names = (self._marks.get(index, "\0") for index in self.tokenizer.ends_of_calls)
+        text, (opening, closing) = any_of(names).split(whole)[0], self._thinking
+        if text.startswith(prompt):
+            return text.removeprefix(prompt).rstrip()
+        # Some templates open or close the thinking in a prompt, and leave it out of a message.
+        is_thinking = closing not in prompt.rpartition(opening)[2] and opening in prompt
+        thought = f"{message.get('reasoning_content', '')}\n{closing}\n\n" * is_thinking
+        return thought + text.rpartition(closing)[2].strip()
+
     def _turn(
         self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], thinks: bool
     ) -> _Turn:
@@ -167,8 +200,8 @@ class TurnParser:
         size = 64
         while True:
             text = self._marked(before[-size:])
-            if self._header and self._header in text:
-                return text.rpartition(self._header)[2], text
+            if self.header and self.header in text:
+                return text.rpartition(self.header)[2], text
             if size >= len(before):
                 return None, text
             size *= 8
@@ -247,27 +280,27 @@ class TurnParser:
     def _written(self, message: Message) -> _Turn | None:
         """The turn that the template writes for ``message``."""
         asked, question, rest = self._rendered([*_QUESTION, message], opens=False).rpartition("Q7")
-        if not (self._header and self._header in rest):
+        if not (self.header and self.header in rest):
             return None
-        closing, header, text = rest.partition(self._header)
+        closing, header, text = rest.partition(self.header)
         ids, ends = self.tokenizer.encode_continuation(text), self.tokenizer.ends_of_calls
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
         before = self.tokenizer.encode(asked + question + closing + header)
         return self._turn(ids[:length], before, (), thinks=False)
 
     @cached_property
-    def _header(self) -> str:
+    def header(self) -> str:
         """What the template starts an assistant's message with, before any mark of thinking."""
         closed, opened = (self._rendered(_QUESTION, opens=x) for x in (False, True))
         header = opened[common_prefix_length(closed, opened) :] or opened.rpartition("Q7")[2]
         return any_of(self._thinking).split(header)[0].lstrip()
 
-    def _rendered(self, chat: list[Message], *, opens: bool) -> str:
+    def _rendered(self, chat: list[Message], kwargs: Mapping[str, Any] = {}, *, opens: bool) -> str:
         if self._inner is None or not self.tokenizer.has_chat_template:
             return ""
         ending = {"add_generation_prompt": opens, "continue_final_message": False}
         try:
-            return self.tokenizer.chat_text(chat, ChatSettings(ending))
+            return self.tokenizer.chat_text(chat, ChatSettings({**kwargs, **ending}))
         except Exception:  # a template raises whatever its author chose
             return ""
 
@@ -285,7 +318,7 @@ class TurnParser:
         if turn.is_thinking or text.lstrip().startswith(opening):
             thought, _, text = text.lstrip().removeprefix(opening).partition(closing)
         elif turn.started:
-            prefix = self._header + turn.started
+            prefix = self.header + turn.started
         try:
             message = self._inner.parse_response(text, prefix=prefix, tools=list(turn.schemas))
         except (ValueError, TypeError, KeyError, RecursionError) as error:

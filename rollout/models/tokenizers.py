@@ -157,6 +157,10 @@ class TransformersTokenizer(Tokenizer):
     def decodable_ids(self) -> set[int]:
         return set(self.inner.get_vocab().values())
 
+    @cached_property
+    def as_json(self) -> str:
+        return self.inner.backend_tokenizer.to_str()
+
     def private_copy(self) -> Tokenizer:
         return TransformersTokenizer(copy.deepcopy(self.inner))  # truncation is shared state
 

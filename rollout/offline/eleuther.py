@@ -16,7 +16,7 @@ from transformers import (
     SuppressTokensLogitsProcessor,
 )
 
-from rollout.engine.api import Engine
+from rollout.api import Engine
 from rollout.engine.filters import FILTERS
 from rollout.engine.options import EngineOptions, Options
 from rollout.errors import InputError

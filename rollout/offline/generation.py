@@ -1,13 +1,16 @@
 """Generation on several ranks: pipelines split the prompts, and rows travel to the first rank."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
+from rollout.agents import Agents, Play
+from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import (
     Ranks,
@@ -17,20 +20,58 @@ from rollout.distributed.ranks import (
     require_equal,
     send,
 )
+from rollout.engine.events import Event
 from rollout.engine.request import Request
-from rollout.engine.session import Session, Update
+from rollout.engine.session import Session
 from rollout.kernels.device import work_clock
 from rollout.result import Stats, stats_since, stats_sum
+from rollout.rewards.episodes import Episode
+
+
+class Update(NamedTuple):
+    events: list[Event]
+    finished: list[Episode]  # their rows have the ``id`` and the ``prompt_id`` of their sample
+
+
+Player = Callable[[Request], Generator[Any, None, None]]  # of updates
+
+
+def sample(
+    session: Session, task: Task, request: Request, *, with_events: bool
+) -> Generator[Update, None, None]:
+    with closing(session.stream(request, with_events=with_events)) as updates:
+        for events, rows in updates:
+            parser = task.environments.parser
+            yield Update(events, [Episode.of(x, task.examples[x.prompt_id], parser) for x in rows])
+
+
+def play(
+    session: Session, task: Task, request: Request, *, at_once: int
+) -> Generator[Update, None, None]:
+    """The same, with an agent."""
+    n, ids = request.n, dict[Play, int]()
+    waiting = (i * n + j for i in request.selected for j in range(n))
+    with session, closing(Agents(session.checker, task)) as agents:
+        while True:
+            for row_id in islice(waiting, at_once - len(ids)):
+                seed = request.seeds[row_id // n] * n + row_id % n
+                ids[agents.start(task.examples[row_id // n], seed)] = row_id
+            if not ids:
+                return
+            ended = {ids.pop(each): each.episode for each in agents.run(session) if each.episode}
+            for row_id, episode in ended.items():
+                episode.last_row.id, episode.last_row.prompt_id = row_id, row_id // n
+            yield Update([], list(ended.values()))
 
 
 def generate_on_ranks(
-    session: Session,
+    player: Player,
+    stats: Stats,
     request: Request,
     link: StageLink,
     first_prompt: int = 0,
     *,
     timeout: float = 1800,
-    with_events: bool = False,
 ) -> Generator[Update, None, None]:
     """Run this rank's share of the prompts, from the first rank's ``first_prompt`` on.
 
@@ -44,11 +85,11 @@ def generate_on_ranks(
     own = remaining.split(link.pipelines)[link.pipeline]
     senders = range(link.stages, ranks.size, link.stages)  # the first rank of each other pipeline
     background = background_ranks(ranks, timeout) if senders else ranks
-    with closing(session.stream(own, with_events=with_events)) as updates:
+    with closing(player(own)) as updates:
         if senders and ranks.is_first:
-            yield from _with_deliveries(updates, session.stats, senders, background)
+            yield from _with_deliveries(updates, stats, senders, background)
         elif ranks.rank in senders:
-            _deliver(updates, session.stats, background)
+            _deliver(updates, stats, background)
         else:
             yield from updates
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rollout.data.examples import Example
-from rollout.engine.session import Update
 from rollout.errors import printable
 from rollout.logger import Logger
+from rollout.offline.generation import Update
 from rollout.offline.rollout_file import Record
 from rollout.result import Stats
 from rollout.terminal import INDENT, labelled, prompt_text, say
@@ -66,7 +66,7 @@ class Report:
         for name, value in scores.items():
             say(f"{name}: {value:.4f}")
         if self.errors:
-            say(f"The environment failed in {self.errors}: {self.first_error:.300}")
+            say(f"{self.errors} samples failed. The first: {self.first_error:.300}")
         if calls := self.stats.tool_calls:
             print(f"{self.stats.tool_errors} of {calls} tool calls failed")
         if drafted := self.stats.drafted:
@@ -93,13 +93,17 @@ def _table_row(record: Record) -> dict[str, Any]:
     columns = [*_COLUMNS, "reward"] if "reward" in record else _COLUMNS
     return {column: record.get(column) for column in columns} | {
         "prompt": prompt_text(record["prompt"]),
-        "tokens": _sampled_tokens(record),
-        "mean_logprob": sum(record["logprobs"]) / _sampled_tokens(record),
+        "tokens": (tokens := _sampled_tokens(record)),
+        "mean_logprob": sum(x for row in _rows(record) for x in row["logprobs"]) / max(tokens, 1),
     }
 
 
 def _sampled_tokens(record: Record) -> int:
-    return len(record["tokens"]) - record.get("response_mask", []).count(False)
+    return sum(len(x["tokens"]) - x.get("response_mask", []).count(False) for x in _rows(record))
+
+
+def _rows(record: Record) -> list[Record]:
+    return [record, *record.get("later_rows", ())]
 
 
 class LivePrinter:
@@ -114,9 +118,9 @@ class LivePrinter:
     def update(self, update: Update) -> None:
         for event in update.events:
             self._texts[event.index] += event.text or ""
-        for row in update.finished:  # one from another rank has had no events
-            self._texts[row.id] = row.text or ""
-            self._finished.add(row.id)
+        for episode in update.finished:  # one from another rank has had no events
+            self._texts.setdefault(episode.last_row.id, episode.whole.text or "")
+            self._finished.add(episode.last_row.id)
         while self._current in self._texts:
             if self._shown is None:
                 prompt = prompt_text(self._examples[self._current // self._n].prompt)

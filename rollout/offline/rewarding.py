@@ -14,7 +14,6 @@ from typing import Any
 
 from rollout.data.examples import Example
 from rollout.data.task import Task
-from rollout.engine.snapshot import Snapshot
 from rollout.evaluation import PassOptions, Score
 from rollout.files import write_text
 from rollout.models.chat import as_messages, joined
@@ -23,45 +22,41 @@ from rollout.rewards.calling import Position, Reward, RewardCalls
 from rollout.rewards.episodes import Episode, with_failures_lowest
 
 ROWS_PER_CALL = 32  # at least. A reward always gets all the samples of a prompt together
-Rewarded = Iterator[tuple[Snapshot, dict[str, Any]]]  # each row, with more fields for its line
+Rewarded = Iterator[tuple[Episode, dict[str, Any]]]  # each with more fields for its line
 VERSION = 1
 SUMMARY, BEST = "summary.json", "best.jsonl"
 
 
 def rewarded(
-    rows: Iterable[Snapshot], task: Task, rewards: Sequence[Reward], first_prompt: int
+    episodes: Iterable[Episode], task: Task, rewards: Sequence[Reward], first_prompt: int
 ) -> Rewarded:
-    """``rows`` are all those from ``first_prompt`` on. They may come in any order."""
-    n = task.sampling.n
-    size, total = math.ceil(ROWS_PER_CALL / n) * n if rewards else 1, len(task.examples) * n
+    """``episodes`` are all those from ``first_prompt`` on. They may come in any order."""
+    n, are_rewarded = task.sampling.n, bool(rewards) or task.environments.has_agent
+    size, total = math.ceil(ROWS_PER_CALL / n) * n if are_rewarded else 1, len(task.examples) * n
     batch, waiting = range(first_prompt * n, total)[:size], {}
-    for row in rows:
-        waiting[row.id] = row
+    for episode in episodes:
+        waiting[episode.last_row.id] = replace(episode, group=episode.last_row.prompt_id)
         while batch and all(index in waiting for index in batch):
             whole = [waiting.pop(index) for index in batch]
-            yield from _reward(whole, task, rewards) if rewards else [(whole[0], {})]
+            yield from _reward(whole, task, rewards) if are_rewarded else [(whole[0], {})]
             batch = range(batch.stop, total)[:size]
 
 
-def _reward(rows: list[Snapshot], task: Task, rewards: Sequence[Reward]) -> Rewarded:
-    parser = task.environments.parser
-    episodes = [
-        replace(Episode.of(x, task.examples[x.prompt_id], parser), group=x.prompt_id) for x in rows
-    ]
+def _reward(episodes: list[Episode], task: Task, rewards: Sequence[Reward]) -> Rewarded:
     with closing(RewardCalls(rewards, Position())) as calls:
         calls.start_the_rest(episodes)
         calls.finish(episodes)
-    for row, episode, total in zip(rows, episodes, with_failures_lowest(episodes), strict=True):
-        if row.error is not None:  # its environment failed
-            yield row, {"reward": None, "rewards": {}}
+    for episode, total in zip(episodes, with_failures_lowest(episodes), strict=True):
+        if episode.error is not None:  # its environment or its agent failed
+            yield episode, {"reward": None, "rewards": {}}
             continue
         fields: dict[str, Any] = {"reward": total, "rewards": episode.score.by_name}
         if episode.score.failure is not None:
             fields["error"] = episode.score.failure
-        is_plain = episode.messages == [{"role": "assistant", "content": row.text}]
+        is_plain = episode.messages == [{"role": "assistant", "content": episode.whole.text}]
         if task.environments.has_turns or not is_plain:
             fields["conversation"] = episode.messages
-        yield row, fields
+        yield episode, fields
 
 
 def write_summary(
@@ -99,9 +94,12 @@ def _chat(record: Record, examples: Sequence[Example]) -> Record:
     """In the columns that TRL's ``SFTTrainer`` reads."""
     index = record["prompt_index"]
     reply = record.get("conversation") or as_messages(record["completion"], "assistant")
+    messages = joined(as_messages(examples[index].input, "user"), reply)
+    for call in record.get("calls", ()):  # an agent's last call has its own history
+        messages = [*messages[: call["kept_messages"]], *call["messages"], call["answer"]]
     chat = {
         "version": VERSION,
-        "messages": joined(as_messages(examples[index].input, "user"), reply),
+        "messages": messages,
         **{name: record[name] for name in ("prompt_index", "reward", "finish_reason")},
     }
     template_kwargs = dict(examples[index].template_kwargs)

@@ -17,6 +17,7 @@ from rollout.errors import InputError
 from rollout.files import json_lines, writing
 from rollout.models.chat import without_nulls
 from rollout.result import RECORDS
+from rollout.rewards.episodes import Episode
 
 VERSION = 1
 _NAME = "rollouts.jsonl"
@@ -64,40 +65,32 @@ class RolloutFile:
     def records(self) -> Iterator[Record]:
         return (record for _, record in self._lines())
 
-    def append(self, rows: Iterable[tuple[Snapshot, Record]]) -> Iterator[Record]:
-        """Write rows, each with further fields, and yield each record once it is written."""
+    def append(self, episodes: Iterable[tuple[Episode, Record]]) -> Iterator[Record]:
+        """Write episodes, each with further fields, and yield each record once it is written."""
         os.truncate(self.path, self._whole_bytes)
-        for row, fields in rows:
-            if row.id >= self.count:  # a resumed run repeats its last prompt's samples
-                record = self._record(row) | fields
+        for episode, fields in episodes:
+            if episode.last_row.id >= self.count:  # a resumed run repeats its last prompt's samples
+                record = self._record(episode) | fields
                 with writing(self.path), self.path.open("ab") as file:
                     file.write(json.dumps(record, default=str).encode() + b"\n")
                 self.count += 1
                 yield record
 
-    def _record(self, row: Snapshot) -> Record:
-        example, records = self.examples[row.prompt_id], row.records
+    def _record(self, episode: Episode) -> Record:
+        last, (first, *later) = episode.last_row, map(_row_record, episode.rows)
+        example = self.examples[last.prompt_id]
         record: Record = {
             "version": VERSION,
-            "prompt_index": row.prompt_id,
+            "prompt_index": last.prompt_id,
             "prompt": example.prompt,
-            "completion": row.text,
-            "prompt_tokens": row.prompt,
-            "tokens": row.completion,
-            "logprobs": records["logprobs"].tolist(),
-            "finish_reason": row.finish_reason,
+            "completion": episode.whole.text if episode.calls is None else episode.text,
+            **first,
+            "finish_reason": last.finish_reason,
         }
-        if row.replies:
-            record["response_mask"] = row.response_mask
-        for name, (_, option) in RECORDS.items():
-            if option and name in (records.dtype.names or ()):
-                # JSON has no infinity, which is the logprob of a token that the model rules out.
-                record[name] = np.nan_to_num(records[name].tolist()).tolist()
-        if row.tool_calls:
-            record |= {"tool_calls": row.tool_calls, "tool_errors": row.tool_errors}
-        if row.error is not None:
-            record["error"] = row.error
-        return record | ({"columns": example.columns} if example.columns else {})
+        if last.tool_calls:
+            record |= {"tool_calls": last.tool_calls, "tool_errors": last.tool_errors}
+        optional = {"later_rows": later, "calls": episode.calls, "error": last.error}
+        return record | {k: x for k, x in (optional | {"columns": example.columns}).items() if x}
 
     def _inspect(self) -> None:
         self.count = self._whole_bytes = 0
@@ -115,3 +108,16 @@ class RolloutFile:
 
     def _lines(self) -> Iterator[tuple[bytes, Record]]:
         return json_lines(self.path, VERSION, "prompt_index", "prompt")
+
+
+def _row_record(row: Snapshot) -> Record:
+    records = row.records
+    record: Record = {"prompt_tokens": row.prompt, "tokens": row.completion}
+    record["logprobs"] = records["logprobs"].tolist()
+    if row.replies:
+        record["response_mask"] = row.response_mask
+    for name, (_, option) in RECORDS.items():
+        if option and name in (records.dtype.names or ()):
+            # JSON has no infinity, which is the logprob of a token that the model rules out.
+            record[name] = np.nan_to_num(records[name].tolist()).tolist()
+    return record

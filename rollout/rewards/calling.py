@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from numbers import Real
 from threading import Timer
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from rollout.rewards.workers import NoAnswer, WorkerPool
 from rollout.usercode import background
 from rollout.usercode.deadlines import Deadline, TimedOut
 
+AGENT = "agent"  # the name of the reward that is the number which an agent returns
 _LATE_SAMPLES_OF_A_DEAD_REWARD = 3  # if a call's first ones are all late alone, no more are tried
 
 
@@ -82,6 +84,7 @@ class RewardCalls:
         # A reward of weight 0 is only logged, so it does not make an episode scored.
         counting = [reward for reward in self._calls if reward.weight] or list(self._calls)
         seen: set[_Call] = set()
+        with_numbers = {x.group for x in episodes if isinstance(x.result, Real)}
         for episode in episodes:
             score = episode.score = Score(total=0.0, failure=episode.error)
             for reward, calls in self._calls.items():
@@ -91,7 +94,12 @@ class RewardCalls:
                     seen.add(call)
                     score.logged += call.log.metrics
             is_skipped = all(score.by_name[reward.name] is None for reward in counting)
-            if counting and is_skipped and score.failure is None:
+            if isinstance(episode.result, Real):
+                score.by_name[AGENT] = score.parts[f"reward/{AGENT}"] = float(episode.result)
+                score.total = (score.total or 0.0) + float(episode.result)
+            elif episode.lacks_result and (episode.group in with_numbers or not counting):
+                score.failure = "the agent was cut off at a limit, and returned no reward"
+            elif (counting or episode.calls) and is_skipped and score.failure is None:
                 score.total = None
 
     def close(self) -> None:

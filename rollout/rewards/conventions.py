@@ -12,6 +12,7 @@ from rollout.usercode import named_parameters, without_partial
 from rollout.usercode.columns import ColumnFunction, cell_at, has_cell
 
 ENVIRONMENTS = "environments"  # given only in a run with an environment_factory
+RESULTS = "results"  # given only in a run with an agent
 CONVERSATIONS = "conversations"  # given only in a run with turns
 # A ``**columns`` gets neither of these two kinds. Any other ``**`` gets them too, as in TRL.
 _ID_ARGUMENTS = ("prompt_ids", "completion_ids", "response_masks", "final_answers")
@@ -30,7 +31,7 @@ class ByName(ColumnFunction):
     """A function that takes a list with an entry per episode for each argument that it names.
 
     Args:
-        further: Which of ``conversations`` and ``environments`` the run has.
+        further: Which of ``conversations``, ``environments`` and ``results`` the run has.
     """
 
     takes_one = False  # whether each episode needs a call of its own
@@ -72,12 +73,12 @@ class ByName(ColumnFunction):
         return f"{super().explain_missing(name, row)} {advice}"
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
-        """The function may write to them. An environment is the object itself."""
+        """The function may write to them. An environment or a result is the object itself."""
         wanted = {name: x for name, x in self._offered(episode).items() if self.takes(name)}
-        return copy.deepcopy(wanted, {id(episode.environment): episode.environment})
+        return copy.deepcopy(wanted, {id(x): x for x in (episode.environment, episode.result)})
 
     def _offered(self, episode: Episode) -> dict[str, Any]:
-        prompt, row = episode.example.prompt, episode.last_row
+        prompt, row = episode.example.prompt, episode.whole
         as_chat = self._wants_messages or not isinstance(prompt, str)  # as in TRL
         known = {
             "prompts": as_messages(prompt, "user") if as_chat else prompt,
@@ -88,6 +89,7 @@ class ByName(ColumnFunction):
             "final_answers": episode.final_answer,
             CONVERSATIONS: episode.messages,
             ENVIRONMENTS: episode.environment,
+            RESULTS: episode.result,
         }
         return self.bind(episode.example.columns) | {name: known[name] for name in self.provided}
 
@@ -121,7 +123,7 @@ class Verl(ByName):
 def convention_of(function: Callable[..., Any]) -> type[ByName] | None:
     """The adapter that its arguments ask for, if any of them names the episodes."""
     names = named_parameters(function).keys()
-    if names & {"completions", CONVERSATIONS, ENVIRONMENTS, *_ID_ARGUMENTS}:
+    if names & {"completions", CONVERSATIONS, ENVIRONMENTS, RESULTS, *_ID_ARGUMENTS}:
         return ByName
     return Verl if names & {"solution_str", "solution_strs"} else None
 

@@ -1,11 +1,11 @@
 """The episode, which is one attempt at one prompt. It is what gets a reward and an advantage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollout.data.examples import Example
-from rollout.engine.snapshot import Snapshot
+from rollout.engine.snapshot import EarlierRow, Reply, Snapshot
 from rollout.evaluation import Score
 from rollout.models.call_formats import Schema
 from rollout.models.parsing import Parsed, TurnParser
@@ -17,7 +17,7 @@ class Conversation(list[dict[str, Any]]):
 
 @dataclass(eq=False)
 class Episode:
-    """The policy's rows in one attempt, which all share its reward. Rewards read the last row."""
+    """The policy's rows in one attempt, which all share its reward and its ``finish_reason``."""
 
     example: Example
     rows: list[Snapshot]
@@ -29,17 +29,31 @@ class Episode:
     environment: Any = None  # its own object, with an environment_factory
     score: Score = field(default_factory=Score)
     advantage: float | None = None  # once it has been trained on: the mean over its tokens
+    # With an agent: what it returned, whether a limit kept it from returning, and its calls.
+    result: Any = None
+    lacks_result: bool = False
+    calls: list[dict[str, Any]] | None = None
+    joined: Snapshot | None = None  # several rows, end to end
 
     @classmethod
-    def of(cls, row: Snapshot, example: Example, parser: TurnParser) -> "Episode":
-        """The episode that is this one row."""
+    def of(cls, last: Snapshot, example: Example, parser: TurnParser) -> "Episode":
+        """The episode that ends with this row."""
+        row = end_to_end(last.earlier, last, parser.tokenizer.decode) if last.earlier else last
         messages, turn = conversation_of(row, parser, example.template_kwargs.get("tools") or ())
         text, reasoning = row.text or "", None
         if parser.hides_thinking:
             text, reasoning = "".join(str(x.get("content", "")) for x in messages), turn.reasoning
         elif not (row.replies or turn.calls or turn.reasoning is not None):
             messages[0]["content"] = text  # with any stop string that it keeps
-        return cls(example, [row], 0, text, messages, turn.final_answer, reasoning)
+        ending: Any = {"id": last.id, "finish_reason": last.finish_reason}
+        rows = [*(replace(x.row, **ending) for x in last.earlier), last]
+        episode = cls(example, rows, 0, text, messages, turn.final_answer, reasoning)
+        return replace(episode, joined=row) if last.earlier else episode
+
+    @property
+    def whole(self) -> Snapshot:
+        """All that the policy wrote and was told, as one row to read. It may lack records."""
+        return self.joined or self.last_row
 
     @property
     def last_row(self) -> Snapshot:
@@ -47,12 +61,29 @@ class Episode:
 
     @property
     def error(self) -> str | None:
-        """That of its environment. No reward is called on it then."""
+        """That of its environment or its agent. No reward is called on it then."""
         return self.last_row.error
 
     @property
     def sampled_count(self) -> int:
         return sum(row.sampled_count for row in self.rows)
+
+
+def end_to_end(
+    earlier: Sequence[EarlierRow], last: Snapshot, decode: Callable[[list[int]], str]
+) -> Snapshot:
+    whole = Snapshot(prompt=earlier[0].row.prompt, finish_reason=last.finish_reason)
+    for row, reply, messages in (*earlier, EarlierRow(last, [], None)):
+        offset, end = len(whole.completion), len(whole.completion) + len(row.completion)
+        for own in row.replies:
+            place = range(offset + own.place.start, offset + own.place.stop)
+            whole.replies.append(own._replace(place=place))
+        whole.replies += [Reply(range(end, end + len(reply)), messages)] if reply else []
+        whole.completion += row.completion + reply
+    whole.text = decode(whole.completion).removesuffix(
+        decode(last.completion)[len(last.text or "") :]
+    )
+    return whole
 
 
 def with_failures_lowest(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,27 +69,31 @@ class Passes:
 class _RowSizes:
     def __init__(self, out: Rollouts, key_copy_cost: float) -> None:
         self._key_copy_cost = key_copy_cost
-        # An environment may give each sample of a prompt a start of its own.
-        prompts = out.tokens[:, : out.prompt_length].tolist()
-        self._prompts = list(zip(out.prompt_index.tolist(), prompts, strict=True))
+        self._groups, is_real = out.prompt_index.tolist(), out.attention_mask.numpy(force=True)
+        self._ids = [x[own] for x, own in zip(out.tokens.numpy(force=True), is_real, strict=True)]
         self._prompt_tokens = out.attention_mask[:, : out.prompt_length].sum(1).tolist()
-        self._completion_tokens = out.lengths.tolist()
 
     def split(self, rows: Tensor, limit: int) -> list[Tensor]:
-        """Runs of ``rows`` with at most ``limit`` tokens. Neighbours share their prompt's."""
-        cuts, tokens, previous_prompt = [], 0, None
+        """Runs of ``rows`` with at most ``limit`` tokens. Neighbours share their common start."""
+        cuts, tokens, previous = [], 0.0, None
         for place, row in enumerate(rows.tolist()):
-            prompt, completion = self._prompt_tokens[row], self._completion_tokens[row]
-            alone, sharing = prompt + completion, self._key_copy_cost * prompt + completion
-            tokens += sharing if self._prompts[row] == previous_prompt else alone
+            alone = len(self._ids[row])
+            tokens += alone - (1 - self._key_copy_cost) * self._shared(previous, row)
             if tokens > limit and place > 0:
                 cuts.append(place)
                 tokens = alone
-            previous_prompt = self._prompts[row]
+            previous = row
         return list(rows.tensor_split(cuts))
 
+    def _shared(self, previous: int | None, row: int) -> int:
+        """How much of the row's prompt the row before it has, if that is of its group."""
+        if previous is None or self._groups[previous] != self._groups[row]:
+            return 0
+        prompt, other = self._ids[row][: self._prompt_tokens[row]], self._ids[previous]
+        return int(np.append(prompt[: len(other)] == other[: len(prompt)], False).argmin())
+
     def split_padded(self, rows: Tensor, limit: int) -> list[Tensor]:
-        lengths = [self._prompt_tokens[x] + self._completion_tokens[x] for x in rows.tolist()]
+        lengths = [len(self._ids[x]) for x in rows.tolist()]
         return list(rows.tensor_split(padded_cuts(lengths, limit)))
 
 

@@ -8,17 +8,18 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import cast
 
+from rollout.agents import Agents
+from rollout.api import Engine
 from rollout.data.examples import Example, example_at
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
-from rollout.engine.api import Engine
 from rollout.engine.options import Options
 from rollout.engine.session import Session
 from rollout.kernels.cuda import is_gpu
@@ -28,7 +29,7 @@ from rollout.rewards.episodes import Episode
 from rollout.terminal import say
 from rollout.trainer.backlog import Backlog, CarriedGroup
 from rollout.trainer.experience import Experience, gather_experience, training_rewards
-from rollout.trainer.groups import Decoder, Group
+from rollout.trainer.groups import AgentDecoder, Decoder, Group
 from rollout.trainer.options import CollectOptions
 from rollout.trainer.selection import Report, Selection, Ticket
 
@@ -51,7 +52,10 @@ class Collector:
         self.engine, self.rewards, self.options = engine, rewards, options
         self.link = link or StageLink()
         checker = Session(engine.model, engine.tokenizer, engine.options, link=self.link).checker
-        self._bans_ids = bool(checker.undecodable_ids)
+        # An agent's call may bring a grammar of its own.
+        self._may_rule_out = bool(checker.undecodable_ids) or task.environments.has_agent
+        self._checker = checker
+        self._agents: Agents | None = None
         replays_routing = options.routing_replay and checker.has_experts
         if replays_routing and checker.routing_problem:
             say(f"Routing is not replayed, as {checker.routing_problem}")
@@ -66,7 +70,10 @@ class Collector:
     ) -> tuple[Experience, Backlog]:
         """A batch to train on, and what is left for the next."""
         draw = partial(example_at, self.examples, self.seed if self.options.shuffle else None)
-        return _Collection(self, self.task, self.options, draw, backlog, seed, position).run()
+        if self.task.environments.has_agent and self._agents is None:
+            self._agents = Agents(self._checker, self.task)
+        parts = self.task, self._agents, self.options
+        return _Collection(self, *parts, draw, backlog, seed, position).run()
 
     def evaluate(self, sampling: Options, seed: int, position: Position) -> Experience:
         """Episodes of each held-out prompt."""
@@ -77,12 +84,23 @@ class Collector:
         options = CollectOptions(
             batch_size=len(rows), max_environments=self.options.max_environments
         )
-        collection = _Collection(self, task, options, rows.__getitem__, Backlog(), seed, position)
-        return collection.run()[0]
+        with ExitStack() as stack:  # on a server of their own, while those of training wait
+            has_agent = task.environments.has_agent
+            agents = (
+                stack.enter_context(closing(Agents(self._checker, task))) if has_agent else None
+            )
+            parts = task, agents, options, rows.__getitem__
+            return _Collection(self, *parts, Backlog(), seed, position).run()[0]
+
+    def close(self) -> None:
+        self.task.environments.close_all()
+        if self._agents is not None:
+            self._agents.close()
+            self._agents = None
 
     def _for_replay(self, sampling: Options, keep_routing: bool) -> Options:
         """Greedy decoding has no distribution to replay."""
-        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or self._bans_ids
+        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or self._may_rule_out
         keep_mask = bool(self.options.sampling_replay and rules_out and sampling.temperature)
         return replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
 
@@ -94,6 +112,7 @@ class _Collection:
         self,
         collector: Collector,
         task: Task,
+        agents: Agents | None,
         options: CollectOptions,
         example_at: Callable[[int], Example],
         backlog: Backlog,
@@ -109,12 +128,16 @@ class _Collection:
             engine.model,
             engine.tokenizer,
             engine.options,
-            side_by_side=options.partial_rollouts,
+            is_open_ended=bool(agents),
+            keeps_histories=bool(agents),
+            side_by_side=options.partial_rollouts and not agents,
             first_version=self._version,
             link=self._link,
             largest_row=task.largest_row,
         )
-        self._decoder = Decoder(self._session, task, self._link)
+        self._decoder: Decoder | AgentDecoder = Decoder(self._session, task, self._link)
+        if agents is not None:
+            self._decoder = AgentDecoder(self._session, agents, task.sampling.n)
         self._rewards = RewardCalls(collector.rewards, position)
         self._carried = {group.ticket: group for group in backlog.groups}
         self._next_place, self._draws = backlog.place, count()
@@ -125,7 +148,7 @@ class _Collection:
         self._unrewarded: list[Group] = []  # they have ended since the last round
         self._most_open = math.inf  # groups, on one pipeline
         limit = options.max_environments or engine.options.max_batch_size
-        if limit and task.environments.factories and not options.partial_rollouts:
+        if limit and (task.environments.factories or agents) and not options.partial_rollouts:
             groups = max(limit // task.sampling.n, 1)
             self._most_open = groups if groups < options.batch_size else math.inf
         # Whether a group is rewarded when it ends: to drop it, or to close its environments.
@@ -190,18 +213,18 @@ class _Collection:
         if new:
             own = [group for group in new if group.owner == self._link.pipeline]
             self._start_rewards(self._decoder.start(own))
-        # An environment cannot take a turn back, so it sees none that the step's end may cut.
         for ticket, length in self._selection.sure_lengths().items():
-            for row_id in self._groups[ticket].ids:
-                self._session.hold(row_id, length)
+            self._decoder.hold(self._groups[ticket], length)
 
     def _decode_one_round(self) -> None:
         is_one_cpu = self._link.ranks.size == 1 and not is_gpu(self._session.model.policy.device)
         steps: float = 1 if is_one_cpu else _STEPS_PER_ROUND
         if not (self._options.partial_rollouts or self._rewards_early):
             steps = math.inf
+        if self._task.environments.has_agent:  # whose step is a round, so that no rank waits long
+            steps = 1
         generated = self._session.stats.generated
-        while steps and self._session.unfinished:
+        while steps and self._decoder.unfinished:
             self._start_rewards(self._decoder.step())
             steps -= 1
         awaits_reward = any(x.has_ended and x.is_useful is None for x in self._groups.values())
@@ -225,14 +248,13 @@ class _Collection:
         return {k: self._report(x) for k, x in running.items() if x.ids and self._link.is_last}
 
     def _report(self, group: Group) -> Report:
-        # Only its environment's answer shows that a turn was a row's last. That counts as a token.
-        has_turns, sampled = self._task.environments.has_turns, self._session.sampled_count
-        length = max(sampled(x) + (has_turns or x not in group.ended) for x in group.ids)
         if group.has_ended and group.is_useful is None:
             is_ready = not self._rewards_early or self._rewards.are_ready(group.episodes)
             group.is_useful = self._is_useful(group) if is_ready else None
         errors = (group.ended[x].error for x in group.ids if x in group.ended)
-        return Report(length, group.is_useful, next(filter(None, errors), None))
+        return Report(
+            self._decoder.length(group), group.is_useful, next(filter(None, errors), None)
+        )
 
     def _is_useful(self, group: Group) -> bool:
         if self._rewards_early:
@@ -242,18 +264,13 @@ class _Collection:
         return len(set(training_rewards(group.episodes, self._options)) - {None}) > 1
 
     def _carry_over(self) -> Backlog:
-        """Bring each row that goes on to the very length that it has when the last group ends."""
-        left, session = self._selection.left_over(), self._session
+        left = self._selection.left_over()
         self._start_groups()  # one may have been replaced just before the end
-        ages = {x: new.age for old, new in left.items() for x in self._groups[old].ids}
-        unfinished = self._decoder.unfinished
-        while any(x in unfinished and session.sampled_count(x) < age for x, age in ages.items()):
-            self._decoder.step()
-        carried = []
-        for old, ticket in left.items():
-            group = self._groups[old]
-            rows = [session.snapshot(row_id, ticket.age) for row_id in group.ids]
-            carried.append(CarriedGroup(ticket, group.owner, rows, group.environments))
+        tickets = {self._groups[old]: new for old, new in left.items()}
+        rows = self._decoder.carry_over({group: new.age for group, new in tickets.items()})
+        carried = [
+            CarriedGroup(new, x.owner, rows[x], x.environments) for x, new in tickets.items()
+        ]
         return Backlog(self._next_place, carried)
 
     def _reward_and_gather(self) -> Experience:

@@ -17,7 +17,7 @@ from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
 from rollout.engine.session import Session
-from rollout.engine.snapshot import collect
+from rollout.engine.snapshot import Snapshot, collect
 from rollout.errors import InputError
 from rollout.evaluation import Metrics, given, mean
 from rollout.kernels.device import work_clock
@@ -70,19 +70,23 @@ def gather_experience(
     for episode in every:
         episode.example = replace(groups[episode.group].example, prompt=episode.example.prompt)
     episodes, errors = [x for x in every if x.sampled_count], [x.error for x in every if x.error]
+    has_agent = task.environments.has_agent
     timeouts = [x.score.failure for x in episodes if x.score.failure and not x.error]
     if all(episode.score.failure for episode in episodes):
         cause, count = "a reward" if timeouts else "the environment", len(errors + timeouts)
+        cause = "the agent" if has_agent and not timeouts else cause
         raise InputError(f"{cause} failed in all {count} samples: {(timeouts or errors)[0]}")
     rows = [replace(row, prompt_id=x.group) for x in episodes for row in x.rows]
     out = collect(rows, rows[0].form, session.model.policy.device)
+    out.episode_index = out.lengths.new_tensor([i for i, x in enumerate(episodes) for _ in x.rows])
     out.stats = stats_sum(stats for _, stats in by_rank)
     out.stats.seconds = max(stats.seconds for _, stats in by_rank)
     metrics = Metrics()
     if task.environments.has_turns:
         starts_later_turn = out.response_mask[:, 1:] & ~out.response_mask[:, :-1]
         metrics["turns"] = (len(out) + int(starts_later_turn.sum())) / len(episodes)
-        metrics["environment_errors"] = len(errors)
+        metrics["agent_errors" if has_agent else "environment_errors"] = len(errors)
+        metrics["rows_per_episode"] = len(rows) / len(episodes)
     if task.environments.has_tools:
         calls = sum(row.tool_calls for row in rows)
         metrics["tool_calls"] = calls / len(episodes)
@@ -93,11 +97,20 @@ def gather_experience(
 
 def _portable(episode: Episode, group: int) -> Episode:
     """Without the user's objects, for another rank. A reset may have changed the prompt."""
-    rows, example = [row.copy() for row in episode.rows], Example(episode.example.prompt)
-    for row in rows:
-        row.replies = [reply._replace(messages=None) for reply in row.replies]
+
+    def plain(row: Snapshot) -> Snapshot:
+        replies = [reply._replace(messages=None) for reply in row.replies]
+        return replace(row.copy(), replies=replies, chat=None, earlier=[])
+
     return replace(
-        episode, example=example, rows=rows, group=group, messages=Conversation(), environment=None
+        episode,
+        example=Example(episode.example.prompt),
+        rows=list(map(plain, episode.rows)),
+        joined=episode.joined and plain(episode.joined),
+        group=group,
+        messages=Conversation(),
+        environment=None,
+        result=None,
     )
 
 
@@ -133,7 +146,9 @@ def divergences(
     """All three logprobs must come from the same passes, or their rounding would count as KL."""
     metrics = Metrics()
     if reference is not None:
-        metrics["kl"] = (logprobs - reference).sum(1).mean().item()
+        metrics["kl"] = (
+            (logprobs - reference).sum(1).sum() / len(out.episode_index.unique())
+        ).item()
     if teacher is not None:
         metrics["teacher_kl"] = token_mean(logprobs - teacher, out.response_mask).item()
     return metrics

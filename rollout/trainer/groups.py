@@ -1,9 +1,10 @@
 """A step's groups in this rank's session. A group is one prompt with its ``n`` episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rollout.agents import Agents, Play
 from rollout.data.examples import Example
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
@@ -26,7 +27,7 @@ class Group:
     carried: Sequence[Snapshot]  # its rows, as an earlier step left them
     environments: list[Environment]  # one per sample
     has_started: bool = False
-    ids: list[int] = field(default_factory=list)  # of its rows
+    ids: list[int] = field(default_factory=list)  # of its rows, or of its agents' episodes
     ended: dict[int, Episode] = field(default_factory=dict)  # by id, on a pipeline's last stage
     is_useful: bool | None = None  # once it has ended and been judged
 
@@ -81,6 +82,24 @@ class Decoder:
         """Run one forward, and return the episodes that it has ended."""
         return self._end(self._session.advance())
 
+    def length(self, group: Group) -> int:
+        """For ``Selection``: that of its longest row."""
+        # Only its environment's answer shows that a turn was a row's last. That counts as a token.
+        has_turns, sampled = self._task.environments.has_turns, self._session.sampled_count
+        return max(sampled(x) + (has_turns or x not in group.ended) for x in group.ids)
+
+    def hold(self, group: Group, length: float) -> None:
+        """An environment cannot take a turn back, so it sees none that the step's end may cut."""
+        for row_id in group.ids:
+            self._session.hold(row_id, length)
+
+    def carry_over(self, ages: Mapping[Group, int]) -> dict[Group, list[Snapshot]]:
+        """Bring each row that goes on to the very length that it has when the last group ends."""
+        session, wanted = self._session, {x: age for group, age in ages.items() for x in group.ids}
+        while any(x in self.unfinished and session.sampled_count(x) < wanted[x] for x in wanted):
+            self.step()
+        return {group: [session.snapshot(x, wanted[x]) for x in group.ids] for group in ages}
+
     def _end(self, ids: Sequence[int]) -> list[tuple[Group, Episode]]:
         groups = {row_id: self.unfinished.pop(row_id) for row_id in ids}
         if not self._link.is_last:
@@ -104,6 +123,49 @@ class Decoder:
             started = started if link.is_last else by_rank[(link.pipeline + 1) * link.stages - 1]
         for index, group in enumerate(groups):
             group.environments = started[index * n : (index + 1) * n]
+
+
+class AgentDecoder:
+    """The same for the key ``agent``. An answer cannot be taken back, so the clock decides here."""
+
+    def __init__(self, session: Session, agents: Agents, n: int) -> None:
+        self._session, self._agents, self._n = session, agents, n
+        self.unfinished: dict[Play, tuple[Group, int]] = {}
+
+    def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
+        for group in groups:
+            group.ids, seeds = (
+                list(range(self._n)),
+                range(group.seed * self._n, (group.seed + 1) * self._n),
+            )
+            group.environments = group.environments or [
+                Environment(value=self._agents.start(group.example, seed)) for seed in seeds
+            ]
+            self.unfinished |= {x.value: (group, j) for j, x in enumerate(group.environments)}
+        return self._end([play for play in self.unfinished if play.episode])
+
+    def step(self) -> list[tuple[Group, Episode]]:
+        return self._end(self._agents.run(self._session))
+
+    def length(self, group: Group) -> int:
+        """The groups that have ended come first."""
+        return int(group.is_useful is None)
+
+    def hold(self, group: Group, length: float) -> None:
+        pass
+
+    def carry_over(self, ages: Mapping[Group, int]) -> dict[Group, list[Snapshot]]:
+        self._agents.suspend(self._session)
+        return {group: [] for group in ages}
+
+    def _end(self, plays: Sequence[Play]) -> list[tuple[Group, Episode]]:
+        ended = []
+        for play in plays:
+            group, number = self.unfinished.pop(play)
+            assert play.episode is not None
+            group.ended[number] = replace(play.episode, group=group.number)
+            ended.append((group, group.ended[number]))
+        return ended
 
 
 def _observed(example: Example, environment: Environment) -> Example:

@@ -73,7 +73,7 @@ class Learner:
         with timed("update", metrics):
             metrics |= self._update(batch, targets, experience.version)
         totals = targets["advantages"].sum(1).tolist()
-        for index, total in zip(batch.episode_index.tolist(), totals, strict=True):
+        for index, total in zip(batch.out.episode_index.tolist(), totals, strict=True):
             kept[index].advantage = (kept[index].advantage or 0) + total / kept[index].sampled_count
         peaks = all_gather(peak_memory(batch.rewards.device), self._ranks)
         if len(experience.episodes) > len({episode.group for episode in experience.episodes}):
@@ -95,12 +95,11 @@ class Learner:
         pairs, algorithm = list(zip(experience.episodes, rewards, strict=True)), self._algorithm
         out = experience.out[[reward is not None for x, reward in pairs for _ in x.rows]]
         kept = [(episode, reward) for episode, reward in pairs if reward is not None]
+        out.episode_index = out.episode_index.unique(return_inverse=True)[1]
         epochs = [self._minibatches(out, seed, epoch) for epoch in range(self._options.ppo_epochs)]
         run = partial(self._passes.run_as_in_updates, out=out, updates=epochs[0])
-        owners = [index for index, (episode, _) in enumerate(kept) for _ in episode.rows]
         return Batch(
             out=out,
-            episode_index=out.lengths.new_tensor(owners),
             rewards=out.logprobs.new_tensor([reward for _, reward in kept]),
             groups=out.lengths.new_tensor([episode.group for episode, _ in kept]),
             reference=run(algorithm.reference) if algorithm.reference else None,
@@ -115,7 +114,12 @@ class Learner:
         groups = torch.arange(len(out)).split(group_sizes(out.prompt_index))
         order = permutation(len(groups), derive_seed(seed, "minibatches", epoch))
         rows = torch.cat([groups[index] for index in order])
-        return list(rows.split(self._options.ppo_batch_size or len(out)))
+        sizes, count = (
+            group_sizes(out.episode_index.cpu()[rows]),
+            self._options.ppo_batch_size or len(out),
+        )
+        # An update takes so many episodes, each with all its rows.
+        return list(rows.split([sum(sizes[i : i + count]) for i in range(0, len(sizes), count)]))
 
     def _update(self, batch: Batch, targets: Targets, version: int) -> Metrics:
         """Update the weights on each minibatch, and return the mean of the updates' metrics."""

@@ -77,7 +77,7 @@ class Trainer:
         """Train from the folder's ``start``, and export the policy."""
         path = self._folder.path
         with ExitStack() as stack, self._signals.installed(), with_last_resort(self._save_and_exit):
-            stack.callback(self._task.environments.close_all)
+            stack.callback(self.collector.close)
             if self._folder.start is not None:
                 self._resume(self._folder.start)
             self._announce()
@@ -159,7 +159,7 @@ class Trainer:
         metrics = describe(experience)
         with timed("score", metrics):
             metrics |= self._learner.divergences(experience.out)
-        if self.collector.rewards:
+        if self.collector.rewards or task.environments.has_agent:
             earlier = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations.rows][-1])
             scores = [(episode.group, episode.score) for episode in experience.episodes]
             metrics |= options.summary(scores, len(task.held_out), options.n, earlier)

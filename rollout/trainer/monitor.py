@@ -148,9 +148,12 @@ def _shown_reply(label: str, sample: dict[str, Any]) -> str:
 
 def _scores(metrics: Metrics, experience: Experience) -> str:
     """An evaluation's reward and its parts, pass@k, and the KL from the teacher."""
-    parts = [f"reward/{name}" for name in experience.episodes[0].score.by_name]
+    parts = [
+        f"reward/{x}"
+        for x in dict.fromkeys(x for each in experience.episodes for x in each.score.by_name)
+    ]
     names = ["reward", *parts] if parts else []
-    if len(experience.out) > len(experience.out.prompt_index.unique()):
+    if len(experience.episodes) > len(experience.out.prompt_index.unique()):
         names += [name for name in metrics if name.startswith("pass@") and "/" not in name]
     shown = [name for name in (*names, "teacher_kl") if metrics.get(name) is not None]
     return ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)

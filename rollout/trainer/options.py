@@ -21,7 +21,7 @@ class CollectOptions(Checked):
     max_environments: int | None = option(
         None,
         at_least=1,
-        help="The most of those objects that a process has open. By default, the rows that run.",
+        help="The most environments or agents open in a process. By default, the rows that run.",
     )
 
     sampling_replay: bool = option(

@@ -27,8 +27,8 @@ def sample_table(
 
 
 def _row(episode: Episode, total: float | None, answer: str | None, decode: Any) -> dict[str, Any]:
-    last, columns = episode.last_row, episode.example.columns
-    has_replies = last.sampled_count < len(last.completion)
+    last, columns = episode.whole, episode.example.columns
+    has_replies = last.sampled_count < len(last.completion) and episode.calls is None
     row: dict[str, Any] = {
         "prompt": prompt_text(episode.example.prompt),
         "completion": decode(last.completion) if has_replies else episode.text,
@@ -41,6 +41,8 @@ def _row(episode: Episode, total: float | None, answer: str | None, decode: Any)
     if episode.advantage is not None:
         row["advantage"] = episode.advantage
     row |= {"tokens": len(last.completion), "finish_reason": last.finish_reason}
+    if episode.calls is not None:
+        row["calls"] = episode.calls
     for name, value in episode.score.columns.items():
         row[f"logged/{name}" if name in (*row, "version", "step", "reasoning") else name] = value
     return row | ({"reasoning": episode.reasoning} if episode.reasoning else {})

@@ -62,7 +62,6 @@ def as_batch(out, updates=1, teacher=None):
     passes = Passes(ALONE, tokens=10**6)
     return Batch(
         out=out,
-        episode_index=torch.arange(len(out)),
         groups=out.prompt_index,
         rewards=REWARDS,
         reference=None,

@@ -1,6 +1,7 @@
 """The loop across three stages."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,10 @@ def on_stage(rank):
         link = StageLink(Ranks.of(dist.group.WORLD), stages=3)
         session = rollout.Session(part, None, engine, link=link)
         updates = generate_on_ranks(
-            session, session.checker.check(PROMPTS, Options(**OPTIONS)), link
+            partial(session.stream, with_events=False),
+            session.stats,
+            session.checker.check(PROMPTS, Options(**OPTIONS)),
+            link,
         )
         rows = sorted((row for update in updates for row in update.finished), key=lambda x: x.id)
         out = collect(rows, rows[0].form, "cpu")

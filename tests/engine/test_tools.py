@@ -42,7 +42,7 @@ def play(tokenizer, turns, **options):
 
     def force(rows, logits):
         (row,) = rows
-        logits[0, turns[len(row.replies)][len(row.completion) - row.turn_start]] = 1e4
+        logits[0, turns[row.turn_number][len(row.completion) - row.turn_start]] = 1e4
         return logits
 
     model = tiny.llama(vocab=len(tokenizer), context=4096)

@@ -122,7 +122,7 @@ def test_two_ranks_leave_out_the_same_rows_as_one(train):
         (["environment=tests.recipes.toy.wanted"], "first argument is named turn"),
         ([*ECHO, "dataset.source=rollout://openings.txt"], "environment, there is no column"),
         (["max_turns=2"], "no effect with no environment"),
-        ([*ECHO, "environment.turn=3"], "environment.turn is what the policy wrote"),
+        ([*ECHO, "environment.turn=3"], "environment.turn comes from the run"),
         ([*ECHO, "max_turns=0"], "max_turns must be at least 1"),
         (
             ["environment=tests.recipes.toy.broken", "max_generated_tokens=60"],
@@ -145,4 +145,4 @@ def test_the_generate_recipe_stores_masks_and_errors(train, folder):
         assert ("error" in row) == (row["finish_reason"] == "error")
         mask = row.get("response_mask", [True] * len(row["tokens"]))
         assert [x != 0 for x in row["logprobs"]] == mask
-    assert "The environment failed in" in train.capsys.readouterr().out
+    assert "6 samples failed. The first: OSError" in train.capsys.readouterr().out

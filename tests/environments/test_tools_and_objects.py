@@ -48,7 +48,7 @@ def fit_scripted(turn, **keys):
 
     def force(rows, logits):
         for line, row in zip(logits, rows, strict=True):
-            line[tokenizer.eos_token_id if row.replies else ids[len(row.completion)]] = 1e4
+            line[tokenizer.eos_token_id if row.turn_number else ids[len(row.completion)]] = 1e4
         return logits
 
     keys |= {"policy_model": tiny.llama(vocab=len(tokenizer), context=2048), "tokenizer": tokenizer}

@@ -17,6 +17,7 @@ from rollout.trainer.learner import Learner
 from tests import tiny
 from tests.distributed import launch
 from tests.plain_trainer import PlainTrainer, Sample
+from tests.recipes import agents
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found an incompatible version of torchao")
 V = tiny.BYTE_VOCAB
@@ -70,6 +71,7 @@ PLAIN = {
     **{"max_generated_tokens": 7, "batch_size": 2, "n": 4},
     **{"sampling_replay": True, "routing_replay": True, "old_logprobs": "sampler"},
     "importance_mask": None,
+    "has_agent": None,
 }
 CHOICES = {
     "recipe": ["grpo", "grpo", "ppo"],
@@ -119,16 +121,24 @@ def reply(turn, fails):
     return [7, 8] if turn.number == 0 else None
 
 
+def agent(episode, prompt, fails):
+    total = agents.talk(episode, prompt, calls=2)
+    if fails and total == 0:
+        raise OSError("it cannot go on")
+
+
 def fit(case, tokenizer, folder, **more):
     torch.manual_seed(0)
-    not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model"]
+    not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model", "has_agent"]
     if case["recipe"] == "ppo":
         not_keys += ["algorithm", "loss_normalisation", "mask_truncated_completions"]
         more["value_model"] = value_model(case) if case["has_value_model"] else None
     else:
         not_keys += ["gamma", "lmbda"]
     more.setdefault("policy_model", POLICIES[case["policy"]]())
-    if case["replies"]:
+    if case["has_agent"]:
+        more["agent"] = lambda episode, prompt: agent(episode, prompt, case["fails"])
+    elif case["replies"]:
         more["environment"] = lambda turn: reply(turn, case["fails"])
     return rollout.fit(
         case["recipe"],
@@ -153,16 +163,21 @@ def value_model(case):
 
 
 def samples_of(case, out):
-    samples = []
+    samples, episodes = [], out.episode_index.tolist()
     for row, completion in enumerate(out.completions):
+        whole = [
+            x for i, ids in enumerate(out.completions) if episodes[i] == episodes[row] for x in ids
+        ]
         ids = out.tokens[row][out.attention_mask[row]].tolist()
         sampled = (out.response_mask[row].nonzero()[:, 0] + len(ids) - len(completion)).tolist()
         group, ending = int(out.prompt_index[row]), out.finish_reasons[row]
         left, in_turn = [], 0
         for place, is_sampled in enumerate(out.response_mask[row].tolist()):
-            left += [allowed(case, place, in_turn)] * is_sampled
+            left += [allowed(case, in_turn if case["has_agent"] else place, in_turn)] * is_sampled
             in_turn = (in_turn + 1) * is_sampled
-        samples.append(Sample(group, ids, sampled, ending, raw_reward(case, completion), left))
+        samples.append(
+            Sample(group, ids, sampled, ending, raw_reward(case, whole), left, episodes[row])
+        )
     return samples
 
 
@@ -199,14 +214,26 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
     assert len(seen.steps) == 4
     for step, (out, updates) in enumerate(seen.steps, 1):
         samples = samples_of(case, out)
-        assert len(samples) == case["batch_size"] * case["n"]
-        minibatches = [[samples.index(x) for x in samples_of(case, each)] for each in updates]
-        to_train = [samples.index(samples[index]) for index in oracle.rewards(samples)]
+        assert len({x.episode for x in samples}) == case["batch_size"] * case["n"]
+        # Those that are left out have no number in an update.
+        to_train = list(oracle.rewards(samples))
+        numbers = sorted({samples[i].episode for i in to_train})
+        minibatches = [
+            [
+                i
+                for x in dict.fromkeys(each.episode_index.tolist())
+                for i in to_train
+                if samples[i].episode == numbers[x]
+            ]
+            for each in updates
+        ]
+        for rows, each in zip(minibatches, updates, strict=True):
+            assert [samples[i].ids for i in rows] == [x.ids for x in samples_of(case, each)]
         assert Counter(x for rows in minibatches for x in rows) == Counter(
             to_train * case["ppo_epochs"]
         )
         size = case["ppo_batch_size"] or len(samples)
-        assert len(minibatches) == case["ppo_epochs"] * -(-len(to_train) // size)
+        assert len(minibatches) == case["ppo_epochs"] * -(-len(numbers) // size)
         kl = oracle.step(samples, minibatches)
         if case["kl_coeff"]:
             assert run.metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
@@ -228,6 +255,8 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
     case |= {"policy": [*POLICIES][seed % len(POLICIES)], "seed": seed}
     case["algorithm"] = ALGORITHMS[seed % len(ALGORITHMS)]
     case |= rng.choice(SAMPLING)
+    # The oracle's penalty counts a row's tokens, and a call's counts only its own.
+    case["has_agent"] = rng.random() < 0.3 and "presence_penalty" not in case
     if "regex" in case or "min_generated_tokens" in case:
         case["max_generated_tokens"] = 13  # or no row with a reply would end
     if not case["sampling_replay"]:
@@ -247,6 +276,17 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
         pytest.param({"top_p": 0.95, "ppo_epochs": 2, "kl_coeff": 0.2}, id="sampling replay"),
         pytest.param({"presence_penalty": -2.0, "recipe": "ppo"}, id="a penalty"),
         pytest.param({"policy": "balanced experts", "ppo_epochs": 3}, id="routing replay"),
+        pytest.param(
+            {
+                "has_agent": True,
+                "optimizer": {"_component_": torch.optim.SGD, "lr": 0.01},
+                "fails": True,
+                "loss_normalisation": "sequence",
+                "ppo_batch_size": 3,
+                "kl_coeff": 0.2,
+            },
+            id="an agent",
+        ),
     ],
 )
 def test_one_feature_gives_the_oracles_weights(changes, seen, tokenizer, tmp_path):

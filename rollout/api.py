@@ -14,6 +14,7 @@ from rollout.engine.session import Session, Update
 from rollout.errors import OptionError, user_faults
 from rollout.result import RECORDS, Rollouts
 from rollout.schema import accepts, from_arguments
+from rollout.server.server import ServeOptions, Server
 
 
 class Engine:
@@ -40,6 +41,19 @@ class Engine:
         return Session(
             self.model, self.tokenizer, self.options, starts_later=True, is_open_ended=True
         )
+
+    @accepts(ServeOptions)
+    def serve(self, **options: Any) -> Server:
+        """OpenAI's and Anthropic's chat APIs, on a loopback port. Use it in a ``with`` block.
+
+        ``max_new_tokens`` caps each call, and ``max_turns`` the calls of an episode.
+
+        Args:
+        """
+        user_faults.clear()
+        kinds: Any = {"starts_later": True, "is_open_ended": True, "keeps_histories": True}
+        session = Session(self.model, self.tokenizer, self.options, **kinds)
+        return Server(session, from_arguments(ServeOptions, options))
 
     @accepts(Options)
     def generate(self, prompts: Prompts, **options: Any) -> Rollouts:

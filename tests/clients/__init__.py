@@ -1,0 +1,1 @@
+"""Other projects' agents, in environments of their own, which make test-agents installs."""

@@ -1,0 +1,208 @@
+"""The key ``agent``, in the recipes."""
+
+import json
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from rollout.trainer.learner import Learner
+from tests import tiny
+from tests.distributed import launch
+from tests.recipes import agents
+from tests.runs import assert_same_run, history
+from tests.server.serving import wait_until
+
+TALK = ["agent=tests.recipes.agents.talk", "rewards=null", "max_steps=2"]
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Each step's episodes, with the rewards that they are trained on."""
+    steps, learn = [], Learner.learn
+
+    def learning(self, experience, rewards, *arguments):
+        steps.append(list(zip(experience.episodes, rewards, strict=True)))
+        return learn(self, experience, rewards, *arguments)
+
+    monkeypatch.setattr(Learner, "learn", learning)
+    return steps
+
+
+def test_a_run_trains_evaluates_and_shows_each_episodes_calls(train, recipe):
+    train(recipe, *TALK, "eval.holdout=2", "eval.n=2")
+    for row in history():
+        assert (row["turns"], row["agent_errors"]) == (3, 0)
+        assert row["reward"] == row["reward/agent"]
+        assert 1 < row["rows_per_episode"] <= 3
+        assert row["logprob_gap"] < 2e-4
+    assert all(row["pass@2"] is not None for row in history(name="eval"))
+    for sample in lines("out/samples.jsonl"):
+        answers = [call["answer"]["content"] for call in sample["calls"]]
+        assert (len(answers), answers[-1]) == (3, sample["completion"])
+        assert sample["reward"] == sum("".join(answers).encode()) % 5
+        assert sample["calls"][0]["messages"] == [{"role": "user", "content": sample["prompt"]}]
+
+
+def test_rewards_get_what_a_coroutine_returns(fit):
+    run = fit(agent=agents.talk_later, rewards=[agents.by_result], max_steps=1)
+    samples = lines(run.output_dir / "samples.jsonl")
+    assert [x["reward"] for x in samples] == [len(x["completion"]) for x in samples]
+    assert "reward/agent" not in run.metrics[0]
+
+
+@pytest.mark.parametrize("trouble", ["raises", "blocks", "waits", "calls for ever", "returns NaN"])
+def test_an_agent_in_trouble_harms_no_other_episode_and_gains_nothing(
+    fit, trained, trouble, caplog, monkeypatch
+):
+    monkeypatch.setattr("rollout.agents._GRACE_SECONDS", 0.1)
+    rows, threads = [{"prompt": x, "trouble": trouble} for x in "ab"], threading.active_count()
+    keys = {
+        "episode_timeout": 3,
+        "max_turns": 4,
+        "max_steps": 1,
+        "batch_size": 2,
+        "n": 6,
+        "seed": 1,
+    }
+    run = fit(agent=agents.troubled, rewards=None, dataset=rows, **keys)
+    (step,), is_cut = trained, trouble == "calls for ever"
+    failed = [
+        (x, reward) for x, reward in step if sum(x.calls[0]["answer"]["content"].encode()) % 2
+    ]
+    others = [(x, reward) for x, reward in step if x not in dict(failed)]
+    assert len(step) == 12
+    assert 0 < len(failed) == run.metrics[0]["failed_samples"] < 12
+    assert all(reward == -1 - len(x.text) / 10 and len(x.calls) == 2 for x, reward in others)
+    for episode, reward in failed:
+        assert reward == min(x for other, x in others if other.group == episode.group)
+        assert {row.finish_reason for row in episode.rows} == {"length" if is_cut else "error"}
+        assert len(episode.calls) == (4 if is_cut else 1)
+    written = [x.read_text() for x in run.output_dir.rglob("*") if x.suffix in (".jsonl", ".txt")]
+    assert "sk-" not in f"{caplog.text} {written} {[x.error for x, _ in step]}"
+    wait_until(lambda: threading.active_count() <= threads + 1)  # tqdm's stays
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_episode_tokens": 9}])
+def test_an_episode_that_reaches_a_limit_is_rewarded_and_trained_on(fit, trained, limit):
+    def agent(episode, prompt):
+        agents.talk(episode, prompt, calls=99)
+
+    keys = {"rewards": [lambda *, completions: list(map(len, completions))], "stop_token_ids": []}
+    run = fit(agent=agent, max_steps=1, **keys, **limit)
+    assert (run.metrics[0]["failed_samples"], run.metrics[0]["stop_rate"]) == (0, 0)
+    assert run.metrics[0]["response_length"] == (12 if "max_turns" in limit else 9)
+    assert all(reward == len(episode.text) for episode, reward in trained[0])
+
+
+def test_an_episode_goes_on_across_an_update_whose_time_does_not_count(fit, trained, monkeypatch):
+    update, has_updated = Learner._update, threading.Event()
+
+    def slowly(*arguments):
+        if not has_updated.is_set():
+            has_updated.set()
+            time.sleep(4)
+        return update(*arguments)
+
+    def agent(episode, prompt):
+        with agents.connect(episode) as client:
+            agents.ask(client, [{"role": "user", "content": prompt}])
+            if prompt == "slow":
+                has_updated.wait()
+            return len(agents.ask(client, [agents.GO_ON]).choices[0].message.content)
+
+    monkeypatch.setattr(Learner, "_update", slowly)
+    keys = {"partial_rollouts": True, "max_staleness": 1, "batch_size": 1, "shuffle": False}
+    keys |= {"episode_timeout": 3, "eval": {"holdout": 1, "every_n_steps": 1}, "max_steps": 2}
+    run = fit(agent=agent, rewards=None, dataset=["slow", "quick", "next", "held out"], **keys)
+    assert [step[0][0].example.prompt for step in trained] == ["quick", "slow"]
+    assert [(x["failed_samples"], x["max_staleness"]) for x in run.metrics] == [(0, 0), (0, 1)]
+    for episode, _ in trained[1]:
+        assert [set(row.records["policy_version"]) for row in episode.rows] == [{0}, {1}]
+
+
+def test_a_call_in_flight_keeps_its_tokens_across_an_update(fit, trained):
+    def agent(episode, prompt):
+        with agents.connect(episode) as client:
+            reply = agents.ask(client, [agents.GO_ON], max_tokens=int(prompt), n=2)
+        return len(reply.choices[0].message.content) % 3
+
+    keys = {
+        "partial_rollouts": True,
+        "max_staleness": 1,
+        "batch_size": 1,
+        "shuffle": False,
+        "max_steps": 2,
+    }
+    keys |= {"policy_model": tiny.llama(vocab=tiny.BYTE_VOCAB, context=999), "stop_token_ids": []}
+    run = fit(agent=agent, rewards=None, dataset=["900", "50"], max_generated_tokens=900, **keys)
+    for row in (row for episode, _ in trained[1] for row in episode.rows):
+        versions = row.records["policy_version"].tolist()
+        assert (len(versions), set(versions), sorted(versions)) == (900, {0, 1}, versions)
+    assert run.metrics[1]["logprob_gap"] < 2e-4
+
+
+def test_after_a_resume_unfinished_episodes_start_again(train, capsys):
+    keys = [*TALK, "partial_rollouts=true", "dynamic_sampling=true", "batch_size=2", "n=3"]
+    train("grpo", *keys, "max_steps=1")
+    train("grpo", *keys, "resume_from_checkpoint=true")
+    assert "groups that were in flight start again" in capsys.readouterr().out
+    assert [(x["step"], x["frac_reward_zero_std"], x["max_staleness"]) for x in history()] == [
+        (1, 0, 0),
+        (2, 0, 0),
+    ]
+
+
+def test_two_processes_train_as_one_does(train):
+    train("grpo", *TALK, "output_dir=one", "max_environments=2")
+    arguments = train.arguments("grpo", *TALK)
+    launch.Ranks(2, launch.recipe, "grpo", arguments).wait().require_success()
+    assert_same_run("out", "one")
+
+
+def test_generate_writes_each_episode_with_its_rows(run, arguments):
+    keys = [TALK[0], "dataset.chat=false", "best_of_n=true", "seed=0"]
+    run(*keys)
+    records = lines("out/rollouts.jsonl")
+    assert [x["prompt_index"] for x in records] == [x // 2 for x in range(10)]
+    for record in records:
+        masks = [
+            x.get("response_mask", [1] * len(x["tokens"]))
+            for x in (record, *record.get("later_rows", ()))
+        ]
+        assert sum(map(sum, masks)) == sum(call["tokens"] for call in record["calls"])
+    assert (
+        json.loads(Path("out/summary.json").read_text())["reward"]
+        == sum(x["reward"] for x in records) / 10
+    )
+    assert all(x["messages"][-1]["role"] == "assistant" for x in lines("out/best.jsonl"))
+    command = ["--config", "smollm2/generate", *arguments, *keys, "output_dir=two"]
+    launch.Ranks(2, launch.recipe, "generate", command).wait().require_success()
+    assert [x["calls"] for x in lines("two/rollouts.jsonl")] == [x["calls"] for x in records]
+
+
+def test_an_agent_that_never_reaches_the_policy_stops_the_run(fit):
+    with pytest.raises(ValueError, match=r"the agent failed in all 8 samples: .*episode\.base_url"):
+        fit(agent=lambda episode: 1.0, rewards=None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["agent=tests.recipes.agents.ask"], "first argument is named episode"),
+        ([TALK[0], "agent.cals=2"], "agent.cals"),
+        (["agent=tests.recipes.agents.troubled"], "for the agent, there is no column 'trouble'"),
+        (
+            [TALK[0], "environment=tests.recipes.toy.broken"],
+            "environment cannot be used with agent",
+        ),
+        (["episode_timeout=5"], "no effect with no agent"),
+    ],
+)
+def test_bad_keys_are_refused(train, keys, message):
+    assert message in train.fails("grpo", *keys)

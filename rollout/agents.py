@@ -1,23 +1,27 @@
 """The key ``agent``: the user's program plays each episode, through the server.
 
-Each runs on a thread of its own, and a coroutine on an event loop of its own too. So one that
-blocks holds up no other.
+A function runs on a thread of its own. Coroutines share the process's event loop, as libraries
+keep clients and locks that are tied to one. If that is blocked for long, the episodes on it start
+again with a loop each, so that only the one which blocks runs out of time.
 """
 
 import asyncio
 import copy
-import ctypes
 import inspect
 import json
+import math
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from threading import Thread
 from typing import Any, cast
+
+import numpy as np
+from torch import Tensor
 
 from rollout.data.examples import Example
 from rollout.data.task import Task
@@ -26,27 +30,65 @@ from rollout.engine.session import Session
 from rollout.engine.snapshot import EarlierRow, Snapshot
 from rollout.errors import format_traceback, log_once, summarise, user_faults
 from rollout.rewards.episodes import Conversation, Episode, end_to_end
-from rollout.schema import as_python
 from rollout.server.episode import Limits, ServedEpisode
 from rollout.usercode import background
-from rollout.usercode.deadlines import TimedOut
 
 MOST_CALLS = 100  # of an episode, unless max_turns says otherwise
 _CALLS_OF_FULL_LENGTH = 16  # whose tokens an episode may take, unless a key says otherwise
 _ROUND_SECONDS = 0.05
+_LONGEST_BLOCK = 60.0  # of the shared event loop, in seconds
 _GRACE_SECONDS = 10.0  # for a cancelled coroutine to clean up
 
 
 @dataclass(eq=False)
 class Play:
-    """One run of the agent."""
+    """One episode of the agent."""
 
     example: Example
-    served: ServedEpisode
-    thread: Thread | None = None
-    cancel: Callable[[], object] | None = None  # of a coroutine
-    outcome: tuple[Any, BaseException | None] | None = None  # what it returned, or what it raised
+    seed: int
+    run: "_Run"
     episode: Episode | None = None  # once it is over
+
+
+class _Run:
+    """One call of the agent's function."""
+
+    def __init__(self, served: ServedEpisode, call: Callable[[], Any], has_own_loop: bool) -> None:
+        self.served = served
+        self.outcome: tuple[Any, BaseException | None] | None = None  # returned, or raised
+        self.shared_loop: asyncio.AbstractEventLoop | None = None
+        self._cancel: Callable[[], object] | None = None
+        self._thread = Thread(target=self._run, args=(call, has_own_loop), daemon=True)
+        self._thread.start()
+
+    def interrupt(self) -> None:
+        """Cancel a coroutine, and raise in a thread that then goes on."""
+        with suppress(RuntimeError):  # its event loop has closed
+            if self._cancel is not None:
+                self._cancel()
+        background.interrupt(self._thread, after=_GRACE_SECONDS if self._cancel else 0)
+
+    def _run(self, call: Callable[[], Any], has_own_loop: bool) -> None:
+        with suppress(background.TimedOut):  # which may come at any moment
+            try:
+                result = call()
+                if not inspect.isawaitable(result):
+                    self.outcome = result, None
+                elif has_own_loop:
+                    asyncio.run(self._finish(result))
+                else:
+                    self.shared_loop = background.event_loop()
+                    future = background.run_in_background(result)
+                    self._cancel = future.cancel
+                    self.outcome = future.result(), None
+            except BaseException as error:  # it is any code at all
+                self.outcome = self.outcome or (None, error)
+
+    async def _finish(self, awaitable: Awaitable[Any]) -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
+        loop.set_default_executor(background.DaemonThreads())
+        self._cancel = partial(loop.call_soon_threadsafe, task.cancel)
+        self.outcome = await task, None  # now, as the loop may wait for other tasks to close
 
 
 class Agents:
@@ -66,19 +108,16 @@ class Agents:
         self.plays: dict[Play, None] = {}  # those that are not over
 
     def start(self, example: Example, seed: int) -> Play:
-        play = Play(example, self._endpoint.open(self._limits, seed, example.template_kwargs))
-        self.plays[play] = None
-        play.thread = Thread(target=self._play, args=(play,), daemon=True)
-        play.thread.start()
+        self.plays[play := Play(example, seed, self._start_run(example, seed))] = None
         return play
 
     def run(self, session: Session) -> list[Play]:
         """Serve the calls for a moment, and return the plays that are over."""
         dispatcher, until = self._endpoint.dispatcher, time.monotonic() + _ROUND_SECONDS
-        with dispatcher.running():
-            while time.monotonic() < until and not all(play.outcome for play in self.plays):
+        with nullcontext() if self._is_a_loop_blocked() else dispatcher.running():
+            while time.monotonic() < until and not all(x.run.outcome for x in self.plays):
                 dispatcher.step(session)
-        idle = {play: play.served.idle_seconds() for play in self.plays if not play.outcome}
+        idle = {x: x.run.served.idle_seconds() for x in self.plays if not x.run.outcome}
         if not session.unfinished and min(idle.values(), default=0) > background.PATIENCE_SECONDS:
             waiting = f"Still waiting for the agent. episode_timeout is {self._seconds:g}."
             log_once(waiting, waiting, user_faults)
@@ -93,36 +132,41 @@ class Agents:
 
     def close(self) -> None:
         for play in self.plays:
-            _interrupt(play)
+            play.run.interrupt()
         self._endpoint.close()
 
-    def _play(self, play: Play) -> None:
-        async def finish(awaitable: Awaitable[Any]) -> None:
-            loop, task = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
-            loop.set_default_executor(background.DaemonThreads())
-            play.cancel = partial(loop.call_soon_threadsafe, task.cancel)
-            play.outcome = await task, None  # now, as the loop may wait for other tasks to close
-
-        example = play.example
+    def _start_run(self, example: Example, seed: int, *, has_own_loop: bool = False) -> _Run:
+        served = self._endpoint.open(self._limits, seed, example.template_kwargs)
         tools = {"tools": x} if (x := example.template_kwargs.get("tools")) else {}
-        with suppress(TimedOut):  # which may come at any moment
-            try:
-                row = {**tools, **example.columns, "prompt": example.input}
-                result = self._environments.call_agent(play.served, row)
-                if inspect.isawaitable(result):
-                    asyncio.run(finish(result))
-                play.outcome = play.outcome or (result, None)
-            except BaseException as error:  # it is any code at all
-                play.outcome = play.outcome or (None, error)
+        row = {**tools, **example.columns, "prompt": example.input}
+        return _Run(served, partial(self._environments.call_agent, served, row), has_own_loop)
+
+    def _is_a_loop_blocked(self) -> bool:
+        """No episode's time counts while it is. After long, its episodes start again."""
+        waiting = [x for x in self.plays if x.run.shared_loop and not x.run.outcome]
+        lags = {loop: background.lag_of(loop) for x in waiting if (loop := x.run.shared_loop)}
+        for play in waiting:
+            if (loop := play.run.shared_loop) and lags[loop] > min(self._seconds, _LONGEST_BLOCK):
+                problem = "An agent blocks the event loop, so the episodes on it start again"
+                log_once(problem, f"{problem}. Await its slow calls, or drop async.", user_faults)
+                background.abandon(loop)
+                play.run.interrupt()
+                self._endpoint.end(play.run.served)
+                play.run = self._start_run(play.example, play.seed, has_own_loop=True)
+        return max(lags.values(), default=0) > _ROUND_SECONDS
 
     def _end(self, play: Play) -> Episode:
         del self.plays[play]
-        outcome, key = play.outcome, play.served.api_key
+        outcome, key = play.run.outcome, play.run.served.api_key
         if outcome is None:
-            _interrupt(play)
-        record = self._endpoint.end(play.served)
-        result, raised = outcome or (None, None)
-        result, error = as_python(result) if getattr(result, "ndim", 1) == 0 else result, None
+            play.run.interrupt()
+        record = self._endpoint.end(play.run.served)
+        result: Any = outcome and outcome[0]
+        raised = outcome and outcome[1]
+        is_one_number = (
+            isinstance(result, Tensor | np.ndarray | np.generic) and math.prod(result.shape) == 1
+        )
+        result, error = result.item() if is_one_number else result, None
         if outcome is None:
             error = f"the agent did not end within episode_timeout ({self._seconds:g} s)"
         elif raised is not None and not (record.is_cut_off and record.rows):
@@ -134,11 +178,10 @@ class Agents:
                 user_faults,
             )
             error = f"the agent raised {summarise(raised)}".replace(key, "KEY")
-        elif not record.rows:
-            error = "the agent got no answer from episode.base_url"
         elif isinstance(result, Real) and not abs(float(result)) < 1e18:
-            error = f"the agent returned {result}, and a reward must be finite"
-        play.outcome = play.thread = play.cancel = None
+            result, error = None, f"the agent returned {result}, and a reward must be finite"
+        elif not record.rows:
+            error = "the agent got no whole answer from episode.base_url"
         rows = record.rows or [Snapshot(form=self._endpoint.prompter.form)]
         rows.append(last := rows.pop(record.last_row))
         ending = "error" if error else "length" if record.is_cut_off else last.finish_reason
@@ -155,25 +198,8 @@ class Agents:
             messages=Conversation(copy.deepcopy(record.messages)),
             final_answer=record.final_answer,
             reasoning=answer.get("reasoning_content"),
-            result=None if error else result,
-            lacks_result=record.is_cut_off and result is None and not error,
+            result=result,
+            lacks_result=raised is not None and not error,
             calls=json.loads(json.dumps(record.calls, default=str).replace(key, "KEY")),
             joined=end_to_end(earlier, last, self._endpoint.prompter.decode) if earlier else None,
         )
-
-
-def _interrupt(play: Play) -> None:
-    """Cancel a coroutine. If the thread then goes on, raise in it as soon as it runs Python."""
-    thread = play.thread
-    assert thread is not None
-
-    def raise_in_thread() -> None:
-        thread.join(_GRACE_SECONDS if is_cancelled else 0)
-        if thread.is_alive():
-            ident = ctypes.c_ulong(thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(TimedOut))
-
-    with suppress(RuntimeError):  # its event loop has closed
-        if is_cancelled := play.cancel is not None:
-            play.cancel()
-    Thread(target=raise_in_thread, daemon=True).start()

@@ -1,11 +1,15 @@
 """The key ``agent``, in the recipes."""
 
+import asyncio
 import json
 import threading
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from rollout.trainer.learner import Learner
 from tests import tiny
@@ -49,6 +53,17 @@ def test_a_run_trains_evaluates_and_shows_each_episodes_calls(train, recipe):
         assert sample["calls"][0]["messages"] == [{"role": "user", "content": sample["prompt"]}]
 
 
+def test_coroutines_share_one_event_loop_over_the_whole_run(fit):
+    lock = asyncio.Lock()
+
+    async def agent(episode, prompt):
+        async with lock:
+            return (await agents.talk_later(episode, prompt))["length"]
+
+    run = fit(agent=agent, rewards=None, max_steps=2, eval={"holdout": 2}, episode_timeout=30)
+    assert [row["failed_samples"] for row in run.metrics + run.evaluations] == [0] * 4
+
+
 def test_rewards_get_what_a_coroutine_returns(fit):
     run = fit(agent=agents.talk_later, rewards=[agents.by_result], max_steps=1)
     samples = lines(run.output_dir / "samples.jsonl")
@@ -85,7 +100,7 @@ def test_an_agent_in_trouble_harms_no_other_episode_and_gains_nothing(
         assert len(episode.calls) == (4 if is_cut else 1)
     written = [x.read_text() for x in run.output_dir.rglob("*") if x.suffix in (".jsonl", ".txt")]
     assert "sk-" not in f"{caplog.text} {written} {[x.error for x, _ in step]}"
-    wait_until(lambda: threading.active_count() <= threads + 1)  # tqdm's stays
+    wait_until(lambda: threading.active_count() <= threads + 3)  # event loops and tqdm's stay
 
 
 @pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_episode_tokens": 9}])
@@ -98,6 +113,63 @@ def test_an_episode_that_reaches_a_limit_is_rewarded_and_trained_on(fit, trained
     assert (run.metrics[0]["failed_samples"], run.metrics[0]["stop_rate"]) == (0, 0)
     assert run.metrics[0]["response_length"] == (12 if "max_turns" in limit else 9)
     assert all(reward == len(episode.text) for episode, reward in trained[0])
+
+
+def loops_if_odd(episode, prompt, returns=-5.0):
+    with agents.connect(episode) as client:
+        messages = [{"role": "user", "content": prompt}]
+        if sum(agents.ask(client, messages).choices[0].message.content.encode()) % 2 == 0:
+            return returns
+        while prompt == "loops":
+            agents.ask(client, messages)
+
+
+@pytest.mark.parametrize("prompt", ["loops", "returns None"])
+@pytest.mark.parametrize(("recipe", "n"), [("ppo", 1), ("grpo", 2)])
+def test_an_episode_without_its_number_does_not_get_off_with_0(fit, trained, recipe, n, prompt):
+    keys = {"dataset": [prompt], "rewards": [lambda *, completions: [0.5] * len(completions)]}
+    agent = partial(loops_if_odd, returns=torch.tensor([-5.0]))
+    run = fit(recipe, agent=agent, n=n, batch_size=8, max_steps=1, max_turns=3, **keys)
+    assert run.metrics[0]["failed_samples"] > 0
+    assert {reward for _, reward in trained[0]} == {-4.5}
+
+
+def test_a_reward_on_results_is_not_called_for_an_agent_that_raised_at_a_limit(fit, trained):
+    keys = {"dataset": ["loops"], "rewards": [agents.by_result], "max_steps": 1, "max_turns": 3}
+    run = fit(agent=partial(loops_if_odd, returns={"length": -2}), **keys)
+    assert run.metrics[0]["failed_samples"] > 0
+    assert {reward for _, reward in trained[0]} == {-2}
+
+
+def test_an_episode_that_abandons_its_only_call_still_counts_in_its_group(fit, trained):
+    turns = count()
+
+    def agent(episode):
+        with agents.connect(episode) as client:
+            if next(turns) % 2:
+                return 0 * len(agents.ask(client, [agents.GO_ON], max_tokens=3).choices)
+            with agents.ask(client, [agents.GO_ON], stream=True) as stream:
+                next(stream)
+        return -10
+
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB, context=9999)
+    keys = {"policy_model": model, "max_generated_tokens": 9000, "stop_token_ids": []}
+    run = fit(agent=agent, rewards=None, batch_size=1, n=4, max_steps=1, **keys)
+    assert (run.metrics[0]["reward"], run.metrics[0]["response_length"]) == (-5, 1.5)
+    assert [x.advantage > 0 for x, _ in trained[0] if x.sampled_count] == [True, True]
+
+
+def test_an_agent_can_be_distilled_with_no_reward(fit):
+    def agent(episode, prompt):
+        agents.talk(episode, prompt)
+
+    run = fit(
+        agent=agent,
+        rewards=None,
+        teacher_model=tiny.llama(vocab=tiny.BYTE_VOCAB, width=64),
+        max_steps=1,
+    )
+    assert run.metrics[0]["grad_norm"] > 0
 
 
 def test_an_episode_goes_on_across_an_update_whose_time_does_not_count(fit, trained, monkeypatch):
@@ -187,8 +259,13 @@ def test_generate_writes_each_episode_with_its_rows(run, arguments):
 
 
 def test_an_agent_that_never_reaches_the_policy_stops_the_run(fit):
-    with pytest.raises(ValueError, match=r"the agent failed in all 8 samples: .*episode\.base_url"):
+    with pytest.raises(ValueError, match=r"failed in all 8 samples: .*episode\.base_url"):
         fit(agent=lambda episode: 1.0, rewards=None)
+
+
+def test_with_no_rewards_a_result_must_be_a_number(fit):
+    with pytest.raises(ValueError, match="With no rewards, return a number"):
+        fit(agent=agents.talk_later, rewards=None)
 
 
 @pytest.mark.parametrize(

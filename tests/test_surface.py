@@ -8,7 +8,6 @@ from importlib import import_module
 from pathlib import Path
 
 import rollout
-from rollout.server.episode import ServedEpisode
 from tests import tiny
 from tests.config_keys import RECIPES, config_keys
 from tests.pages import TEXT
@@ -54,7 +53,6 @@ def surface():
     engine = rollout.Engine(tiny.llama())
     yield from describe("event", type(next(engine.stream([[1]], max_new_tokens=1))))
     yield from describe("server", type(engine.serve(max_new_tokens=1)), is_made_by_us=True)
-    yield from describe("episode", ServedEpisode, is_made_by_us=True)
     yield from describe("stats", type(engine.generate([], max_new_tokens=1).stats))
     for recipe in RECIPES:
         yield from (f"{recipe}: {key}={x.default!r}" for key, x in config_keys(recipe).items())

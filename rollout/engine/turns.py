@@ -9,7 +9,7 @@ from typing import Any
 from rollout.engine.prompts import encode, is_chat, is_surely_longer, require_in_vocabulary
 from rollout.engine.row import Row
 from rollout.environments.pending import Answer, PendingCalls, Turn
-from rollout.errors import BadInput
+from rollout.errors import BadInput, log_once, user_faults
 from rollout.models.chat import Message, ToolResults
 from rollout.models.history import Chat, ChatEncoder
 from rollout.models.parsing import TurnParser
@@ -121,7 +121,9 @@ class Turns:
         parsed = encoder.parser.read(turn.tokens, turn.before, settings.tools)
         try:
             chat = encoder.after_turn(chat, turn.tokens, parsed, outcome.messages or [], settings)
-        except Exception:  # a template raises whatever its author chose, as for a malformed call
+        except Exception as error:  # whatever its author chose, as after a malformed call
+            problem = "The chat template refuses a conversation, which so goes on as it was sampled"
+            log_once(problem, f"{problem}: {error}", user_faults)
             return outcome
         so_far, prompt = (
             row.prompt + row.completion,

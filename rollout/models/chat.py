@@ -58,7 +58,7 @@ def with_arguments_as(kind: type, message: Message) -> Message:
         if kind is str and isinstance(arguments, dict):
             return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
         if kind is dict and type(arguments) is str:
-            with suppress(ValueError):  # a model may have written anything
+            with suppress(ValueError, RecursionError):  # a model may have written anything
                 return call | {"arguments": json.loads(arguments or "{}")}
         return call
 

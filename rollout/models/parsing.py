@@ -158,7 +158,12 @@ class TurnParser:
     ) -> Parsed:
         """``parse``, but calls stay text if one is malformed, or if there are no ``tools``."""
         parsed = self.parse(ids, before, tools, cut=cut)
-        if not parsed.calls or (tools and not any(call.problem for call in parsed.calls)):
+        # JSON can spell half a surrogate pair, which no tokenizer would take back.
+        arguments = json.dumps([x.arguments for x in parsed.calls], ensure_ascii=False, default=str)
+        is_malformed = any(x.problem for x in parsed.calls) or re.search(
+            "[\ud800-\udfff]", arguments
+        )
+        if not parsed.calls or (tools and not is_malformed):
             return parsed
         text = self._plain(self._inline(self._turn(ids, before, (), False)).content)
         text = text.removesuffix(cut)

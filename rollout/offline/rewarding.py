@@ -18,7 +18,7 @@ from rollout.evaluation import PassOptions, Score
 from rollout.files import write_text
 from rollout.models.chat import as_messages, joined
 from rollout.offline.rollout_file import Record
-from rollout.rewards.calling import Position, Reward, RewardCalls
+from rollout.rewards.calling import Position, Reward, RewardCalls, fail_without_number
 from rollout.rewards.episodes import Episode, with_failures_lowest
 
 ROWS_PER_CALL = 32  # at least. A reward always gets all the samples of a prompt together
@@ -46,6 +46,7 @@ def _reward(episodes: list[Episode], task: Task, rewards: Sequence[Reward]) -> R
     with closing(RewardCalls(rewards, Position())) as calls:
         calls.start_the_rest(episodes)
         calls.finish(episodes)
+    fail_without_number(episodes, task.environments)
     for episode, total in zip(episodes, with_failures_lowest(episodes), strict=True):
         if episode.error is not None:  # its environment or its agent failed
             yield episode, {"reward": None, "rewards": {}}

@@ -16,9 +16,10 @@ from threading import Timer
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollout.errors import USER_EXCEPTIONS, UserCodeError, printable, summarise
+from rollout.environments.per_sample import Environments
+from rollout.errors import USER_EXCEPTIONS, InputError, UserCodeError, literal, printable, summarise
 from rollout.evaluation import Score
-from rollout.rewards.conventions import ByName
+from rollout.rewards.conventions import RESULTS, ByName
 from rollout.rewards.episodes import Episode
 from rollout.rewards.models import is_sharded
 from rollout.rewards.results import Answer, RewardLog, describe, read_answers
@@ -27,6 +28,7 @@ from rollout.usercode import background
 from rollout.usercode.deadlines import Deadline, TimedOut
 
 AGENT = "agent"  # the name of the reward that is the number which an agent returns
+NO_RESULT = "the agent was cut off by max_turns, max_episode_tokens or the context, and raised"
 _LATE_SAMPLES_OF_A_DEAD_REWARD = 3  # if a call's first ones are all late alone, no more are tried
 
 
@@ -84,12 +86,14 @@ class RewardCalls:
         # A reward of weight 0 is only logged, so it does not make an episode scored.
         counting = [reward for reward in self._calls if reward.weight] or list(self._calls)
         seen: set[_Call] = set()
-        with_numbers = {x.group for x in episodes if isinstance(x.result, Real)}
         for episode in episodes:
             score = episode.score = Score(total=0.0, failure=episode.error)
             for reward, calls in self._calls.items():
-                call = calls.get(episode)  # it has none if its environment failed
-                _add(score, reward, call.answers[episode] if call else Answer())
+                call = calls.get(
+                    episode
+                )  # it has none if it failed, or lacks what the reward reads
+                missing = Answer(timeout=NO_RESULT if episode.lacks_result else None)
+                _add(score, reward, call.answers[episode] if call else missing)
                 if call is not None and call not in seen:
                     seen.add(call)
                     score.logged += call.log.metrics
@@ -97,9 +101,10 @@ class RewardCalls:
             if isinstance(episode.result, Real):
                 score.by_name[AGENT] = score.parts[f"reward/{AGENT}"] = float(episode.result)
                 score.total = (score.total or 0.0) + float(episode.result)
-            elif episode.lacks_result and (episode.group in with_numbers or not counting):
-                score.failure = "the agent was cut off at a limit, and returned no reward"
-            elif (counting or episode.calls) and is_skipped and score.failure is None:
+            elif episode.result is not None and not counting:
+                found = f"{literal(episode.result):.100}"
+                raise InputError(f"the agent returned {found}. With no rewards, return a number.")
+            elif counting and is_skipped and score.failure is None:
                 score.total = None
 
     def close(self) -> None:
@@ -110,11 +115,23 @@ class RewardCalls:
 
     def _start(self, reward: Reward, episodes: Sequence[Episode]) -> bool:
         """Call the reward on those episodes that it has not seen. Returns whether there are any."""
+        if RESULTS in reward.adapter.parameters:
+            episodes = [episode for episode in episodes if not episode.lacks_result]
         if new := [x for x in episodes if x not in self._calls[reward] and x.error is None]:
             is_per_episode = reward.is_per_episode or reward.adapter.takes_one
             for batch in [[episode] for episode in new] if is_per_episode else [new]:
                 self._calls[reward] |= dict.fromkeys(batch, _Call(reward, batch, self._position))
         return bool(new)
+
+
+def fail_without_number(episodes: Sequence[Episode], environments: Environments) -> None:
+    """Once the run's agent has returned a number, an episode with none must not get off with 0."""
+    environments.agent_gives_numbers |= any(AGENT in x.score.by_name for x in episodes)
+    for episode in episodes if environments.has_agent and environments.agent_gives_numbers else ():
+        if AGENT not in episode.score.by_name and episode.score.failure is None:
+            episode.score.failure = (
+                NO_RESULT if episode.lacks_result else "the agent returned no number"
+            )
 
 
 class _Call:

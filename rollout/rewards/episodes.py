@@ -29,7 +29,7 @@ class Episode:
     environment: Any = None  # its own object, with an environment_factory
     score: Score = field(default_factory=Score)
     advantage: float | None = None  # once it has been trained on: the mean over its tokens
-    # With an agent: what it returned, whether a limit kept it from returning, and its calls.
+    # With an agent: what it returned, whether it raised at a limit, and its calls if it made any.
     result: Any = None
     lacks_result: bool = False
     calls: list[dict[str, Any]] | None = None
@@ -63,6 +63,11 @@ class Episode:
     def error(self) -> str | None:
         """That of its environment or its agent. No reward is called on it then."""
         return self.last_row.error
+
+    @property
+    def has_played(self) -> bool:
+        """If an agent has abandoned every call, it has no tokens, and still counts in its group."""
+        return bool(self.sampled_count) or self.calls is not None
 
     @property
     def sampled_count(self) -> int:

@@ -47,7 +47,7 @@ class Record(NamedTuple):
 
     rows: list[Snapshot]  # in the order of their first calls
     last_row: int  # the one that has the last call
-    calls: list[Json]  # for people to read
+    calls: list[Json] | None  # for people to read. ``None`` if it never made one
     messages: list[Message]  # those of the last call that the first lacks, and its answer
     final_answer: str
     is_cut_off: bool  # whether its last request was refused for a limit
@@ -153,7 +153,7 @@ class ServedEpisode:
         for tokens in (*unanswered, *(row.prompt + row.completion for row in rows)):
             self._dispatcher.forget(tokens)
         if not received:
-            return Record([], 0, [], [], "", self._is_cut_off)
+            return Record([], 0, [] if every else None, [], "", self._is_cut_off)
         first, last = received[0], received[-1]
         messages = last.messages[common_prefix_length(first.messages, last.messages) :]
         messages.append(last.answers[-1].message)

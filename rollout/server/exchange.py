@@ -74,6 +74,10 @@ class Prompter:
         own["stop_strings"] = [*(self._options.stop_strings or ()), *call.stop] or None
         own["min_new_tokens"] = min(self._options.min_new_tokens, own["max_new_tokens"])
         if grammar := grammar_for(call, self.history.parser, settings):
+            if call.continues and call.messages[-1]["role"] == "assistant":
+                raise OptionError(
+                    "messages", "cannot end with the assistant's if a tool or a schema is required"
+                )
             own |= {"regex": grammar, "json_schema": None, "min_new_tokens": 0}
         try:
             return self._checker.check([prompt.ids.tolist()], replace(self._options, **own))

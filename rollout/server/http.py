@@ -7,6 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from threading import Thread
 from typing import Any
 
@@ -29,7 +30,7 @@ from rollout.server.episode import Limits, Record, ServedEpisode
 from rollout.server.exchange import Prompter
 from rollout.server.responses import Responses
 
-MOST_BYTES, DEEPEST = 16 * 2**20, 64  # of a request's body
+MOST_BYTES, MOST_OBJECTS, DEEPEST = 16 * 2**20, 50_000, 64  # of a request's body
 # A call that waits gets a space this often, so that its client sits out a pause of any length.
 KEEP_ALIVE_SECONDS = 15.0
 _PROTOCOLS: dict[str, type[Protocol]] = {
@@ -198,13 +199,19 @@ async def _body_of(request: Request) -> Any:
     too_deep = Refusal(400, "invalid_request", f"The body is nested over {DEEPEST} levels deep.")
     if int(request.headers.get("content-length", 0)) > MOST_BYTES:
         raise too_large
-    body = bytearray()
+    body, objects = bytearray(), count(1)
+
+    def counted(value: Json) -> Json:
+        if next(objects) > MOST_OBJECTS:
+            raise Refusal(413, "request_too_large", f"The body has over {MOST_OBJECTS:,} objects.")
+        return value
+
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MOST_BYTES:
                 raise too_large
-        value = json.loads(body)
+        value = json.loads(body, object_hook=counted)
     except RecursionError:
         raise too_deep from None
     except Refusal:

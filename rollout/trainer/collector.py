@@ -24,7 +24,7 @@ from rollout.engine.options import Options
 from rollout.engine.session import Session
 from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
-from rollout.rewards.calling import Position, Reward, RewardCalls
+from rollout.rewards.calling import Position, Reward, RewardCalls, fail_without_number
 from rollout.rewards.episodes import Episode
 from rollout.terminal import say
 from rollout.trainer.backlog import Backlog, CarriedGroup
@@ -261,6 +261,7 @@ class _Collection:
             self._rewards.finish(group.episodes)
         if not self._options.dynamic_sampling:
             return True
+        fail_without_number(group.episodes, self._task.environments)
         return len(set(training_rewards(group.episodes, self._options)) - {None}) > 1
 
     def _carry_over(self) -> Backlog:

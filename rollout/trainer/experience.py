@@ -23,6 +23,7 @@ from rollout.evaluation import Metrics, given, mean
 from rollout.kernels.device import work_clock
 from rollout.losses import token_mean
 from rollout.result import Rollouts, Stats, stats_sum
+from rollout.rewards.calling import fail_without_number
 from rollout.rewards.episodes import Conversation, Episode, with_failures_lowest
 from rollout.trainer.groups import Group
 from rollout.trainer.options import CollectOptions
@@ -69,16 +70,18 @@ def gather_experience(
     every = sorted((x for episodes, _ in by_rank for x in episodes), key=lambda x: x.group)
     for episode in every:
         episode.example = replace(groups[episode.group].example, prompt=episode.example.prompt)
-    episodes, errors = [x for x in every if x.sampled_count], [x.error for x in every if x.error]
+    episodes, errors = [x for x in every if x.has_played], [x.error for x in every if x.error]
+    fail_without_number(episodes, task.environments)
     has_agent = task.environments.has_agent
     timeouts = [x.score.failure for x in episodes if x.score.failure and not x.error]
     if all(episode.score.failure for episode in episodes):
         cause, count = "a reward" if timeouts else "the environment", len(errors + timeouts)
-        cause = "the agent" if has_agent and not timeouts else cause
+        cause = "the agent or a reward" if has_agent else cause
         raise InputError(f"{cause} failed in all {count} samples: {(timeouts or errors)[0]}")
-    rows = [replace(row, prompt_id=x.group) for x in episodes for row in x.rows]
+    owned = [(i, row) for i, x in enumerate(episodes) for row in x.rows if row.completion]
+    rows = [replace(row, prompt_id=episodes[index].group) for index, row in owned]
     out = collect(rows, rows[0].form, session.model.policy.device)
-    out.episode_index = out.lengths.new_tensor([i for i, x in enumerate(episodes) for _ in x.rows])
+    out.episode_index = out.lengths.new_tensor([index for index, _ in owned])
     out.stats = stats_sum(stats for _, stats in by_rank)
     out.stats.seconds = max(stats.seconds for _, stats in by_rank)
     metrics = Metrics()

@@ -37,8 +37,8 @@ class Group:
 
     @property
     def episodes(self) -> list[Episode]:
-        """All but those whose environment failed before the policy wrote anything."""
-        return [self.ended[row_id] for row_id in self.ids if self.ended[row_id].sampled_count]
+        """All but those that failed before the policy was asked anything."""
+        return [self.ended[row_id] for row_id in self.ids if self.ended[row_id].has_played]
 
 
 class Decoder:

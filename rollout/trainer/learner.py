@@ -93,9 +93,10 @@ class Learner:
 
     def _batch(self, experience: Experience, rewards: Sequence[float | None], seed: int) -> Batch:
         pairs, algorithm = list(zip(experience.episodes, rewards, strict=True)), self._algorithm
-        out = experience.out[[reward is not None for x, reward in pairs for _ in x.rows]]
+        is_kept = experience.out.lengths.new_tensor([reward is not None for reward in rewards])
+        out = experience.out[is_kept[experience.out.episode_index].bool()]
         kept = [(episode, reward) for episode, reward in pairs if reward is not None]
-        out.episode_index = out.episode_index.unique(return_inverse=True)[1]
+        out.episode_index = is_kept.cumsum(0)[out.episode_index] - 1
         epochs = [self._minibatches(out, seed, epoch) for epoch in range(self._options.ppo_epochs)]
         run = partial(self._passes.run_as_in_updates, out=out, updates=epochs[0])
         return Batch(

@@ -1,8 +1,10 @@
 """Runs the coroutines of environments and rewards beside the main thread."""
 
 import asyncio
+import ctypes
 import inspect
 import os
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Lock, Thread
@@ -13,6 +15,12 @@ PATIENCE_SECONDS = 60.0
 
 _EVENT_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process, as a fork has no threads
 _EVENT_LOOPS_LOCK = Lock()
+_THREADS: dict[asyncio.AbstractEventLoop, Thread] = {}  # of the loops that are not abandoned
+_ASKED_AT: dict[asyncio.AbstractEventLoop, float] = {}  # until the loop answers
+
+
+class TimedOut(BaseException):
+    """It is raised inside the user's code, whose ``except Exception`` must not swallow it."""
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -77,5 +85,35 @@ def event_loop() -> asyncio.AbstractEventLoop:
         if os.getpid() not in _EVENT_LOOPS:
             loop = _EVENT_LOOPS[os.getpid()] = asyncio.new_event_loop()
             loop.set_default_executor(DaemonThreads())
-            Thread(target=loop.run_forever, daemon=True).start()
+            _THREADS[loop] = Thread(target=loop.run_forever, daemon=True)
+            _THREADS[loop].start()
         return _EVENT_LOOPS[os.getpid()]
+
+
+def lag_of(loop: asyncio.AbstractEventLoop) -> float:
+    """For how long the loop has not answered the last time that this was asked."""
+    if (asked_at := _ASKED_AT.get(loop)) is not None:
+        return time.monotonic() - asked_at
+    _ASKED_AT[loop] = time.monotonic()
+    loop.call_soon_threadsafe(_ASKED_AT.pop, loop)
+    return 0
+
+
+def abandon(loop: asyncio.AbstractEventLoop) -> None:
+    """Interrupt what blocks the process's loop, and let later coroutines have a new one."""
+    with _EVENT_LOOPS_LOCK:
+        if thread := _THREADS.pop(loop, None):
+            del _EVENT_LOOPS[os.getpid()]
+            interrupt(thread, after=0)
+
+
+def interrupt(thread: Thread, *, after: float) -> None:
+    """If it outlives so many seconds, raise ``TimedOut`` in it as soon as it runs Python."""
+
+    def run() -> None:
+        thread.join(after)
+        if thread.is_alive():
+            ident = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(TimedOut))
+
+    Thread(target=run, daemon=True).start()

@@ -11,15 +11,12 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from rollout.usercode import background
+from rollout.usercode.background import TimedOut
 
 T = TypeVar("T")
 
 GRACE_SECONDS = 30.0  # for a call to give way, once it has been interrupted
 _last_resort: ContextVar[Callable[[], object] | None] = ContextVar("last resort", default=None)
-
-
-class TimedOut(BaseException):
-    """It is raised inside the user's code, whose ``except Exception`` must not swallow it."""
 
 
 class Deadline:

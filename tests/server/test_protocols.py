@@ -134,7 +134,13 @@ def test_a_long_answer_streams_in_pieces_before_it_ends():
 
 
 @pytest.mark.parametrize(
-    "turn", [" a" * 60 + CALL, "a " * 60 + "<tool_call>{oops" + "!" * 60, "é" * 70]
+    "turn",
+    [
+        " a" * 60 + CALL,
+        "a " * 60 + "<tool_call>{oops" + "!" * 60,
+        "é" * 70,
+        CALL.replace("2", '"\\ud83d"'),
+    ],
 )
 def test_a_stream_adds_up_to_the_answer(turn):
     with serving(turn_after=lambda _: turn + "<|im_end|>") as server:
@@ -312,6 +318,14 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
         ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ("responses", {"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type"),
+        (
+            "messages",
+            {
+                "messages": [*QUESTION, {"role": "assistant", "content": "{"}],
+                "output_config": {"format": {"schema": {}}},
+            },
+            "messages",
+        ),
         ("messages", {"container": "c"}, "container"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
     ],

@@ -55,6 +55,7 @@ def test_no_key_reaches_a_log_or_an_error(server, caplog):
         (lambda: b"[" * 10**6, 400, "nested"),
         (lambda: b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", 400, "nested"),
         (lambda: b"\xff\xfe\xfd", 400, "no JSON"),
+        (lambda: [{}] * 10**6, 413, "objects"),
         (lambda: b"[]", 400, "must be an object"),
         (lambda: {"messages": QUESTION * 5000}, 400, "5000 messages"),
     ],

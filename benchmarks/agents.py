@@ -72,7 +72,7 @@ def all_at_once(game: Game, targets: list[tuple[str, str]], model: str) -> tuple
 def measure(name: str, args: argparse.Namespace, seed: int) -> tuple[int, float]:
     game = Game(args.data, args.model, "cpu", ROWS)
     if name == "transformers serve":
-        return with_transformers(game, args.model)
+        return with_transformers(game, args.model, args.peer_options.split())
     turns.ours(game, [[5] * 8, [6] * 7], [3, 3], 0)
     start = time.perf_counter()
     if name == "environment=":
@@ -85,7 +85,7 @@ def measure(name: str, args: argparse.Namespace, seed: int) -> tuple[int, float]
         return tokens, time.perf_counter() - start
 
 
-def with_transformers(game: Game, model: str) -> tuple[int, float]:
+def with_transformers(game: Game, model: str, options: list[str]) -> tuple[int, float]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
@@ -96,16 +96,13 @@ def with_transformers(game: Game, model: str) -> tuple[int, float]:
     ]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
     url = f"http://127.0.0.1:{port}/v1"
-    with subprocess.Popen([*command, *PEER_OPTIONS], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([*command, *options], stdout=subprocess.DEVNULL) as process:
         try:
             client = openai.OpenAI(base_url=url, api_key="none", max_retries=30)
             client.chat.completions.create(model=model, messages=game.chats[0], max_tokens=3)  # type: ignore[arg-type]
             return all_at_once(game, [(url, "none")] * ROWS, model)
         finally:
             process.kill()
-
-
-PEER_OPTIONS: list[str] = []
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -173,10 +170,8 @@ def load(args: argparse.Namespace) -> None:
                 episode.example.columns["trouble"], episode.result, len(episode.calls or ())
             ] += 1
             if outcomes.total() % 250 == 0:
-                memory, seconds = (
-                    psutil.Process().memory_info().rss / 1e6,
-                    time.perf_counter() - start,
-                )
+                memory = psutil.Process().memory_info().rss / 1e6
+                seconds = time.perf_counter() - start
                 held = f"{memory:.0f} MB, {active_count()} threads"
                 print(f"{outcomes.total()} episodes: {seconds:.0f} s, {held}", flush=True)
     for (trouble, result, calls), count in sorted(outcomes.items(), key=str):
@@ -194,6 +189,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=("speed", "load"), default=["speed", "load"])
     parser.add_argument("--loops", nargs="+", choices=loops, default=loops)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--peer-options", default="--cb-max-memory-percent 0.1")
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

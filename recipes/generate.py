@@ -95,11 +95,8 @@ def generate(cfg: Config, ranks: Ranks) -> None:
         rewards = build.rewards(task, Loader(cfg.device, cfg.dtype, cfg.folder))
         session, request = _open_session(cfg, build, task)
         # A folder without a saved date is from a release that may have encoded its chats otherwise.
-        if (
-            file.count
-            and not cfg.agent
-            and saved.saved_values(cfg.folder).get("chat_template_date")
-        ):
+        has_date = file.count and saved.saved_values(cfg.folder).get("chat_template_date")
+        if has_date and not cfg.agent:  # whose rows start from prompts of its own
             file.require_same_tokens(request.prompts)
         build.enter_context(file.locked())
         report = Report(build.enter_context(closing(output_dir.open_logger(cfg))), session.stats)

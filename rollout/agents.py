@@ -163,20 +163,16 @@ class Agents:
         record = self._endpoint.end(play.run.served)
         result: Any = outcome and outcome[0]
         raised = outcome and outcome[1]
-        is_one_number = (
-            isinstance(result, Tensor | np.ndarray | np.generic) and math.prod(result.shape) == 1
-        )
-        result, error = result.item() if is_one_number else result, None
+        if isinstance(result, Tensor | np.ndarray | np.generic) and math.prod(result.shape) == 1:
+            result = result.item()
+        error = None
         if outcome is None:
             error = f"the agent did not end within episode_timeout ({self._seconds:g} s)"
         elif raised is not None and not (record.is_cut_off and record.rows):
             frame = traceback.extract_tb(raised.__traceback__)[-1]
             message = f"The agent raised, which ends its episode:\n{format_traceback(raised)}"
-            log_once(
-                (type(raised), frame.filename, frame.lineno),
-                message.replace(key, "KEY"),
-                user_faults,
-            )
+            fault = type(raised), frame.filename, frame.lineno
+            log_once(fault, message.replace(key, "KEY"), user_faults)
             error = f"the agent raised {summarise(raised)}".replace(key, "KEY")
         elif isinstance(result, Real) and not abs(float(result)) < 1e18:
             result, error = None, f"the agent returned {result}, and a reward must be finite"
@@ -187,10 +183,8 @@ class Agents:
         ending = "error" if error else "length" if record.is_cut_off else last.finish_reason
         for row in rows:
             row.finish_reason, row.error = ending, error
-        earlier, answer = (
-            [EarlierRow(row, [], None) for row in rows[:-1]],
-            [{}, *record.messages][-1],
-        )
+        earlier = [EarlierRow(row, [], None) for row in rows[:-1]]
+        answer = record.messages[-1] if record.messages else {}
         return Episode(
             play.example,
             rows,

@@ -230,6 +230,7 @@ def test_after_a_resume_unfinished_episodes_start_again(train, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(train):
     train("grpo", *TALK, "output_dir=one", "max_environments=2")
     arguments = train.arguments("grpo", *TALK)

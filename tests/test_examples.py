@@ -113,6 +113,7 @@ def test_torchtunes_recipe_trains_on_the_engines_tokens(checked_calls, tmp_path,
     assert json.loads(next(Path("out").rglob("config.json")).read_text())["model_type"] == "mistral"
 
 
+@pytest.mark.slow
 def test_the_openenv_example_trains_against_its_server(tokenizer, tmp_path):
     import uvicorn
 

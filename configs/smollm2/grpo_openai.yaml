@@ -30,15 +30,15 @@ chat_template_kwargs:
     - {role: assistant, content: "It is 5476."}
 
 seed: 0
-max_steps: 16
-batch_size: 8  # prompts a step
+max_steps: 20
+batch_size: 12  # prompts a step
 n: 6  # episodes a prompt
 max_generated_tokens: 48  # of each call
 temperature: 1.0
 
 optimizer:
   _component_: torch.optim.AdamW
-  lr: 2e-5
+  lr: 1e-5
   weight_decay: 0.0
 clip_grad_norm: 1.0
 

@@ -117,10 +117,8 @@ class GRPO(Algorithm):
     def _loss_inputs(
         self, out: Rollouts, targets: Targets, scores: Scores, old_logprobs: Tensor
     ) -> LossInputs:
-        logprobs, entropy = (
-            scores.logprobs,
-            out.entropy if scores.entropy is None else scores.entropy,
-        )
+        logprobs = scores.logprobs
+        entropy = out.entropy if scores.entropy is None else scores.entropy
         mask = self._mask(out)
         for each in (logprobs, entropy):
             if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false

@@ -125,10 +125,8 @@ class Turns:
             problem = "The chat template refuses a conversation, which so goes on as it was sampled"
             log_once(problem, f"{problem}: {error}", user_faults)
             return outcome
-        so_far, prompt = (
-            row.prompt + row.completion,
-            chat.prompt.ids.tolist() if chat.prompt else [],
-        )
+        so_far = row.prompt + row.completion
+        prompt = chat.prompt.ids.tolist() if chat.prompt else []
         if (room := len(so_far) + row.tokens_left - len(prompt)) <= 0:
             return Outcome(row_id=row.id, finish_reason="length")
         if prompt[: len(so_far)] == so_far:

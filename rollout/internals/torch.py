@@ -1,7 +1,8 @@
 """What we use of PyTorch that it does not promise to keep."""
 
+import ctypes
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -214,3 +215,13 @@ def mkl_prepacked_linear(
     return lambda x: torch.ops.mkl._mkl_linear(
         x, prepacked, shape_only, bias, x.numel() // features
     )
+
+
+def release_idle_threads() -> None:
+    """End this thread's OpenMP workers, which come back when it needs them.
+
+    With more workers than cores, GNU OpenMP stops spinning. Another thread's steps then take twice
+    as long, even though these are idle.
+    """
+    with suppress(AttributeError):  # torch may be built without OpenMP
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)

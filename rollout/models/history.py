@@ -124,7 +124,7 @@ class ChatEncoder:
                 plain = self.tokenizer.decode_continuation(tokens := list(run))
                 runs.append((tokens, plain, plain))
         starts = list(accumulate((len(run[1]) for run in runs), initial=0))
-        plain, marked = ("".join(run[column] for run in runs) for column in (1, 2))  # type: ignore[misc]
+        plain, marked = "".join(run[1] for run in runs), "".join(run[2] for run in runs)
         return _Text(plain, marked, [run[0] for run in runs], starts)
 
     def _ids(self, text: "_Text", start: int, end: int) -> list[int]:
@@ -134,9 +134,8 @@ class ChatEncoder:
             if start <= first and last <= end:
                 ids += run
             elif part := text.plain[max(start, first) : min(end, last)]:
-                for piece in self._any_mark.sub(lambda x: x[0][0] + _MARK + x[0][1:], part).split(
-                    _MARK
-                ):
+                with_broken_marks = self._any_mark.sub(lambda x: x[0][0] + _MARK + x[0][1:], part)
+                for piece in with_broken_marks.split(_MARK):
                     ids += self.tokenizer.encode_continuation(piece)
         return ids
 

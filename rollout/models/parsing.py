@@ -160,9 +160,8 @@ class TurnParser:
         parsed = self.parse(ids, before, tools, cut=cut)
         # JSON can spell half a surrogate pair, which no tokenizer would take back.
         arguments = json.dumps([x.arguments for x in parsed.calls], ensure_ascii=False, default=str)
-        is_malformed = any(x.problem for x in parsed.calls) or re.search(
-            "[\ud800-\udfff]", arguments
-        )
+        has_surrogate = re.search("[\ud800-\udfff]", arguments)
+        is_malformed = has_surrogate or any(call.problem for call in parsed.calls)
         if not parsed.calls or (tools and not is_malformed):
             return parsed
         text = self._plain(self._inline(self._turn(ids, before, (), False)).content)

@@ -89,9 +89,7 @@ class RewardCalls:
         for episode in episodes:
             score = episode.score = Score(total=0.0, failure=episode.error)
             for reward, calls in self._calls.items():
-                call = calls.get(
-                    episode
-                )  # it has none if it failed, or lacks what the reward reads
+                call = calls.get(episode)  # none if it failed, or lacks what the reward reads
                 missing = Answer(timeout=NO_RESULT if episode.lacks_result else None)
                 _add(score, reward, call.answers[episode] if call else missing)
                 if call is not None and call not in seen:

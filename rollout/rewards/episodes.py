@@ -85,9 +85,8 @@ def end_to_end(
             whole.replies.append(own._replace(place=place))
         whole.replies += [Reply(range(end, end + len(reply)), messages)] if reply else []
         whole.completion += row.completion + reply
-    whole.text = decode(whole.completion).removesuffix(
-        decode(last.completion)[len(last.text or "") :]
-    )
+    stop_string = decode(last.completion)[len(last.text or "") :]
+    whole.text = decode(whole.completion).removesuffix(stop_string)
     return whole
 
 

@@ -32,9 +32,8 @@ class Messages(Protocol):
             tool.choice("type", "custom", default="custom")
             tools.append(tool_schema(tool, "input_schema"))
         kwargs = effort_kwargs(output.get("effort", str, default=None))
-        if thinking := body.object("thinking").choice(
-            "type", "enabled", "adaptive", "disabled", default=None
-        ):
+        modes = "enabled", "adaptive", "disabled"
+        if thinking := body.object("thinking").choice("type", *modes, default=None):
             kwargs["enable_thinking"] = thinking != "disabled"
         system = body.text("system", "text", between="\n")
         messages = [x for message in body.objects("messages") for x in _messages(message)]
@@ -109,10 +108,8 @@ class Messages(Protocol):
 
 def _messages(fields: Fields) -> Iterator[Message]:
     """A tool's result is a block of the user's here, and a message of its own for the template."""
-    role, blocks = (
-        fields.choice("role", "user", "assistant", "system"),
-        fields.objects("content", "text"),
-    )
+    role = fields.choice("role", "user", "assistant", "system")
+    blocks = fields.objects("content", "text")
     kinds = ["thinking", "tool_use"] if role == "assistant" else ["tool_result"]
     message: Message = {"role": role, "content": ""}
     has_results = False

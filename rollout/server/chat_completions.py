@@ -62,10 +62,8 @@ class ChatCompletions(Protocol):
     def add(self, piece: Piece) -> list[Json]:
         message = self._messages[piece.choice]
         if piece.kind == "call":
-            call, calls = (
-                tool_call(piece.id, piece.name, piece.text),
-                message.setdefault("tool_calls", []),
-            )
+            call = tool_call(piece.id, piece.name, piece.text)
+            calls = message.setdefault("tool_calls", [])
             calls.append(call)
             return [self._chunk(piece.choice, {"tool_calls": [{"index": len(calls) - 1, **call}]})]
         key = "content" if piece.kind == "content" else "reasoning_content"

@@ -162,11 +162,10 @@ class Exchange:
         message: Message = {"role": "assistant", "content": parsed.content}
         extras = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
         thought = self._prompter.tokenizer.encode_continuation(parsed.reasoning or "")
+        reason = str(row.finish_reason)
         return Answer(
             message=message | {name: x for name, x in extras.items() if x},
-            ending="tool_calls"
-            if calls and row.finish_reason == "stop"
-            else str(row.finish_reason),
+            ending="tool_calls" if calls and reason == "stop" else reason,
             stop_string=next(filter(cut.startswith, self.call.stop), None),
             prompt_tokens=len(row.prompt),
             cached_tokens=row.reused,

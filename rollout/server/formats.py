@@ -27,9 +27,9 @@ def grammar_for(call: Call, parser: TurnParser, settings: ChatSettings) -> Lark 
             problem = "can be turned off only beside a tool_choice that requires a call"
             raise OptionError("parallel_tool_calls", problem)
         return None
-    answers = [(x["name"], x["parameters"]) for x in tools] + [(None, call.json_schema)] * (
-        not is_forced
-    )
+    answers = [(x["name"], x["parameters"]) for x in tools]
+    if not is_forced:
+        answers.append((None, call.json_schema))
     rules, marks = [], set[str]()
     for name, schema in answers:
         message = call_message("N7", _ARGUMENTS) if name else {"role": "assistant", "content": "A7"}

@@ -14,6 +14,7 @@ from rollout.engine.options import Options
 from rollout.engine.session import Session
 from rollout.engine.snapshot import collect
 from rollout.errors import OptionError, summarise
+from rollout.internals.torch import release_idle_threads
 from rollout.result import Rollouts, Stats, stats_since
 from rollout.schema import checked, option
 from rollout.server.call import Refusal
@@ -84,6 +85,7 @@ class Server:
 
     def episode(self, seed: int | None = None) -> ServedEpisode:
         """One attempt at one task, with a random key of its own."""
+        release_idle_threads()  # the caller may have computed something since the last pause
         seed = next(self._seeds) if seed is None else checked("seed", seed, int)
         return self._open_endpoint("episode").open(self._limits, seed, {})
 
@@ -92,10 +94,8 @@ class Server:
 
         ``episode_index`` is each row's place in ``episodes``. If it raises, none is ended.
         """
-        endpoint, episodes = (
-            self._open_endpoint("take"),
-            checked("episodes", episodes, Sequence[Any]),
-        )
+        endpoint = self._open_endpoint("take")
+        episodes = checked("episodes", episodes, Sequence[Any])
         for index, episode in enumerate(episodes):
             is_open = isinstance(episode, ServedEpisode) and endpoint.is_open(episode)
             if not is_open or episode in episodes[:index]:
@@ -139,13 +139,12 @@ class Server:
 
     def _start(self) -> None:
         """The thread gets the caller's autocast and device, which each thread has for itself."""
-        endpoint, device, stop = (
-            self._open_endpoint("with"),
-            self._session.model.policy.device,
-            Event(),
-        )
+        endpoint = self._open_endpoint("with")
+        device = self._session.model.policy.device
+        stop = Event()
         dtype, casts = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         threads = torch.get_num_threads()
+        release_idle_threads()
 
         def drive() -> None:
             try:

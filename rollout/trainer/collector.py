@@ -77,10 +77,8 @@ class Collector:
 
     def evaluate(self, sampling: Options, seed: int, position: Position) -> Experience:
         """Episodes of each held-out prompt."""
-        rows, task = (
-            self.task.held_out,
-            replace(self.task, sampling=self._for_replay(sampling, False)),
-        )
+        rows = self.task.held_out
+        task = replace(self.task, sampling=self._for_replay(sampling, False))
         options = CollectOptions(
             batch_size=len(rows), max_environments=self.options.max_environments
         )

@@ -149,9 +149,7 @@ def divergences(
     """All three logprobs must come from the same passes, or their rounding would count as KL."""
     metrics = Metrics()
     if reference is not None:
-        metrics["kl"] = (
-            (logprobs - reference).sum(1).sum() / len(out.episode_index.unique())
-        ).item()
+        metrics["kl"] = (logprobs - reference).sum().item() / len(out.episode_index.unique())
     if teacher is not None:
         metrics["teacher_kl"] = token_mean(logprobs - teacher, out.response_mask).item()
     return metrics

@@ -134,10 +134,8 @@ class AgentDecoder:
 
     def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
         for group in groups:
-            group.ids, seeds = (
-                list(range(self._n)),
-                range(group.seed * self._n, (group.seed + 1) * self._n),
-            )
+            group.ids = list(range(self._n))
+            seeds = range(group.seed * self._n, (group.seed + 1) * self._n)
             group.environments = group.environments or [
                 Environment(value=self._agents.start(group.example, seed)) for seed in seeds
             ]

@@ -115,10 +115,8 @@ class Learner:
         groups = torch.arange(len(out)).split(group_sizes(out.prompt_index))
         order = permutation(len(groups), derive_seed(seed, "minibatches", epoch))
         rows = torch.cat([groups[index] for index in order])
-        sizes, count = (
-            group_sizes(out.episode_index.cpu()[rows]),
-            self._options.ppo_batch_size or len(out),
-        )
+        sizes = group_sizes(out.episode_index.cpu()[rows])
+        count = self._options.ppo_batch_size or len(out)
         # An update takes so many episodes, each with all its rows.
         return list(rows.split([sum(sizes[i : i + count]) for i in range(0, len(sizes), count)]))
 

@@ -88,6 +88,7 @@ def test_the_share_that_would_be_routed_otherwise_is_logged(train, recipe, exper
 
 
 @pytest.mark.parametrize("stages", [marks.slow(1), 2])
+@pytest.mark.slow
 def test_two_ranks_replay_as_one_does(train, experts, stages):
     keys = [experts, *GRADIENTS, "max_generated_tokens=12", "top_k=70", "ppo_epochs=2"]
     keys += ["enable_activation_checkpointing=true", "optimizer.lr=0.01", "kl_coeff=0.1"]

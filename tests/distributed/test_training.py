@@ -298,6 +298,7 @@ def test_stages_give_one_processes_tokens_and_update(train):
         compare(shared, alone)
 
 
+@pytest.mark.slow
 def test_options_work_in_pairs_on_two_ranks_as_on_one(train):
     """Any two of the options meet in all four of their states."""
     options = ["partial_rollouts=true", "dynamic_sampling=true", "lora.rank=2"]
@@ -316,6 +317,7 @@ class Steady(toy.Counting):
         return letters[:3]
 
 
+@pytest.mark.slow
 def test_hybrid_models_and_towers_are_sharded_too(train, tokenizer, monkeypatch):
     for name in ("qwen3_5", "bloom"):
         save_tiny(name, tokenizer, monkeypatch, name)
@@ -340,6 +342,7 @@ def test_a_rank_that_cannot_see_the_folder_sends_its_shards(train):
     assert not Path("machine1").exists()
 
 
+@pytest.mark.slow
 def test_partial_rollouts_on_two_ranks_resume_with_the_same_bits(train):
     keys = ["partial_rollouts=true", "batch_size=3", "max_generated_tokens=24", "seed=1"]
     keys.append(f"stop_token_ids={list(range(100, 120))}")

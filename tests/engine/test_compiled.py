@@ -103,6 +103,7 @@ def test_twenty_lengths_and_batch_sizes_compile_one_graph_and_drafts_a_second(mo
         assert len(graphs) == expected
 
 
+@pytest.mark.slow
 def test_adapters_and_hooks_stay_live(graphs):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
@@ -117,6 +118,7 @@ def test_adapters_and_hooks_stay_live(graphs):
     assert_right(model)
 
 
+@pytest.mark.slow
 def test_other_changes_to_a_model_are_seen_too(llama, graphs):
     assert_right(llama)
     first, second = layers(llama)

@@ -110,6 +110,7 @@ KEYS += ["max_generated_tokens=60", "max_steps=2", rewards("spy")]
 
 
 @pytest.mark.parametrize("more", [[], ["partial_rollouts=true"]], ids=["whole", "partial"])
+@pytest.mark.slow
 def test_stages_and_partial_rollouts_follow_the_template_too(train, seen, tmp_path, more):
     (tmp_path / "t.jinja").write_text(FORGETFUL)
     train("grpo", *KEYS, *more, "output_dir=one")
@@ -125,10 +126,8 @@ def test_generate_writes_the_later_rows(run, tmp_path, folder):
     (tmp_path / "t.jinja").write_text(FORGETFUL)
     run(*KEYS[:4], "stream=true", "temperature=1")
     records = [json.loads(x) for x in (tmp_path / "out/rollouts.jsonl").read_text().splitlines()]
-    model, later = (
-        AutoModelForCausalLM.from_pretrained(folder),
-        [x for each in records for x in each.get("later_rows", ())],
-    )
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    later = [x for each in records for x in each.get("later_rows", ())]
     assert later
     for row in (x for x in later if "response_mask" not in x):
         expected = oracle.logprobs(model, row["prompt_tokens"], row["tokens"])

@@ -1,7 +1,9 @@
 """Each test makes the real thing with PyTorch's public API, and finds it by the private names."""
 
+import sys
 from importlib import import_module
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as all_modules
 
 from rollout.internals import torch as internals
+from rollout.internals.torch import release_idle_threads
+from tests.server.serving import wait_until
 
 
 def never_called(*_):
@@ -137,3 +141,11 @@ def test_the_prepacked_products_take_any_number_of_rows():
     torch.testing.assert_close(internals.mkl_prepacked_linear(weight, bias, 64)(x), expected)
     assert isinstance(internals.onednn_supports(torch.bfloat16), bool)
     assert isinstance(internals.onednn_supports(torch.float16), bool)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is for GNU OpenMP")
+def test_a_threads_openmp_workers_can_be_ended(two_threads):
+    torch.ones(10**6).exp()
+    before = {thread.id for thread in psutil.Process().threads()}
+    release_idle_threads()
+    wait_until(lambda: before - {thread.id for thread in psutil.Process().threads()})

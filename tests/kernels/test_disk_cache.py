@@ -57,6 +57,7 @@ def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):
     assert "NUMBA_CACHE_DIR" in warning
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_every_kernel_on_the_disk():
     """A kernel that closes over another compiled function gets a new key in each process."""
     runpy.run_module("tests.warm_up")

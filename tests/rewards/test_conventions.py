@@ -216,6 +216,7 @@ def test_trainer_state_log_metric_and_log_extra_work_as_in_trl(run):
 
 
 @pytest.mark.draws_curves
+@pytest.mark.slow
 def test_what_rewards_log_is_the_same_on_two_ranks(train):
     node = f"rewards=[{{_component_: {__name__}.with_trls_arguments}}]"
     keys = ["dataset.source=verl.parquet", node, "max_steps=1", "kl_coeff=0", "eval.holdout=2"]

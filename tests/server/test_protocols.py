@@ -38,10 +38,8 @@ def server():
 
 
 def by_chat(episode, streams):
-    messages, api = (
-        [{"role": "system", "content": SYSTEM}, *QUESTION],
-        client(episode).chat.completions,
-    )
+    messages = [{"role": "system", "content": SYSTEM}, *QUESTION]
+    api = client(episode).chat.completions
     while True:
         fields = {"model": "any", "messages": messages, "tools": TOOLS, "temperature": 0.1}
         if streams:
@@ -258,10 +256,8 @@ def test_a_random_policy_can_be_made_to_call_a_tool_or_to_follow_a_schema(name):
 
 def test_the_replay_of_a_joined_row_has_each_calls_own_sets():
     with serving("qwen2_5", None, keep_sampling_mask=True, max_new_tokens=30) as server:
-        episode, form = (
-            server.episode(0),
-            {"type": "json_schema", "json_schema": {"name": "x", "schema": PARAMETERS}},
-        )
+        episode = server.episode(0)
+        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": PARAMETERS}}
         messages = list(QUESTION)
         for fields in ({"response_format": form}, {"response_format": form}, {}):
             messages += [chat(episode, messages, **fields).choices[0].message, *QUESTION]

@@ -90,6 +90,7 @@ def test_a_messages_text_stays_text_even_if_it_spells_an_earlier_turn():
     assert all(forged in tokenizer.decode(ids) for ids in prompts[1::2])
 
 
+@pytest.mark.slow
 def test_the_command_serves_a_saved_policy_and_obeys_each_calls_sampling(folder, tokenizer):
     command = [Path(sys.executable).with_name("rollout"), "serve", folder, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -95,6 +95,7 @@ def test_the_rows_of_an_episode_share_one_advantage():
         torch.testing.assert_close(ours, own - own.grad, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_transformers_model_does_not_import_torchtune(folder, tmp_path):
     script = f"""
 import sys

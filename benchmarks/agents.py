@@ -102,7 +102,7 @@ def with_transformers(game: Game, model: str, options: list[str]) -> tuple[int, 
             client.chat.completions.create(model=model, messages=game.chats[0], max_tokens=3)  # type: ignore[arg-type]
             return all_at_once(game, [(url, "none")] * ROWS, model)
         finally:
-            process.kill()
+            process.terminate()
 
 
 def speed(args: argparse.Namespace) -> None:

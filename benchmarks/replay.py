@@ -25,6 +25,7 @@ from rollout import hub
 from rollout.scoring.score import replayed_scores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _ANIMALS = """cat dog horse cow sheep goat pig lion tiger bear wolf fox deer rabbit mouse rat frog
 snake shark whale duck goose swan crow monkey zebra camel donkey turtle spider bee salmon giraffe
 penguin dolphin squirrel parrot lizard leopard chicken"""
@@ -120,7 +121,7 @@ def sets(data: Path) -> None:
         optimizer.zero_grad()
 
 
-def experts(dtype: torch.dtype) -> Any:
+def experts() -> Any:
     """Random weights, with Qwen3's 128 experts and SmolLM2's vocabulary."""
     sizes = {"vocab_size": 49_152, "hidden_size": 512, "moe_intermediate_size": 192}
     config = AutoConfig.for_model(
@@ -129,14 +130,14 @@ def experts(dtype: torch.dtype) -> Any:
         | {"num_hidden_layers": 6, "num_attention_heads": 8, "head_dim": 64}
     )
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
 @torch.no_grad()
 def routing(data: Path) -> None:
-    model, options = experts(torch.bfloat16), {"max_new_tokens": 64, "n": 4, "seed": 0}
+    model, options = AutoModelForCausalLM.from_pretrained(EXPERTS, dtype=torch.bfloat16), {"max_new_tokens": 64, "n": 4, "seed": 0}
     out = rollout.generate(
-        model, questions(data, 8), tokenizer=hub.tokenizer(MODEL), keep_routing=True, **options
+        model, questions(data, 8), tokenizer=hub.tokenizer(EXPERTS), keep_routing=True, **options
     )
     scores = replayed_scores(model, out)
     for name, logprobs in (("without", rollout.score(model, out)), ("with", scores.logprobs)):
@@ -159,9 +160,9 @@ def cost(data: Path) -> None:
             "sampling_replay",
             {"top_p": 0.95, "temperature": 2.0},
         ),
-        "experts": (experts(torch.float32), "routing_replay", {}),
+        "experts": (experts(), "routing_replay", {}),
     }
-    for name, (policy, key, more) in cases.items():
+    for name, (policy, key, more) in reversed(cases.items()):
         seconds: dict[bool, list[float]] = {True: [], False: []}
         for is_on in (True, False, False, True):
             steps = fit(policy, 0.0, **keys, **more, **{key: is_on}).metrics[1:]

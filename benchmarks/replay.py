@@ -135,7 +135,10 @@ def experts() -> Any:
 
 @torch.no_grad()
 def routing(data: Path) -> None:
-    model, options = AutoModelForCausalLM.from_pretrained(EXPERTS, dtype=torch.bfloat16), {"max_new_tokens": 64, "n": 4, "seed": 0}
+    model, options = (
+        AutoModelForCausalLM.from_pretrained(EXPERTS, dtype=torch.bfloat16),
+        {"max_new_tokens": 64, "n": 4, "seed": 0},
+    )
     out = rollout.generate(
         model, questions(data, 8), tokenizer=hub.tokenizer(EXPERTS), keep_routing=True, **options
     )

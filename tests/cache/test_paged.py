@@ -1,6 +1,10 @@
 import random
 
+import torch
+
 import rollout
+from rollout.cache.branch import Branch
+from rollout.cache.paged import PagedCache
 from rollout.cache.prefix_tree import Need, PrefixTree
 from tests import oracle, tiny
 
@@ -57,3 +61,30 @@ def test_a_slot_never_serves_two_different_prefixes():
         for other, expected in live:
             assert [content[slot] for slot in other.slots] == expected
     assert set(content) == set(range(30))
+
+
+def test_a_kept_row_is_not_hung_under_a_prefill_that_may_be_aborted():
+    cache = PagedCache(999, torch.device("cpu"))
+    ended, reading = Branch([1, 2], [], 9), Branch([1, 2, 3, 9], [], 9)
+    assert cache.admit([ended], None)
+    ended.cached, ended.completion[:] = 2, [3, 4, 5]
+    assert cache.admit([reading], None)
+    cache.keep(ended)
+    cache.release(ended)
+    cache.release(reading)
+    assert cache.tree.has([1, 2])
+    assert len(cache.tree.slots_in_tree()) == 2
+
+
+def test_forgetting_a_history_leaves_what_another_shares():
+    cache = PagedCache(999, torch.device("cpu"))
+    for completion in ([3, 4, 5], [3, 6, 7]):
+        branch = Branch([1, 2], [], 9)
+        assert cache.admit([branch], None)
+        branch.cached, branch.completion[:] = 2, completion
+        cache.keep(branch)
+        cache.release(branch)
+    cache.forget([1, 2, 3, 4, 5])
+    assert (cache.tree.has([1, 2, 3, 4]), cache.tree.has([1, 2, 3, 6])) == (False, True)
+    cache.forget([1, 2, 3, 6, 7])
+    assert cache.tree.empty == cache.tree.capacity

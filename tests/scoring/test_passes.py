@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rollout
+from rollout.distributed.ranks import ALONE
 from rollout.kernels.cuda import flash
 from rollout.scoring.passes import Passes, activation_bytes, key_copy_cost
 from tests import tiny
@@ -59,3 +60,12 @@ def test_a_tokens_activations_take_40_to_80_percent_of_their_estimate(family, dt
     estimate = 120 * activation_bytes(model, scalar=False, is_checkpointed=False)
     assert logprobs.requires_grad
     assert 0.4 < sum(saved.values()) / estimate < 0.8
+
+
+def test_the_rows_of_an_episode_count_their_common_start_once():
+    start = list(range(40))
+    out = rollout.Rollouts.from_tokens([start, [*start, 1, 7], [*start[:30], 9]], [[1, 2]] * 3)
+    passes = Passes(ALONE, tokens=50)
+    assert len(passes.for_update(out, torch.arange(3))) == 3
+    out.prompt_index[:] = 0
+    assert len(passes.for_update(out, torch.arange(3))) == 1

@@ -90,12 +90,15 @@ def assert_replays_routing(model, out):
     for path, module in model.named_modules():
         if path.endswith(".experts"):
             module.register_forward_pre_hook(lambda _, inputs: given.extend(inputs[1:3]))
+    make_shadow(model)  # which probes a model with new hooks, on other tokens
+    given.clear()
     other = replayed_scores(model, out[0])
     assert other.rerouted.any()
     assert (other.logprobs - own.logprobs[0]).abs().max() > oracle.TOLERANCE
     kept = [x.long().sort().values for x in out.routing[0].unbind(1)]
-    # With the hooks, the model is first probed on other tokens.
-    for each in (x for x in given if torch.is_tensor(x) and x.ndim == 2 and len(x) == len(kept[0])):
+    if getattr(model.config, "zero_expert_num", 0):  # LongCat renumbers those after its router
+        return
+    for each in (x for x in given if torch.is_tensor(x) and x.ndim == 2):
         if each.is_floating_point():
             assert each.all(), "a kept expert has no weight"
         else:

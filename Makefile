@@ -31,7 +31,8 @@ test-slow: .venv/.dev
 # The oldest version of each library that pyproject.toml allows. It downloads torch's CUDA build.
 test-oldest: .venv-oldest/.dev
 	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not every_model' tests/engine tests/cache tests/gpu \
-		tests/kernels tests/scoring tests/distributed/test_fsdp.py tests/distributed/test_training.py
+		tests/kernels tests/scoring tests/server tests/distributed/test_fsdp.py \
+		tests/distributed/test_training.py
 
 # Other projects' agents. verifiers wants an older OpenAI client than openai-agents does.
 test-agents: .venv/.dev .venv-agents/bin/mini .venv-verifiers/bin/uv
@@ -58,7 +59,8 @@ gpu-wheels:
 	$(PYTHON) -m venv --clear .venv-oldest
 	.venv-oldest/bin/pip install --quiet uv
 	.venv-oldest/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
-		--editable '.[grammar,qlora]' 'jsonschema>=4' 'pytest>=9' 'pytest-xdist>=3.6' 'trl>=1.20'
+		--editable '.[agents,grammar,qlora]' 'anthropic>=2' 'httpx>=0.28' 'jsonschema>=4' \
+		'pytest>=9' 'pytest-xdist>=3.6' 'trl>=1.20'
 	@touch $@
 
 .venv-agents/bin/mini:

@@ -99,7 +99,7 @@ class Agents:
 
         sampling, self._environments = task.sampling, task.environments
         per_call, own = cast(int, sampling.max_new_tokens), task.environments.episode_options
-        tokens = own.max_episode_tokens or _CALLS_OF_FULL_LENGTH * per_call
+        tokens = own.episode_tokens or _CALLS_OF_FULL_LENGTH * per_call
         self._limits = Limits(per_call, sampling.max_turns or MOST_CALLS, tokens)
         self._seconds = own.episode_timeout
         self._endpoint = Endpoint(

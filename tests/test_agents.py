@@ -103,7 +103,7 @@ def test_an_agent_in_trouble_harms_no_other_episode_and_gains_nothing(
     wait_until(lambda: threading.active_count() <= threads + 3)  # event loops and tqdm's stay
 
 
-@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_episode_tokens": 9}])
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"episode_tokens": 9}])
 def test_an_episode_that_reaches_a_limit_is_rewarded_and_trained_on(fit, trained, limit):
     def agent(episode, prompt):
         agents.talk(episode, prompt, calls=99)

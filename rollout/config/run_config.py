@@ -210,9 +210,7 @@ class GenerationConfig(RunConfig):
     def _check_agent(self) -> None:
         if self.agent is None:
             if self.episodes != EpisodeOptions():
-                raise InputError(
-                    "max_episode_tokens and episode_timeout have no effect with no agent"
-                )
+                raise InputError("episode_tokens and episode_timeout have no effect with no agent")
             return
         check_player("agent", self.agent)
         others = {

@@ -36,7 +36,7 @@ Cells = Mapping[str, Any]
 class EpisodeOptions(Checked):
     """The limits on an agent, beside ``max_turns`` on its calls."""
 
-    max_episode_tokens: int | None = option(
+    episode_tokens: int | None = option(
         None,
         at_least=1,
         help="The most tokens in all of an agent's answers. By default, 16 * max_generated_tokens.",

@@ -28,7 +28,7 @@ from rollout.usercode import background
 from rollout.usercode.deadlines import Deadline, TimedOut
 
 AGENT = "agent"  # the name of the reward that is the number which an agent returns
-NO_RESULT = "the agent was cut off by max_turns, max_episode_tokens or the context, and raised"
+NO_RESULT = "the agent was cut off by max_turns, episode_tokens or the context, and raised"
 _LATE_SAMPLES_OF_A_DEAD_REWARD = 3  # if a call's first ones are all late alone, no more are tried
 
 

@@ -79,6 +79,7 @@ def test_the_rows_of_an_episode_share_one_advantage():
         row.prompt_id = 0
     episodes = [Episode(Example(""), x) for x in (rows[:3], rows[3:4], rows[4:])]
     experience = Experience(episodes, collect(rows, rows[0].form, "cpu"), 0, [], {})
+    experience.out.episode_index = torch.tensor([0, 0, 0, 1, 2])
     algorithm = GRPO(policy, GRPOOptions(), max_new_tokens=6)
     updater = Updater(algorithm.models, partial(torch.optim.SGD, lr=1))
     Learner(algorithm, updater, TrainOptions(), ALONE).learn(experience, [1, None, 3], 0, list)

@@ -44,6 +44,8 @@ class PlainTrainer:
             given |= {i: -1.0 for i, x in enumerate(samples) if x.ending != "stop"}
         rewards = {i: reward for i, reward in given.items() if reward is not None}
         whole = {i: reward for i, reward in rewards.items() if samples[i].ending != "error"}
+        if not whole:  # nothing says what a failure is worth
+            return {}
         for i in rewards.keys() - whole.keys():
             peers = [whole[j] for j in whole if samples[j].group == samples[i].group]
             rewards[i] = min(rewards[i], *(peers or whole.values()))
@@ -52,6 +54,8 @@ class PlainTrainer:
     def step(self, samples, minibatches):
         """Update on each list of indices. Returns the mean KL per sample before that."""
         rewards, is_ppo = self.rewards(samples), self.value_model is not None
+        if not rewards:
+            return None
         with torch.no_grad():
             drawn = {i: self.as_drawn(samples[i]) for i in rewards}
             old = {i: self.forward(self.policy, samples[i], drawn[i]) for i in rewards}

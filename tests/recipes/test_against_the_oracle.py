@@ -235,7 +235,7 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
         size = case["ppo_batch_size"] or len(samples)
         assert len(minibatches) == case["ppo_epochs"] * -(-len(numbers) // size)
         kl = oracle.step(samples, minibatches)
-        if case["kl_coeff"]:
+        if case["kl_coeff"] and kl is not None:
             assert run.metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
         saved = load_file(folder / f"checkpoints/step_{step:06}/weights.safetensors")
         expected = {

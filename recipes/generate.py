@@ -79,11 +79,12 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    rows = read_examples(cfg.dataset, may_lack_prompts=bool(cfg.agent))
     n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
-    if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
-        require_writable(cfg.folder, len(rows) * n, resume=resume)
     with GenerationBuilder(cfg, ranks) as build:
+        may_lack_prompts = bool(cfg.agent) and build.environments.may_lack_prompts
+        rows = read_examples(cfg.dataset, may_lack_prompts=may_lack_prompts)
+        if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
+            require_writable(cfg.folder, len(rows) * n, resume=resume)
         task = Task(build.formatted(rows, cfg.dataset), cfg.sampling, build.environments)
         if not ranks.is_first:
             for _ in _samples(cfg, *_open_session(cfg, build, task), build.link, task):

@@ -259,6 +259,11 @@ def test_generate_writes_each_episode_with_its_rows(run, arguments):
     assert [x["calls"] for x in lines("two/rollouts.jsonl")] == [x["calls"] for x in records]
 
 
+def test_generate_gives_no_agent_an_empty_prompt_in_place_of_a_missing_one(fails):
+    Path("rows.jsonl").write_text('{"first": "a", "second": "b"}')
+    assert "rows.jsonl" in fails(TALK[0], "dataset.source=rows.jsonl")
+
+
 def test_an_agent_that_never_reaches_the_policy_stops_the_run(fit):
     with pytest.raises(ValueError, match=r"failed in all 8 samples: .*episode\.base_url"):
         fit(agent=lambda episode: 1.0, rewards=None)

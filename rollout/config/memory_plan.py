@@ -142,8 +142,8 @@ class MemoryPlanner:
             per_pass=head_bytes(policy) + (5 * largest_layer if ranks > 1 else 0),
             per_token=self._per_token(options.enable_activation_checkpointing),
             longest=min(self._prompt + self._new_tokens, policy.context),
-            rows=rows
-            * (policy.context if cfg.agent else 1),  # an agent's have any number and length
+            # An agent's rows have any number and length.
+            rows=rows * (policy.context if cfg.agent else 1),
             cache_tokens=cfg.engine.max_cache_tokens or 0,
             pass_tokens=options.max_tokens_per_pass or 0,
         )

@@ -35,6 +35,7 @@ class Changes(NamedTuple):
 
     rows: list[Row]  # those that gained a token or a reply, or finished. A row may stand twice
     finished: list[Row]
+    successors: Sequence[Row] = ()  # new rows, each with the id of one that it replaces
 
 
 class DecodeLoop:
@@ -52,6 +53,7 @@ class DecodeLoop:
         self._stopper, self._turns = Stopper(vocab_size), Turns(vocab_size, stats)
         self._ahead: _Forward | None = None  # the next step's forward, if it has been started
         self._finished: list[Row] = []  # in this step
+        self._successors: list[Row] = []  # likewise
 
     def expect_anything(self) -> None:
         """Prepare for an open session, in which requests of any size may come at any time."""
@@ -96,7 +98,8 @@ class DecodeLoop:
             rows = self._decode()
         finished, self._finished = self._finished, []
         self.unfinished -= len(finished)
-        return Changes(rows, finished)
+        successors, self._successors = self._successors, []
+        return Changes(rows, finished, successors)
 
     def _decode(self) -> list[Row]:
         """Schedule and run a forward, sample from it, and record the tokens and any replies."""
@@ -150,6 +153,7 @@ class DecodeLoop:
         rows = list(map(self._turns.apply, outcomes))
         self._scheduler.resume(rows)
         self._finished += [row for row in rows if row.finish_reason and not row.successor]
+        self._successors += [row.successor for row in rows if row.successor]
         return rows
 
     def abort(self, rows: Sequence[Row]) -> None:

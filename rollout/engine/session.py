@@ -166,7 +166,7 @@ class Session:
             self._loop.add_request(request)
             self._note_added(request)
             while self.unfinished:
-                rows, finished = self._advance()
+                rows, finished, _ = self._advance()
                 events = list(self._events.events(rows)) if with_events else []
                 yield Update(events, [row.copy() for row in finished])
 
@@ -291,9 +291,7 @@ class Session:
             raise
         finally:
             self._is_stepping = False
-        self._rows |= {
-            x.id: x.successor for x in changes.rows if x.successor and x.id in self._rows
-        }
+        self._rows |= {row.id: row for row in changes.successors if row.id in self._rows}
         self._count_in_progress(changes.finished)
         return changes
 

@@ -115,12 +115,15 @@ class Turns:
 
     def _as_rendered(self, row: Row, chat: Chat, outcome: Outcome) -> Outcome:
         """The outcome under which the policy next sees what the template makes of the chat."""
-        encoder, turn = self._encoder_for(row.settings.tokenizer), self._turn(row)
+        encoder, tokens = (
+            self._encoder_for(row.settings.tokenizer),
+            row.completion[row.turn_start :],
+        )
         settings = row.settings.options.chat_settings(row.prompt_index)
         # An environment has seen any stop string, so the message keeps it.
-        parsed = encoder.parser.read(turn.tokens, turn.before, settings.tools)
+        parsed = encoder.parser.read(tokens, _before_turn(row), settings.tools)
         try:
-            chat = encoder.after_turn(chat, turn.tokens, parsed, outcome.messages or [], settings)
+            chat = encoder.after_turn(chat, tokens, parsed, outcome.messages or [], settings)
         except Exception as error:  # whatever its author chose, as after a malformed call
             problem = "The chat template refuses a conversation, which so goes on as it was sampled"
             log_once(problem, f"{problem}: {error}", user_faults)
@@ -137,10 +140,8 @@ class Turns:
     def _turn(self, row: Row) -> Turn:
         """The turn that the row has just ended."""
         tokenizer, tokens = row.settings.tokenizer, row.completion[row.turn_start :]
-        before, was_thinking = row.prompt, False
-        if row.replies:
-            place, _, was_thinking = row.replies[-1]
-            before = row.completion[place.start : place.stop]
+        before = _before_turn(row)
+        was_thinking = bool(row.replies) and row.replies[-1].interrupts_thinking
         text = None if row.text is None else row.text[row.turn_text_start :]
         options, message = row.settings.options, None
         if tokenizer is not None:
@@ -153,3 +154,10 @@ class Turns:
             message = self._encoder_for(tokenizer).parser.read(tokens, before, tools, cut).message()
         numbers = row.index, row.prompt_index, row.turn_number
         return Turn(*numbers, tokens, text, before, row.is_in_last_turn, was_thinking, message)
+
+
+def _before_turn(row: Row) -> list[int]:
+    """The ids of the reply that the row's latest turn answers, or else of its prompt."""
+    return (
+        row.completion[row.replies[-1].place.start : row.turn_start] if row.replies else row.prompt
+    )

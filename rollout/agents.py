@@ -29,6 +29,7 @@ from rollout.engine.checker import RequestChecker
 from rollout.engine.session import Session
 from rollout.engine.snapshot import EarlierRow, Snapshot
 from rollout.errors import format_traceback, log_once, summarise, user_faults
+from rollout.models.chat import as_openai_parts
 from rollout.rewards.episodes import Conversation, Episode, end_to_end
 from rollout.server.episode import Limits, ServedEpisode
 from rollout.usercode import background
@@ -138,7 +139,7 @@ class Agents:
     def _start_run(self, example: Example, seed: int, *, has_own_loop: bool = False) -> _Run:
         served = self._endpoint.open(self._limits, seed, example.template_kwargs)
         tools = {"tools": x} if (x := example.template_kwargs.get("tools")) else {}
-        row = {**tools, **example.columns, "prompt": example.input}
+        row = {**tools, **example.columns, "prompt": as_openai_parts(example.input)}
         return _Run(served, partial(self._environments.call_agent, served, row), has_own_loop)
 
     def _is_a_loop_blocked(self) -> bool:

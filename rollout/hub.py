@@ -5,6 +5,7 @@ A name is one on huggingface.co, or a local folder in the same format.
 
 import copy
 from collections.abc import Collection
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     AutoTokenizer,
     BitsAndBytesConfig,
     logging,
@@ -25,9 +27,10 @@ from transformers import (
 
 from rollout.errors import InputError
 from rollout.internals.transformers import ignore_unexpected_weights
+from rollout.models.processing import is_processor
 from rollout.models.stages import LayerChoice
 
-__all__ = ["tokenizer", "torchtune_model", "transformers_model", "value_model"]
+__all__ = ["processor", "tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
 Layers = LayerChoice | None  # with which a recipe loads only some of a model's layers
 
@@ -35,6 +38,34 @@ Layers = LayerChoice | None  # with which a recipe loads only some of a model's 
 def tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The transformers tokenizer of ``name``."""
     return _load(AutoTokenizer, name, trust_remote_code=trust_remote_code)
+
+
+def processor(name: str, trust_remote_code: bool = False, **image_settings: Any) -> Any:
+    """The transformers processor of ``name``, which stands for a tokenizer and also takes images.
+
+    Args:
+        image_settings: Those of its image processor, such as ``do_image_splitting`` or ``size``.
+    """
+    try:
+        loaded = _load(AutoProcessor, name, trust_remote_code=trust_remote_code, **image_settings)
+    except ImportError as error:
+        raise InputError(f"the processor of {name} needs more: {str(error).strip()}") from error
+    if not is_processor(loaded):
+        raise InputError(f"{name} has no processor of images")
+    known = sorted(loaded.image_processor.valid_kwargs.__annotations__)
+    if unknown := [key for key in image_settings if key not in known]:
+        raise InputError(f"{unknown[0]} is no setting of its images. Those are {', '.join(known)}.")
+    return loaded
+
+
+def processor_or_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """A checkpoint's processor, if that loads and has its tokenizer's chat template."""
+    own = tokenizer(name, trust_remote_code)
+    with suppress(ValueError):  # text needs neither a config nor a processor
+        if _has_vision_tower(_load(AutoConfig, name, trust_remote_code=trust_remote_code)):
+            whole = processor(name, trust_remote_code)
+            return whole if own.chat_template in (None, whole.chat_template) else own
+    return own
 
 
 def transformers_model(

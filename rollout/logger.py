@@ -40,14 +40,22 @@ class Logger:
     def log(self, metrics: Mapping[str, float | None], step: int) -> None:
         self._write({name: value for name, value in metrics.items() if value is not None}, step)
 
-    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]], step: int) -> None:
-        """Log rows of text where the logger can. TensorBoard's, Comet's and MLflow's cannot."""
+    def log_table(
+        self, name: str, rows: Sequence[Mapping[str, Any]], step: int, folder: Path = Path()
+    ) -> None:
+        """Log rows of text where the logger can. TensorBoard's, Comet's and MLflow's cannot.
+
+        A column ``images`` holds lists of paths, which start from ``folder``.
+        """
         if rows and self.is_wandb:
             import wandb
 
-            data = [
-                [json.dumps(x) if isinstance(x, list) else x for x in row.values()] for row in rows
-            ]
+            def cell(column: str, value: Any) -> Any:
+                if column == "images":
+                    return [wandb.Image(str(folder / path)) for path in value or ()]
+                return json.dumps(value) if isinstance(value, list) else value
+
+            data = [[cell(*entry) for entry in row.items()] for row in rows]
             table = wandb.Table(columns=list(rows[0]), data=data, allow_mixed_types=True)
             self._write({name: table}, step)
         elif self.is_text:

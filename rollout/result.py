@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field, fields, replace
+from functools import cache
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from rollout import masks
 from rollout.errors import InputError, OptionError, require_version
+from rollout.models.images import Image, images_in, plain_ids
 from rollout.schema import as_python, checked
 
 # Of a pickle. Version 1 has no number, no ``policy_version``, and perhaps no ``errors``.
 # Version 2 has no ``top_tokens`` and ``top_logprobs``.
 # Version 3 has no ``sampling_mask``, ``routing`` and ``episode_index``.
-VERSION = 4
+# Version 4 has no ``images``.
+VERSION = 5
 
 
 def record(dtype: str, *, option: str | None = None) -> Any:
@@ -105,6 +108,7 @@ class Rollouts:
     errors: list[str | None] = field(default_factory=list)  # the message of each "error"
     completions: list[list[int]]
     texts: list[str] | None = None  # given a tokenizer
+    images: list[list[Image]] = field(default_factory=list)  # each row's, with those of replies
     logits: Tensor | None = None  # [b, r, v], with return_logits
     # [b, r, k], with top_logprobs=k: the likeliest tokens of the distribution behind logprobs
     top_tokens: Tensor | None = record("int32", option="top_logprobs")
@@ -119,6 +123,7 @@ class Rollouts:
 
     def __post_init__(self) -> None:
         self.errors = self.errors or [None] * len(self.finish_reasons)
+        self.images = self.images or [[] for _ in self.finish_reasons]
         if self.episode_index is None:
             self.episode_index = torch.arange(len(self), device=self.tokens.device)
         for name, (dtype, option) in RECORDS.items():
@@ -154,13 +159,17 @@ class Rollouts:
         return padded(prompts, completions, counted, pad_id=0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"version": VERSION}
+        saved = cache(Image.saved)  # so an image of several rows is stored once
+        images = [list(map(saved, row)) for row in self.images]
+        return vars(self) | {"images": images, "version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         missing = dict.fromkeys([*RECORDS, *FOR_REPLAY, "episode_index"])
-        state = {"version": 1, "errors": [], **missing} | state
+        state = {"version": 1, "errors": [], "images": [], **missing} | state
         require_version("the saved Rollouts", state.pop("version"), VERSION)
-        vars(self).update(state)
+        distinct = {id(saved): saved for row in state["images"] for saved in row}
+        images = {key: Image.restored(saved) for key, saved in distinct.items()}
+        vars(self).update(state, images=[[images[id(x)] for x in row] for row in state["images"]])
         self.__post_init__()
 
     @property
@@ -287,7 +296,8 @@ def padded(
         lengths=torch.tensor(lengths, dtype=torch.long),
         prompt_index=torch.arange(len(prompts)),
         finish_reasons=["stop"] * len(prompts),
-        completions=completions,
+        completions=list(map(plain_ids, completions)),
+        images=[images_in(x) + images_in(y) for x, y in zip(prompts, completions, strict=True)],
         pad_id=pad_id,
     )
 

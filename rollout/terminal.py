@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from rollout.distributed.ranks import global_rank
 from rollout.errors import printable
+from rollout.models.chat import text_of
 from rollout.result import Stats
 
 SHOWN_CHARACTERS = 400
@@ -22,7 +23,7 @@ def say(text: str) -> None:
 def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message['role']}: {message.get('content', '')}" for message in prompt)
+    return "\n".join(f"{message['role']}: {text_of(message, '<image>')}" for message in prompt)
 
 
 def labelled(label: str, text: str) -> str:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from rollout.cache.branch import Branch, Demand, Spans
 from rollout.kernels.cuda.graphs import Graphs
+from rollout.kernels.reference.two_way import with_blocks
+from rollout.models.attention import Attend
+from rollout.models.layout import Block
 from rollout.models.routing import Recording
 from rollout.models.shadow import ModelInput, Shadow
 
@@ -57,6 +60,10 @@ class Cache(ABC):
     def clear(self) -> None:
         """Free every branch and all memory. The cache can be used again afterwards."""
 
+    def context(self, branch: Branch, end: int, layer: int) -> Sequence[Tensor]:
+        """The keys and the values ``[kv, end, d]`` of the branch's first tokens."""
+        raise NotImplementedError
+
     def store_routing(self, routing: Tensor) -> None:
         """Keep the latest forward's ``routing`` with its keys, as if it were one more layer."""
         raise NotImplementedError
@@ -83,6 +90,12 @@ class Cache(ABC):
     def decode_width(self, branches: int) -> int:
         """The tokens that a decode step computes for so many branches, padding included."""
         return branches
+
+    def _with_blocks(self, attend: Attend, spans: Spans) -> Attend:
+        def context(block: Block, layer: int, *_: Tensor) -> Sequence[Tensor]:
+            return self.context(spans.branches[block.piece], block.end, layer)
+
+        return with_blocks(attend, spans.images, context)
 
     def _run(
         self, model: Shadow, inputs: ModelInput, forward: Callable[[ModelInput], Tensor]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rollout.kernels.device import to_device
+from rollout.models.layout import ImageInput, Layout
 from rollout.models.shadow import ModelInput
 
 PAGE = 32  # a branch grows by at least so many tokens at a time
@@ -28,6 +29,7 @@ class Branch:
     cached: int = 0  # how many of its first tokens prefill need not compute
     capacity: int = 0  # how many tokens the cache has made room for
     counted: int = 0  # how many of its first tokens the stats have as prefilled or reused
+    layout: Layout | None = None  # of its images, while it is in the cache
 
     @property
     def length(self) -> int:
@@ -88,6 +90,9 @@ class Spans:
     logits: np.ndarray
     tokens: np.ndarray  # [t], end to end
     is_decode: bool  # whether each span is a newest sampled token, perhaps with a draft
+    # The runner sets these two, if any of the branches has an image.
+    shifts: np.ndarray | int = 0  # of each span's positions, in a decode step
+    images: ImageInput | None = None  # in any other
 
     @classmethod
     def of(cls, spans: Sequence[Span], *, is_decode: bool = False) -> "Spans":
@@ -107,7 +112,7 @@ class Spans:
 
     def __add__(self, other: "Spans") -> "Spans":
         names = "starts", "counts", "logits", "tokens"
-        arrays = {x: np.concatenate([getattr(self, x), getattr(other, x)]) for x in names}
+        arrays: Any = {x: np.concatenate([getattr(self, x), getattr(other, x)]) for x in names}
         is_decode = self.is_decode and other.is_decode
         return Spans(self.branches + other.branches, **arrays, is_decode=is_decode)
 
@@ -119,7 +124,7 @@ class Spans:
     @property
     def positions(self) -> np.ndarray:
         """``[t]``."""
-        return ranges(self.starts, self.counts)
+        return ranges(self.starts + self.shifts, self.counts)
 
     @property
     def logit_indices(self) -> np.ndarray:
@@ -129,7 +134,9 @@ class Spans:
     def as_input(self, device: torch.device) -> ModelInput:
         parts = self.tokens, self.positions, self.logit_indices
         data = to_device(np.concatenate(parts), device)  # one transfer
-        return ModelInput(*data.split(list(map(len, parts))))
+        tokens, positions, logit_indices = data.split(list(map(len, parts)))
+        arguments = self.images.arguments if self.images else {}
+        return ModelInput(tokens, positions, logit_indices, arguments=arguments)
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -102,7 +102,7 @@ class GeneralCache(Cache):
                     sequences.append(sequences[-1])
                 lines[follower] = len(sequences) - 1
             self._followers[branch] = []
-        logits, batch = model.start(to_device(sequences, model.device))
+        logits, batch = model.start(sequences)
         if model.has_cache:
             self._places |= {branch: _Place(batch, line) for branch, line in lines.items()}
         return {branch: logits[lines[branch]] for branch in branches}

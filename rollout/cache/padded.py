@@ -143,7 +143,8 @@ class PaddedCache(Cache):
         if self._compiled is not None and self.step is not None:
             return self._compiled(inputs, self)
         self._spans, self._logit_indices = spans, inputs.logit_indices
-        return self._run(model, inputs, partial(model.logits, attend=self.attend))
+        attend = self._with_blocks(self.attend, spans)
+        return self._run(model, inputs, partial(model.logits, attend=attend))
 
     def prepare(self, spans: Spans) -> ModelInput:
         if self.mask is None:
@@ -169,6 +170,10 @@ class PaddedCache(Cache):
         if self.step is None:
             return self._attend_in_prefill(spec, q, k, v)
         return self.step.attend(spec, q, k, v)
+
+    def context(self, branch: Branch, end: int, layer: int) -> Sequence[Tensor]:
+        line, first = self._lines[branch], self._column(branch, 0)
+        return [each[line, :, first : first + end] for each in self.layers[layer]]
 
     def store_routing(self, routing: Tensor) -> None:
         assert self.mask is not None
@@ -236,7 +241,8 @@ class PaddedCache(Cache):
         logit_indices: list[int] = []
         for span in spans:
             line, column = self._lines[span.branch], self._column(span.branch, span.start)
-            own = [(token, span.start + i, column + i, i) for i, token in enumerate(span.tokens)]
+            position = span.start + (span.branch.layout.shift if span.branch.layout else 0)
+            own = [(token, position + i, column + i, i) for i, token in enumerate(span.tokens)]
             inputs[line] = own + own[-1:] * (c - len(own))
             logit_indices += range(line * c, line * c + len(own))
         step = self.step = self._step_of_shape(b, c, mask)

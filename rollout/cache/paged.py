@@ -111,12 +111,14 @@ class PagedCache(Cache):
         """On a GPU, a small forward is replayed as a CUDA graph, and gives ``graphs.logits``."""
         table = self.device_table
         # The first forward makes the pools and checks the kernels, so it is never recorded.
-        if table and self.layers and model.can_be_replayed and table.is_small(spans):
+        can_replay = self.layers and model.can_be_replayed and spans.images is None
+        if table and can_replay and table.is_small(spans):
             return self._replay(model, spans, fill, table)
         inputs = self.prepare(spans)
         if fill is not None:
             fill(inputs.tokens)
-        return self._run(model, inputs, partial(model.logits, attend=self.attend))
+        attend = self._with_blocks(self.attend, spans)
+        return self._run(model, inputs, partial(model.logits, attend=attend))
 
     def prepare(self, spans: Spans) -> ModelInput:
         """The next forward's input. Its logits are those that the spans ask for, in order."""
@@ -135,6 +137,10 @@ class PagedCache(Cache):
         if self.device_table is not None:
             return self.device_table.attend(spec, q, k, v, keys, values)
         return paged_attention(spec, q, keys, values, self._own_block_table(), k, v)
+
+    def context(self, branch: Branch, end: int, layer: int) -> Sequence[Tensor]:
+        slots = to_device(self._reservations[branch].slots[:end], self.device)
+        return [pool.index_select(1, slots) for pool in self.layers[layer]]
 
     def store_routing(self, routing: Tensor) -> None:
         k = routing.flatten(1)[None]

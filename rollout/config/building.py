@@ -15,7 +15,7 @@ from rollout.config import components, optimizer, output_dir
 from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
 from rollout.config.functions import build_player
-from rollout.config.loader import Loader, seed_new_weights
+from rollout.config.loader import Loader, build_tokenizer, seed_new_weights
 from rollout.config.memory_plan import MemoryPlanner
 from rollout.config.rewards import build_rewards, show_reward_inputs
 from rollout.config.run_config import GenerationConfig, RunConfig
@@ -33,6 +33,8 @@ from rollout.engine.session import Session
 from rollout.environments.per_sample import Environments
 from rollout.errors import InputError
 from rollout.models import library_of, make_shadow
+from rollout.models.images import images_in
+from rollout.models.processing import text_tokenizer
 from rollout.models.tokenizers import Tokenizer, wrap_tokenizer
 from rollout.rewards.calling import Reward
 from rollout.terminal import say
@@ -51,7 +53,13 @@ class Builder(ExitStack):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return components.build("tokenizer", self.cfg.tokenizer)
+        """Of text alone."""
+        return text_tokenizer(self.processor)
+
+    @cached_property
+    def processor(self) -> Any:
+        """What the key ``tokenizer`` builds, which may be a plain tokenizer."""
+        return build_tokenizer(self.cfg.tokenizer)
 
     @cached_property
     def engine_options(self) -> EngineOptions:
@@ -64,7 +72,7 @@ class Builder(ExitStack):
     ) -> EngineOptions:
         """The same, with the run's budgets for defaults. Those become part of the config."""
         cfg, options = self.cfg, self.engine_options
-        live = Session(model, None, options, link=self.link).model
+        live = Session(model, self.processor, options, link=self.link).model
         rows = rows or options.max_batch_size
         budgets = fix_budgets(
             cfg.budgets, live, self.link.ranks, needs, rows=rows, is_guided=cfg.is_guided
@@ -84,13 +92,13 @@ class GenerationBuilder(Builder):
     cfg: GenerationConfig
 
     @cached_property
-    def tokenizer(self) -> Any:
-        return chats.with_template(super().tokenizer, self.cfg.chat_template)
+    def processor(self) -> Any:
+        return chats.with_template(super().processor, self.cfg.chat_template)
 
     @cached_property
     def run_tokenizer(self) -> Tokenizer:
         """Its template takes the run's date for today."""
-        return wrap_tokenizer(chats.with_fixed_date(self.tokenizer, self.cfg.date))
+        return wrap_tokenizer(chats.with_fixed_date(self.processor, self.cfg.date))
 
     @cached_property
     def environments(self) -> Environments:
@@ -174,7 +182,10 @@ class TrainBuilder(GenerationBuilder):
     def policy(self, task: Task) -> tuple[nn.Module, Task]:
         """With the task, encoded for it, so that a bad prompt does not wait for other models."""
         cfg, loader = self.cfg, self.loader
-        policy = with_adapters(loader.load(cfg.models["policy_model"], to_shard=True), cfg.lora)
+        policy = loader.load(cfg.models["policy_model"], to_shard=True)
+        if cfg.training.train_vision_tower and self.run_tokenizer.processor is None:
+            raise InputError("train_vision_tower needs a processor: see rollout.hub.processor")
+        policy = with_adapters(policy, cfg.lora, cfg.training.train_vision_tower)
         options, policy = self.engine_options, self.trained(policy)
         checker = Session(policy, self.run_tokenizer, options, link=self.link).checker
         rows = cfg.collecting.batch_size * cfg.sampling.n, len(task.held_out) * cfg.training.eval.n
@@ -211,7 +222,9 @@ class TrainBuilder(GenerationBuilder):
         cfg, shadow, training = self.cfg, make_shadow(algorithm.policy), self.cfg.training
         vocab_size = min(max(self.run_tokenizer.decodable_ids()) + 1, shadow.vocab_size)
         longest = max(len(x.tokens) for x in task.examples + task.held_out) + cfg.max_new_tokens
+        fullest = max(task.examples + task.held_out, key=lambda x: len(images_in(x.tokens)))
         for reader in self.loader.readers:
+            reader.require_sees(fullest)
             reader.require_fits(vocab_size, min(longest, shadow.context))
             reader.require_same_tokenizer(self.tokenizer)
         planner = self._planner(algorithm.models, task, holds_reference=True)
@@ -237,7 +250,7 @@ class TrainBuilder(GenerationBuilder):
         if not library_of(policy).export.has_transformers_config(policy, checkpointer):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
         is_as_loaded = components.resolve("policy_model", cfg.policy_model) in hub.STAGE_LOADERS
-        return Exporter(self.tokenizer, checkpointer, cfg.has_caller, is_as_loaded)
+        return Exporter(self.processor, checkpointer, cfg.has_caller, is_as_loaded)
 
     @property
     def _rows_at_once(self) -> int | None:
@@ -249,7 +262,9 @@ class TrainBuilder(GenerationBuilder):
         return cfg.engine.max_batch_size
 
     def _planner(self, models: dict[str, nn.Module], task: Task, **state: bool) -> MemoryPlanner:
-        live = Session(models["policy"], None, self.engine_options, link=self.link).model
+        live = Session(
+            models["policy"], self.run_tokenizer, self.engine_options, link=self.link
+        ).model
         known: Any = {"state_share": self._state_share, "rows_at_once": self._rows_at_once, **state}
         return MemoryPlanner(self.cfg, task, self.link, models, live, **known)
 

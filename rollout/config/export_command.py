@@ -13,7 +13,7 @@ from rollout.config import components, reading, saved
 from rollout.config.components import Node
 from rollout.config.devices import DTYPES
 from rollout.config.keys import instantiate
-from rollout.config.loader import Loader, ModelSource, seed_new_weights
+from rollout.config.loader import Loader, ModelSource, build_tokenizer, seed_new_weights
 from rollout.config.trees import read_tree
 from rollout.data.chats import with_template
 from rollout.distributed.ranks import ALONE
@@ -40,6 +40,7 @@ class _Keys(Checked):
     policy_model: Node
     checkpointer: Node | None = None
     lora: LoraOptions
+    train_vision_tower: bool = False
     tokenizer: Node
     chat_template: str | None = None
     dtype: str = option(choices=tuple(DTYPES), help="")
@@ -59,13 +60,13 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     checkpoint.verify(path)
     source = ModelSource("policy_model", cfg.policy_model, cfg.checkpointer)
     source.check()
-    tokenizer = with_template(components.build("tokenizer", cfg.tokenizer), cfg.chat_template)
+    tokenizer = with_template(build_tokenizer(cfg.tokenizer), cfg.chat_template)
     output, progress = output.resolve(), checkpoint.read_progress(path)
 
     def load(dtype: str) -> tuple[nn.Module, Loader]:
         seed_new_weights(cfg.seed)
         loader = Loader("cpu", dtype, output.parent)
-        return with_adapters(loader.load(source), cfg.lora), loader
+        return with_adapters(loader.load(source), cfg.lora, cfg.train_vision_tower), loader
 
     # The checksum is of the weights in the dtype that they were trained in.
     trained_in = _read_keys(run, [x for x in overrides if not x.startswith("dtype=")]).dtype

@@ -1,12 +1,15 @@
 """The checks that a teacher, a value model or a reward model can read the policy's ids."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from rollout import hub
+from rollout.data.examples import Example
 from rollout.errors import InputError, literal, model_named
 from rollout.models import make_shadow
+from rollout.models.images import images_in
 from rollout.models.tokenizers import wrap_tokenizer
 
 _SAMPLE_TEXT = "The quick brown fox jumps over 13 lazy dogs, and doesn't look back."
@@ -22,6 +25,7 @@ class Reader:
             shadow = make_shadow(model, scalar=scalar)
         config = getattr(model, "transformers_config", None) or getattr(model, "config", None)
         self._key, self._source = key, str(folder or getattr(config, "name_or_path", ""))
+        self._shadow_for = partial(make_shadow, model, scalar=scalar)
         self._vocab_size, self._context = shadow.vocab_size, shadow.context
 
     def require_fits(self, vocab_size: int, length: int) -> None:
@@ -33,6 +37,14 @@ class Reader:
                 f"{self._key} has a context of {self._context}, and the longest prompt with "
                 f"max_generated_tokens needs {length}"
             )
+
+    def require_sees(self, example: Example) -> None:
+        if images := images_in(example.tokens):
+            try:
+                self._shadow_for(probe=images[0].sample).vocabulary.require_has(example.tokens)
+            except InputError as error:
+                error.prefix(f"{self._key} must read the policy's rows. {example.where} ")
+                raise
 
     def require_same_tokenizer(self, policy_tokenizer: Any) -> None:
         """Compare the two vocabularies, if the model came with a tokenizer.

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from rollout import hub
 from rollout.api import Engine
 from rollout.config import components
 from rollout.config.components import COMPONENT
@@ -22,7 +23,7 @@ KEY_VARIABLE = "ROLLOUT_API_KEY"
 
 def serve(args: Namespace) -> None:
     name = os.path.expanduser(args.model)
-    tokenizer = components.build("MODEL", {COMPONENT: "rollout.hub.tokenizer", "name": name})
+    tokenizer = components.build("MODEL", {COMPONENT: hub.processor_or_tokenizer, "name": name})
     tokenizer = with_template(tokenizer, args.chat_template)
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Give one with --chat-template.")

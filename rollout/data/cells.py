@@ -19,7 +19,7 @@ Record = dict[str, Any]
 _CHAT_AS_TEXT = re.compile(
     r"\s*\[\s*\{\s*(?:\"(?:role|content)\"|(?P<python>'(?:role|content)'))\s*:"
 )
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 
 
 def require_shallow(record: Record) -> None:
@@ -33,8 +33,8 @@ def require_no_media(record: Record, prompt_name: str | None) -> None:
         is_empty = cell is None or (isinstance(cell, str | list) and not len(cell))
         if name != prompt_name and not is_empty and any(same_name(name, x) for x in _MEDIA_COLUMNS):
             raise InputError(
-                f"the policy would not see the column {name!r}, as only text is supported. If it "
-                "is meant for a reward or an environment alone, rename it."
+                f"the policy would not see the column {name!r}, as only text and images are "
+                "supported. If it is meant for a reward or an environment alone, rename it."
             )
 
 
@@ -56,6 +56,7 @@ def prompt_column(record: Record, column: str) -> str:
 
 
 def read_prompt(record: Record, column: str, *, parse_json: bool = True) -> Prompt:
+    """Text, or messages as the cell has them."""
     cell = cell_at(record, column)
     if cell is None or cell == [] or (isinstance(cell, str) and not cell.strip()):
         raise InputError(f"the {column!r} cell is empty")
@@ -75,7 +76,13 @@ def read_prompt(record: Record, column: str, *, parse_json: bool = True) -> Prom
             f"the {column!r} cell must hold text, or a list of messages that each have a role and "
             f"text as content. It holds {cell!r:.200}."
         )
-    messages = plain_messages(cell)
+    return cell
+
+
+def plain_prompt(prompt: Prompt, *, parse_json: bool = True) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    messages = plain_messages(prompt)
     for call in () if parse_json else (x for each in messages for x in each.get("tool_calls", ())):
         function = call.get("function", call)
         if isinstance(function.get("arguments"), str):

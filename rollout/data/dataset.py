@@ -1,17 +1,20 @@
 """The prompts that a config's ``dataset`` names."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rollout.data import cells, tables
+from rollout.data import cells, image_columns, tables
 from rollout.data.examples import Example, Prompt
 from rollout.errors import BadInput, InputError, OptionError
 from rollout.files import BUNDLED, local_path
 from rollout.schema import Checked, option
+
+# Each record comes with its source and its place there, and the folder of its relative paths.
+Placed = Iterator[tuple[str, dict[str, Any], Path]]
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def read_examples(dataset: DatasetOptions, *, may_lack_prompts: bool = False) ->
     if may_lack_prompts and dataset.source is None:
         return [Example([{"role": "user", "content": ""}], where="environment_factory, its prompt")]
     examples, records = [], chain.from_iterable(_records(x, dataset) for x in dataset.sources)
-    for place, record in islice(records, min(dataset.limit or sys.maxsize, sys.maxsize)):
+    for place, record, folder in islice(records, min(dataset.limit or sys.maxsize, sys.maxsize)):
         try:
             cells.require_shallow(record)
             name = None
@@ -110,7 +113,13 @@ def read_examples(dataset: DatasetOptions, *, may_lack_prompts: bool = False) ->
             cells.require_no_media(record, name)
             # A trailing comma in a header makes a column with no name.
             others = {key.strip(): x for key, x in record.items() if key.strip() and key != name}
-            examples.append(Example(prompt, others, place, cells.read_template_kwargs(record)))
+            files = image_columns.read_image_columns(others, folder, place)
+            prompt = image_columns.with_parts_read(prompt, files, folder, place)
+            prompt = cells.plain_prompt(prompt, parse_json=dataset.parse_json)
+            shown = image_columns.showing(prompt, files) if files else None
+            examples.append(
+                Example(prompt, others, place, cells.read_template_kwargs(record), shown)
+            )
         except BadInput as error:
             error.prefix(f"{place}: ")
             raise
@@ -127,8 +136,8 @@ def _has_splits(source: str | Rows) -> bool:
     return path.is_dir() or not looks_like_a_path
 
 
-def _records(source: str | Rows, config: DatasetOptions) -> tables.Records:
-    """Each comes with its source and its place there."""
+def _records(source: str | Rows, config: DatasetOptions) -> Placed:
+    folder = Path()
     if isinstance(source, Rows):
         records = tables.from_python(source.name, source.rows, config.column)
     elif _has_splits(source):
@@ -136,7 +145,7 @@ def _records(source: str | Rows, config: DatasetOptions) -> tables.Records:
     elif not (path := Path(source).expanduser()).is_file():
         raise InputError(f"dataset.source: there is no file {path.absolute()}")
     elif reader := tables.READERS.get(path.suffix.lower()):
-        records = reader(path, config.column)
+        records, folder = reader(path, config.column), path.parent
     else:
         raise InputError(f"dataset.source: {source} is not one of {', '.join(tables.READERS)}")
     for key in ("split", "name"):
@@ -145,10 +154,10 @@ def _records(source: str | Rows, config: DatasetOptions) -> tables.Records:
                 f"dataset.{key} is {getattr(config, key)}, and {source} has no splits and no "
                 "subsets. Leave the key out, or give the file that you mean."
             )
-    return _placed(str(source), records)
+    return _placed(str(source), records, folder)
 
 
-def _from_datasets(source: str, config: DatasetOptions) -> tables.Records:
+def _from_datasets(source: str, config: DatasetOptions) -> Placed:
     """``datasets`` finds the split's files. We read those of text, so that cells stay as typed."""
     import datasets
 
@@ -160,7 +169,7 @@ def _from_datasets(source: str, config: DatasetOptions) -> tables.Records:
         readers = [tables.text_reader_for(each) for each in names]
         if not names or None in readers or _has_own_layout(builder.config):
             rows = datasets.load_dataset(name, config.name, split=config.split)
-            return _placed(source, tables.numbered(rows))
+            return _placed(source, tables.numbered(rows, config.column), Path(name))
         local_files = datasets.DownloadManager().download_and_extract(names)
     except Exception as error:  # from the network, the hub or the dataset's own files
         raise InputError(
@@ -168,7 +177,9 @@ def _from_datasets(source: str, config: DatasetOptions) -> tables.Records:
         ) from error
     each_file = zip(names, readers, local_files, strict=True)
     return chain.from_iterable(
-        _placed(each, read(Path(file), config.column)) for each, read, file in each_file if read
+        _placed(each, read(Path(file), config.column), Path(each).parent)
+        for each, read, file in each_file
+        if read
     )
 
 
@@ -181,5 +192,5 @@ def _has_own_layout(config: Any) -> bool:
     return bool(changed - {"name", "version", "data_dir", "data_files", "description", "features"})
 
 
-def _placed(source: str, records: tables.Records) -> tables.Records:
-    return ((f"{source}, {place}", record) for place, record in records)
+def _placed(source: str, records: tables.Records, folder: Path) -> Placed:
+    return ((f"{source}, {place}", record, folder) for place, record in records)

@@ -15,6 +15,7 @@ import torch
 
 from rollout.data.tables import same_name
 from rollout.errors import PromptError, PromptTooLong
+from rollout.models.images import images_in
 from rollout.usercode.columns import ColumnFunction
 
 Prompt = str | list[dict[str, Any]]
@@ -90,10 +91,12 @@ def example_at(examples: Sequence[Example], seed: int | None, place: int) -> Exa
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """A hash of the prompts' tokens and their order."""
+    """A hash of the prompts' tokens and images, and their order."""
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps(example.tokens).encode())
+        for image in images_in(example.tokens):
+            digest.update(image.file.digest.encode())
     return digest.hexdigest()
 
 

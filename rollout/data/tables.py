@@ -4,10 +4,13 @@ The loaders of ``datasets`` turn ``007`` into 7 and ``NA`` into nothing, and can
 """
 
 import csv
+import glob
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
 from itertools import islice
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ from rollout.files import read_text
 # Each record comes with where it stands, such as "line 7".
 Records = Iterator[tuple[str, dict[str, Any]]]
 
+IMAGE_COLUMNS = ("image", "images")
 MAX_DEPTH = 100  # of the lists and objects in one cell
 MAX_CSV_LINE = 2**25  # characters
 
@@ -24,6 +28,7 @@ _LINE = re.compile(r"[^\r\n]++(?:\r\n?|\n)?|\r\n?|\n")  # with its end, as it wa
 _DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the text
 _ROWS_ABOVE_HEADER = 50
+_ROWS_AT_ONCE = 128  # of a Parquet file with images
 _HEADER_CHARACTERS = 2**20
 _FENCE = re.compile(r"\s*(?:`{3,}|~{3,})\w*\s*")
 _NOT_SPACE = re.compile(r"\S")
@@ -166,23 +171,63 @@ def _count(names: list[str], column: str) -> int:
 
 
 def read_parquet(path: Path, column: str) -> Records:
+    """A file with images may outgrow the memory, so it is read from the cache of ``datasets``."""
     from datasets import Dataset
+    from datasets.exceptions import DatasetGenerationError
     from pyarrow import ArrowException, parquet
 
     try:
         with path.open("rb") as file:  # given a name, datasets takes its brackets as a pattern
-            return numbered(Dataset(parquet.read_table(file)))
-    except ArrowException as error:
-        raise InputError(f"{path} is not a valid Parquet file: {error}") from error
+            if not any("binary" in str(x.type) for x in parquet.read_schema(file)):
+                return numbered(Dataset(parquet.read_table(file)), column)
+        pattern = glob.escape(str(path.absolute()))
+        return numbered(Dataset.from_parquet(pattern, batch_size=_ROWS_AT_ONCE), column)
+    except (ArrowException, DatasetGenerationError) as error:
+        problem = error.__cause__ or error
+        raise InputError(f"{path} is not a valid Parquet file: {problem}") from error
 
 
-def numbered(rows: Any) -> Records:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def numbered(rows: Any, column: str) -> Records:
+    """The images of a ``Dataset`` stay where they are. A record has functions that read them."""
+    from datasets import Dataset
+
+    names: list[str] = []
+    if isinstance(rows, Dataset) and rows.format["type"] is None:
+        wanted = column, *IMAGE_COLUMNS
+        names = [x for x in rows.column_names if any(same_name(x, each) for each in wanted)]
+        rows = rows.with_format(None)  # a copy
+        for name in names:
+            _stop_decoding(rows.info.features[name])
+    for index, row in enumerate(rows):
+        for name in names:
+            row[name] = _lazy(row[name], rows, index, name)
+        yield f"row {index + 1}", row
+
+
+def _stop_decoding(feature: Any) -> None:
+    if isinstance(feature, dict):
+        for each in feature.values():
+            _stop_decoding(each)
+    elif hasattr(feature, "feature"):
+        _stop_decoding(feature.feature)
+    elif hasattr(feature, "decode"):
+        feature.decode = False
+
+
+def _lazy(value: Any, rows: Any, *keys: Any) -> Any:
+    """``value`` is what those keys pick out of ``rows``."""
+    if isinstance(value, bytes):
+        return partial(reduce, getitem, keys, rows)
+    if isinstance(value, dict):
+        return {key: _lazy(x, rows, *keys, key) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_lazy(x, rows, *keys, index) for index, x in enumerate(value)]
+    return value
 
 
 def from_python(source: str, rows: Any, column: str) -> Records:
     """Each of ``rows`` is a dict, or else a prompt by itself."""
-    for place, row in numbered(rows):
+    for place, row in numbered(rows, column):
         record = row if isinstance(row, Mapping) else {column: row}
         if not all(isinstance(name, str) for name in record):
             raise InputError(f"{source}, {place}: the names of columns must be text")

@@ -67,7 +67,7 @@ class Task:
             requests.append(request := self.request(checker, examples))
             checker.require_result_fits(request, rows, [advice])
             pairs = zip(examples, request.prompts, strict=True)
-            parts.append([replace(example, tokens=ids.tolist()) for example, ids in pairs])
+            parts.append([replace(example, tokens=list(ids)) for example, ids in pairs])
         return replace(
             self,
             examples=parts[0],

@@ -159,6 +159,19 @@ class Sharding:
             self._reshard()
         return result
 
+    def reaching(self, x: Tensor, weights: Callable[[], list[Tensor]], uses: bool) -> Tensor:
+        """``x``, whose backward pass reaches ``weights`` on all ranks, if any rank ``uses`` them.
+
+        FSDP2 reduces just the weights that have a gradient, so the ranks must agree on those.
+        """
+        if not (self.is_sharded and torch.is_grad_enabled() and (own := weights())):
+            return x
+        shard: Any = next(iter(self._compute_dtypes))
+        used = torch.tensor(int(uses), device=x.device)
+        for group in shard.device_mesh.get_all_groups():
+            dist.all_reduce(used, group=group)
+        return x + sum(w.flatten()[:0].sum() for w in own).to(x) if used else x  # type: ignore[union-attr]
+
     @contextmanager
     def gathered(
         self, *copies: nn.Module, only: Collection[Tensor] | None = None

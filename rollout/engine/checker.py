@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from rollout.engine.budget import LIKELY_LENGTH, Budget, LogitsLimit, MemoryLimit
@@ -43,6 +42,7 @@ class RequestChecker:
         is_compiled: bool,
     ) -> None:
         self._vocab_size, self._context = model.vocab_size, model.context
+        self._vocabulary = model.vocabulary
         self.tokenizer, self._first_tokenizer = tokenizer, tokenizer
         self._model_end_ids, self._model_pad_ids = model.end_ids, model.pad_ids
         self._budget, self._layout = budget, layout
@@ -79,7 +79,7 @@ class RequestChecker:
         )
         make_mask = None
         if options.keep_sampling_mask:
-            banned = self.undecodable_ids, stop_tokens
+            banned = self.never_sampled(), stop_tokens
             make_mask = MaskMaker(options, self._vocab_size, *banned, sampling.grammar)
         settings = RowSettings(options, sampling, tokenizer, form, None, make_mask)
         request = Request(
@@ -98,14 +98,15 @@ class RequestChecker:
         return replace(request, settings=replace(settings, logits_limit=limit))
 
     def encoder(self, options: Options) -> PromptEncoder:
-        sizes = self._vocab_size, self._context
-        return PromptEncoder(self.tokenizer, *sizes, options, self._model_pad_ids)
-
-    @cached_property
-    def undecodable_ids(self) -> Sequence[int]:
-        return (
-            self._first_tokenizer.undecodable_ids(self._vocab_size) if self._first_tokenizer else ()
+        return PromptEncoder(
+            self.tokenizer, self._vocabulary, self._context, options, self._model_pad_ids
         )
+
+    def never_sampled(self) -> Sequence[int]:
+        """The model's ids that the tokenizer lacks, and its placeholders."""
+        tokenizer, size = self._first_tokenizer, self._vocab_size
+        undecodable = tokenizer.undecodable_ids(size) if tokenizer else ()
+        return sorted({*undecodable, *(x for x in self._vocabulary.placeholder_ids if x < size)})
 
     def require_result_fits(
         self, request: Request, rows: int, advice: Sequence[str] = _RESULT_ADVICE

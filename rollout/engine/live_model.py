@@ -21,6 +21,7 @@ from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.kernels.tuning import tuned
 from rollout.models import make_shadow
+from rollout.models.images import Probe
 from rollout.models.shadow import ModelInput, Shadow
 from rollout.models.stages import Stage
 
@@ -39,9 +40,13 @@ class LiveModel:
     compiled: CompiledDecode | None
 
     def __init__(
-        self, model: nn.Module, options: EngineOptions, stage: Stage | None = None
+        self,
+        model: nn.Module,
+        options: EngineOptions,
+        stage: Stage | None = None,
+        probe: Probe | None = None,
     ) -> None:
-        self._model, self.options, self._stage = model, options, stage
+        self._model, self.options, self._stage, self._probe = model, options, stage, probe
         self._make_shadows()
         self.is_loaded = self._is_stale = False
         self._is_prepacked: bool | None = None  # None while it is not tuned
@@ -91,7 +96,7 @@ class LiveModel:
 
     def _make_shadows(self) -> None:
         options = self.options
-        self.policy = make_shadow(self._model, stage=self._stage)
+        self.policy = make_shadow(self._model, stage=self._stage, probe=self._probe)
         if options.batch_invariant:
             require_invariance(self.policy)
         require_masked_kernel(self.policy.device, self.policy.dtype)

@@ -48,9 +48,9 @@ class DecodeLoop:
     def __init__(self, model: LiveModel, budget: Budget, sampler: Sampler, stats: Stats) -> None:
         self.unfinished = 0
         self._runner = ModelRunner(model, budget, sampler)
-        self._scheduler = Scheduler(self._runner.cache, self._runner.drafter, budget, stats)
+        self._scheduler = Scheduler(self._runner, budget, stats)
         self._sampler, self._stats, vocab_size = sampler, stats, model.policy.vocab_size
-        self._stopper, self._turns = Stopper(vocab_size), Turns(vocab_size, stats)
+        self._stopper, self._turns = Stopper(vocab_size), Turns(model.policy.vocabulary, stats)
         self._ahead: _Forward | None = None  # the next step's forward, if it has been started
         self._finished: list[Row] = []  # in this step
         self._successors: list[Row] = []  # likewise

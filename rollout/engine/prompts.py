@@ -26,13 +26,16 @@ from rollout.errors import (
     PromptError,
     PromptTooLong,
 )
-from rollout.models.chat import ChatSettings, is_message, plain_messages
+from rollout.models.chat import ChatSettings, is_message, plain_messages, with_images_read
+from rollout.models.images import ImageToken, has_images
 from rollout.models.replies import encode_chat_reply
 from rollout.models.tokenizers import Tokenizer
+from rollout.models.vocabulary import Vocabulary
 from rollout.schema import as_python
 
 Prompts = Tensor | Sequence[Any]
-TokenIds: TypeAlias = "array[int]"  # a ninth of a list's memory, for prompts that are queued
+# For prompts that are queued, an array takes a ninth of a list's memory. It holds no image.
+TokenIds: TypeAlias = "array[int] | list[int]"
 
 _PIECE_CHARACTERS = 2**16
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -44,7 +47,7 @@ class PromptEncoder:
     """Encodes prompts for one model, as the options of one request ask."""
 
     tokenizer: Tokenizer | None
-    vocab_size: int
+    vocabulary: Vocabulary
     context: int
     options: Options
     model_pad_ids: Sequence[int] = ()
@@ -75,10 +78,12 @@ class PromptEncoder:
         if is_surely_longer(prompt, self.tokenizer, settings, self.context):
             raise self._too_long(index, f"over {self.context}")
         try:
+            if is_chat(prompt):
+                prompt = read_images(prompt)
             ids = encode(prompt, self.tokenizer, settings)
             if not ids:
                 raise InputError("is empty")
-            require_in_vocabulary(ids, self.vocab_size)
+            self.vocabulary.require_has(ids)
             if is_chat(prompt):
                 self._require_roles_kept(plain_messages(prompt), settings)
         except InputError as error:
@@ -88,7 +93,7 @@ class PromptEncoder:
             raise InputTypeError(f"prompt {index} {error}{hint}") from None
         if len(ids) >= self.context:
             raise self._too_long(index, str(len(ids)))
-        return array("i", ids)
+        return ids if has_images(ids) else array("i", ids)
 
     def _require_roles_kept(self, chat: list[dict[str, Any]], settings: ChatSettings) -> None:
         """Many templates skip a role that they do not know, or know only in the first message."""
@@ -224,7 +229,8 @@ def encode(
                 f"cannot be encoded: it holds {half[0]!r}, which is half of a surrogate pair and "
                 "no character. Was the text cut in the middle of an emoji?"
             ) from error
-        raise InputError(f"cannot be encoded: {error}") from error
+        parts = error.parts if isinstance(error, BadInput) else [str(error)]
+        raise InputError("cannot be encoded: ", *parts) from error
 
 
 def _as_token_ids(items: Sequence[Any]) -> list[int]:
@@ -235,17 +241,19 @@ def _as_token_ids(items: Sequence[Any]) -> list[int]:
                 f"holds a {kind.__name__}, and must hold only integer token ids, or only messages "
                 "with a role and content"
             )
-    return list(map(int, ids))
+    return [x if type(x) is ImageToken else int(x) for x in ids]
 
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and all(map(is_message, prompt))
 
 
-def require_in_vocabulary(ids: list[int], vocab_size: int) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-        outside = next(token for token in ids if not 0 <= token < vocab_size)
-        raise InputError(f"holds the id {outside}, outside the vocabulary of {vocab_size} tokens")
+def read_images(messages: Any) -> Any:
+    try:
+        return with_images_read(messages)
+    except InputError as error:
+        error.prefix("cannot be encoded: ")
+        raise
 
 
 def _require_list(prompts: Any, mask: Any) -> None:

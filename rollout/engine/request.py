@@ -40,7 +40,7 @@ class Request:
     def rows(self, first_id: int = 0, first_prompt_id: int = 0) -> Iterator[Row]:
         """Make the rows one by one, with ids that go on from those of earlier requests."""
         for i in self.selected:
-            prompts = [ids.tolist() for ids in self._branch_prompts(i)]
+            prompts = list(map(list, self._branch_prompts(i)))
             for j in range(self.n):
                 completion: list[int] = []
                 yield Row(

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.cache import Cache
-from rollout.cache.branch import Demand, Spans
+from rollout.cache.branch import Branch, Demand, Spans
 from rollout.cache.general import GeneralCache
 from rollout.cache.hybrid import HybridCache
 from rollout.cache.padded import PaddedCache
@@ -20,6 +21,7 @@ from rollout.engine.sampling import Sampler, Sampling
 from rollout.engine.speculation import Drafter, step_overhead
 from rollout.engine.speculation.lookup import LookupDrafter
 from rollout.engine.speculation.model import ModelDrafter
+from rollout.models.layout import Piece, Vision
 
 # Prepacking the weights costs about as much as this many decode steps save.
 _STEPS_TO_REPAY_PREPACKING = 16
@@ -115,16 +117,28 @@ class ModelRunner:
             sampling: It has the tokens for which the spans hold placeholders.
         """
         fill = sampling.fill_placeholders if sampling else None
+        if self._vision is not None:
+            _add_images(spans, self._vision)
         logits = self.cache.forward(self._model.policy, spans, fill)
         if self._keeps_logits and self.runs_ahead:  # they are read after the next has started
             return logits[: int(spans.logits.sum())].clone()
         return logits
+
+    def lay_out(self, branch: Branch) -> None:
+        """Find the images among the tokens of a branch that is about to be read."""
+        if self._vision is not None:
+            branch.layout = self._vision.layout(branch.prompt + branch.completion)
 
     def release(self) -> None:
         """Free the caches, the graphs and the copies of the weights."""
         self._clear_caches()
         self._model.release()
         self._was_released = True
+
+    @property
+    def _vision(self) -> Vision | None:
+        """On the general path, the model's own forward finds its images."""
+        return None if self._model.layout == "general" else self._model.policy.vision
 
     def _expect(self, tokens: int, branches: int, longest: int) -> None:
         """Pass the hint on, with a cap: the user's limits may be far above the memory."""
@@ -148,6 +162,15 @@ class ModelRunner:
         if self.drafter is not None:
             self.drafter.clear()
         self._modes = None
+
+
+def _add_images(spans: Spans, vision: Vision) -> None:
+    layouts = [branch.layout for branch in spans.branches]
+    if spans.is_decode:
+        spans.shifts = np.array([layout.shift if layout else 0 for layout in layouts])
+    else:
+        starts, ends = spans.starts.tolist(), (spans.starts + spans.counts).tolist()
+        spans.images = vision.inputs(list(map(Piece, layouts, starts, ends)))
 
 
 def _make_cache(model: LiveModel, budget: Budget) -> Cache:

@@ -7,9 +7,9 @@
                   token, sampling_logprob ◀── filters ─ / temperature ┘
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,6 @@ from rollout.errors import InputError
 from rollout.kernels.cuda.graphs import Graphs, bucket
 from rollout.kernels.device import Download, to_device
 from rollout.kernels.softmax import SEGMENT, Distribution, log_softmax
-from rollout.models.tokenizers import Tokenizer
 
 NOT_FINITE = "got NaN or infinite logits from the model; check its weights and dtype"
 _NO_TOKEN_LEFT = (
@@ -125,8 +124,8 @@ class Sampling:
 class Sampler:
     """Samples each row's next token. A row's noise comes from the row alone."""
 
-    def __init__(self, vocab_size: int, tokenizer: Tokenizer | None, device: torch.device) -> None:
-        self._vocab_size, self._tokenizer, self._device = vocab_size, tokenizer, device
+    def __init__(self, never_sampled: Callable[[], Sequence[int]], device: torch.device) -> None:
+        self._never_sampled, self._device = cache(never_sampled), device
         self._banned_ids: dict[frozenset[int], Tensor] = {}  # by the stop tokens among them
         self.policy_version = 0
 
@@ -221,7 +220,7 @@ class Sampler:
         self, scores: Tensor, settings: SamplingSettings, inputs: _Inputs
     ) -> Iterator[None]:
         """Rule the banned ids out for the block. They are few, so ``scores`` is not copied."""
-        ids, always = inputs.banned_ids, len(self._undecodable_ids)
+        ids, always = inputs.banned_ids, len(self._never_sampled())
         if not len(ids):
             yield
             return
@@ -236,15 +235,10 @@ class Sampler:
 
     def _banned(self, stop_tokens: frozenset[int]) -> Tensor:
         if stop_tokens not in self._banned_ids:
-            always = self._undecodable_ids
+            always = self._never_sampled()
             ids = [*always, *stop_tokens.difference(always)]
             self._banned_ids[stop_tokens] = to_device(ids, self._device)
         return self._banned_ids[stop_tokens]
-
-    @cached_property
-    def _undecodable_ids(self) -> Sequence[int]:
-        """The ids that the model has and the tokenizer lacks, which are never sampled."""
-        return self._tokenizer.undecodable_ids(self._vocab_size) if self._tokenizer else ()
 
 
 def _process(settings: SamplingSettings, rows: Sequence[Row], logits: Tensor) -> Tensor:

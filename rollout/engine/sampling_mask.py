@@ -47,13 +47,13 @@ class MaskMaker:
         self,
         options: Options,
         vocab_size: int,
-        undecodable_ids: Iterable[int],
+        never_sampled: Iterable[int],
         stop_tokens: Iterable[int],
         grammar: Any,
     ) -> None:
         self._options, self._grammar = options, grammar
         self._always = np.ones(vocab_size, bool)
-        self._always[list(undecodable_ids)] = False
+        self._always[list(never_sampled)] = False
         early = self._always.copy()
         early[list(stop_tokens)] = False
         # Equal masks are one object, which rows share, in memory and in a pickle.

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout.cache import Cache
 from rollout.cache.branch import Branch, Span, Spans
 from rollout.engine.budget import Budget
 from rollout.engine.row import Row
 from rollout.engine.row_table import NextTokens, RowTable, as_drafts
-from rollout.engine.speculation import Drafter
+from rollout.engine.runner import ModelRunner
 from rollout.result import Stats
 
 
@@ -66,8 +65,9 @@ class Scheduler:
     keep their tokens, and go back to the front of the queue.
     """
 
-    def __init__(self, cache: Cache, drafter: Drafter | None, budget: Budget, stats: Stats) -> None:
-        self._cache, self._drafter, self._budget, self._stats = cache, drafter, budget, stats
+    def __init__(self, runner: ModelRunner, budget: Budget, stats: Stats) -> None:
+        self._cache, self._drafter, self._lay_out = runner.cache, runner.drafter, runner.lay_out
+        self._budget, self._stats = budget, stats
         self._waiting = WaitingRows()
         self._running: dict[Row, int] = {}  # in the order of admission, with their numbers
         self._table, self._admitted = RowTable.of([]), 0  # the same rows
@@ -124,6 +124,7 @@ class Scheduler:
             elif row.replies[-1].place:
                 for branch in row.branches:  # the turn's last token is fed with the reply
                     branch.cached = len(branch.prompt) + row.replies[-1].place.start - 1
+                    self._lay_out(branch)
                 self._table.lengths[self._line(row)] = len(row.completion)
                 self._prefilling.append(_Prefill(row, is_reply=True))
             else:
@@ -211,6 +212,8 @@ class Scheduler:
             self._waiting.pop()
             self._running[row] = self._admitted + len(new)
             new.append(row)
+            for branch in row.branches:
+                self._lay_out(branch)
             reused = sum(_count_new(row, branch, branch.cached) for branch in row.branches)
             self._stats.reused, row.reused = self._stats.reused + reused, row.reused + reused
             if leader and all(branch.cached == branch.length for branch in row.branches):
@@ -269,8 +272,9 @@ class Scheduler:
         for branch in branches:
             start = branch.cached
             end = min(branch.length - held_back, start + tokens_left)
-            branch.cached = end
-            tokens_left -= end - start
+            if branch.layout and start < end:
+                end = branch.layout.end_of_chunk(end)
+            branch.cached, tokens_left = end, max(tokens_left - (end - start), 0)
             self._count_prefill(prefill.row, branch, start, end)
             if is_last_chunk:  # a branch that ended in an earlier chunk runs its last token again
                 logit_indices.append(chunks.add(branch.span(min(start, end - 1), end, logits=1)))

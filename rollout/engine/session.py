@@ -85,14 +85,16 @@ class Session:
         link = link if link and link.stages > 1 else None
         with timed(self.stats):
             wrapped = None if tokenizer is None else wrap_tokenizer(tokenizer)
-            self.model = LiveModel(model, options, Stage(link.stage, link.stages) if link else None)
+            stage = Stage(link.stage, link.stages) if link else None
+            probe = wrapped.processor.probe if wrapped and wrapped.processor else None
+            self.model = LiveModel(model, options, stage, probe)
             policy, layout = self.model.policy, self.model.layout
             budget = replace(plan_budget(self.model, options), prefills_first=side_by_side)
             if link is not None:
                 budget = common_budget(budget, link.ranks)
                 require_equal("engine.layout", layout, link.ranks)
             self.checker = RequestChecker(policy, wrapped, budget, layout, options.compile)
-            sampler = Sampler(policy.vocab_size, wrapped, policy.device)
+            sampler = Sampler(self.checker.never_sampled, policy.device)
             sampler.policy_version = first_version
             parts = self.model, budget, sampler, self.stats
             self._loop = Pipeline(link, largest_row, *parts) if link else DecodeLoop(*parts)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from rollout.engine.prompts import encode, is_chat, is_surely_longer, require_in_vocabulary
+from rollout.engine.prompts import encode, is_chat, is_surely_longer, read_images
 from rollout.engine.row import Row
 from rollout.environments.pending import Answer, PendingCalls, Turn
 from rollout.errors import BadInput, log_once, user_faults
 from rollout.models.chat import Message, ToolResults
 from rollout.models.history import Chat, ChatEncoder
+from rollout.models.images import images_in
 from rollout.models.parsing import TurnParser
+from rollout.models.vocabulary import Vocabulary
 from rollout.result import Stats
 
 # A step with nothing to compute waits this long for a reply, so its caller can still abort a row.
@@ -38,8 +40,8 @@ class Outcome:
 class Turns:
     """The rows that wait for an environment. Only the loop's thread ever changes a row."""
 
-    def __init__(self, vocab_size: int, stats: Stats) -> None:
-        self._vocab_size, self._stats = vocab_size, stats
+    def __init__(self, vocabulary: Vocabulary, stats: Stats) -> None:
+        self._vocabulary, self._stats = vocabulary, stats
         self._calls: PendingCalls[Row] = PendingCalls()
         self.waiting: dict[int, Row] = {}  # by id
         self._unasked: dict[int, Row] = {}  # those of them whose call has not started
@@ -104,8 +106,9 @@ class Turns:
         if is_surely_longer(reply, tokenizer, settings, row.branches[0].length + row.tokens_left):
             return Outcome(row_id=row.id, finish_reason="length")
         turn = row.completion[row.turn_start :]
+        reply = read_images(reply) if is_chat(reply) else reply
         tokens = encode(reply, tokenizer, settings, after_turn=turn)
-        require_in_vocabulary(tokens, self._vocab_size)
+        self._vocabulary.require_has(tokens, len(images_in(row.prompt + row.completion)))
         if row.is_in_last_turn or len(tokens) >= row.tokens_left:
             return Outcome(row_id=row.id, finish_reason="length")
         are_messages = is_chat(reply) and isinstance(reply[0], Mapping)
@@ -129,7 +132,7 @@ class Turns:
             log_once(problem, f"{problem}: {error}", user_faults)
             return outcome
         so_far = row.prompt + row.completion
-        prompt = chat.prompt.ids.tolist() if chat.prompt else []
+        prompt = list(chat.prompt.ids) if chat.prompt else []
         if (room := len(so_far) + row.tokens_left - len(prompt)) <= 0:
             return Outcome(row_id=row.id, finish_reason="length")
         if prompt[: len(so_far)] == so_far:

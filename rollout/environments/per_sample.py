@@ -18,7 +18,8 @@ from typing import Any
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
 from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code, user_faults
 from rollout.models.call_formats import Schema
-from rollout.models.chat import is_message
+from rollout.models.chat import as_messages, is_message, is_part, plain_content, with_images_read
+from rollout.models.image_files import with_pixels
 from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
 from rollout.schema import Checked, option
@@ -162,7 +163,7 @@ class Environments:
                 own.answer = self.answerer(prompt, columns, own.value)
                 cells = {key: x for key, x in columns.items() if key not in self.choice_columns}
                 cells = copy.deepcopy(_taken_by(own.value.reset, cells | {"prompt": prompt}))
-                deadline = Deadline(self.seconds)
+                deadline, cells = Deadline(self.seconds), with_pixels(cells)
                 with self._resetting(own, where):
                     reset = future_of(deadline.call(partial(own.value.reset, **cells)))
                     resets.append((own, deadline, reset, where))
@@ -229,36 +230,41 @@ class Environments:
 def _call(function: ColumnFunction, row: Cells, first: Any) -> Any:
     """``first`` is the turn, or an agent's episode."""
     cells = copy.deepcopy({k: x for k, x in row.items() if function.takes(k)})  # it may write
+    cells = with_pixels(cells)
     if function.parameters[name := function.provided[0]].kind is inspect.Parameter.KEYWORD_ONLY:
         return function.function(**{name: first}, **cells)
     return function.function(first, **cells)
 
 
 def with_observation(prompt: Any, observation: Any) -> Any:
-    """Text is added to the prompt's end, as in TRL. Messages replace the prompt."""
+    """Text or parts are added to the prompt's end, as in TRL. Messages replace the prompt."""
     if observation is None:
         return prompt
-    if not isinstance(observation, str):
+    if not isinstance(observation, str) and is_message(observation[0]):
         return observation
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) and isinstance(observation, str):
         return prompt + observation
-    *earlier, last = prompt
-    content = last.get("content") or ""
-    content = content + observation if isinstance(content, str) else [*content, observation]
-    return [*earlier, {**last, "content": content}]
+    *earlier, last = as_messages(prompt, "user")
+    contents = last.get("content") or [], observation
+    parts = [part for x in contents for part in ([x] if isinstance(x, str) else x)]
+    return [*earlier, {**last, "content": plain_content(parts)}]
 
 
 def _checked_observation(value: Any, where: str) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
-        if all(map(is_message, value)):
-            return copy.deepcopy(value)
-        if all(part.get("type") == "text" for part in value):
-            return "".join(part["text"] for part in value)
+        try:
+            if all(map(is_message, value)):
+                return copy.deepcopy(with_images_read(value))
+            if all(map(is_part, value)):
+                return plain_content(value)
+        except InputError as error:
+            error.prefix(f"{where}: the environment's reset returned parts, and ")
+            raise
     raise InputError(
-        f"{where}: the environment's reset must return text, a list of messages or None, and "
-        f"returned {value!r:.100}"
+        f"{where}: the environment's reset must return text, parts, a list of messages or None, "
+        f"and returned {value!r:.100}"
     )
 
 

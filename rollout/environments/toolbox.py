@@ -6,16 +6,20 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+from PIL.Image import Image
 
 from rollout.environments.pending import Turn
 from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once, user_faults
 from rollout.models.call_formats import Call, Schema
-from rollout.models.chat import ToolResults, tool_schema
+from rollout.models.chat import ToolResults, is_image_part, is_part, plain_content, tool_schema
 from rollout.models.parsing import TurnParser, plain_name
 from rollout.usercode.background import call_beside_loop
 
 Answerer = Callable[[Turn], Any]
+Content = str | list[dict[str, Any]]
 
 
 def schemas_of(tools: Sequence[Any]) -> list[Schema]:
@@ -74,13 +78,13 @@ class Toolbox:
         else:
             results = await asyncio.gather(*map(self._run, calls))
         reply = ToolResults()
-        for call, (text, has_failed) in zip(calls, results, strict=True):
-            reply.append({"role": "tool", "name": plain_name(call), "content": self._cut(text)})
+        for call, (content, has_failed) in zip(calls, results, strict=True):
+            reply.append({"role": "tool", "name": plain_name(call), "content": self._cut(content)})
             reply.failures += has_failed
         return reply
 
-    async def _run(self, call: Call) -> tuple[str, bool]:
-        """The text for the policy, and whether it tells of a failure."""
+    async def _run(self, call: Call) -> tuple[Content, bool]:
+        """The content for the policy, and whether it tells of a failure."""
         if call.problem is not None:
             return f"Error: the call is malformed, as {call.problem}", True
         if not callable(function := self._tools.get(call.name)):
@@ -89,18 +93,29 @@ class Toolbox:
         if fixed := call.arguments.keys() & getattr(function, "keywords", ()):  # of a partial
             return f"Error: {call.name} takes no argument {min(fixed)}", True
         try:
-            return _as_text(await call_beside_loop(partial(function, **call.arguments))), False
+            return _as_content(await call_beside_loop(partial(function, **call.arguments))), False
         except USER_EXCEPTIONS as error:
             # The policy's wrong arguments are usual, so a traceback is for those who ask.
             message = f"The tool {call.name} raised:\n{format_traceback(error)}"
             log_once((call.name, type(error)), message, user_faults, logging.INFO)
             return f"Error: {type(error).__name__}: {error}", True
 
-    def _cut(self, text: str) -> str:
+    def _cut(self, text: Content) -> Content:
+        if isinstance(text, list):
+            return [x | {"text": self._cut(x["text"])} if "text" in x else x for x in text]
         text = text.encode(errors="replace").decode()  # a tokenizer refuses half a surrogate pair
         if len(text) <= self._limit:
             return text
         return f"{text[: self._limit]}\n[{len(text) - self._limit} more characters were cut]"
+
+
+def _as_content(result: Any) -> Content:
+    """A PIL image is shown. So is a list of texts and parts that has one, or a part with one."""
+    items = result if isinstance(result, list | tuple) else [result]
+    parts = [{"type": "image", "image": x} if isinstance(x, Image) else x for x in items]
+    if any(is_image_part(x) and isinstance(x.get("image"), Image | bytes | Path) for x in parts):
+        return plain_content([x if is_part(x) else _as_text(x) for x in parts])
+    return _as_text(result)
 
 
 def _as_text(result: Any) -> str:

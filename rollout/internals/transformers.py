@@ -3,7 +3,8 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -29,6 +30,15 @@ _MERGEABLE_LAYERS = {
 def set_attention_implementation(config: Any, name: str) -> None:
     """Models with this config call the function that ``AttentionInterface`` has under ``name``."""
     config._attn_implementation = name
+
+
+@contextmanager
+def keeping_attention_implementation(configs: Sequence[Any]) -> Iterator[None]:
+    """Setting that of a config also sets that of each config inside it."""
+    before = [getattr(config, "_attn_implementation", None) for config in configs]
+    yield
+    for config, name in zip(configs, before, strict=True):
+        config._attn_implementation = name
 
 
 def choose_attention_for_fp32(config: Any) -> None:
@@ -180,3 +190,19 @@ def _with_length(tensor: Tensor, length: int) -> Tensor:
     """``[b, kv, s, d]``, cut or padded on the left to ``length`` tokens."""
     lacking = length - tensor.shape[-2]
     return F.pad(tensor, (0, 0, lacking, 0)) if lacking > 0 else tensor[..., -lacking:, :]
+
+
+def with_marked_text(tokenizer: Any, chat: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """A template's inputs, whose control tokens a call with ``sanitize_control_tokens`` splits."""
+    template = tokenizer.get_chat_template(None, kwargs.get("tools"))
+    (chat,), _, _, kwargs = tokenizer._mark_chat_inputs(
+        template, [chat], None, None, dict(kwargs), True, False
+    )
+    return chat, kwargs
+
+
+def outside_marked_text(token: str) -> re.Pattern[str]:
+    """Finds a token that the template itself wrote."""
+    from transformers.processing_utils import _UNMARKED
+
+    return re.compile(_UNMARKED + re.escape(token))

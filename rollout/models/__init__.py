@@ -10,6 +10,7 @@ from rollout.errors import ModelError, ModelTypeError, OptionTypeError
 from rollout.internals import bitsandbytes
 from rollout.internals import torch as torch_internals
 from rollout.models.copying import inherit_backward_hooks, unwrap, wrappers
+from rollout.models.images import Probe
 from rollout.models.shadow import Shadow
 from rollout.models.stages import Stage
 
@@ -26,6 +27,7 @@ def make_shadow(
     for_training: bool = False,
     scalar: bool = False,
     stage: Stage | None = None,
+    probe: Probe | None = None,
 ) -> Shadow:
     """A shadow of ``model`` as it is now, or an error that says why it cannot be run exactly.
 
@@ -33,6 +35,7 @@ def make_shadow(
         for_training: Whether the shadow will run a backward pass.
         scalar: Whether it is a value or reward model, which has one output per token.
         stage: Keep only this pipeline stage, if the model has more.
+        probe: If the shadow is to read images.
     """
     if not isinstance(model, nn.Module):
         raise OptionTypeError("model", f"must be a torch.nn.Module, not {type(model).__name__}")
@@ -40,7 +43,7 @@ def make_shadow(
     build = library_of(inner).make_shadow
     if problem := _unsupported_set_up(inner):
         raise ModelError(problem)
-    shadow = build(inner, for_training=for_training, scalar=scalar)
+    shadow = build(inner, for_training=for_training, scalar=scalar, probe=probe)
     if stage is not None:
         shadow.keep_only(stage)
     shadow.sharding.leave_logits_unrounded(shadow.head)

@@ -1,5 +1,6 @@
 """Chat messages, in the form in which a template can be trusted to render them."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,10 +9,12 @@ from functools import partial
 from typing import Any
 
 from rollout.errors import InputError, OptionError
+from rollout.models.image_files import ImageFile, files_in
 
 Message = dict[str, Any]
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
 
@@ -103,7 +106,8 @@ def is_message(item: Any) -> bool:
 def plain_messages(messages: Sequence[Any]) -> list[Message]:
     """Copies of the messages as dicts, with no filler nulls, and with text parts joined.
 
-    Many templates render a list of parts as an empty turn, or as Python's text for the list.
+    Many templates render a list of parts as an empty turn, or as Python's text for the list. So
+    only a content with an image stays a list, in which each image is an ``ImageFile``.
     """
     chat = []
     for index, message in enumerate(messages):
@@ -113,7 +117,7 @@ def plain_messages(messages: Sequence[Any]) -> list[Message]:
         if _is_structured_result(message):
             plain["content"] = message["content"]  # a null in it is part of what the tool said
         elif "content" in plain:
-            plain["content"] = _plain_content(plain["content"], index)
+            plain["content"] = plain_content(plain["content"], index)
         chat.append(plain)
     return chat
 
@@ -141,22 +145,72 @@ def _is_structured_result(message: Mapping[str, Any]) -> bool:
     content = message.get("content")
     if message.get("role") != "tool" or content is None:
         return False
-    return not (isinstance(content, list | tuple) and content and all(map(_is_part, content)))
+    return not (isinstance(content, list | tuple) and content and all(map(is_part, content)))
 
 
-def _plain_content(content: Any, index: int) -> str:
+def plain_content(content: Any, index: int = 0) -> Text:
+    """Text, or parts if it has an image. ``index`` is that of its message."""
     if isinstance(content, str):
         return content
     if isinstance(content, int | float):
         return str(content)
     if not isinstance(content, list):
-        problem = f"must be text or a list of text parts, not a {type(content).__name__}"
+        problem = f"must be text or a list of parts, not a {type(content).__name__}"
         raise InputError(f"the content of message {index} {problem}")
-    return "".join(_text_of_part(part, index) for part in content)
+    if not any(map(is_image_part, content)):
+        return "".join(_text_of_part(part, index) for part in content)
+    return [
+        _read_image(x, index) if is_image_part(x) else text_part(_text_of_part(x, index))
+        for x in content
+    ]
 
 
-def _is_part(item: Any) -> bool:
-    media = ("image", "image_url", "audio", "input_audio", "video")
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(file: ImageFile) -> dict[str, Any]:
+    return {"type": "image", "image": file}
+
+
+def as_openai_parts(messages: Any) -> Any:
+    """Plain messages in which each image is a ``data:`` URL, as OpenAI's client takes it."""
+
+    def converted(part: Any) -> Any:
+        if not is_image_part(part):
+            return part
+        return {"type": "image_url", "image_url": {"url": part["image"].data_url()}}
+
+    if not any(files_in(messages)):
+        return messages
+    return [
+        x | {"content": [*map(converted, x["content"])]} if has_image(x) else x for x in messages
+    ]
+
+
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PART_TYPES
+
+
+def with_images_read(messages: Any) -> Any:
+    """A list of the same type, whose images no later change to a file or a picture can reach."""
+    copied = copy.copy(messages) if isinstance(messages, list) else list(messages)
+    for index, message in enumerate(messages):
+        if has_image(message):
+            copied[index] = {**message, "content": plain_content([*message["content"]], index)}
+    return copied
+
+
+def _read_image(part: Mapping[str, Any], index: int) -> dict[str, Any]:
+    try:
+        return image_part(ImageFile.of(part))
+    except InputError as error:
+        error.prefix(f"in message {index}, ")
+        raise
+
+
+def is_part(item: Any) -> bool:
+    media = (*_IMAGE_PART_TYPES, "audio", "input_audio", "video")
     return isinstance(item, dict) and item.get("type") in (*_TEXT_PART_TYPES, *media)
 
 
@@ -165,7 +219,8 @@ def _text_of_part(part: Any, index: int) -> str:
         return part
     kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_PART_TYPES:
-        raise InputError(f"message {index} has a part of type {kind!r}, and only text is supported")
+        supported = "only text and images are supported"
+        raise InputError(f"message {index} has a part of type {kind!r}, and {supported}")
     text = part.get("text", part.get("content"))  # the second is torchtune's name
     if not isinstance(text, str):
         raise InputError(f"message {index} has a part with no text, whose keys are {list(part)}")
@@ -187,4 +242,16 @@ def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
 def as_plain_text(text: Text) -> str:
     if isinstance(text, str):
         return text
-    return "\n".join(str(message.get("content", "")) for message in text)
+    return "\n".join(map(text_of, text))
+
+
+def text_of(message: Mapping[str, Any], image: str = "") -> str:
+    """A plain message's content, with this text for each image."""
+    if not has_image(message):
+        return str(message.get("content", ""))
+    return "".join(image if is_image_part(x) else x.get("text", "") for x in message["content"])
+
+
+def has_image(message: Any) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list | tuple) and any(map(is_image_part, content))

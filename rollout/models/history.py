@@ -6,13 +6,13 @@ give others. A prompt that starts with all the ids of an earlier turn continues 
 """
 
 import re
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from rollout.models.chat import ChatSettings, Message, joined, plain_messages
+from rollout.models.images import ImageToken
 from rollout.models.parsing import Parsed, TurnParser
 from rollout.models.tokenizers import Tokenizer, any_of
 
@@ -23,7 +23,7 @@ _HOW_THE_PROMPT_ENDS = {"continue_final_message": False, "add_generation_prompt"
 class Rendered(NamedTuple):
     """A prompt, with what it takes to know its text again."""
 
-    ids: "array[int]"
+    ids: list[int]
     length: int  # of its text
     digest: int  # the hash of that, with its marks
     started: str  # what it has of the assistant's message, such as the opening of its thinking
@@ -66,11 +66,11 @@ class ChatEncoder:
         text, own = self._text(ids), (x for x in messages if x["role"] == "assistant")
         said = {str(message.get("content", "")).strip() for message in own}
         turns = [x for x in turns if x.contents is None or said.intersection(x.contents)]
-        prompt, place = array("i"), 0
+        prompt, place = list[int](), 0
         for turn in sorted(turns, key=lambda x: -x.prompt.length - len(x.text)):
             _, length, digest, _ = turn.prompt
             if text.plain.startswith(turn.text, length) and hash(text.marked[:length]) == digest:
-                prompt, place = turn.prompt.ids + array("i", turn.ids), length + len(turn.text)
+                prompt, place = [*turn.prompt.ids, *turn.ids], length + len(turn.text)
                 break
         # After the history has changed, a turn may still stand behind an assistant's header.
         ends = [x.end() for x in re.finditer(re.escape(self._header or _MARK * 2), text.marked)]
@@ -117,8 +117,11 @@ class ChatEncoder:
 
     def _text(self, ids: Sequence[int]) -> "_Text":
         runs: list[tuple[list[int], str, str]] = []
-        for is_mark, run in groupby(ids, self._marks.__contains__):
-            if is_mark:
+        for kind, run in groupby(ids, lambda x: x if type(x) is ImageToken else x in self._marks):
+            if isinstance(kind, ImageToken):  # so a history with another image is another text
+                name = f"<{kind.image.file.digest}>"
+                runs.append((list(run), name, _MARK + name[1:]))
+            elif kind:
                 runs += [([x], self._marks[x], _MARK + self._marks[x][1:]) for x in run]
             else:
                 plain = self.tokenizer.decode_continuation(tokens := list(run))

@@ -5,9 +5,9 @@ vocabulary size.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from rollout.internals import torch as torch_internals
 from rollout.models import stages, structure, token_mixing
 from rollout.models.attention import Attend, AttentionHandler, Mix, Mixer, Route
 from rollout.models.copying import copy_tree
+from rollout.models.layout import Vision
+from rollout.models.vocabulary import ImageLimits, Vocabulary
 
 Head = Callable[[Tensor], Tensor]  # from hidden states [k, e] to logits [k, v]
 
@@ -32,6 +34,7 @@ class ModelInput:
     logit_indices: Tensor  # [k], the tokens whose logits are wanted
     mix: Mix | None = None  # for a hybrid model
     route: Route | None = None  # for a mixture of experts, see ``routing.py``
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for images, see ``layout.py``
 
 
 class Shadow(ABC):
@@ -53,6 +56,9 @@ class Shadow(ABC):
     has_experts = False
     has_routers = False  # whose choices can be kept and replayed
     balances_experts = False  # whether its config asks for a loss on the routing of every token
+    vision: Vision | None = None  # if it was made for images, and can read them
+    image_limits = ImageLimits()
+    placeholder_ids: Sequence[int] = ()  # they stand for images, video or sound, and are no text
     router_logits: Sequence[Tensor] = ()  # each [t, experts], after ``keep_router_logits``
     logits_buffer: Tensor | None = None  # where a tuned head may write, during ``write_logits``
 
@@ -95,8 +101,12 @@ class Shadow(ABC):
         """The module between the layers and the head, where a model like Llama has it."""
 
     @abstractmethod
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, **arguments: Any) -> Tensor:
         """The model's own forward, from ``[1, t]`` to logits ``[1, t, v]``."""
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.name, self.vocab_size, self.placeholder_ids, self.image_limits)
 
     def keep_only(self, stage: stages.Stage) -> None:
         """Become one pipeline stage. The model stays as it is, and may be that stage already."""
@@ -114,6 +124,10 @@ class Shadow(ABC):
     def describe_layer(self, layer: nn.Module) -> structure.DecoderLayer | None:
         """What one of ``layers`` computes, if it is built as Llama's are."""
         return None
+
+    def trained_tower_weights(self) -> list[Tensor]:
+        """Those that require a gradient, and get none from text."""
+        return []
 
     def keep_router_logits(self) -> None:  # noqa: B027
         """Make the next ``hidden_states`` set ``router_logits``, if the model has experts."""
@@ -228,7 +242,8 @@ class Shadow(ABC):
         stage_input = stages.receiving_input(self.layers, self.own_layers[0], self.receive_hidden)
         try:
             with self._changing_head_input(select), stage_input:
-                output = self._run(inputs.tokens[None], inputs.positions[None])[0]
+                tokens, positions = inputs.tokens[None], inputs.positions[None]
+                output = self._run(tokens, positions, **inputs.arguments)[0]
         except stages.EndOfStage as end:
             output = end.hidden[0]
         if problem := self._problem_with_forward(output):

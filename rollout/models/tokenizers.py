@@ -11,14 +11,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from rollout.errors import InputError, OptionName, OptionTypeError
+from rollout.internals.transformers import with_marked_text
 from rollout.models.chat import (
     DEFAULT_SETTINGS,
     ChatSettings,
     call_message,
     ends_in_answer,
     plain_messages,
+    text_part,
     with_arguments_as,
 )
+from rollout.models.image_files import files_in
+from rollout.models.processing import Processor, is_processor, text_tokenizer, wrap_processor
 
 _ENDS_OF_CALLS = ("<|eom_id|>", "<|call|>")  # Llama 3's and GPT-OSS's
 # By the user's tokenizer, and then by the model's size and its own, which added tokens change.
@@ -35,6 +39,7 @@ class Tokenizer(ABC):
     bos_id: int | None
     start_ids: list[int]  # what ``encode`` puts before any text
     has_chat_template: bool
+    processor: Processor | None = None  # if it takes images
 
     @abstractmethod
     def decodable_ids(self) -> set[int]:
@@ -128,19 +133,22 @@ def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
     """A tokenizer of either library, behind our one interface."""
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
+    if is_processor(tokenizer):
+        return TransformersTokenizer(text_tokenizer(tokenizer), wrap_processor(tokenizer))
     if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "get_vocab"):
         return TransformersTokenizer(tokenizer)
     if all(hasattr(tokenizer, name) for name in ("encode", "decode", "eos_id")):
         return TorchtuneTokenizer(tokenizer)
     raise OptionTypeError(
         "tokenizer",
-        f"must be a transformers or torchtune tokenizer, not {type(tokenizer).__name__}",
+        f"must be a transformers or torchtune tokenizer, or a processor, not "
+        f"{type(tokenizer).__name__}",
     )
 
 
 class TransformersTokenizer(Tokenizer):
-    def __init__(self, tokenizer: Any) -> None:
-        self.inner = tokenizer
+    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
+        self.inner, self.processor = tokenizer, processor
         added = tokenizer.added_tokens_decoder.items()
         self.special_ids = {token.content: index for index, token in added if token.special}
         others = {x.content: index for index, x in added if re.fullmatch(r"[<\[].+", x.content)}
@@ -162,7 +170,8 @@ class TransformersTokenizer(Tokenizer):
         return self.inner.backend_tokenizer.to_str()
 
     def private_copy(self) -> Tokenizer:
-        return TransformersTokenizer(copy.deepcopy(self.inner))  # truncation is shared state
+        inner = copy.deepcopy(self.inner)  # truncation is shared state
+        return TransformersTokenizer(inner, self.processor)
 
     def encode(self, text: str, settings: ChatSettings = DEFAULT_SETTINGS) -> list[int]:
         as_text = {"split_special_tokens": True} if settings.special_tokens_as_text else {}
@@ -182,7 +191,14 @@ class TransformersTokenizer(Tokenizer):
         ):
             inner, output["sanitize_control_tokens"] = copy.copy(inner), True
             inner.chat_control_tokens = []  # so only the special ones
-        return _apply_template(inner, chat, kwargs, **output)
+        files = list(files_in(chat))
+        if self.processor is None:
+            _require_no_image(chat)
+            return _apply_template(inner, chat, kwargs, **output)
+        if is_marked := "sanitize_control_tokens" in output:
+            chat, kwargs = with_marked_text(inner, chat, kwargs)
+        text = _apply_template(inner, chat, kwargs, tokenize=False)
+        return self.processor.encode(text, files, is_marked)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
         chat = self._for_template(messages)
@@ -223,9 +239,22 @@ class TransformersTokenizer(Tokenizer):
 
     def _for_template(self, messages: Sequence[Any]) -> list[dict[str, Any]]:
         chat = plain_messages(messages)
+        if self._needs_parts:
+            texts = (x for x in chat if isinstance(x.get("content"), str))
+            for message in texts:
+                message["content"] = [text_part(message["content"])]
         if any("tool_calls" in message for message in chat):
             return [with_arguments_as(self._type_of_arguments, message) for message in chat]
         return chat
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some processors' templates render a content that is plain text as an empty turn."""
+        if self.processor is None:
+            return False
+        with suppress(Exception):  # a template raises whatever its author chose
+            return "A7" not in self.inner.apply_chat_template(one_exchange("A7"), tokenize=False)
+        return True
 
     @cached_property
     def _type_of_arguments(self) -> type:
@@ -236,6 +265,15 @@ class TransformersTokenizer(Tokenizer):
                 if "A7" in self.inner.apply_chat_template(chat, tokenize=False):
                     return kind
         return dict
+
+
+def _require_no_image(chat: list[dict[str, Any]]) -> None:
+    if any(files_in(chat)):
+        raise InputError(
+            "it has an image, which needs the model's processor as ",
+            OptionName("tokenizer"),
+            ": AutoProcessor.from_pretrained(...), or in a config rollout.hub.processor",
+        )
 
 
 def _apply_template(
@@ -282,7 +320,7 @@ class TorchtuneTokenizer(Tokenizer):
     ) -> list[int]:
         from rollout.models.torchtune import Message
 
-        plain = plain_messages(messages)
+        _require_no_image(plain := plain_messages(messages))
         if settings.template_kwargs or any(message.get("tool_calls") for message in plain):
             raise InputError(
                 "a torchtune tokenizer takes no tools, tool calls or chat_template_kwargs. Use the "

@@ -16,6 +16,8 @@ from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
 from rollout.files import json_lines, writing
 from rollout.models.chat import without_nulls
+from rollout.models.image_files import mapped
+from rollout.models.images import images_in, plain_ids
 from rollout.result import RECORDS
 from rollout.rewards.episodes import Episode
 
@@ -56,7 +58,12 @@ class RolloutFile:
     def require_same_tokens(self, prompt_tokens: Sequence[Sequence[int]]) -> None:
         """Refuse to resume if the saved rows' prompts are encoded differently now."""
         for row, record in enumerate(self.records()):
-            if record.get("prompt_tokens") != list(prompt_tokens[row // self.n]):
+            tokens = list(prompt_tokens[row // self.n])
+            if record.get("prompt_images", []) != _digests(tokens):
+                raise InputError(
+                    f"cannot resume: an image of {self.path}, line {row + 1} has changed"
+                )
+            if record.get("prompt_tokens") != plain_ids(tokens):
                 raise InputError(
                     f"cannot resume: the prompt in {self.path}, line {row + 1} has other tokens "
                     "now, so the tokenizer or the row's other columns have changed"
@@ -97,7 +104,9 @@ class RolloutFile:
         output_dir.require_usable(self.path, resume=self.resume)
         for line, record in self._lines():
             index = self.count // self.n
-            prompts = [without_nulls(x.prompt) for x in self.examples[index : index + 1]]
+            prompts = [
+                without_nulls(mapped(x.prompt, str)) for x in self.examples[index : index + 1]
+            ]
             if record["prompt_index"] != index or without_nulls(record["prompt"]) not in prompts:
                 raise InputError(
                     f"cannot resume: {self.path}, line {self.count + 1} is not a sample of prompt "
@@ -114,6 +123,8 @@ def _row_record(row: Snapshot) -> Record:
     records = row.records
     record: Record = {"prompt_tokens": row.prompt, "tokens": row.completion}
     record["logprobs"] = records["logprobs"].tolist()
+    if digests := _digests(row.prompt):
+        record["prompt_images"] = digests
     if row.replies:
         record["response_mask"] = row.response_mask
     for name, (_, option) in RECORDS.items():
@@ -121,3 +132,7 @@ def _row_record(row: Snapshot) -> Record:
             # JSON has no infinity, which is the logprob of a token that the model rules out.
             record[name] = np.nan_to_num(records[name].tolist()).tolist()
     return record
+
+
+def _digests(tokens: list[int]) -> list[str]:
+    return [image.file.digest for image in images_in(tokens)]

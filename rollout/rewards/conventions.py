@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollout.models.chat import as_messages
+from rollout.models.image_files import with_pixels
+from rollout.models.images import plain_ids
 from rollout.rewards.episodes import Episode
 from rollout.usercode import named_parameters, without_partial
 from rollout.usercode.columns import ColumnFunction, cell_at, has_cell
@@ -75,16 +77,18 @@ class ByName(ColumnFunction):
     def _arguments(self, episode: Episode) -> dict[str, Any]:
         """The function may write to them. An environment or a result is the object itself."""
         wanted = {name: x for name, x in self._offered(episode).items() if self.takes(name)}
-        return copy.deepcopy(wanted, {id(x): x for x in (episode.environment, episode.result)})
+        copied = copy.deepcopy(wanted, {id(x): x for x in (episode.environment, episode.result)})
+        return {k: x if k in (ENVIRONMENTS, RESULTS) else with_pixels(x) for k, x in copied.items()}
 
     def _offered(self, episode: Episode) -> dict[str, Any]:
         prompt, row = episode.example.prompt, episode.whole
         as_chat = self._wants_messages or not isinstance(prompt, str)  # as in TRL
+        ids = list if getattr(self.function, "reads_images", False) else plain_ids
         known = {
             "prompts": as_messages(prompt, "user") if as_chat else prompt,
             "completions": list(episode.messages) if as_chat else episode.text,
-            "prompt_ids": row.prompt,
-            "completion_ids": row.completion,
+            "prompt_ids": ids(row.prompt),
+            "completion_ids": ids(row.completion),
             "response_masks": row.response_mask,
             "final_answers": episode.final_answer,
             CONVERSATIONS: episode.messages,

@@ -20,7 +20,9 @@ from rollout.models.chat import (
     as_messages,
     as_plain_text,
     ends_in_answer,
+    has_image,
     joined,
+    text_of,
 )
 from rollout.models.parsing import THINK
 from rollout.models.tokenizers import TransformersTokenizer
@@ -115,6 +117,7 @@ class classifier:
             chat = as_messages(completion, "assistant")
             if self.with_prompt:
                 chat = joined(as_messages(prompt, "user"), chat)
+            chat = [x | {"content": text_of(x)} if has_image(x) else x for x in chat]
             closed = {"add_generation_prompt": False, "continue_final_message": False}
             settings = ChatSettings(closed, special_tokens_as_text=True)
             return self._wrapped.encode_chat(chat, settings)[-self.context :]
@@ -135,6 +138,8 @@ class reward_model:
 
     It gets the very ids that were sampled. ``model`` is any that ``rollout.values`` takes.
     """
+
+    reads_images = True  # so the ids that it gets carry theirs
 
     def __init__(self, model: nn.Module, batch_size: int | None = None) -> None:
         if not any(weight.any() for weight in make_shadow(model, scalar=True).head.parameters()):

@@ -29,6 +29,8 @@ from rollout.kernels.gradients import with_gradient_of
 from rollout.kernels.paged_attention import paged_attention
 from rollout.kernels.reference.attention import causal_attention, grouped_attention
 from rollout.models.attention import AttentionSpec, Mixer
+from rollout.models.images import Image, places_in
+from rollout.models.layout import Block, ImageInput, Piece, Vision
 
 # Sequences that add few tokens attend together under a mask, up to this many queries in one call.
 QUERIES_PER_CALL = 96
@@ -112,6 +114,16 @@ class Packing:
         copies = _gather(hidden[None], paths.flatten())[0].unflatten(0, paths.shape)
         return mixer.run_whole(copies).flatten(0, 1).index_select(0, own_tokens)
 
+    def images(self, vision: Vision, tokens: Sequence[list[int]]) -> ImageInput | None:
+        """Those of the line. ``tokens`` are the sequences, with their images."""
+        pairs = zip(self._owners, self._suffixes, strict=True)
+        pieces = [Piece(vision.layout(tokens[i]), len(x) - new, len(x)) for i, (x, new) in pairs]
+        return vision.inputs(pieces)
+
+    def context(self, block: Block, layer: int, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        path = to_device(self._suffixes[block.piece].path[: block.end], k.device)
+        return _gather(k, path), _gather(v, path)
+
     @cached_property
     def _padded_paths(self) -> tuple[Tensor, Tensor]:
         """The paths ``[b, s]``, padded on the right, and where the line's tokens stand in them."""
@@ -142,6 +154,7 @@ class Packing:
         # paths[i] says where each token of sequence i stands in the line.
         self.paths = [np.arange(0)] * len(sequences)
         self._suffixes: list[_Suffix] = []
+        self._owners: list[int] = []  # the sequence of each suffix
         parts, size = [], 0
         previous, path = sequences[0][:0], np.arange(0)
         for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
@@ -152,6 +165,7 @@ class Packing:
             if new:
                 parts.append(sequence[shared:])
                 self._suffixes.append(_Suffix(path, new))
+                self._owners.append(index)
             previous, size = sequence, size + new
         return np.concatenate(parts)
 
@@ -187,6 +201,17 @@ class Packing:
             mask = torch.tensor(is_on_path & is_not_later, device=device)
         index = torch.tensor(keys, device=device)
         return _AttentionCall(queries, index, mask, self.positions[index])
+
+
+def with_image_keys(sequences: list[np.ndarray], tokens: list[list[int]]) -> list[np.ndarray]:
+    """With a number for each placeholder's image as a further column, as their ids are equal."""
+    numbers, keyed = dict[Image, int](), []
+    for sequence, own in zip(sequences, tokens, strict=True):
+        keys = np.zeros(len(sequence), np.int64)
+        for image, indices in places_in(own):
+            keys[indices] = numbers.setdefault(image, len(numbers) + 1)
+        keyed.append(np.column_stack([sequence, keys]))
+    return keyed
 
 
 def _gather(x: Tensor, index: Tensor | None) -> Tensor:

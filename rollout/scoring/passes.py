@@ -68,7 +68,7 @@ class Passes:
 
 class _RowSizes:
     def __init__(self, out: Rollouts, key_copy_cost: float) -> None:
-        self._key_copy_cost = key_copy_cost
+        self._key_copy_cost, self._images = key_copy_cost, out.images
         self._groups, is_real = out.prompt_index.tolist(), out.attention_mask.numpy(force=True)
         self._ids = [x[own] for x, own in zip(out.tokens.numpy(force=True), is_real, strict=True)]
         self._prompt_tokens = out.attention_mask[:, : out.prompt_length].sum(1).tolist()
@@ -88,6 +88,8 @@ class _RowSizes:
     def _shared(self, previous: int | None, row: int) -> int:
         """How much of the row's prompt the row before it has, if that is of its group."""
         if previous is None or self._groups[previous] != self._groups[row]:
+            return 0
+        if self._images[previous] != self._images[row]:  # the ids do not show where they part
             return 0
         prompt, other = self._ids[row][: self._prompt_tokens[row]], self._ids[previous]
         return int(np.append(prompt[: len(other)] == other[: len(prompt)], False).argmin())

@@ -18,16 +18,18 @@ from rollout.internals import torch as torch_internals
 from rollout.kernels.device import to_device
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.modes import keeping_grad_mode
+from rollout.kernels.reference.two_way import with_blocks
 from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import unwrap, wrappers
+from rollout.models.images import Image, with_images
 from rollout.models.routing import other_model
 from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts, padded
 from rollout.schema import checked
 from rollout.scoring.head import in_chunks
-from rollout.scoring.packing import Packing
+from rollout.scoring.packing import Packing, with_image_keys
 from rollout.scoring.replay import SampledSets, replay_of, with_routing_keys
 
 
@@ -190,7 +192,8 @@ def _per_token(
     model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool, invariant: bool = False
 ) -> dict[str, Tensor]:
     """Run ``model`` with any kept routing, and spread each result of ``read`` over ``[b, r]``."""
-    shadow = make_shadow(model, for_training=True, scalar=scalar)
+    probe = next((image.sample for images in out.images for image in images), None)
+    shadow = make_shadow(model, for_training=True, scalar=scalar, probe=probe)
     if invariant:
         require_invariance(shadow)
     real = out.attention_mask.numpy(force=True)
@@ -202,7 +205,7 @@ def _per_token(
     sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
     if shadow.balances_experts and not scalar:  # whose loss counts the last token too, if that fits
         sequences = [x if len(x) <= shadow.context else x[:-1] for x in rows]
-    _require_fit(shadow, rows, sequences)
+    tokens = _readable_tokens(shadow, rows, sequences, out.images)
     routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
 
@@ -212,8 +215,9 @@ def _per_token(
 
     def run() -> dict[str, Tensor]:
         hidden, to_logits, rerouted = _hidden_states(
-            shadow, sequences, wanted, invariant, routings, kept
+            shadow, sequences, tokens, wanted, invariant, routings, kept
         )
+        hidden = shadow.sharding.reaching(hidden, shadow.trained_tower_weights, probe is not None)
         results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device), rerouted))
         return {k: x.new_zeros(mask.shape).masked_scatter(mask, x) for k, x in results.items()}
 
@@ -223,6 +227,7 @@ def _per_token(
 def _hidden_states(
     shadow: Any,
     sequences: list[np.ndarray],
+    tokens: list[list[int]],
     wanted: list[np.ndarray],
     invariant: bool,
     routings: list[Routing] | None,
@@ -230,36 +235,41 @@ def _hidden_states(
 ) -> tuple[Tensor, Head, Tensor | None]:
     """The head's input at the ``wanted`` places of each sequence, end to end, and the head.
 
-    With each row's ``kept`` routing, it replays that, and tells which of those places it rerouted.
+    ``tokens`` are the same sequences with their images. With each row's ``kept`` routing, it
+    replays that, and tells which of those places it rerouted.
     """
     has_rows, rerouted = bool(sequences), None
     if not has_rows:  # a rank with no rows must still reach every parameter
-        sequences, wanted = [np.zeros((1, 2), np.int64)], [np.arange(0)]
+        sequences, tokens, wanted = [np.zeros((1, 2), np.int64)], [[0]], [np.arange(0)]
     shadow.follow_gathered_weights()
     tune(shadow, invariant=invariant)
     if routings is not None:
         shadow.keep_router_logits()
     if shadow.general_reason:
-        # No token reads what follows it, so padding on the right needs no mask.
         width = max(map(len, sequences))
-        filled = np.stack([np.pad(x[:, 0], (0, width - len(x)), "edge") for x in sequences])
-        paths = [row * width + np.arange(len(x)) for row, x in enumerate(sequences)]
-        tokens, indices = to_device(filled, shadow.device), _indices(paths, wanted, shadow)
-        hidden, head = shadow.padded_hidden_states(tokens, indices)
+        t, paths = (
+            width * len(tokens),
+            [i * width + np.arange(len(x)) for i, x in enumerate(tokens)],
+        )
+        hidden, head = shadow.padded_hidden_states(tokens, _indices(paths, wanted, shadow))
     else:
-        packing = Packing(with_routing_keys(sequences, kept) if kept else sequences, shadow.device)
-        paths, tokens = packing.paths, packing.tokens
+        keyed = with_image_keys(sequences, tokens) if shadow.vision else sequences
+        packing = Packing(with_routing_keys(keyed, kept) if kept else keyed, shadow.device)
+        t, paths = len(packing.tokens), packing.paths
         indices = _indices(paths, wanted, shadow)
-        replay = replay_of(shadow, kept, paths, len(tokens)) if kept else None
-        inputs = ModelInput(tokens, packing.positions, indices, packing.mix, replay)
-        hidden, head = shadow.hidden_states(inputs, packing.attend)
+        replay = replay_of(shadow, kept, paths, t) if kept else None
+        images = packing.images(shadow.vision, tokens) if shadow.vision else None
+        extras = packing.mix, replay, images.arguments if images else {}
+        inputs = ModelInput(packing.tokens, packing.positions, indices, *extras)
+        attend = with_blocks(packing.attend, images, packing.context)
+        hidden, head = shadow.hidden_states(inputs, attend)
         if replay is not None:
             replay.require_used()
             rerouted = replay.would_differ[indices]
     if routings is not None:
         if not shadow.router_logits:
             raise InputError(f"{shadow.name} returns no router_logits for its balancing loss")
-        in_rows = np.bincount(np.concatenate(paths), minlength=tokens.numel()) * has_rows
+        in_rows = np.bincount(np.concatenate(paths), minlength=t) * has_rows
         counts = to_device(in_rows, shadow.device).float()
         routings += [Routing(x.reshape(len(counts), -1), counts) for x in shadow.router_logits]
     return hidden, head, rerouted
@@ -294,15 +304,21 @@ def _values(states: _States) -> dict[str, Tensor]:
     return {"values": states.shadow.head(states.hidden).float()[:, 0]}
 
 
-def _require_fit(shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray]) -> None:
-    """Refuse rows that the model cannot read, as another model may have sampled them."""
+def _readable_tokens(
+    shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray], images: list[list[Image]]
+) -> list[list[int]]:
+    """Those of each row's ``read`` part, with its images. Another model may have sampled them."""
+    tokens, vocabulary = [], shadow.vocabulary
     for index, (row, part) in enumerate(zip(rows, read, strict=True)):
-        if row[:, 0].min() < 0 or row[:, 0].max() >= shadow.vocab_size:
-            problem = f"holds an id outside the vocabulary of {shadow.vocab_size} tokens"
-            raise InputError(f"out: row {index} {problem}")
-        if len(part) > shadow.context:
-            problem = f"is longer than the model's context of {shadow.context}"
-            raise InputError(f"out: row {index} {problem}")
+        try:
+            vocabulary.require_has(whole := with_images(row[:, 0].tolist(), images[index]))
+            if len(part) > shadow.context:
+                raise InputError(f"is longer than the model's context of {shadow.context}")
+        except InputError as error:
+            error.prefix(f"out: row {index} ")
+            raise
+        tokens.append(whole[: len(part)])
+    return tokens
 
 
 def _through_ddp(model: nn.Module, run: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:

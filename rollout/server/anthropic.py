@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 
-from rollout.models.chat import Message
+from rollout.models.chat import Message, plain_content, text_part
 from rollout.server.call import (
     Answer,
     Call,
@@ -110,19 +110,23 @@ def _messages(fields: Fields) -> Iterator[Message]:
     """A tool's result is a block of the user's here, and a message of its own for the template."""
     role = fields.choice("role", "user", "assistant", "system")
     blocks = fields.objects("content", "text")
-    kinds = ["thinking", "tool_use"] if role == "assistant" else ["tool_result"]
-    message: Message = {"role": role, "content": ""}
-    has_results = False
+    kinds = ["thinking", "tool_use"] if role == "assistant" else ["tool_result", "image"]
+    message: Message = {"role": role}
+    parts, has_results = list[Json](), False
     for block in blocks:
         kind = block.choice("type", "text", *kinds, default="text")
         if kind == "tool_result":
-            text, has_results = block.text("content", "text"), True
+            text, has_results = block.content("content", "text", image_type="image"), True
             yield {"role": "tool", "content": text, "tool_call_id": block.get("tool_use_id", str)}
         elif kind == "tool_use":
             call = tool_call(block.get("id", str), block.get("name", str), block.get("input", dict))
             message.setdefault("tool_calls", []).append(call)
+        elif kind == "thinking":
+            message["reasoning_content"] = message.get("reasoning_content", "") + block.get(
+                kind, str
+            )
         else:
-            key = "content" if kind == "text" else "reasoning_content"
-            message[key] = message.get(key, "") + block.get(kind, str)
+            parts.append(block.image() if kind == "image" else text_part(block.get(kind, str)))
+    message["content"] = plain_content(parts)
     if message["content"] or not has_results:
         yield message

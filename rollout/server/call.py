@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from rollout.errors import InputError, OptionError, OptionTypeError
 from rollout.models.call_formats import Schema
-from rollout.models.chat import Message
+from rollout.models.chat import Message, image_part, plain_content, text_part
+from rollout.models.image_files import ImageFile
 
 Json = dict[str, Any]
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
@@ -140,6 +141,32 @@ class Fields:
         for part in parts:
             part.choice("type", *types, default=types[0])
         return between.join(part.get("text", str) for part in parts)
+
+    def content(self, name: str, *text_types: str, image_type: str) -> str | list[Json]:
+        """``text``, or plain parts if there is an image among them."""
+        parts = [
+            part.image() if kind == image_type else text_part(part.get("text", str))
+            for part in self.objects(name, "text")
+            if (kind := part.choice("type", *text_types, image_type, default=text_types[0]))
+        ]
+        return plain_content(parts)
+
+    def image(self) -> Json:
+        """This part's. It must hold the file itself: no path is read, and no URL is fetched."""
+        if source := self.get("source", dict, default=None):
+            fields = Fields(source, self.name_of("source"))
+            fields.choice("type", "base64")
+            url = f"data:;base64,{fields.get('data', str)}"
+        elif self.is_text("image_url"):
+            url = self.get("image_url", str)
+        else:
+            url = self.object("image_url").get("url", str)
+        if not url.startswith("data:"):
+            raise OptionError(self.path, "must have a data: URL, as nothing is fetched")
+        try:
+            return image_part(ImageFile.of(url))
+        except InputError as error:
+            raise OptionError(self.path, f"is broken: {error}") from None
 
     def strings(self, name: str) -> list[str]:
         value = self.get(name, str, list, default=[])

@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rollout.models.chat import Message
@@ -106,7 +107,8 @@ def _function_of(holder: Fields) -> Fields:
 def _message(fields: Fields) -> Message:
     fields.refuse("audio", "function_call")
     role = fields.choice("role", "system", "developer", "user", "assistant", "tool")
-    message: dict[str, Any] = {"role": role, "content": fields.text("content", "text")}
+    read = fields.text if role == "assistant" else partial(fields.content, image_type="image_url")
+    message: dict[str, Any] = {"role": role, "content": read("content", "text")}
     message |= fields.given(name=str, tool_call_id=str, reasoning_content=str)
     if reasoning := fields.get("reasoning", str, default=""):
         message["reasoning_content"] = reasoning

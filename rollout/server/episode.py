@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rollout.engine.snapshot import Snapshot
 from rollout.models.chat import Message, with_arguments_as
 from rollout.models.history import Written
+from rollout.models.images import images_in
 from rollout.models.tokenizers import common_prefix_length
 from rollout.server.call import Answer, Call, Json, Refusal
 from rollout.server.dispatcher import Dispatcher, Job, Progress
@@ -30,7 +31,7 @@ class _Sent:
     """A call, however often its client tries it."""
 
     fingerprint: int
-    prompt: "array[int]"
+    prompt: list[int]
     seed: int
     messages: list[Message]
     n: int
@@ -180,7 +181,8 @@ class ServedEpisode:
             own |= {name: x for name, x in call.sampling.items() if name != "seed"}
         else:
             count = sum(x.prompt == prompt.ids for x in self._sent)
-            named = f"{self._seed} {count} ".encode() + prompt.ids.tobytes()
+            named = f"{self._seed} {count} ".encode() + array("i", prompt.ids).tobytes()
+            named += "".join(image.file.digest for image in images_in(prompt.ids)).encode()
             seed = sent.seed if sent else int.from_bytes(hashlib.blake2b(named).digest()[:8])
         request = prompter.request(call, settings, prompt, seed=[seed], **own)
         if sent is None:
@@ -210,7 +212,7 @@ class ServedEpisode:
         if (routing := sent.rows[0].routing) is not None:
             for other in self._sent:
                 for row in other.rows if other is not sent else ():
-                    tokens = other.prompt + array("i", row.completion)
+                    tokens = other.prompt + row.completion
                     if sent.prompt[: len(tokens)] == tokens:
                         row.routing = routing[: len(tokens) - 1]
 

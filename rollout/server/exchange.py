@@ -80,7 +80,7 @@ class Prompter:
                 )
             own |= {"regex": grammar, "json_schema": None, "min_new_tokens": 0}
         try:
-            return self._checker.check([prompt.ids.tolist()], replace(self._options, **own))
+            return self._checker.check([prompt.ids], replace(self._options, **own))
         except PromptError as error:
             raise self._too_long(*error.parts[1:]) from None
         except OptionError as error:

@@ -30,7 +30,7 @@ from rollout.server.episode import Limits, Record, ServedEpisode
 from rollout.server.exchange import Prompter
 from rollout.server.responses import Responses
 
-MOST_BYTES, MOST_OBJECTS, DEEPEST = 16 * 2**20, 50_000, 64  # of a request's body
+MOST_BYTES, MOST_OBJECTS, DEEPEST = 64 * 2**20, 50_000, 64  # of a request's body
 # A call that waits gets a space this often, so that its client sits out a pause of any length.
 KEEP_ALIVE_SECONDS = 15.0
 _PROTOCOLS: dict[str, type[Protocol]] = {

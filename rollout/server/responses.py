@@ -172,12 +172,16 @@ def _messages(items: Sequence[Fields]) -> list[Message]:
             call = tool_call(*(item.get(name, str) for name in ("call_id", "name", "arguments")))
             answer().setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
-            text, call_id = item.text("output", *_TEXT_TYPES), item.get("call_id", str)
-            messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+            output, call_id = _content(item, "output"), item.get("call_id", str)
+            messages.append({"role": "tool", "content": output, "tool_call_id": call_id})
         else:
             role = item.choice("role", "system", "developer", "user", "assistant", default="user")
-            if role != "assistant":
-                messages.append({"role": role})
-            message = answer("content", "tool_calls") if role == "assistant" else messages[-1]
-            message["content"] = item.text("content", *_TEXT_TYPES)
+            if role == "assistant":
+                answer("content", "tool_calls")["content"] = item.text("content", *_TEXT_TYPES)
+            else:
+                messages.append({"role": role, "content": _content(item, "content")})
     return messages
+
+
+def _content(item: Fields, name: str) -> str | list[Json]:
+    return item.content(name, *_TEXT_TYPES, image_type="input_image")

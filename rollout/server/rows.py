@@ -1,6 +1,5 @@
 """Joins an episode's calls into rows. A call that starts with all of a row continues it."""
 
-from array import array
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,22 +11,22 @@ from rollout.result import RECORDS, SamplingMask
 
 
 def joined_rows(
-    calls: Sequence[tuple["array[int]", Snapshot]], form: Form, decode: Callable[[list[int]], str]
+    calls: Sequence[tuple[list[int], Snapshot]], form: Form, decode: Callable[[list[int]], str]
 ) -> tuple[list[Snapshot], int]:
     """The rows of these calls, each a prompt and what was sampled, and the last call's row."""
     kept = [x for x in form.layout.descr if x[0] in RECORDS]  # a call's own may have more
     form = form._replace(layout=np.dtype(kept))
     rows: list[Snapshot] = []
-    tokens: list[array[int]] = []  # all those of each row
+    tokens: list[list[int]] = []  # all those of each row
     index = 0
     for prompt, call in calls:
         extended = (i for i, x in enumerate(tokens) if prompt[: len(x)] == x)
         index = max(extended, key=lambda i: len(tokens[i]), default=len(rows))
         if index == len(rows):
-            rows.append(Snapshot(prompt=prompt.tolist(), form=form))
+            rows.append(Snapshot(prompt=list(prompt), form=form))
             tokens.append(prompt)
-        _append(rows[index], prompt[len(tokens[index]) :].tolist(), call)
-        tokens[index] = prompt + array("i", call.completion)
+        _append(rows[index], prompt[len(tokens[index]) :], call)
+        tokens[index] = prompt + call.completion
     for row in rows:
         earlier = row.completion[: row.replies[-1].place.stop] if row.replies else []
         row.text = decode(earlier) + (row.text or "")

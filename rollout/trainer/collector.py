@@ -53,7 +53,7 @@ class Collector:
         self.link = link or StageLink()
         checker = Session(engine.model, engine.tokenizer, engine.options, link=self.link).checker
         # An agent's call may bring a grammar of its own.
-        self._may_rule_out = bool(checker.undecodable_ids) or task.environments.has_agent
+        self._may_rule_out = bool(checker.never_sampled()) or task.environments.has_agent
         self._checker = checker
         self._agents: Agents | None = None
         replays_routing = options.routing_replay and checker.has_experts

@@ -17,6 +17,8 @@ from rollout.engine.sampling_mask import layout_with_sets
 from rollout.engine.snapshot import Form
 from rollout.errors import Diverged, InputError, NonFiniteLogits
 from rollout.fitting import Run
+from rollout.models.images import ImageToken
+from rollout.models.transformers.vision import frozen_towers
 from rollout.rewards.calling import Position
 from rollout.terminal import say
 from rollout.trainer import checkpoint, first_weights
@@ -78,6 +80,8 @@ class Trainer:
         path = self._folder.path
         with ExitStack() as stack, self._signals.installed(), with_last_resort(self._save_and_exit):
             stack.callback(self.collector.close)
+            if not self._options.train_vision_tower:
+                stack.enter_context(frozen_towers())
             if self._folder.start is not None:
                 self._resume(self._folder.start)
             self._announce()
@@ -187,7 +191,8 @@ class Trainer:
     def _finish(self, exporter: Exporter) -> None:
         """Export the policy, and say how the run has ended."""
         kl, path, options = self._kl_past_limit(), self._folder.path / POLICY, self._options
-        real_text = max((example.tokens for example in self.collector.examples[:100]), key=len)
+        longest = max((example.tokens for example in self.collector.examples[:100]), key=len)
+        real_text = [token for token in longest if not isinstance(token, ImageToken)]
         exporter.export(self.algorithm.policy, path, real_text, self._task.stop_tokens, self._ranks)
         self._trust_newest_checkpoint()
         if self._monitor is not None:

@@ -9,7 +9,7 @@ from rollout.errors import InputError
 from rollout.internals.bitsandbytes import is_4bit
 from rollout.kernels.device import total_memory
 from rollout.models import library_of
-from rollout.models.stages import is_tower, linear_layers
+from rollout.models.stages import TOWER_WORDS, is_tower, linear_layers
 from rollout.schema import Checked, option
 
 
@@ -31,9 +31,12 @@ class LoraOptions(Checked):
             raise InputError("lora.modules must be a list of names, as in [q_proj, v_proj]")
 
 
-def with_adapters(model: nn.Module, lora: LoraOptions) -> nn.Module:
+def with_adapters(model: nn.Module, lora: LoraOptions, with_vision: bool = False) -> nn.Module:
     """``model`` with the adapters of ``lora``. If it then has any, they alone are trained."""
     training = library_of(model).training
+    if with_vision and not any(is_tower(name) for name, _ in model.named_parameters()):
+        raise InputError("train_vision_tower is set, and policy_model has none")
+    frozen = ("audio",) if with_vision else TOWER_WORDS  # parts of the names of its weights
     if lora.rank is not None:
         if training.has_adapters(model):
             raise InputError("lora.rank: policy_model has adapters already")
@@ -41,12 +44,13 @@ def with_adapters(model: nn.Module, lora: LoraOptions) -> nn.Module:
         if unknown := [name for name in lora.modules or () if str(name) not in known]:
             raise InputError(f"lora.modules: {unknown[0]} is not one of {', '.join(sorted(known))}")
         _require_adapters_fit(model, lora)
-        model = training.add_lora(model, lora.rank, lora.alpha or 2 * lora.rank, lora.modules)
+        alpha = lora.alpha or 2 * lora.rank
+        model = training.add_lora(model, lora.rank, alpha, lora.modules, frozen)
     elif any(map(is_4bit, model.modules())) and not training.has_adapters(model):
         raise InputError("policy_model has 4-bit weights, which cannot be trained. Set lora.rank.")
     training.prepare_adapters(model)
     for name, weight in model.named_parameters():
-        if is_tower(name):  # text gives it no gradient
+        if any(word in name for word in frozen):
             weight.requires_grad_(False)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("policy_model has no parameter that requires a gradient")

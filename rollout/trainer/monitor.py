@@ -19,7 +19,7 @@ from rollout.trainer.experience import Experience
 from rollout.trainer.folder import EVALUATIONS, METRICS, SAMPLES, History, RunFolder
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.plot import save_curves
-from rollout.trainer.sample_table import sample_table
+from rollout.trainer.sample_table import sample_table, with_images_saved
 
 SHOWN_SAMPLES = 3
 _PHASES = ("generate", "reward", "score", "update")
@@ -69,8 +69,9 @@ class Monitor:
             self._logger.log(metrics, step)
         self._latest_samples = self._table(experience)
         if step in (1, self._steps) or step % options.log_samples_every_n_steps == 0:
-            self._logger.log_table("samples", self._latest_samples, step)
-            self._samples.add(step, *self._latest_samples)
+            saved = with_images_saved(self._latest_samples, self._folder)
+            self._logger.log_table("samples", saved, step, self._folder)
+            self._samples.add(step, *saved)
             if step != self._steps:  # the run's summary shows those of its end
                 sample = self._latest_samples[0]
                 prompt = labelled("Prompt", sample["prompt"])
@@ -79,9 +80,10 @@ class Monitor:
     def add_evaluation(self, step: int, experience: Experience, metrics: Metrics) -> None:
         samples, metrics = self._table(experience), _with_short_names(metrics)
         self._show_errors(step, experience.errors)
-        self.evaluations.add(step, {**metrics, "samples": samples})
+        saved = with_images_saved(samples, self._folder)
+        self.evaluations.add(step, {**metrics, "samples": saved})
         self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
-        self._logger.log_table("eval/samples", samples, step)
+        self._logger.log_table("eval/samples", saved, step, self._folder)
         self._bar.write(printable(f"Step {step}: held-out {_scores(metrics, experience)}"))
 
     def finish(self) -> None:

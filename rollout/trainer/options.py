@@ -99,6 +99,9 @@ class TrainOptions(Checked):
         True, help="In bf16, add the updates up in fp32 copies, or most are rounded away."
     )
     enable_activation_checkpointing: bool = option(False, help="Save memory in the backward pass.")
+    train_vision_tower: bool = option(
+        False, help="Also train what reads images: its weights, or with lora its adapters."
+    )
     eval: EvalOptions = field(default_factory=EvalOptions)
     save_every_n_steps: int | None = option(100, at_least=1, help="Steps between checkpoints.")
     keep_checkpoints: int = option(2, at_least=1, help="How many of the newest to keep.")

@@ -1,4 +1,4 @@
-"""Walks the causal language models of the installed transformers, each as a tiny random model.
+"""Walks the installed transformers' models of text, and of images and text, as tiny random ones.
 
 ``python -m tests.models.every_type [type ...]`` prints what becomes of each, and the counts. It
 fails if any is wrong, or fails without a reason.
@@ -12,16 +12,20 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, logging
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 import rollout
 from rollout.errors import InputError, InputTypeError
 from rollout.models import make_shadow
 from rollout.scoring.score import replayed_scores
-from tests import oracle, tiny
+from tests import oracle, tiny, tiny_vision
 from tests.models.tiny_configs import tiny_config
 
 ALL_TYPES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+IMAGE_TYPES = tuple(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 PROMPTS = tiny.prompts(13, 2, 7, 7)
 MAX_WEIGHTS = 100_000_000
 # With our usual weights, these scale their activations up until their own rounding is above 2e-4.
@@ -105,6 +109,39 @@ def assert_replays_routing(model, out):
             assert any(torch.equal(each.sort().values, layer) for layer in kept)
 
 
+def walk_one_with_images(model_type, width=32):
+    first, second = tiny_vision.picture(0, (112, 84)), tiny_vision.picture(1, (112, 84))
+    user, third = tiny_vision.user, tiny_vision.picture(2, (84, 140))
+    chats = [
+        [user(first, "Hi")],
+        [user(second, "Hi")],
+        [user("Hi")],
+        [user("A", third, "B", first)],
+    ]
+    try:
+        model, processor = tiny_vision.build(model_type, width)
+        ids = tiny_vision.prompt_ids(processor, chats[0])
+        with torch.no_grad():
+            assert model(**tiny_vision.inputs_of(processor, ids, [first])).logits.isfinite().any()
+    except Exception as error:
+        return Outcome("not built", _first_line(error))
+    options = {"max_new_tokens": 5, "n": 2, "max_batch_size": 5, "seed": 0, "tokenizer": processor}
+    try:
+        out, limit = rollout.generate(model, chats[:3], **options), ""
+    except (InputError, InputTypeError) as error:
+        return Outcome("refused", str(error))
+    try:
+        out = rollout.generate(model, chats, **options)
+    except InputError:
+        chats, limit = chats[:3], ", one image in a row"
+    tiny_vision.assert_matches(model, processor, chats, out)
+    with torch.no_grad():
+        scored = rollout.score(model, out)
+    torch.testing.assert_close(scored, out.logprobs, atol=oracle.TOLERANCE, rtol=0)
+    reason = make_shadow(model, probe=out.images[0][0].sample).general_reason
+    return Outcome(f"general{limit}", reason) if reason else Outcome(f"fast{limit}")
+
+
 def _generates_in_transformers(model):
     try:
         model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=3, do_sample=False)
@@ -120,12 +157,25 @@ def _first_line(error):
 def main(model_types):
     logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    failures = 0
+    for title, known, walk in (
+        ("Text", ALL_TYPES, walk_one),
+        ("Images", IMAGE_TYPES, walk_one_with_images),
+    ):
+        print(f"\n# {title}")
+        failures += walk_all([x for x in known if x in model_types or not model_types], walk)
+    unknown = set(model_types) - {*ALL_TYPES, *IMAGE_TYPES}
+    return f"No such type: {', '.join(unknown)}" if unknown else min(failures, 1)
+
+
+def walk_all(model_types, walk):
+    """Returns how many have failed."""
     by_kind = defaultdict(list)
     for model_type in model_types:
         try:
-            outcome = walk_one(model_type)
+            outcome = walk(model_type)
             # In a wider model, the linear layers are tuned.
-            wide = walk_one(model_type, width=192)
+            wide = walk(model_type, width=192)
             assert wide.kind in (outcome.kind, "not built"), f"a wider one is: {wide}"
         except Exception as error:
             outcome = Outcome("FAILED", _first_line(error))
@@ -133,8 +183,8 @@ def main(model_types):
         by_kind[outcome.kind].append(model_type)
     for kind, found in sorted(by_kind.items()):
         print(f"\n{kind} ({len(found)}): {', '.join(found)}")
-    return 1 if "FAILED" in by_kind else 0
+    return len(by_kind.get("FAILED", ()))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ALL_TYPES))
+    sys.exit(main(sys.argv[1:]))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rollout.engine.row import Row
 from rollout.engine.speculation import Drafter
+from rollout.models.images import ImageToken
 
 # For each length of match, longest first: a first estimate of how often its guess is right.
 _PRIOR_HIT_RATES = {8: 0.9, 5: 0.8, 3: 0.65, 2: 0.45, 1: 0.2}
@@ -50,7 +51,7 @@ class _NgramIndex:
         """What followed the longest known end of ``recent``."""
         for length in _PRIOR_HIT_RATES:
             token = self._following.get(hash(recent[-length:])) if length <= len(recent) else None
-            if token is not None:
+            if token is not None and not isinstance(token, ImageToken):
                 return _Guess(token, length)
         return None
 

@@ -88,7 +88,7 @@ class TorchtuneShadow(Shadow):
             rotary_at=_RotaryLookup(attention.pos_embeddings),
         )
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, **arguments: Any) -> Tensor:
         return self.root(tokens, input_pos=positions)
 
     def _take_over_attention(self, index: int, layer: Any) -> None:

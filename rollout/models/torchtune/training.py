@@ -1,5 +1,6 @@
 """Readies a torchtune model for training, with any adapters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ def adaptable_part(model: Any) -> nn.Module:
     return model.layers
 
 
-def add_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
+def add_lora(
+    model: Any, rank: int, alpha: float, names: list[str] | None, frozen: Sequence[str]
+) -> nn.Module:
     for path, old in list(model.layers.named_modules()):
         if type(old) is nn.Linear and (not names or path.rpartition(".")[2] in names):
             with training.set_default_dtype(old.weight.dtype), torch.device(old.weight.device):

@@ -1,6 +1,7 @@
 """What the two paths of a transformers model have in common."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,9 +17,17 @@ from rollout.internals.torch import buffer_table, map_tensors
 from rollout.models import structure
 from rollout.models.copying import unwrap
 from rollout.models.shadow import Shadow
-from rollout.models.stages import Stage, layers_of
+from rollout.models.stages import Stage, is_tower, layers_of
 from rollout.models.transformers.describing import describe_per_token
-from rollout.models.transformers.listed import require_splittable, text_config
+from rollout.models.transformers.listed import (
+    VISION_TYPES,
+    is_listed,
+    require_splittable,
+    text_config,
+)
+from rollout.models.transformers.towers import tower_layers, tower_weights, vision_holder
+from rollout.models.transformers.vision import TowerVision, are_towers_frozen
+from rollout.models.vocabulary import ImageLimits
 
 # Methods that change each token's linear layers, and never the sequence.
 PEFT_TYPES = ("IA3", "LOHA", "LOKR", "LORA")
@@ -29,6 +38,8 @@ _CONTEXT_WITHOUT_A_LIMIT = 2**20  # for ALiBi and recurrent models, whose config
 
 class TransformersShadow(Shadow):
     """The base of both paths. A subclass may change ``configs``, which are private copies."""
+
+    vision: TowerVision | None
 
     def __init__(self, model: nn.Module, *, for_training: bool, scalar: bool) -> None:
         super().__init__(model, for_training=for_training, scalar=scalar)
@@ -41,13 +52,29 @@ class TransformersShadow(Shadow):
         self.configs = give_private_configs(decoder)
         self.config = text_config(decoder)
         self.context = _context(self.config)
+        ids = (getattr(decoder.config, f"{x}_token_id", None) for x in ("image", "video", "audio"))
+        self.placeholder_ids = [x for x in ids if x is not None and vision_holder(decoder)]
         for module in decoder.modules():
             buffers = buffer_table(module)
             for name, buffer in buffers.items():
                 if "inv_freq" in name and buffer is not None:  # longrope overwrites it in place
                     buffers[name] = buffer.clone()
         if for_training:
-            self._keep_checkpointing(layers_of(find_decoder(model, scalar)))
+            self._keep_checkpointing(find_decoder(model, scalar))
+
+    def read_images(self, model: nn.Module, most: float = math.inf) -> None:
+        """Set ``vision``. ``model`` is the one of which this is a shadow."""
+        original = find_decoder(model, self.scalar)
+        # A run's reference shares the policy's frozen weights, and so its tower.
+        first = next((x for name, x in original.named_parameters() if is_tower(name)), None)
+        tower_id = id(first) if is_listed(original, VISION_TYPES) else None
+        self.vision = TowerVision(self.decoder, self.device, tower_id)
+        reason = "is exact only with one, as it treats an image otherwise beside others"
+        self.image_limits = ImageLimits(most, reason, self.decoder.config.image_token_id)
+
+    def trained_tower_weights(self) -> list[Tensor]:
+        weights = [] if are_towers_frozen() else tower_weights(self.decoder)
+        return [x for x in weights if x.requires_grad]
 
     @property
     def final_norm(self) -> Any:
@@ -92,9 +119,11 @@ class TransformersShadow(Shadow):
             if self.head not in module.modules():
                 yield module
 
-    def _keep_checkpointing(self, originals: nn.ModuleList) -> None:
+    def _keep_checkpointing(self, decoder: nn.Module) -> None:
         """transformers checkpoints only in train mode, which would also switch dropout on."""
-        for original, layer in zip(originals, self.layers, strict=True):
+        pairs = [*zip(layers_of(decoder), self.layers, strict=True)]
+        pairs += zip(tower_layers(decoder), tower_layers(self.decoder), strict=True)
+        for original, layer in pairs:
             if original.training and getattr(original, "gradient_checkpointing", False):
                 if "forward" not in vars(layer):
                     self.checkpointed_layers.add(layer)

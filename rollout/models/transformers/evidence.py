@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from rollout.errors import ModelError
 from rollout.internals import torch as torch_internals
 from rollout.internals import transformers as transformers_internals
 from rollout.models.attention import AttentionSpec, Mixer
+from rollout.models.layout import ImageInput
 from rollout.models.shadow import ModelInput
 from rollout.models.transformers.base import find_decoder, find_head
 from rollout.models.transformers.fast import FastPlan, FastShadow
@@ -29,35 +31,43 @@ from rollout.models.transformers.twin import make_twin
 
 _LENGTHS = (13, 9)  # of the two sequences that the checks run
 _DECODE_STEPS = 3
+WITHOUT_CACHE = GeneralPlan("", CacheUse.NONE)
 # As a share of the outputs' size. Rounding gives about 1e-6, and a wrong mask about 1e-1. A GPU's
 # fused kernels may multiply in TF32.
 _TOLERANCE_ON_A_CPU, _TOLERANCE_ELSEWHERE = 2e-4, 5e-3
 # Llama 4 scales its queries by their column in the batch, but only after thousands of tokens.
 _SETTING_THAT_READS_COLUMNS = "attn_temperature_tuning"
 
-_plans: dict[Any, FastPlan | GeneralPlan] = {}  # by all that a check's result depends on
+T = TypeVar("T")
+_results: dict[Any, Any] = {}  # by all that a check's result depends on
 
 
 def choose_path(model: nn.Module, scalar: bool) -> FastPlan | GeneralPlan:
     """The checks run once for each config and set of modules. A model that fails all is refused."""
-    key = scalar, _fingerprint(model, scalar)
-    if key not in _plans:
+    return checked_once(model, scalar, "text", lambda: Checks(model, scalar).best_plan())
+
+
+def checked_once(model: nn.Module, scalar: bool, subject: str, check: Callable[[], T]) -> T:
+    key = subject, scalar, _fingerprint(model, scalar)
+    if key not in _results:
         with _quietly_in_fp32(), torch.random.fork_rng(devices=[]):
-            _plans[key] = _Checks(model, scalar).best_plan()
-    return _plans[key]
+            _results[key] = check()
+    return _results[key]
 
 
-class _Checks:
+class Checks:
+    """They run a longer and a shorter sequence."""
+
     def __init__(self, model: nn.Module, scalar: bool) -> None:
         self._twin, self._scalar = make_twin(model, scalar), scalar
         self._decoder = find_decoder(self._twin, scalar)
-        self._shadow = self._general_shadow(GeneralPlan("", CacheUse.NONE))
+        self._shadow = self._general_shadow(WITHOUT_CACHE)
         self._config = text_config(self._decoder)
-        self._sequences = self._make_sequences()
+        self._sequences = list(map(self._random_tokens, _LENGTHS))
         try:
             self._expected = [self._own_forward(tokens) for tokens in self._sequences]
         except Exception as error:
-            self._refuse(f"its forward fails on token ids alone, with {_describe(error)}", error)
+            self._refuse(f"its forward fails on token ids alone, with {describe(error)}", error)
 
     def best_plan(self) -> FastPlan | GeneralPlan:
         try:
@@ -65,8 +75,11 @@ class _Checks:
         except NeedsGeneralPath as error:
             reason = str(error)
         except Exception as error:  # the model's code was never meant for this, and may do anything
-            reason = f"its forward fails with another attention function ({_describe(error)})"
+            reason = f"its forward fails with another attention function ({describe(error)})"
         self._require_causal()
+        return self._general_plan(reason)
+
+    def _general_plan(self, reason: str) -> GeneralPlan:
         if self._scalar:  # a value or reward model never decodes, so its cache needs no check
             return GeneralPlan(reason, CacheUse.MERGED)
         for cache_use in (CacheUse.MERGED, CacheUse.EQUAL_LENGTHS):
@@ -81,7 +94,9 @@ class _Checks:
         if getattr(self._config, _SETTING_THAT_READS_COLUMNS, False):
             raise NeedsGeneralPath(f"it has {_SETTING_THAT_READS_COLUMNS}")
         shadow = self._shadow
-        layers = read_masks(self._twin, self._sequences[0], shadow.context, self._scalar)
+        layers = read_masks(
+            self._twin, self._tensor(self._sequences[0]), shadow.context, self._scalar
+        )
         if not (layers or find_mixers(shadow.layers, self._config)):
             raise NeedsGeneralPath("its layers do not use transformers' attention interface")
         plan = FastPlan(
@@ -98,21 +113,16 @@ class _Checks:
         """The two sequences' outputs, end to end, from one forward that interleaves them."""
         shadow = FastShadow(self._twin, plan, for_training=False, scalar=self._scalar)
         shadow.trust_unknown_code()  # this check is the stronger one
-        line = _InterleavedLine(self._sequences)
+        line = InterleavedLine(list(map(self._tensor, self._sequences)))
         hidden, to_logits = shadow.hidden_states(line.inputs, line.attend)
         return hidden if self._scalar else to_logits(hidden)
 
     def _require_causal(self) -> None:
         """``score`` pads on the right, and needs each token's output from the tokens before it."""
-        longer, shorter = self._sequences
-        tokens = torch.stack([longer, torch.cat([shorter, longer[len(shorter) :]])])
-        wanted = torch.arange(len(longer) + len(shorter), device=tokens.device)
         try:
-            shadow = self._general_shadow(GeneralPlan("", CacheUse.NONE))
-            hidden, to_logits = shadow.padded_hidden_states(tokens, wanted)
-            outputs = hidden if self._scalar else to_logits(hidden)
+            outputs = self._padded_outputs(self._sequences)
         except Exception as error:
-            problem = f"its logits do not come from one linear layer ({_describe(error)})"
+            problem = f"its logits do not come from one linear layer ({describe(error)})"
             self._refuse(problem, error)
         if not self._agrees(outputs, torch.cat(self._expected)):
             self._refuse(
@@ -120,53 +130,63 @@ class _Checks:
                 "encoder such as BERT needs is_decoder=True in its config"
             )
 
+    def _padded_outputs(self, rows: list[list[int]]) -> Tensor:
+        """End to end, from one forward of the general path."""
+        width = max(map(len, rows))
+        wanted = self._tensor([i * width + j for i, x in enumerate(rows) for j in range(len(x))])
+        hidden, to_logits = self._general_shadow(WITHOUT_CACHE).padded_hidden_states(rows, wanted)
+        return hidden if self._scalar else to_logits(hidden)
+
     def _plan_if_cache_works(self, plan: GeneralPlan) -> GeneralPlan | None:
         """Decode the sequences' last tokens. If they agree, the plan gains its cache's size."""
         shadow, steps = self._general_shadow(plan), _DECODE_STEPS
         if shadow.can_merge and getattr(self._config, _SETTING_THAT_READS_COLUMNS, False):
             return None
         sequences, expected = self._sequences, self._expected
-        logits, longer = shadow.start(sequences[0][None, :-steps])
-        _, shorter = shadow.start(sequences[1][None, :-steps])
+        long, short = map(len, sequences)
+        logits, longer = shadow.start([sequences[0][:-steps]])
+        _, shorter = shadow.start([sequences[1][:-steps]])
         if not self._agrees(logits[0], expected[0][-steps - 1]):
             return None
         longer_size, shorter_size = _count_numbers(longer.cache), _count_numbers(shorter.cache)
-        per_token = max((longer_size - shorter_size) // (_LENGTHS[0] - _LENGTHS[1]), 0)
-        per_row = max(shorter_size - per_token * (_LENGTHS[1] - steps), 0)
+        per_token = max((longer_size - shorter_size) // (long - short), 0)
+        per_row = max(shorter_size - per_token * (short - steps), 0)
         if shadow.can_merge:
             batch = shadow.merge([(shorter, [0, 0]), (longer, [0])])
             rows = [1, 1, 0]  # which of the sequences each line of the batch holds
         else:  # two different rows, as some caches work for one alone
-            sequences = [tokens[: _LENGTHS[1]] for tokens in sequences]
-            expected = [outputs[: _LENGTHS[1]] for outputs in expected]
-            _, batch = shadow.start(torch.stack(sequences)[:, :-steps])
+            sequences = [self._random_tokens(short, seed=1), sequences[1]]
+            expected = [self._own_forward(sequences[0]), expected[1]]
+            _, batch = shadow.start([tokens[:-steps] for tokens in sequences])
+            shadow.start([self._sequences[0]])  # the model itself must keep nothing of a batch
             rows = [0, 1]
         for step in range(-steps, 0):
             if shadow.can_merge and step == -1:  # the longest row leaves, and the padding with it
                 batch, rows = shadow.merge([(batch, [1])]), [1]
-            logits = shadow.step(batch, torch.stack([sequences[row][step] for row in rows]))
+            logits = shadow.step(batch, self._tensor([sequences[row][step] for row in rows]))
             if not self._agrees(logits, torch.stack([expected[row][step] for row in rows])):
                 return None
         return replace(plan, numbers_per_token=per_token, numbers_per_row=per_row)
 
-    def _make_sequences(self) -> list[Tensor]:
+    def _random_tokens(self, length: int, seed: int = 0) -> list[int]:
         """Some models take the pad id for padding, so each sequence holds it."""
-        vocab_size, generator = self._shadow.vocab_size, torch.Generator().manual_seed(0)
+        ids = np.setdiff1d(np.arange(self._shadow.vocab_size), self._shadow.placeholder_ids)
+        tokens = np.random.default_rng([length, seed]).choice(ids, length).tolist()
         pad_id = getattr(self._config, "pad_token_id", None)
-        sequences = []
-        for length in _LENGTHS:
-            tokens = torch.randint(vocab_size, (length,), generator=generator, device="cpu")
-            if isinstance(pad_id, int) and 0 <= pad_id < vocab_size:
-                tokens[2] = pad_id
-            sequences.append(tokens.to(self._shadow.device))
-        return sequences
+        if isinstance(pad_id, int) and 0 <= pad_id < self._shadow.vocab_size:
+            tokens[2] = pad_id
+        return tokens
 
-    def _own_forward(self, tokens: Tensor) -> Tensor:
+    def _tensor(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers, device=self._shadow.device)
+
+    def _own_forward(self, tokens: list[int], **inputs: Tensor) -> Tensor:
         """``[s, v]`` logits. For a value model, its head's input ``[s, e]``."""
         head_inputs: list[Tensor] = []
         head = find_head(self._decoder, self._scalar)
         with head.register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
-            logits = self._twin(input_ids=tokens[None], use_cache=False).logits
+            inputs["input_ids"] = self._tensor(tokens)[None]
+            logits = self._twin(**inputs, use_cache=False).logits
         return head_inputs[0][0] if self._scalar else logits[0]
 
     def _general_shadow(self, plan: GeneralPlan) -> GeneralShadow:
@@ -185,11 +205,13 @@ class _Checks:
         raise ModelError(f"{name} is not supported, because {problem}") from cause
 
 
-class _InterleavedLine:
+class InterleavedLine:
     """Sequences in one forward, a token of each in turn, with plain attention over each one's own.
 
     So a token that reads its neighbour or its place in the line gets another sequence's.
     """
+
+    images: ImageInput | None = None  # of a single sequence
 
     def __init__(self, sequences: list[Tensor]) -> None:
         device = sequences[0].device
@@ -203,6 +225,9 @@ class _InterleavedLine:
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         distance = self._positions[:, None] - self._positions
         is_seen = (self._owners[:, None] == self._owners) & (distance >= 0)
+        if self.images is not None and spec.layer in self.images.two_way_layers:
+            for own, *_ in self.images.blocks:
+                is_seen[own.start : own.stop, own.start : own.stop] = True
         if spec.window is not None:
             is_seen &= distance < spec.window
         k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
@@ -273,6 +298,6 @@ def _count_numbers(cache: Any) -> int:
     return _count_numbers(vars(cache)) if hasattr(cache, "__dict__") else 0
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line:.120}"

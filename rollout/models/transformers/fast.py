@@ -1,7 +1,7 @@
 """The fast path: the model's own forward on many sequences end to end, with our attention."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from rollout.models.attention import AttentionHandler, AttentionSpec, Mixer
 from rollout.models.transformers import describing
 from rollout.models.transformers.base import TransformersShadow, rotaries_that_read_positions
 from rollout.models.transformers.mixers import StateMixer, find_mixers, state_bytes
+from rollout.models.transformers.towers import tower_modules
 
 _ATTENTION_IMPLEMENTATION = "rollout"
 _HARMLESS_ATTENTION_ARGUMENTS = {
@@ -44,10 +45,15 @@ class FastShadow(TransformersShadow):
     ) -> None:
         super().__init__(model, for_training=for_training, scalar=scalar)
         self._plan = plan
-        for config in self.configs:
-            transformers_internals.set_attention_implementation(config, _ATTENTION_IMPLEMENTATION)
-            config.rollout_attention = self.attention
-            config.rollout_windows = plan.windows if plan else {}
+        of_towers = [vars(module).get("config") for module in tower_modules(self.decoder)]
+        own = [x for x in of_towers if x and x is not self.config and x is not self.decoder.config]
+        with transformers_internals.keeping_attention_implementation(own):
+            for config in self.configs:
+                transformers_internals.set_attention_implementation(
+                    config, _ATTENTION_IMPLEMENTATION
+                )
+                config.rollout_attention = self.attention
+                config.rollout_windows = plan.windows if plan else {}
         if scalar or self.config.model_type == "gpt2":
             # GPT-2 would search the tokens for it, and so would a classifier.
             self.config.pad_token_id = self.decoder.config.pad_token_id = None
@@ -66,7 +72,11 @@ class FastShadow(TransformersShadow):
             self.can_be_replayed = False
 
     def describe_layer(self, layer: Any) -> structure.DecoderLayer | None:
-        return describing.describe_layer(layer) if self._plan is None else None
+        described = describing.describe_layer(layer)
+        if described is None or self._plan is None:
+            return described
+        spec = replace(described.spec, window=self._plan.windows[described.spec.layer])
+        return replace(described, spec=spec)
 
     def prepare_to_compile(self) -> None:
         super().prepare_to_compile()
@@ -79,8 +89,9 @@ class FastShadow(TransformersShadow):
         if self.has_experts:
             transformers_internals.choose_experts_implementation(self.config, "batched_mm")
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.root(input_ids=tokens, position_ids=positions, use_cache=False).logits
+    def _run(self, tokens: Tensor, positions: Tensor, **arguments: Any) -> Tensor:
+        arguments.setdefault("position_ids", positions)
+        return self.root(input_ids=tokens, use_cache=False, **arguments).logits
 
 
 def attention_spec(

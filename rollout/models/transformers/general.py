@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.internals import transformers as transformers_internals
+from rollout.models.images import ImageToken
 from rollout.models.shadow import Head
 from rollout.models.transformers.base import TransformersShadow
 
@@ -63,12 +64,13 @@ class GeneralShadow(TransformersShadow):
         if scalar and getattr(self.config, "pad_token_id", None) is None:
             self.config.pad_token_id = 0  # a classifier refuses a batch without one
 
-    def start(self, tokens: Tensor) -> tuple[Tensor, OwnBatch]:
-        """Read rows ``[b, s]`` with no padding. Returns their last logits ``[b, v]``."""
+    def start(self, rows: Sequence[list[int]]) -> tuple[Tensor, OwnBatch]:
+        """Read rows of one length. Returns their last logits ``[b, v]``."""
+        arguments = self._arguments_for(rows)
         with self._changing_head_input(lambda hidden: hidden[:, -1:]):
-            output = self.root(input_ids=tokens, use_cache=self.has_cache)
+            output = self.root(**arguments, use_cache=self.has_cache)
         cache = self._cache_in(output) if self.has_cache else None
-        return output.logits[:, -1], OwnBatch(cache, [tokens.shape[1]] * len(tokens))
+        return output.logits[:, -1], OwnBatch(cache, list(map(len, rows)))
 
     def step(self, batch: OwnBatch, tokens: Tensor) -> Tensor:
         """Add one of ``tokens [b]`` to each row of ``batch``. Returns logits ``[b, v]``."""
@@ -90,9 +92,12 @@ class GeneralShadow(TransformersShadow):
         caches = [(batch.cache, torch.tensor(lines, device=self.device)) for batch, lines in parts]
         return OwnBatch(transformers_internals.merge_caches(caches, max(lengths)), lengths)
 
-    def padded_hidden_states(self, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Head]:
-        """For rows that are padded on the right. ``wanted [k]`` indexes the flattened rows."""
-        captured: list[Tensor] = []
+    def padded_hidden_states(
+        self, rows: Sequence[list[int]], wanted: Tensor
+    ) -> tuple[Tensor, Head]:
+        """``wanted [k]`` indexes the rows, once they are padded on the right and flattened."""
+        arguments, captured = self._arguments_for(rows), list[Tensor]()
+        tokens = arguments["input_ids"]
 
         def capture(hidden: Tensor) -> Tensor:
             captured.append(hidden.flatten(0, 1).index_select(0, wanted))
@@ -103,14 +108,23 @@ class GeneralShadow(TransformersShadow):
                 return self.root(input_ids=tokens, use_cache=False).logits.squeeze(0)
 
         with self._then_skipping_layers(), self._changing_head_input(capture):
-            self.root(input_ids=tokens, use_cache=False)
+            self.root(**arguments, use_cache=False)
         return captured.pop(), to_logits
 
     def require_no_token_mixing(self) -> None:
         """Each sequence has a line of its own, so tokens may meet in any module."""
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, **arguments: Any) -> Tensor:
         raise TypeError("the general path never lays sequences end to end")
+
+    def _arguments_for(self, rows: Sequence[list[int]]) -> dict[str, Any]:
+        """No token reads what follows it, so padding on the right needs no mask."""
+        width = max(map(len, rows))
+        fillers = [0 if isinstance(row[-1], ImageToken) else row[-1] for row in rows]
+        filled = [row + [x] * (width - len(row)) for row, x in zip(rows, fillers, strict=True)]
+        tokens = torch.tensor(filled, device=self.device)
+        images = self.vision.arguments_for_rows(rows, width) if self.vision else {}
+        return {"input_ids": tokens, **images}
 
     def _cache_in(self, output: Any) -> Any:
         """The cache in a forward's output. Its name there is noted, to pass it back under."""

@@ -12,6 +12,11 @@ MODEL_TYPES = (
 )  # fmt: skip
 # So do these, in which some layers keep a state in place of keys and values.
 HYBRID_TYPES = ("lfm2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
+# These need no check with images either.
+VISION_TYPES = (
+    "gemma3", "gemma4", "idefics3", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl",
+    "qwen3_vl_moe", "smolvlm",
+)  # fmt: skip
 
 # With one of these, a model of a listed type is not the one that the tests cover.
 _UNTESTED_SETTINGS = ("alibi", "add_cross_attention", "use_bidirectional_attention")
@@ -34,7 +39,9 @@ def is_listed(decoder: Any, model_types: tuple[str, ...]) -> bool:
     config = text_config(decoder)
     if decoder.config.model_type not in model_types or not getattr(config, "is_causal", True):
         return False
-    if any(getattr(config, key, False) for key in _UNTESTED_SETTINGS):
+    if any(
+        getattr(config, key, False) not in (False, None, "vision") for key in _UNTESTED_SETTINGS
+    ):
         return False
     # Remote code may use a listed type's name for classes of its own.
     if any(type(module).__module__.startswith(REMOTE_CODE) for module in decoder.modules()):

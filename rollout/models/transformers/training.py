@@ -2,12 +2,13 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from rollout.errors import InputError
-from rollout.models.stages import TOWER_WORDS, is_tower, linear_layers
+from rollout.models.stages import is_tower, linear_layers
 
 # Their fused kernels read the weight of out_proj directly, so peft refuses an adapter there.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -21,14 +22,17 @@ def adaptable_part(model: nn.Module) -> nn.Module:
     return model
 
 
-def add_lora(model: Any, rank: int, alpha: float, names: list[str] | None) -> nn.Module:
+def add_lora(
+    model: Any, rank: int, alpha: float, names: list[str] | None, frozen: Sequence[str]
+) -> nn.Module:
+    """A layer whose path holds one of the words ``frozen`` gets none."""
     import peft
 
     targets = names or "all-linear"
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
     if not names:  # peft finds the experts by itself only in some families
         config.target_parameters = _stacked_experts(model) or None
-    excluded = list(TOWER_WORDS) if any(map(is_tower, linear_layers(model))) else []
+    excluded = list(frozen) if any(map(is_tower, linear_layers(model))) else []
     if model.config.model_type in _MAMBA_TYPES:
         if "out_proj" in (names or ()):
             raise InputError("lora.modules: peft cannot adapt out_proj in a Mamba layer")

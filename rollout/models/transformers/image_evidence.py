@@ -1,0 +1,79 @@
+"""Whether a model's path is also right with images, by short checks against its own forward.
+
+If it is not, the model takes the general path. If that is wrong too, its images are refused.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollout.models.images import Probe, Sample, images_in
+from rollout.models.layout import Piece
+from rollout.models.transformers.evidence import Checks, InterleavedLine, checked_once, describe
+from rollout.models.transformers.fast import FastPlan, FastShadow
+from rollout.models.transformers.general import GeneralPlan, GeneralShadow
+
+_REASON = "its images need more than their features, their positions and causal attention"
+
+
+class ImagePlan(NamedTuple):
+    path: FastPlan | GeneralPlan | None  # as a shadow takes it
+    most_images: float = math.inf  # in one row
+    problem: str | None = None  # why it can read none
+
+
+def choose_image_path(
+    model: nn.Module, scalar: bool, for_text: FastPlan | GeneralPlan, probe: Probe
+) -> ImagePlan:
+    def check() -> ImagePlan:
+        try:
+            return _ImageChecks(model, scalar).plan(for_text, probe())
+        except Exception as error:  # the model's code may do anything with another's inputs
+            return ImagePlan(for_text, problem=f"fails on encoded images ({describe(error)})")
+
+    return checked_once(model, scalar, "images", check)
+
+
+class _ImageChecks(Checks):
+    def plan(self, for_text: FastPlan | GeneralPlan, sample: Sample) -> ImagePlan:
+        one, text, most = images_in(sample.tokens)[0].sample(), self._sequences[1], math.inf
+        expected = self._outputs_of(one), self._expected[1]
+        if not self._agrees(self._padded_outputs([one.tokens, text]), torch.cat(expected)):
+            return ImagePlan(for_text, problem="lets the text beside an image read later tokens")
+        if not self._agrees(self._padded_outputs([sample.tokens]), self._outputs_of(sample)):
+            most = 1
+        # Later, and twice, an image must still get its right positions.
+        self._sequences = [text + one.tokens * int(min(most, 2)), one.tokens]
+        self._expected = [self._padded_outputs(self._sequences[:1]), expected[0]]
+        if isinstance(for_text, GeneralPlan):
+            return ImagePlan(self._general_plan(for_text.reason), most)
+        return ImagePlan(for_text if self._is_fast(for_text) else self._general_plan(_REASON), most)
+
+    def _outputs_of(self, sample: Sample) -> Tensor:
+        inputs = {name: x.to(self._shadow.device) for name, x in sample.inputs.items()}
+        return self._own_forward(sample.tokens, **inputs)
+
+    def _is_fast(self, plan: FastPlan) -> bool:
+        shadow = FastShadow(self._twin, plan, for_training=False, scalar=self._scalar)
+        shadow.trust_unknown_code()
+        shadow.read_images(self._twin)
+        assert shadow.vision is not None
+        tokens = self._sequences[0]
+        line = InterleavedLine([self._tensor(tokens)])
+        try:
+            images = shadow.vision.inputs([Piece(shadow.vision.layout(tokens), 0, len(tokens))])
+            assert images is not None
+            line.images = images
+            inputs = replace(line.inputs, arguments=images.arguments)
+            hidden, to_logits = shadow.hidden_states(inputs, line.attend)
+            return self._agrees(hidden if self._scalar else to_logits(hidden), self._expected[0])
+        except Exception:  # as above
+            return False
+
+    def _general_shadow(self, plan: GeneralPlan) -> GeneralShadow:
+        shadow = super()._general_shadow(plan)
+        shadow.read_images(self._twin)
+        return shadow

@@ -18,7 +18,6 @@ from rollout.config.components import Node
 from rollout.config.keys import inline
 from rollout.config.loader import Loader
 from rollout.config.run_config import GenerationConfig
-from rollout.data.dataset import read_examples
 from rollout.data.examples import locating_errors
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
@@ -81,8 +80,7 @@ def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
     n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
     with GenerationBuilder(cfg, ranks) as build:
-        may_lack_prompts = bool(cfg.agent) and build.environments.may_lack_prompts
-        rows = read_examples(cfg.dataset, may_lack_prompts=may_lack_prompts)
+        rows = build.examples(cfg.dataset)
         if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
             require_writable(cfg.folder, len(rows) * n, resume=resume)
         task = Task(build.formatted(rows, cfg.dataset), cfg.sampling, build.environments)

@@ -21,6 +21,7 @@ class Sample(NamedTuple):
     reward: float | None
     allowed: list[list[int]]  # for each sampled token, the ids that a grammar and the bans left
     episode: int  # the rows of an agent's attempt have the same, with one ending and one reward
+    images: dict | None = None  # the processor's other inputs
 
 
 class Drawn(NamedTuple):
@@ -90,7 +91,7 @@ class PlainTrainer:
     def as_drawn(self, sample):
         """What the sampler made of each token, under the weights as they are now."""
         with plain_replay.routers(self.policy) as experts:
-            output = self.policy(torch.tensor([sample.ids]))
+            output = self.policy(torch.tensor([sample.ids]), **sample.images or {})
         sets, logprobs = [], []
         for count, (place, allowed) in enumerate(zip(sample.sampled, sample.allowed, strict=True)):
             scores = getattr(output, "logits", output)[0, place - 1].clone()
@@ -123,7 +124,7 @@ class PlainTrainer:
         experts = drawn.experts if self.keys["routing_replay"] else None
         hook = norm.register_forward_hook(lambda _, __, output: hidden.append(output[0]))
         with hook, plain_replay.routers(model, experts):
-            output = model(ids)
+            output = model(ids, **sample.images or {})
         logits = getattr(output, "logits", output)[0, before] / self.keys["temperature"]
         logprobs = logits.log_softmax(-1)[range(len(before)), ids[0, sample.sampled]]
         if self.keys["sampling_replay"]:

@@ -33,6 +33,8 @@ def main() -> None:
         seconds, peers = {}, ["torchtune"] if case == "ppo" else ["trl", "trl-continuous"]
         for trainer in (*peers, f"{peers[0]}+rollout", "rollout", "rollout-invariant"):
             needs_a_cpu = trainer == "rollout-invariant"
+            if case == "grpo-pictures" and trainer not in ("trl", "rollout"):
+                continue  # the others take no images
             if trainer not in args.trainers or (needs_a_cpu and args.device != "cpu"):
                 continue
             with tempfile.TemporaryDirectory() as scratch:

@@ -84,7 +84,7 @@ def trl_on_our_engine(config: ConfigTree) -> None:
 
 
 def trl(config: ConfigTree, *, is_continuous: bool = False, **options: Any) -> None:
-    from datasets import Dataset
+    from datasets import Dataset, Image
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -121,11 +121,20 @@ def trl(config: ConfigTree, *, is_continuous: bool = False, **options: Any) -> N
         save_strategy="no",
         seed=config["seed"],
     )
+    model = config["policy_model"]["name"]
+    dataset = Dataset.from_list(json.loads(Path(config["dataset"]["source"]).read_text()))
+    if "image" in dataset.column_names:  # as in ours, its tower is frozen, and no row stops early
+        dataset, settings.model_init_kwargs = dataset.cast_column("image", Image()), None
+        settings.generation_kwargs = {"min_new_tokens": config["min_generated_tokens"]}
+        model = components.build("policy_model", config["policy_model"])
+        for part in (model.model.vision_model, model.model.connector):
+            part.requires_grad_(False)
+        options["processing_class"] = components.build("tokenizer", config["tokenizer"])
     GRPOTrainer(
-        model=config["policy_model"]["name"],
+        model=model,
         reward_funcs=same_reward,
         args=settings,
-        train_dataset=Dataset.from_list(json.loads(Path(config["dataset"]["source"]).read_text())),
+        train_dataset=dataset,
         callbacks=[Timer()],
         **options,
     ).train()

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from benchmarks import workloads
+from benchmarks import pictures, workloads
 from rollout import hub
 
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
@@ -125,6 +125,28 @@ def grpo_long(data: Path, scratch: Path, steps: int) -> ConfigTree:
     return _grpo(INSTRUCT, rows, reward, scratch, steps) | {"max_generated_tokens": 64}
 
 
+def grpo_pictures(data: Path, scratch: Path, steps: int) -> ConfigTree:
+    """Each step has new pictures, so that no features are left from the step before."""
+    rows = []
+    for index, image in enumerate(pictures.pictures(pictures.PICTURES * steps)):
+        image.save(path := scratch / f"{index}.png")
+        prompt = [{"role": "user", "content": pictures.QUESTION}]
+        rows.append({"prompt": prompt, "image": str(path), "answer": "3"})
+    reward = {"_component_": f"{__name__}.letters"}
+    processor = {"_component_": "rollout.hub.processor", "do_image_splitting": False}
+    return _grpo(pictures.MODEL, rows, reward, scratch, steps) | {
+        "tokenizer": processor | {"name": pictures.MODEL},
+        "batch_size": pictures.PICTURES,
+        "min_generated_tokens": pictures.NEW_TOKENS,
+        "max_generated_tokens": pictures.NEW_TOKENS,
+    }
+
+
+def letters() -> Any:
+    """A reward that costs nothing, and differs within each group."""
+    return lambda prompts, completions, answer: [len(str(x)) / 100 for x in completions]
+
+
 def _grpo(name: str, rows: list[Any], reward: ConfigTree, scratch: Path, steps: int) -> ConfigTree:
     (scratch / "prompts.json").write_text(json.dumps(rows))
     return {
@@ -153,4 +175,9 @@ def _shared(lr: float) -> ConfigTree:
     }
 
 
-WORKLOADS = {"ppo": ppo, "grpo-short": grpo_short, "grpo-long": grpo_long}
+WORKLOADS = {
+    "ppo": ppo,
+    "grpo-short": grpo_short,
+    "grpo-long": grpo_long,
+    "grpo-pictures": grpo_pictures,
+}

@@ -1,5 +1,6 @@
 """From a checked config to the objects of a run. A recipe asks for each, and puts them together."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -23,7 +24,7 @@ from rollout.config.torchtune_keys import read_datasets
 from rollout.config.train_config import TrainConfig
 from rollout.config.training_folder import TrainingFolder
 from rollout.data import chats
-from rollout.data.dataset import DatasetOptions, read_examples
+from rollout.data.dataset import DatasetOptions, Rows, read_examples
 from rollout.data.examples import Example, match_columns
 from rollout.data.task import Task, rows_also_held_out, split
 from rollout.distributed.pipeline import StageLink
@@ -113,6 +114,16 @@ class GenerationBuilder(Builder):
             episode_options=cfg.episodes,
             factories=cfg.environment_factories(),
         )
+
+    def examples(self, dataset: DatasetOptions, key: str = "dataset.source") -> list[Example]:
+        """Its rows. ``key`` is the one that has given its source."""
+        if isinstance(node := dataset.source, dict):
+            components.check(key, node)
+            rows: Any = components.build(key, node)
+            if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+                raise InputError(f"{key} must return a list of rows, not a {type(rows).__name__}")
+            dataset = replace(dataset, source=Rows(rows, components.name_of(node)))
+        return read_examples(dataset, may_lack_prompts=self.environments.may_lack_prompts)
 
     def formatted(self, rows: list[Example], dataset: DatasetOptions) -> list[Example]:
         """A dataset's rows, with all that the config adds to their prompts."""
@@ -269,7 +280,7 @@ class TrainBuilder(GenerationBuilder):
         return MemoryPlanner(self.cfg, task, self.link, models, live, **known)
 
     def _read(self, **changes: Any) -> list[Example]:
-        cfg, may_lack_prompts = self.cfg, self.environments.may_lack_prompts
+        cfg = self.cfg
         if cfg.dataset_nodes:
             if cfg.environment_factory or cfg.agent:
                 key = "agent" if cfg.agent else "environment_factory"
@@ -277,7 +288,7 @@ class TrainBuilder(GenerationBuilder):
             rows = read_datasets(cfg.dataset_nodes, self.tokenizer, **changes)
             return self.formatted(rows, cfg.dataset)
         dataset = cfg.dataset.elsewhere(**changes) if changes else cfg.dataset
-        rows = read_examples(dataset, may_lack_prompts=may_lack_prompts)
+        rows = self.examples(dataset, "eval.source" if "source" in changes else "dataset.source")
         for row in () if dataset.prefill else rows:
             if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
                 raise InputError(

@@ -55,7 +55,7 @@ def _set(config: DictConfig, key: str, text: str, schema: type) -> None:
     value: Any = text
     if text in ("None", "null"):
         value = None
-    elif _names_a_component(config, key, declared, text):
+    elif not is_text_key and _names_a_component(config, key, declared, text):
         key += f".{COMPONENT}"
     elif declared.types[0] is not str and not is_text_key:
         value = _parse(key, text)

@@ -1,7 +1,7 @@
 """The prompts that a config's ``dataset`` names."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -21,7 +21,7 @@ Placed = Iterator[tuple[str, dict[str, Any], Path]]
 class Rows:
     """A dataset that is in memory: dicts, or else prompts by themselves."""
 
-    rows: Sequence[Any]
+    rows: Iterable[Any]
     name: str  # for messages
 
     def __str__(self) -> str:
@@ -35,6 +35,8 @@ def _check_chat(name: str, value: Any) -> bool | str:
 
 
 def check_source(name: str, value: Any) -> Any:
+    if isinstance(value, dict) and "_component_" in value:  # the config turns it into ``Rows``
+        return value
     if not isinstance(value, list | dict):
         return value if isinstance(value, Rows) else str(value)
     if not (isinstance(value, list) and value and all(isinstance(x, str) for x in value)):
@@ -49,8 +51,8 @@ class DatasetOptions(Checked):
     source: Any = option(
         None,
         check=check_source,
-        help="A file, a name or folder for load_dataset, or a list of those. By default, the "
-        "bundled prompts.",
+        help="A file, a name or folder for load_dataset, a list of those, or a component that "
+        "returns rows. By default, the bundled prompts.",
     )
     column: str = option("prompt", help="The column that holds text, or lists of chat messages.")
     chat: Any = option(
@@ -130,7 +132,7 @@ def read_examples(dataset: DatasetOptions, *, may_lack_prompts: bool = False) ->
 
 def _has_splits(source: str | Rows) -> bool:
     """Whether it is a name or a folder for ``load_dataset``."""
-    if isinstance(source, Rows) or (path := Path(source).expanduser()).is_file():
+    if not isinstance(source, str) or (path := Path(source).expanduser()).is_file():
         return False
     looks_like_a_path = path.suffix.lower() in tables.READERS or source[:1] in ("", "/", ".", "~")
     return path.is_dir() or not looks_like_a_path

@@ -156,10 +156,10 @@ class Processor:
 
     @cached_property
     def _token_id(self) -> int:
-        """Some processors count the marks between an image's tiles among its tokens too."""
+        """The commonest added token. The id that a processor names may be that of its mark."""
         ids = self._run(self._short_chat(1), _probe_files()[:1])["input_ids"][0].tolist()
-        named = [x for x in ids if x in self._inner.image_token_ids]
-        return Counter(named or ids).most_common(1)[0][0]
+        counts = Counter(filter(self._inner.tokenizer.added_tokens_decoder.__contains__, ids))
+        return max(counts, key=lambda x: (counts[x], x in self._inner.image_token_ids))
 
     @cached_property
     def _adds_bos(self) -> bool:

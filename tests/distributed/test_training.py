@@ -19,7 +19,7 @@ from rollout.distributed.ranks import Ranks
 from rollout.trainer import checkpoint
 from rollout.trainer.checkpoint import Checkpoints, Progress
 from rollout.trainer.updater import Updater
-from tests import marks, tiny
+from tests import marks, tiny, tiny_vision
 from tests.distributed import launch
 from tests.recipes import toy
 from tests.runs import OWN, assert_same_run, history, last_checkpoint, rewards, weights
@@ -382,3 +382,33 @@ def test_pipeline_stages_open_few_environments(train):
         2, train, "grpo", *keys, "max_environments=4", "pipeline_stages=2"
     ).wait().require_success()
     assert_same_run("out", "alone")
+
+
+def show_a_picture(turn):
+    """Only some rows get one, and only the rank that decodes them has seen it."""
+    if not turn.number and turn.tokens[-1] % 2:
+        return [tiny_vision.user(tiny_vision.picture(turn.tokens[-1]))]
+
+
+@pytest.mark.slow
+def test_ranks_give_one_ranks_gradients_when_only_some_have_images(train):
+    for part in tiny_vision.build("gemma3"):
+        part.save_pretrained("sees")
+    tiny_vision.picture(0).save("a.png")
+    rows = [{"prompt": [{"role": "user", "content": x}], "letters": "a"} for x in ("A", "B")]
+    Path("data.jsonl").write_text(
+        "\n".join(map(json.dumps, [rows[0] | {"image": "a.png"}, rows[1]]))
+    )
+    common = [STEADY, *GRADIENTS, "policy_model.name=sees", "batch_size=2", "n=3", "kl_coeff=0.1"]
+    trained = ["train_vision_tower=true", "enable_activation_checkpointing=true"]
+    replies = [f"environment={__name__}.show_a_picture", "max_generated_tokens=60"]
+    variants = [[], trained, [*trained, *replies, "lora.rank=2", "max_tokens_per_pass=100"]]
+    for shared, alone in on_two_ranks_and_alone(train, common, variants):
+        ours, theirs = weights(shared, "optimizer"), weights(alone, "optimizer")
+        assert any("vision" in name for name in ours) == (shared != "out0")
+        for name, gradient in ours.items():  # a key's bias has none but for rounding
+            expected = theirs.get(name, torch.zeros_like(gradient))
+            assert (gradient - expected).norm() <= 1e-5 * expected.norm() + 1e-7, name
+        assert theirs.keys() <= ours.keys()
+        assert history(shared)[0]["grad_norm"] > 0.01
+        assert history(shared)[0]["logprob_gap"] < 2e-4

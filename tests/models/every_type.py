@@ -120,7 +120,7 @@ def walk_one_with_images(model_type, width=32):
     ]
     try:
         model, processor = tiny_vision.build(model_type, width)
-        ids = tiny_vision.prompt_ids(processor, chats[0])
+        ids = tiny_vision.prompt_ids(processor, [user(first, "?")])
         with torch.no_grad():
             assert model(**tiny_vision.inputs_of(processor, ids, [first])).logits.isfinite().any()
     except Exception as error:

@@ -41,10 +41,10 @@ def _sizes(width):
 
 
 def tiny_config(config_class, width=32, **settings):
-    return config_class(**_settings(config_class(), width) | settings)
+    return config_class(**tiny_settings(config_class(), width) | settings)
 
 
-def _settings(default, width):
+def tiny_settings(default, width):
     known = {key: value for key, value in vars(default).items() if not key.startswith("_")}
     sizes = _sizes(width)
     settings = {key: sizes[key] for key, value in known.items() if key in sizes and value}
@@ -61,7 +61,7 @@ def _settings(default, width):
         settings["is_decoder"] = True
     for key, value in known.items():
         if isinstance(value, PretrainedConfig):
-            settings[key] = {"model_type": value.model_type} | _settings(value, width)
+            settings[key] = {"model_type": value.model_type} | tiny_settings(value, width)
         elif key.endswith(("_token_id", "_index")) and isinstance(value, int) and value > 3:
             settings[key] = 3 if key.startswith(("pad", "bos", "eos")) else value
         elif isinstance(value, list | tuple) and len(value) == _layer_count(default):

@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from functools import partial
+from itertools import compress, groupby
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,9 @@ from safetensors.torch import load_file
 import rollout
 from rollout.trainer.collector import Collector
 from rollout.trainer.learner import Learner
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.distributed import launch
+from tests.engine.test_images import built
 from tests.plain_trainer import PlainTrainer, Sample
 from tests.recipes import agents
 
@@ -56,6 +58,9 @@ POLICIES = {
     "balanced experts": lambda: experts("mixtral", **BALANCED),
     "new LoRA on balanced experts": lambda: experts("qwen3_moe", **BALANCED),
 }
+PICTURES = [tiny_vision.picture(seed, (16, 12)) for seed in range(3)]
+# Each row's images. The first two have the same ids, and the last picture comes in replies.
+SHOWN = [PICTURES[:1], PICTURES[1:2], [], PICTURES[:2]]
 OPTIMIZERS = [
     {"_component_": torch.optim.SGD, "lr": 0.03, "momentum": 0.5},
     # With a smaller eps, Adam would turn the rounding of a gradient near 0 into a whole step.
@@ -72,6 +77,7 @@ PLAIN = {
     **{"sampling_replay": True, "routing_replay": True, "old_logprobs": "sampler"},
     "importance_mask": None,
     "has_agent": None,
+    "sees": None,
 }
 CHOICES = {
     "recipe": ["grpo", "grpo", "ppo"],
@@ -108,7 +114,12 @@ def allowed(case, place, in_turn):
     """At this place of the completion, after so many tokens of the turn."""
     if "regex" in case:
         return CHARACTERS * (in_turn < 4) + STOPS * (in_turn >= 2)
-    return [x for x in range(V) if x not in STOPS or place >= case.get("min_generated_tokens", 0)]
+    ids = range(V)
+    if case["sees"]:
+        model, processor = built(case["sees"])
+        placeholders = [getattr(model.config, f"{x}_token_id", None) for x in ("image", "video")]
+        ids = [x for x in range(len(processor.tokenizer)) if x not in placeholders]
+    return [x for x in ids if x not in STOPS or place >= case.get("min_generated_tokens", 0)]
 
 
 def raw_reward(case, ids):
@@ -121,6 +132,37 @@ def reply(turn, fails):
     return [7, 8] if turn.number == 0 else None
 
 
+def with_pictures(case):
+    """The arguments of ``fit`` for a policy that sees."""
+    model, processor = built(case["sees"])
+    prompt, shown = [{"role": "user", "content": "?"}], [tiny_vision.user(PICTURES[2])]
+
+    def reward(*, completion_ids, response_masks):
+        return [
+            raw_reward(case, [*compress(*x)])
+            for x in zip(completion_ids, response_masks, strict=True)
+        ]
+
+    return {
+        "policy_model": copy.deepcopy(model),
+        "tokenizer": processor,
+        "dataset": [{"prompt": prompt, "images": x, "row": i} for i, x in enumerate(SHOWN)],
+        "rewards": [reward],
+        "environment": (lambda turn: None if turn.number else shown) if case["replies"] else None,
+    }
+
+
+def with_images(case, samples, dataset_rows):
+    model, processor = built(case["sees"])
+    for sample in samples:
+        count = sum(x == model.config.image_token_id for x, _ in groupby(sample.ids))
+        images = [*SHOWN[dataset_rows[sample.episode]], PICTURES[2]][:count]
+        inputs = tiny_vision.inputs_of(processor, sample.ids, images)
+        written = [x.ids[i] for x in samples if x.episode == sample.episode for i in x.sampled]
+        del inputs["input_ids"]
+        yield sample._replace(images=inputs, reward=raw_reward(case, written))
+
+
 def agent(episode, prompt, fails):
     total = agents.talk(episode, prompt, calls=2)
     if fails and total == 0:
@@ -130,6 +172,7 @@ def agent(episode, prompt, fails):
 def fit(case, tokenizer, folder, **more):
     torch.manual_seed(0)
     not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model", "has_agent"]
+    not_keys.append("sees")
     if case["recipe"] == "ppo":
         not_keys += ["algorithm", "loss_normalisation", "mask_truncated_completions"]
         more["value_model"] = value_model(case) if case["has_value_model"] else None
@@ -140,12 +183,15 @@ def fit(case, tokenizer, folder, **more):
         more["agent"] = lambda episode, prompt: agent(episode, prompt, case["fails"])
     elif case["replies"]:
         more["environment"] = lambda turn: reply(turn, case["fails"])
+    more |= {
+        "tokenizer": tokenizer,
+        "dataset": ["One", "Two words", "Three of them?"],
+        "rewards": [lambda *, completion_ids: [raw_reward(case, x) for x in completion_ids]],
+        **(with_pictures(case) if case["sees"] else {}),
+    }
     return rollout.fit(
         case["recipe"],
         lora={"rank": 2} if case["policy"].startswith("new") else {},
-        tokenizer=tokenizer,
-        dataset=["One", "Two words", "Three of them?"],
-        rewards=[lambda *, completion_ids: [raw_reward(case, x) for x in completion_ids]],
         stop_token_ids=STOPS,
         save_every_n_steps=1,
         keep_checkpoints=9,
@@ -184,13 +230,14 @@ def samples_of(case, out):
 @pytest.fixture
 def seen(monkeypatch):
     """The policy before the first step, and each step's samples with the rows of its updates."""
-    seen = SimpleNamespace(policy=None, steps=[])
+    seen = SimpleNamespace(policy=None, steps=[], dataset_rows=[])
     collect, update = Collector.collect, Learner._update_once
 
     def collecting(self, *arguments):
         seen.policy = seen.policy or copy.deepcopy(self.engine.model)
         experience, backlog = collect(self, *arguments)
         seen.steps.append((experience.out, []))
+        seen.dataset_rows.append([x.example.columns.get("row") for x in experience.episodes])
         return experience, backlog
 
     def updating(self, out, targets, rows, *arguments):
@@ -214,6 +261,8 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
     assert len(seen.steps) == 4
     for step, (out, updates) in enumerate(seen.steps, 1):
         samples = samples_of(case, out)
+        if case["sees"]:
+            samples = list(with_images(case, samples, seen.dataset_rows[step - 1]))
         assert len({x.episode for x in samples}) == case["batch_size"] * case["n"]
         # Those that are left out have no number in an update.
         to_train = list(oracle.rewards(samples))
@@ -291,6 +340,21 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
 )
 def test_one_feature_gives_the_oracles_weights(changes, seen, tokenizer, tmp_path):
     assert_trains_as_the_oracle(PLAIN | changes, seen, tokenizer, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(x, marks=pytest.mark.slow) for x in (0, *range(2, 8)))]
+)
+def test_any_mix_with_images_gives_the_oracles_weights(seed, seen, tokenizer, tmp_path):
+    rng = random.Random(seed)
+    case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}
+    case |= {"sees": ["qwen3_vl", "gemma3"][seed % 2], "seed": seed, "n": 3, "batch_size": 3}
+    case |= {"train_vision_tower": seed % 4 in (1, 2), "policy": rng.choice(["whole", "new LoRA"])}
+    case |= {"has_value_model": False, "importance_mask": None, **rng.choice(SAMPLING[:3])}
+    case["max_generated_tokens"] = 48 if case["replies"] else 7
+    oracle = assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+    has_tower = any("visual" in name or "vision" in name for name in oracle.weights)
+    assert has_tower == case["train_vision_tower"]
 
 
 def test_new_adapters_train_the_routed_experts_too(seen, tokenizer, tmp_path):

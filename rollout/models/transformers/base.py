@@ -68,7 +68,7 @@ class TransformersShadow(Shadow):
         # A run's reference shares the policy's frozen weights, and so its tower.
         first = next((x for name, x in original.named_parameters() if is_tower(name)), None)
         tower_id = id(first) if is_listed(original, VISION_TYPES) else None
-        self.vision = TowerVision(self.decoder, self.device, tower_id)
+        self.vision = TowerVision(self.decoder, self.device, self.dtype, tower_id)
         reason = "is exact only with one, as it treats an image otherwise beside others"
         self.image_limits = ImageLimits(most, reason, self.decoder.config.image_token_id)
 

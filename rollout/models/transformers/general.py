@@ -123,7 +123,7 @@ class GeneralShadow(TransformersShadow):
         fillers = [0 if isinstance(row[-1], ImageToken) else row[-1] for row in rows]
         filled = [row + [x] * (width - len(row)) for row, x in zip(rows, fillers, strict=True)]
         tokens = torch.tensor(filled, device=self.device)
-        images = self.vision.arguments_for_rows(rows, width) if self.vision else {}
+        images = self.vision.arguments_for_rows(filled) if self.vision else {}
         return {"input_ids": tokens, **images}
 
     def _cache_in(self, output: Any) -> Any:

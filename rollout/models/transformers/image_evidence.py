@@ -15,6 +15,7 @@ from rollout.models.layout import Piece
 from rollout.models.transformers.evidence import Checks, InterleavedLine, checked_once, describe
 from rollout.models.transformers.fast import FastPlan, FastShadow
 from rollout.models.transformers.general import GeneralPlan, GeneralShadow
+from rollout.models.transformers.vision import as_model_takes
 
 _REASON = "its images need more than their features, their positions and causal attention"
 
@@ -31,7 +32,7 @@ def choose_image_path(
     def check() -> ImagePlan:
         try:
             return _ImageChecks(model, scalar).plan(for_text, probe())
-        except Exception as error:  # the model's code may do anything with another's inputs
+        except Exception as error:  # such as a processor that is not the model's
             return ImagePlan(for_text, problem=f"fails on encoded images ({describe(error)})")
 
     return checked_once(model, scalar, "images", check)
@@ -40,20 +41,28 @@ def choose_image_path(
 class _ImageChecks(Checks):
     def plan(self, for_text: FastPlan | GeneralPlan, sample: Sample) -> ImagePlan:
         one, text, most = images_in(sample.tokens)[0].sample(), self._sequences[1], math.inf
-        expected = self._outputs_of(one), self._expected[1]
-        if not self._agrees(self._padded_outputs([one.tokens, text]), torch.cat(expected)):
-            return ImagePlan(for_text, problem="lets the text beside an image read later tokens")
-        if not self._agrees(self._padded_outputs([sample.tokens]), self._outputs_of(sample)):
+        own, start = self._outputs_of(one), one.tokens[:-1]
+        expected = torch.cat([own, self._expected[1], own[:-1]])
+        if not self._agrees(self._padded_outputs([one.tokens, text, start]), expected):
+            problem = "lets a token beside an image read later text, or the batch's other rows"
+            return ImagePlan(for_text, problem=problem)
+        if not self._takes_several(sample):
             most = 1
         # Later, and twice, an image must still get its right positions.
         self._sequences = [text + one.tokens * int(min(most, 2)), one.tokens]
-        self._expected = [self._padded_outputs(self._sequences[:1]), expected[0]]
+        self._expected = [self._padded_outputs(self._sequences[:1]), own]
         if isinstance(for_text, GeneralPlan):
             return ImagePlan(self._general_plan(for_text.reason), most)
         return ImagePlan(for_text if self._is_fast(for_text) else self._general_plan(_REASON), most)
 
+    def _takes_several(self, sample: Sample) -> bool:
+        try:
+            return self._agrees(self._padded_outputs([sample.tokens]), self._outputs_of(sample))
+        except Exception:  # the model's code may do anything with another's inputs
+            return False
+
     def _outputs_of(self, sample: Sample) -> Tensor:
-        inputs = {name: x.to(self._shadow.device) for name, x in sample.inputs.items()}
+        inputs = as_model_takes(sample.inputs, self._shadow.device, torch.float32)
         return self._own_forward(sample.tokens, **inputs)
 
     def _is_fast(self, plan: FastPlan) -> bool:

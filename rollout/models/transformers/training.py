@@ -32,7 +32,7 @@ def add_lora(
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
     if not names:  # peft finds the experts by itself only in some families
         config.target_parameters = _stacked_experts(model) or None
-    excluded = list(frozen) if any(map(is_tower, linear_layers(model))) else []
+    excluded = [word for word in frozen if any(word in path for path in linear_layers(model))]
     if model.config.model_type in _MAMBA_TYPES:
         if "out_proj" in (names or ()):
             raise InputError("lora.modules: peft cannot adapt out_proj in a Mamba layer")

@@ -18,13 +18,14 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from rollout.internals.torch import map_tensors, tensors_in
-from rollout.models.images import Image, Inputs, Place, places_in
+from rollout.models.images import Image, Inputs, Place, images_in, places_in
 from rollout.models.layout import Block, ImageInput, Layout, Piece
 from rollout.models.transformers.listed import text_config
 from rollout.models.transformers.towers import vision_holder
 
 Features = Any  # the output of ``get_image_features``
 _KEPT_BYTES = 2**30  # of the latest images' features. They wait in the host's memory
+_KEPT_SIZES = 1024
 _UNUSED_FEATURES = ("last_hidden_state", "hidden_states", "attentions")
 
 _of_frozen_towers: ContextVar[LRUCache[Any, Features] | None] = ContextVar("features", default=None)
@@ -55,10 +56,14 @@ class TowerVision:
         tower_id: What identifies the tower, if the features are known to depend on it alone.
     """
 
-    def __init__(self, decoder: Any, device: torch.device, tower_id: int | None) -> None:
+    def __init__(
+        self, decoder: Any, device: torch.device, dtype: torch.dtype, tower_id: int | None
+    ) -> None:
         self._model, self._device, self._tower_id = vision_holder(decoder), device, tower_id
+        self._dtype = dtype
         self._two_way_layers = _two_way_layers(decoder)
-        self._shifts: dict[Any, np.ndarray] = {}  # by all that they depend on
+        self._has_axes = hasattr(self._model, "get_rope_index")
+        self._by_size: LRUCache[Any, Inputs] = LRUCache(_KEPT_SIZES)
         kept = _of_frozen_towers.get()
         self._features = _new_cache() if kept is None or tower_id is None else kept
 
@@ -66,11 +71,8 @@ class TowerVision:
         if not (places := places_in(tokens)):
             return None
         shifts = np.zeros((1, 1), np.int64)
-        if hasattr(self._model, "get_rope_index"):
-            for image, indices in places:
-                own = shifts[:, -1:] + self._own_shifts(image)
-                before = np.broadcast_to(_up_to(shifts, indices[0]), (len(own), indices[0]))
-                shifts = np.hstack([before, own])
+        if self._has_axes:  # one more token shows how the text goes on
+            shifts = self._positions([*tokens, 0]) - np.arange(len(tokens) + 1)
         return Layout(places, shifts, _runs(places) if self._two_way_layers else [])
 
     def inputs(self, pieces: Sequence[Piece]) -> ImageInput | None:
@@ -92,33 +94,57 @@ class TowerVision:
             features = self._joined([image for image, _ in shown])
             arguments["mm_encoder_outputs"] = {"image": _cut(features, self._on_device(rows))}
         if (axes := max(len(x.layout.shifts) if x.layout else 1 for x in pieces)) > 1:
-            positions = np.hstack([_positions(piece, axes) for piece in pieces])
+            positions = np.hstack([_positions_of(piece, axes) for piece in pieces])
             arguments["position_ids"] = self._on_device(positions)[:, None]
         return ImageInput(arguments, blocks, self._two_way_layers) if arguments else None
 
-    def arguments_for_rows(self, rows: Sequence[Sequence[int]], width: int) -> dict[str, Any]:
-        """For the general path: what the processor would give for these rows, but for their ids."""
-        places = [(line, x) for line, row in enumerate(rows) for x in places_in(row)]
-        if not places:
+    def arguments_for_rows(self, rows: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """For the general path: all but the ids of a forward on rows of one length."""
+        if not (images := [image for row in rows for image in images_in(row)]):
             return {}
-        per_token: Inputs = {}  # such as which tokens are an image's
-        per_image: dict[str, list[Tensor]] = {}  # such as its grid
-        for line, (image, indices) in places:
-            inputs = dict(image.inputs())
+        tensors = self._descriptions(rows)
+        if self._has_axes:  # row by row, as HunYuan numbers the images of a whole batch
+            positions = np.broadcast_arrays(*map(self._positions, rows))
+            tensors["position_ids"] = torch.from_numpy(np.stack(positions, axis=1))
+        on_device = {name: x.to(self._device) for name, x in tensors.items()}
+        return on_device | {"mm_encoder_outputs": {"image": self._joined(images)}}
+
+    def _positions(self, tokens: Sequence[int]) -> np.ndarray:
+        """``[axes, s]``, or ``[1, s]`` without an image."""
+        if not (inputs := self._descriptions([tokens])):
+            return np.arange(len(tokens))[None]
+        ids, index = torch.tensor([tokens], device="cpu"), self._model.get_rope_index
+        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return index(**_taken_by(index, inputs))[0][:, 0].numpy()
+
+    def _descriptions(self, rows: Sequence[Sequence[int]]) -> Inputs:
+        """What the processor would say of these rows' images, such as their grids and places."""
+        per_token: Inputs = {}
+        per_image: dict[str, list[Tensor]] = {}
+        for line, (image, indices) in (
+            (i, x) for i, row in enumerate(rows) for x in places_in(row)
+        ):
+            inputs = dict(self._description(image))
             ids = inputs.pop("input_ids")
             first = int((ids[0] == image.token_id).nonzero()[0])
             for name, x in inputs.items():
-                if x.shape == ids.shape:
-                    whole = per_token.setdefault(name, x[:, -1:].repeat(len(rows), width))
+                if x.shape != ids.shape:
+                    per_image.setdefault(name, []).append(x)
+                elif name != "attention_mask":  # the kind of each token. The last is text
+                    whole = per_token.setdefault(name, x[:, -1:].repeat(len(rows), len(rows[0])))
                     own = (x[0] != x[0, -1]).nonzero()[:, 0]
                     whole[line, own - first + indices[0]] = x[0, own]
-                elif x.ndim <= 2 and not x.is_floating_point() and "pixel" not in name:
-                    per_image.setdefault(name, []).append(x)
-        per_token.pop("attention_mask", None)
-        tensors = per_token | {name: _stacked(parts) for name, parts in per_image.items()}
-        features = self._joined([place.image for _, place in places])
-        on_device = {name: x.to(self._device) for name, x in tensors.items()}
-        return on_device | {"mm_encoder_outputs": {"image": features}}
+        return per_token | {name: _stacked(parts) for name, parts in per_image.items()}
+
+    def _description(self, image: Image) -> Inputs:
+        """Its inputs without the pixels, which its size decides."""
+        if (key := (image.settings, image.file.size)) not in self._by_size:
+            self._by_size[key] = {
+                name: x
+                for name, x in image.inputs().items()
+                if x.ndim <= 2 and not x.is_floating_point() and "pixel" not in name
+            }
+        return self._by_size[key]
 
     def _joined(self, images: Sequence[Image]) -> Features:
         """As if the tower had read all these in one call."""
@@ -133,7 +159,7 @@ class TowerVision:
         if (features := self._features.get(key)) is not None:
             return map_tensors(lambda x: x.to(self._device), features)
         encode = self._model.get_image_features
-        inputs = map_tensors(lambda x: x.to(self._device), _taken_by(encode, image.inputs()))
+        inputs = as_model_takes(_taken_by(encode, image.inputs()), self._device, self._dtype)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not are_towers_frozen()):
             output = encode(**inputs, return_dict=True)
         features = type(output)(**{k: x for k, x in output.items() if k not in _UNUSED_FEATURES})
@@ -142,21 +168,12 @@ class TowerVision:
             self._features[key] = map_tensors(Tensor.cpu, features)
         return features
 
-    def _own_shifts(self, image: Image) -> np.ndarray:
-        """``Layout.shifts``, from the image's first placeholder to the token after its last."""
-        key = image.settings, image.file.size
-        if key not in self._shifts:
-            inputs = image.inputs()
-            positions, _ = self._model.get_rope_index(
-                **_taken_by(self._model.get_rope_index, inputs)
-            )
-            own = np.flatnonzero(inputs["input_ids"][0].numpy() == image.token_id)
-            shifts = positions[:, 0].numpy() - np.arange(positions.shape[-1])
-            self._shifts[key] = shifts[:, own[0] : own[-1] + 2]
-        return self._shifts[key]
-
     def _on_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device, non_blocking=True)
+
+
+def as_model_takes(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
+    return {k: x.to(device, dtype if x.is_floating_point() else None) for k, x in inputs.items()}
 
 
 def _two_way_layers(decoder: Any) -> set[int]:
@@ -176,11 +193,7 @@ def _runs(places: Sequence[Place]) -> list[range]:
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
-def _up_to(shifts: np.ndarray, end: int) -> np.ndarray:
-    return shifts.take(np.arange(end), axis=1, mode="clip")
-
-
-def _positions(piece: Piece, axes: int) -> np.ndarray:
+def _positions_of(piece: Piece, axes: int) -> np.ndarray:
     """``[axes, c]``."""
     indices = np.arange(piece.start, piece.end)
     shifts = piece.layout.shifts.take(indices, axis=1, mode="clip") if piece.layout else 0

@@ -28,8 +28,8 @@ class Engine:
             model: A torchtune ``TransformerDecoder`` or a transformers causal LM, as the trainer
                 holds it: compiled, in DDP, checkpointed, with adapters or in train mode. If FSDP2
                 has sharded it, each call gathers its weights, so every rank must make the call.
-            tokenizer: From either library. Text prompts, ``stop_strings`` and ``texts`` need it.
-                Ids that it cannot decode are never sampled.
+            tokenizer: From either library, or for images a processor. Text prompts,
+                ``stop_strings`` and ``texts`` need it. Ids that it cannot decode are never sampled.
         """
         self.model, self.tokenizer = model, tokenizer
         self.options = from_arguments(EngineOptions, options)

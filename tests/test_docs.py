@@ -9,7 +9,7 @@ from rollout.recipes import grpo, ppo
 
 import rollout
 from rollout.config.reading import load_config
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.config_keys import config_keys
 from tests.config_keys import page as keys_page
 from tests.pages import PAGES, TEXT, blocks
@@ -38,6 +38,8 @@ def test_a_pages_python_runs(page, tokenizer, tmp_path, monkeypatch):
         "prompts": tiny.prompts(7, 2),
         "negatives": tiny.prompts(1, 3),
     }
+    if page == "images.md":
+        names["model"], names["processor"] = tiny_vision.build("idefics3")
     for code in blocks(page, "python"):
         exec(code, names)
 

@@ -11,7 +11,7 @@ from datasets import Dataset
 from transformers import pipeline
 
 from rollout.config import command
-from tests import marks, tiny
+from tests import marks, tiny, tiny_vision
 from tests.distributed import launch
 from tests.pages import PAGES, blocks
 from tests.runs import history, rewards
@@ -37,6 +37,8 @@ def models(tmp_path_factory, tokenizer):
     tiny.llama(vocab=tiny.BYTE_VOCAB, width=64, context=4096).save_pretrained(folder / "policy")
     tokenizer.save_pretrained(folder / "policy")
     save_classifier(folder / "classifier", tokenizer, id2label={0: "negative", 1: "positive"})
+    for part in tiny_vision.build("idefics3"):
+        part.save_pretrained(folder / "sees")
     return folder
 
 
@@ -49,6 +51,7 @@ def follow(models, tmp_path, monkeypatch):
     for name in [*POLICIES, "distilbert/distilgpt2", CLASSIFIER]:  # a folder wins over the hub
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(models / ("classifier" if name == CLASSIFIER else "policy"))
+    Path("HuggingFaceTB/SmolVLM-256M-Instruct").symlink_to(models / "sees")
     row = {"prompt": [{"role": "user", "content": "2 + 2?"}], "answer": "4"}
     chats = [row | {"reward_model": {"ground_truth": "4"}}]
     Dataset.from_list(chats).to_parquet("chats.parquet")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rollout
-from tests import oracle, tiny
+from tests import oracle, tiny, tiny_vision
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -49,6 +49,16 @@ def test_rollouts_of_version_4_open_whole():
     assert {x for mask in out.sampling_mask for x in mask.is_listed.tolist()} == {False, True}
     replayed = rollout.score(model, out, replay=True)
     torch.testing.assert_close(replayed, out.sampling_logprobs, atol=2e-4, rtol=0)
+
+
+def test_rollouts_of_version_5_open_whole():
+    """The file holds two samples of three tokens for each of these chats."""
+    out, pair = torch.load(FIXTURES / "rollouts-v5/rollouts.pt"), tiny_vision.build("qwen3_vl")
+    assert vars(out).keys() == {field.name for field in dataclasses.fields(out)}
+    assert out.images[0][0] is out.images[1][0]
+    chats = [[tiny_vision.user(out.images[0][0].open(), "Hi")], [tiny_vision.user("Hi")]]
+    tiny_vision.assert_matches(*pair, chats, out)
+    torch.testing.assert_close(rollout.score(pair[0], out), out.logprobs, atol=2e-4, rtol=0)
 
 
 def test_rollouts_of_a_later_version_are_refused(monkeypatch):

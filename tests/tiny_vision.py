@@ -22,7 +22,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from tests import oracle, tiny
 from tests.models.tiny_configs import HEADS, tiny_settings
 
-FAMILIES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "idefics3")
+FAMILIES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "idefics3", "smolvlm")
 VOCAB, CONTEXT, MAX_WEIGHTS = 384, 8192, 100_000_000
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
@@ -50,7 +50,8 @@ def build(model_type, width=32, **text_settings):
     """A model and its processor."""
     small = _small(model_type, width)
     kind = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[CONFIG_MAPPING[model_type]]
-    processor = _processor(model_type, small)
+    # SmolVLM's own processor needs those of video.
+    processor = _processor("idefics3" if model_type == "smolvlm" else model_type, small)
     settings = tiny_settings(CONFIG_MAPPING[model_type](), width) | small.get("model", {})
     text = settings.get("text_config") or settings
     sizes = dict.fromkeys(
@@ -178,7 +179,7 @@ def _small(model_type, width):
     nine = {"processor": {"image_seq_length": 9}, "model": {"mm_tokens_per_image": 9}}
     groups = {
         "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen4 qwen4_moe": qwen,
-        "idefics3": idefics,
+        "idefics3 smolvlm": idefics,
         "gemma3": gemma | nine,
         "gemma4": {
             "images": {"patch_size": 2, "max_soft_tokens": 70},

@@ -14,13 +14,13 @@ tokenizer:
 dataset:
   source:  # or a file of your own, with a column image or images
     _component_: rollout.configs.dots.rows
-    count: 224
+    count: 192
 
 rewards:
   - _component_: rollout.configs.dots.is_right
 
 seed: 0
-max_steps: 40
+max_steps: 24
 batch_size: 16  # prompts a step
 n: 8  # samples a prompt
 max_generated_tokens: 6

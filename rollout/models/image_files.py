@@ -119,7 +119,7 @@ class ImageFile:
             problem = getattr(error, "strerror", None) or str(error)
             if isinstance(error, UnidentifiedImageError):
                 problem = f"it is none of {', '.join(_FORMATS)}"
-            name = f"the image {self.path}" if self.path else "an image"
+            name = f"the image {self.path:.300}" if self.path else "an image"
             raise InputError(f"{prefix}{name} cannot be read: {problem}") from error
 
 

@@ -8,7 +8,7 @@ from rollout.cache.device_table import DeviceTable
 from rollout.errors import logged_faults
 from rollout.kernels import cuda
 from rollout.kernels.cuda import checks, paged_attention, rowwise, sampling
-from tests import marks, oracle, tiny
+from tests import marks, oracle, tiny, tiny_vision
 from tests.engine.replies import OFTEN, reply_of
 from tests.gpu import twins
 from tests.gpu.replaying import Recording, noticing_waits, use_recorder
@@ -234,3 +234,13 @@ def test_replayed_steps_keep_their_routing_and_their_sets(recordings, small_pref
     assert {x for mask in out.sampling_mask for x in mask.is_listed.tolist()} == {False, True}
     replayed = rollout.score(model, out, replay=True)
     torch.testing.assert_close(replayed, out.sampling_logprobs, atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3"])
+def test_steps_after_an_image_are_replayed(name, recordings, no_fallback):
+    pair = tiny_vision.build(name, **ONE_KEY_HEAD)
+    chats = [[tiny_vision.user(tiny_vision.picture(seed, (16, 24)))] for seed in range(2)]
+    out = rollout.generate(pair[0], chats, tokenizer=pair[1], max_new_tokens=4, seed=0)
+    tiny_vision.assert_matches(*pair, chats, out)
+    assert 2 in recordings

@@ -8,7 +8,6 @@ again with a loop each, so that only the one which blocks runs out of time.
 import asyncio
 import copy
 import inspect
-import json
 import math
 import time
 import traceback
@@ -30,6 +29,7 @@ from rollout.engine.session import Session
 from rollout.engine.snapshot import EarlierRow, Snapshot
 from rollout.errors import format_traceback, log_once, summarise, user_faults
 from rollout.models.chat import as_openai_parts
+from rollout.models.image_files import ImageFile
 from rollout.rewards.episodes import Conversation, Episode, end_to_end
 from rollout.server.episode import Limits, ServedEpisode
 from rollout.usercode import background
@@ -195,6 +195,16 @@ class Agents:
             reasoning=answer.get("reasoning_content"),
             result=result,
             lacks_result=raised is not None and not error,
-            calls=json.loads(json.dumps(record.calls, default=str).replace(key, "KEY")),
+            calls=_without_key(record.calls, key),
             joined=end_to_end(earlier, last, self._endpoint.prompter.decode) if earlier else None,
         )
+
+
+def _without_key(value: Any, key: str) -> Any:
+    """A copy of plain data, which may hold images."""
+    if isinstance(value, dict):
+        return {_without_key(name, key): _without_key(x, key) for name, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_key(x, key) for x in value]
+    is_kept = isinstance(value, int | float | ImageFile | None)
+    return value if is_kept else str(value).replace(key, "KEY")

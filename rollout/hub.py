@@ -58,14 +58,12 @@ def processor(name: str, trust_remote_code: bool = False, **image_settings: Any)
     return loaded
 
 
-def processor_or_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """A checkpoint's processor, if that loads and has its tokenizer's chat template."""
-    own = tokenizer(name, trust_remote_code)
+def processor_if_any(name: str, trust_remote_code: bool = False) -> Any:
+    """A checkpoint's processor, or ``None`` if it has none that loads."""
     with suppress(ValueError):  # text needs neither a config nor a processor
         if _has_vision_tower(_load(AutoConfig, name, trust_remote_code=trust_remote_code)):
-            whole = processor(name, trust_remote_code)
-            return whole if own.chat_template in (None, whole.chat_template) else own
-    return own
+            return processor(name, trust_remote_code)
+    return None
 
 
 def transformers_model(

@@ -16,16 +16,18 @@ from rollout.config import components, optimizer, output_dir
 from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
 from rollout.config.functions import build_player
-from rollout.config.loader import Loader, build_tokenizer, seed_new_weights
+from rollout.config.loader import Loader, seed_new_weights
 from rollout.config.memory_plan import MemoryPlanner
 from rollout.config.rewards import build_rewards, show_reward_inputs
 from rollout.config.run_config import GenerationConfig, RunConfig
+from rollout.config.tokenizer import build_tokenizer
 from rollout.config.torchtune_keys import read_datasets
 from rollout.config.train_config import TrainConfig
 from rollout.config.training_folder import TrainingFolder
 from rollout.data import chats
 from rollout.data.dataset import DatasetOptions, Rows, read_examples
 from rollout.data.examples import Example, match_columns
+from rollout.data.image_columns import require_none_forgotten
 from rollout.data.task import Task, rows_also_held_out, split
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import ALONE, Ranks, run_on_first
@@ -60,7 +62,7 @@ class Builder(ExitStack):
     @cached_property
     def processor(self) -> Any:
         """What the key ``tokenizer`` builds, which may be a plain tokenizer."""
-        return build_tokenizer(self.cfg.tokenizer)
+        return build_tokenizer(self.cfg.tokenizer, getattr(self.cfg, "chat_template", None))
 
     @cached_property
     def engine_options(self) -> EngineOptions:
@@ -91,10 +93,6 @@ class Builder(ExitStack):
 
 class GenerationBuilder(Builder):
     cfg: GenerationConfig
-
-    @cached_property
-    def processor(self) -> Any:
-        return chats.with_template(super().processor, self.cfg.chat_template)
 
     @cached_property
     def run_tokenizer(self) -> Tokenizer:
@@ -128,6 +126,8 @@ class GenerationBuilder(Builder):
     def formatted(self, rows: list[Example], dataset: DatasetOptions) -> list[Example]:
         """A dataset's rows, with all that the config adds to their prompts."""
         cfg, tokenizer, environments = self.cfg, self.run_tokenizer, self.environments
+        if tokenizer.processor is not None and not environments.has_turns:  # which may show them
+            require_none_forgotten(rows)
         rows = chats.formatted(rows, dataset, cfg.sampling, tokenizer, environments)
         match_columns(rows, [environments.function] if environments.function else [])
         return chats.with_negatives(rows, cfg.negative_prompts, tokenizer, dataset.chat)

@@ -13,9 +13,9 @@ from rollout.config import components, reading, saved
 from rollout.config.components import Node
 from rollout.config.devices import DTYPES
 from rollout.config.keys import instantiate
-from rollout.config.loader import Loader, ModelSource, build_tokenizer, seed_new_weights
+from rollout.config.loader import Loader, ModelSource, seed_new_weights
+from rollout.config.tokenizer import build_tokenizer
 from rollout.config.trees import read_tree
-from rollout.data.chats import with_template
 from rollout.distributed.ranks import ALONE
 from rollout.engine.options import Options
 from rollout.engine.stopping import resolve_stop_tokens
@@ -60,7 +60,7 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     checkpoint.verify(path)
     source = ModelSource("policy_model", cfg.policy_model, cfg.checkpointer)
     source.check()
-    tokenizer = with_template(build_tokenizer(cfg.tokenizer), cfg.chat_template)
+    tokenizer = build_tokenizer(cfg.tokenizer, cfg.chat_template)
     output, progress = output.resolve(), checkpoint.read_progress(path)
 
     def load(dtype: str) -> tuple[nn.Module, Loader]:

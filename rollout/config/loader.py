@@ -221,11 +221,3 @@ def _require_same_weights(key: str, some_values: list[Any], stages: int, ranks: 
         same_stage = rank % stages  # the first rank that holds the same layers
         if digest != digests[same_stage]:
             raise InputError(f"{key} has other weights on rank {rank} than on rank {same_stage}")
-
-
-def build_tokenizer(node: Node) -> Any:
-    """For a checkpoint that sees, ``rollout.hub.tokenizer`` stands for its processor."""
-    if components.resolve("tokenizer", node) is not hub.tokenizer:
-        return components.build("tokenizer", node)
-    with components.blamed("tokenizer", node):
-        return hub.processor_or_tokenizer(**components.arguments(node))

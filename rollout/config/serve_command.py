@@ -9,12 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from rollout import hub
 from rollout.api import Engine
-from rollout.config import components
 from rollout.config.components import COMPONENT
 from rollout.config.loader import Loader, ModelSource
-from rollout.data.chats import with_template
+from rollout.config.tokenizer import build_tokenizer
 from rollout.errors import InputError
 from rollout.terminal import say
 
@@ -23,8 +21,8 @@ KEY_VARIABLE = "ROLLOUT_API_KEY"
 
 def serve(args: Namespace) -> None:
     name = os.path.expanduser(args.model)
-    tokenizer = components.build("MODEL", {COMPONENT: hub.processor_or_tokenizer, "name": name})
-    tokenizer = with_template(tokenizer, args.chat_template)
+    node = {COMPONENT: "rollout.hub.tokenizer", "name": name}
+    tokenizer = build_tokenizer(node, args.chat_template, "MODEL")
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Give one with --chat-template.")
     source = ModelSource("MODEL", {COMPONENT: "rollout.hub.transformers_model", "name": name}, None)

@@ -1,17 +1,26 @@
 """A row's images, as TRL's and verl's datasets hold them, put into its prompt."""
 
+import ast
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollout.data.examples import Prompt
+from rollout.data.examples import Example, Prompt
 from rollout.data.tables import IMAGE_COLUMNS, same_name
 from rollout.errors import InputError
-from rollout.models.chat import as_messages, has_image, image_part, is_image_part, text_part
-from rollout.models.image_files import ImageFile, files_in
+from rollout.models.chat import (
+    as_messages,
+    as_plain_text,
+    has_image,
+    image_part,
+    is_image_part,
+    text_part,
+)
+from rollout.models.image_files import ImageFile, files_in, is_image
 
 _MARK = "<image>"
+_SUFFIXES = (".jpeg", ".jpg", ".png", ".webp")
 
 
 def read_image_columns(columns: dict[str, Any], folder: Path, where: str) -> list[ImageFile]:
@@ -21,9 +30,9 @@ def read_image_columns(columns: dict[str, Any], folder: Path, where: str) -> lis
         cell = _unless_empty(columns[name])
         if isinstance(cell, str) and cell.lstrip().startswith("["):  # as a CSV file holds a list
             try:
-                cell = json.loads(cell)
-            except ValueError as error:
-                raise InputError(f"the {name!r} cell is not valid JSON: {error}") from error
+                cell = ast.literal_eval(cell.strip()) if "['" in cell else json.loads(cell)
+            except (ValueError, SyntaxError) as error:
+                raise InputError(f"the {name!r} cell cannot be read as a list: {error}") from error
         if isinstance(cell, list | tuple):
             columns[name] = [ImageFile.of(x, folder, where) for x in cell]
         elif cell is not None:
@@ -70,6 +79,29 @@ def showing(prompt: Prompt, files: list[ImageFile]) -> Prompt:
     own = [text_part(user["content"])] if isinstance(user["content"], str) else user["content"]
     user["content"] = [*map(image_part, files), *(x for x in own if x.get("text") != "")]
     return chat
+
+
+def require_none_forgotten(examples: Sequence[Example]) -> None:
+    """For a policy that sees: refuse rows that look as if they were meant to show it an image."""
+    blind = [row for row in examples if not any(files_in(row.input))]
+    for row in blind:
+        if (row.is_chat or isinstance(row.input, str)) and _MARK in as_plain_text(row.input):
+            problem = f"the prompt has an {_MARK} mark, and no column image or images fills it"
+            raise InputError(f"{row.where}: {problem}")
+    for row in blind if len(blind) == len(examples) else ():
+        if names := [name for name, cell in row.columns.items() if _looks_like_an_image(cell)]:
+            raise InputError(
+                f"{row.where}: the policy would see no image, as {names[0]!r} is not the column "
+                "image or images. Rename it. For text alone, give tokenizer a plain tokenizer."
+            )
+
+
+def _looks_like_an_image(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return any(
+            map(_looks_like_an_image, cell if isinstance(cell, list) else [cell.get("bytes")])
+        )
+    return is_image(cell) or (isinstance(cell, str) and cell.lower().endswith(_SUFFIXES))
 
 
 def _image_parts(chat: list[dict[str, Any]]) -> Iterator[Any]:

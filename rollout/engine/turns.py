@@ -10,7 +10,7 @@ from rollout.engine.prompts import encode, is_chat, is_surely_longer, read_image
 from rollout.engine.row import Row
 from rollout.environments.pending import Answer, PendingCalls, Turn
 from rollout.errors import BadInput, log_once, user_faults
-from rollout.models.chat import Message, ToolResults
+from rollout.models.chat import Message, ToolResults, as_parts
 from rollout.models.history import Chat, ChatEncoder
 from rollout.models.images import images_in
 from rollout.models.parsing import TurnParser
@@ -91,6 +91,8 @@ class Turns:
             return Outcome(row_id=row.id, finish_reason="error", error=answer.error)
         if (reply := answer.reply) is None:
             return Outcome(row_id=row.id, finish_reason="stop")
+        if parts := as_parts(reply):
+            reply = [{"role": "user", "content": parts}]
         try:
             outcome = self._encoded(row, [reply] if isinstance(reply, Mapping) else reply)
         except BadInput as error:

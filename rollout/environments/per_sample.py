@@ -18,7 +18,15 @@ from typing import Any
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
 from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code, user_faults
 from rollout.models.call_formats import Schema
-from rollout.models.chat import as_messages, is_message, is_part, plain_content, with_images_read
+from rollout.models.chat import (
+    as_messages,
+    as_parts,
+    is_message,
+    is_part,
+    plain_content,
+    text_part,
+    with_images_read,
+)
 from rollout.models.image_files import with_pixels
 from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
@@ -253,6 +261,8 @@ def with_observation(prompt: Any, observation: Any) -> Any:
 def _checked_observation(value: Any, where: str) -> Any:
     if value is None or isinstance(value, str):
         return value
+    if parts := as_parts(value):
+        value = [text_part(x) if isinstance(x, str) else x for x in parts]
     if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
         try:
             if all(map(is_message, value)):

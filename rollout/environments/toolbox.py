@@ -6,15 +6,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from PIL.Image import Image
 
 from rollout.environments.pending import Turn
 from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once, user_faults
 from rollout.models.call_formats import Call, Schema
-from rollout.models.chat import ToolResults, is_image_part, is_part, plain_content, tool_schema
+from rollout.models.chat import ToolResults, as_parts, is_part, plain_content, tool_schema
 from rollout.models.parsing import TurnParser, plain_name
 from rollout.usercode.background import call_beside_loop
 
@@ -110,18 +107,22 @@ class Toolbox:
 
 
 def _as_content(result: Any) -> Content:
-    """A PIL image is shown. So is a list of texts and parts that has one, or a part with one."""
-    items = result if isinstance(result, list | tuple) else [result]
-    parts = [{"type": "image", "image": x} if isinstance(x, Image) else x for x in items]
-    if any(is_image_part(x) and isinstance(x.get("image"), Image | bytes | Path) for x in parts):
-        return plain_content([x if is_part(x) else _as_text(x) for x in parts])
-    return _as_text(result)
+    inner: list[Any] = []
+    items = as_parts(result)
+    parts = [x if is_part(x) else _as_text(x, inner) for x in items or ()]
+    return plain_content((parts or [_as_text(result, inner)]) + inner)
 
 
-def _as_text(result: Any) -> str:
+def _as_text(result: Any, parts: list[Any]) -> str:
+    """``parts`` gains each image inside it."""
+
+    def describe(value: Any) -> str:
+        parts.extend(own := as_parts(value) or ())
+        return f"image {len(parts)}" if own else str(value)
+
     if isinstance(result, dict | list):
         try:
-            return json.dumps(result, ensure_ascii=False, default=str)
+            return json.dumps(result, ensure_ascii=False, default=describe)
         except TypeError:  # its keys are no text
             pass
     return str(result)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollout.errors import InputError, OptionError
-from rollout.models.image_files import ImageFile, files_in
+from rollout.models.image_files import ImageFile, files_in, is_image
 
 Message = dict[str, Any]
 
@@ -188,6 +188,14 @@ def as_openai_parts(messages: Any) -> Any:
     ]
 
 
+def as_parts(value: Any) -> list[Any] | None:
+    """An image, or a list that has one, as parts. Its other items stay as they are."""
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [{"type": "image", "image": x} if is_image(x) else x for x in items]
+    keys = "image", "data", "base64"  # a search's result may have the type image too, and a URL
+    return parts if any(is_image_part(x) and any(map(x.get, keys)) for x in parts) else None
+
+
 def is_image_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _IMAGE_PART_TYPES
 
@@ -254,4 +262,5 @@ def text_of(message: Mapping[str, Any], image: str = "") -> str:
 
 def has_image(message: Any) -> bool:
     content = message.get("content") if isinstance(message, Mapping) else None
-    return isinstance(content, list | tuple) and any(map(is_image_part, content))
+    has_part = isinstance(content, list | tuple) and any(map(is_image_part, content))
+    return has_part and not _is_structured_result(message)

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -44,6 +44,8 @@ class ImageFile:
     def of(cls, value: Any, folder: Path = Path(), where: str | None = None) -> "ImageFile":
         """From a PIL image, bytes, a ``data:`` URL, a path below ``folder``, or a dict of one."""
         if isinstance(value, Mapping):  # as datasets, verl, OpenAI and torchtune name it
+            if isinstance(encoded := value.get("base64") or value.get("data"), str):  # and MCP
+                return cls.of(f"data:,{encoded}", folder, where)
             keys = "bytes", "image", "image_url", "url", "path", "content"
             found = next((value[key] for key in keys if value.get(key) is not None), None)
             return cls.of(found, folder, where)
@@ -63,6 +65,8 @@ class ImageFile:
             return cls(partial(base64.b64decode, text.partition(",")[2]), None, where)
         if "://" in text:
             raise InputError(f"the image {text!r:.200} is a URL, and nothing is fetched")
+        if where is not None:  # a dataset may come from Windows
+            text = text.replace("\\", "/")
         path = (folder / Path(text).expanduser()).absolute()
         return cls(path.read_bytes, str(path), where)
 
@@ -83,17 +87,22 @@ class ImageFile:
         return image
 
     def data_url(self) -> str:
+        kind, data = self.portable()
+        return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+    def portable(self) -> tuple[str, bytes]:
+        """A format that every program reads, and the file in it."""
         data = self.data()
-        if (kind := _opened(data).format) not in ("JPEG", "PNG", "WEBP"):
-            self.open().save(file := io.BytesIO(), kind := "PNG")
-            data = file.getvalue()
-        return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
+        if (kind := _opened(data).format) in ("JPEG", "PNG", "WEBP"):
+            return kind.lower(), data
+        self.open().save(file := io.BytesIO(), "PNG")
+        return "png", file.getvalue()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ImageFile) and self.digest == other.digest
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return int(self.digest[:15], 16)  # the same in every process
 
     def __repr__(self) -> str:
         return f"<image {self.digest}>"
@@ -121,6 +130,14 @@ class ImageFile:
                 problem = f"it is none of {', '.join(_FORMATS)}"
             name = f"the image {self.path:.300}" if self.path else "an image"
             raise InputError(f"{prefix}{name} cannot be read: {problem}") from error
+
+
+def is_image(value: Any) -> bool:
+    """Whether it is a PIL image, or the bytes of an image's file."""
+    if isinstance(value, bytes):
+        with suppress(Exception):  # each of Pillow's decoders has errors of its own
+            return bool(_opened(value).format)
+    return isinstance(value, pil.Image)
 
 
 def with_pixels(value: Any) -> Any:

@@ -7,7 +7,9 @@ carries its images, and whatever compares or hashes such lists tells two images 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from PIL import Image as pil
@@ -17,6 +19,7 @@ from rollout.errors import InputError
 from rollout.models.image_files import ImageFile
 
 Inputs = dict[str, Tensor]  # a processor's output, which a model's forward takes
+processors: WeakSet[Any] = WeakSet()  # each ``Processor`` of this process
 
 
 @dataclass(unsafe_hash=True)
@@ -57,8 +60,12 @@ class Image:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """For another rank, which sets ``process`` to that of its own processor."""
-        return vars(self) | {"process": None}
+        """For another rank, which has a processor with the same settings."""
+        return vars(self) | {"process": partial(_process_with, self.settings)}
+
+
+def _process_with(settings: str, file: ImageFile) -> Inputs:
+    return next(x for x in processors if x.settings == settings).process(file)
 
 
 class ImageToken(int):

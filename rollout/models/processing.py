@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from cachetools import LRUCache
 from PIL import Image as pil
 from torch import Tensor
@@ -22,7 +23,7 @@ from torch import Tensor
 from rollout.errors import InputError
 from rollout.internals.transformers import outside_marked_text
 from rollout.models.image_files import ImageFile
-from rollout.models.images import Image, Inputs, Sample, with_images
+from rollout.models.images import Image, Inputs, Sample, processors, with_images
 
 _KEPT_BYTES = 2**29  # of the tensors of the latest images
 _KEPT_SIZES = 2**14
@@ -73,16 +74,17 @@ class Processor:
         self._mark = outside_marked_text(self._mark_text)
         self._inputs: LRUCache[ImageFile, Inputs] = LRUCache(_KEPT_BYTES, _bytes_of)
         self._expansions: LRUCache[tuple[int, int], _Expansion] = LRUCache(_KEPT_SIZES)
+        processors.add(self)
 
     def encode(self, text: str, files: Sequence[ImageFile], is_marked: bool) -> list[int]:
         """The tokens of a rendered chat. ``is_marked`` says that its users' text is sanitised."""
         with self._lock:
-            images = list(map(self._image, files))
             if files and (marks := len(self._mark.findall(text))) != len(files):
                 raise InputError(
                     f"it has {len(files)} images, and the chat template marks {marks}. Does the "
                     "template show images in messages of every role that has one?"
                 )
+            images = list(map(self._image, files))
             if files and not self._can_expand:
                 ids = self._run(text, files, is_marked)["input_ids"][0].tolist()
             else:
@@ -135,13 +137,15 @@ class Processor:
     def _expanded(self, text: str, files: Sequence[ImageFile], is_marked: bool) -> list[int]:
         texts = (self._expansion(file).text for file in files)
         text = self._mark.sub(lambda _: next(texts), text) if files else text
-        options = {"sanitize_control_tokens": is_marked, "add_special_tokens": self._adds_bos}
+        adds_bos = not self._has_bos(text) and self._adds_bos
+        options = {"sanitize_control_tokens": is_marked, "add_special_tokens": adds_bos}
         return self._inner.tokenizer(text, verbose=False, **options)["input_ids"]
 
+    @torch.inference_mode(False)  # a later backward pass may need its tensors
     def _run(self, text: str, files: Sequence[ImageFile], is_marked: bool = False) -> Inputs:
         """As the processor's ``apply_chat_template`` calls it."""
         options: dict[str, Any] = {}
-        if (bos := self._inner.tokenizer.bos_token) and text.startswith(bos):
+        if self._has_bos(text):
             options["add_special_tokens"] = False
         if is_marked:
             options["sanitize_control_tokens"] = True
@@ -163,9 +167,11 @@ class Processor:
 
     @cached_property
     def _adds_bos(self) -> bool:
-        text = self._short_chat(0)
-        plain = self._inner.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return self._run(text, [])["input_ids"][0].tolist() != plain
+        plain = self._inner.tokenizer("a", add_special_tokens=False)["input_ids"]
+        return self._run("a", [])["input_ids"][0].tolist() != plain
+
+    def _has_bos(self, text: str) -> bool:
+        return bool(bos := self._inner.tokenizer.bos_token) and text.startswith(bos)
 
     @cached_property
     def _can_expand(self) -> bool:

@@ -197,7 +197,11 @@ class TransformersTokenizer(Tokenizer):
             return _apply_template(inner, chat, kwargs, **output)
         if is_marked := "sanitize_control_tokens" in output:
             chat, kwargs = with_marked_text(inner, chat, kwargs)
-        text = _apply_template(inner, chat, kwargs, tokenize=False)
+        try:
+            text = _apply_template(inner, chat, kwargs, tokenize=False)
+        except TypeError as error:
+            hint = ". Does the chat template take a message with an image?" if files else ""
+            raise InputError(f"{error}{hint}") from error
         return self.processor.encode(text, files, is_marked)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:

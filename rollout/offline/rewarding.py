@@ -17,7 +17,7 @@ from rollout.data.task import Task
 from rollout.evaluation import PassOptions, Score
 from rollout.files import write_text
 from rollout.models.chat import as_messages, joined
-from rollout.offline.rollout_file import Record
+from rollout.offline.rollout_file import Record, with_paths
 from rollout.rewards.calling import Position, Reward, RewardCalls, fail_without_number
 from rollout.rewards.episodes import Episode, with_failures_lowest
 
@@ -86,7 +86,7 @@ def write_best(
         # Of equal rewards, a sample that has ended is better than one that was cut off.
         best = max(scored, key=lambda x: (x["reward"], x["finish_reason"] == "stop"), default=None)
         if best is not None and (min_reward is None or best["reward"] >= min_reward):
-            lines.append(json.dumps(_chat(best, examples), default=str) + "\n")
+            lines.append(json.dumps(with_paths(_chat(best, examples), folder), default=str) + "\n")
     write_text(folder / BEST, "".join(lines))
     return len(lines)
 

@@ -15,8 +15,8 @@ from rollout.data.examples import Example
 from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError
 from rollout.files import json_lines, writing
-from rollout.models.chat import without_nulls
-from rollout.models.image_files import mapped
+from rollout.models.chat import has_image, text_of, without_nulls
+from rollout.models.image_files import ImageFile, mapped
 from rollout.models.images import images_in, plain_ids
 from rollout.result import RECORDS
 from rollout.rewards.episodes import Episode
@@ -77,7 +77,7 @@ class RolloutFile:
         os.truncate(self.path, self._whole_bytes)
         for episode, fields in episodes:
             if episode.last_row.id >= self.count:  # a resumed run repeats its last prompt's samples
-                record = self._record(episode) | fields
+                record = with_paths(self._record(episode) | fields, self.path.parent)
                 with writing(self.path), self.path.open("ab") as file:
                     file.write(json.dumps(record, default=str).encode() + b"\n")
                 self.count += 1
@@ -104,10 +104,8 @@ class RolloutFile:
         output_dir.require_usable(self.path, resume=self.resume)
         for line, record in self._lines():
             index = self.count // self.n
-            prompts = [
-                without_nulls(mapped(x.prompt, str)) for x in self.examples[index : index + 1]
-            ]
-            if record["prompt_index"] != index or without_nulls(record["prompt"]) not in prompts:
+            prompts = [_comparable(x.prompt) for x in self.examples[index : index + 1]]
+            if record["prompt_index"] != index or _comparable(record["prompt"]) not in prompts:
                 raise InputError(
                     f"cannot resume: {self.path}, line {self.count + 1} is not a sample of prompt "
                     f"{index}, so n, dataset.limit or the dataset has changed"
@@ -132,6 +130,28 @@ def _row_record(row: Snapshot) -> Record:
             # JSON has no infinity, which is the logprob of a token that the model rules out.
             record[name] = np.nan_to_num(records[name].tolist()).tolist()
     return record
+
+
+def with_paths(value: Any, folder: Path) -> Any:
+    """With each image's path in its place. One that has none is saved in ``folder/images``."""
+
+    def path_of(file: ImageFile) -> str:
+        if file.path is not None:
+            return file.path
+        kind, data = file.portable()
+        with writing(path := folder.absolute() / "images" / f"{file.digest}.{kind}"):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(data)
+        return str(path)
+
+    return mapped(value, path_of)
+
+
+def _comparable(prompt: Any) -> Any:
+    """An image may have moved. ``require_same_tokens`` compares its content."""
+    if not isinstance(prompt, str):
+        prompt = [x | {"content": text_of(x)} if has_image(x) else x for x in prompt]
+    return without_nulls(prompt)
 
 
 def _digests(tokens: list[int]) -> list[str]:

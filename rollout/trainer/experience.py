@@ -81,8 +81,6 @@ def gather_experience(
     owned = [(i, row) for i, x in enumerate(episodes) for row in x.rows if row.completion]
     rows = [replace(row, prompt_id=episodes[index].group) for index, row in owned]
     out = collect(rows, rows[0].form, session.model.policy.device)
-    for image in (x for images in out.images for x in images):  # some come from other ranks
-        image.process = session.checker.tokenizer.processor.process  # type: ignore[union-attr]
     out.episode_index = out.lengths.new_tensor([index for index, _ in owned])
     out.stats = stats_sum(stats for _, stats in by_rank)
     out.stats.seconds = max(stats.seconds for _, stats in by_rank)

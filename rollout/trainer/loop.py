@@ -17,7 +17,7 @@ from rollout.engine.sampling_mask import layout_with_sets
 from rollout.engine.snapshot import Form
 from rollout.errors import Diverged, InputError, NonFiniteLogits
 from rollout.fitting import Run
-from rollout.models.images import ImageToken
+from rollout.models.images import ImageToken, has_images
 from rollout.models.transformers.vision import frozen_towers
 from rollout.rewards.calling import Position
 from rollout.terminal import say
@@ -181,6 +181,8 @@ class Trainer:
         trained = sum(x.numel() for x in self.updater.weights.values())
         weight = next(policy.parameters())
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
+        if showing := sum(has_images(x.tokens) for x in self.collector.examples):
+            say(f"{showing} of the prompts to train on have images")
         say(
             f"{self._steps} steps of {self.collector.options.batch_size} prompts x "
             f"{task.sampling.n} samples, from {len(self.collector.examples)} prompts with "
@@ -210,7 +212,9 @@ class Trainer:
             raise InputError(f"cannot resume: every machine must be able to read {path}")
         progress = checkpoint.read_progress(path)
         if progress.prompts != self._prompts:
-            raise InputError(f"cannot resume: the dataset's prompts are not those of {path}")
+            problem = f"the dataset's prompts are not those of {path}"
+            has_any = any(has_images(x.tokens) for x in self._task.examples)
+            raise InputError(f"cannot resume: {problem}{', or an image has changed' * has_any}")
         if self._steps and progress.left_out != self._task.left_out:
             if is_own:
                 raise InputError(

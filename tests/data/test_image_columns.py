@@ -77,8 +77,12 @@ def test_a_column_fills_empty_parts_or_marks_and_else_goes_before_the_first_user
 
 def test_a_csv_file_holds_a_path_or_a_list_of_them():
     both = '"[""pictures/a.png"", ""pictures/b.png""]"'
-    Path("data/rows.csv").write_text(f"prompt,images\nOne, pictures/a.png\nTwo,{both}\nNone,\n")
-    assert shown("data/rows.csv") == [[user(A, "One")], [user(A, B, "Two")], "None"]
+    more = "3,['pictures/b.png']\n4,pictures\\a.png"  # as pandas and Windows write them
+    Path("data/rows.csv").write_text(
+        f"prompt,images\nOne, pictures/a.png\nTwo,{both}\nNone,\n{more}"
+    )
+    expected = [[user(A, "One")], [user(A, B, "Two")], "None", [user(B, "3")], [user(A, "4")]]
+    assert shown("data/rows.csv") == expected
 
 
 @pytest.mark.parametrize("form", ["live", "selected", "parquet", "folder", "list"])

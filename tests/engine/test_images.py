@@ -1,5 +1,6 @@
 """Prompts and replies with images, against the model's own forward on one row."""
 
+import base64
 import copy
 import io
 import warnings
@@ -59,10 +60,7 @@ def test_prefill_in_chunks_that_cut_an_image(family, small_prefill):
 def test_rows_that_are_set_aside_read_their_images_again(family, small_pages):
     chats = [[user(picture(seed), "Hi")] for seed in range(3)]
     room = 3 * len(tiny_vision.prompt_ids(family[1], chats[0])) + 12
-    room -= 2 * list(tiny_vision.prompt_ids(family[1], chats[0])).index(
-        family[0].config.image_token_id
-    )
-    out = generate(family, chats, max_new_tokens=14, n=1, max_cache_tokens=room)
+    out = generate(family, chats, max_new_tokens=30, n=1, max_cache_tokens=room)
     assert out.stats.recomputed > 0
     assert_matches(*family, chats, out)
 
@@ -102,17 +100,32 @@ def test_a_reply_may_have_images(family, small_prefill):
     torch.testing.assert_close(scored, out.logprobs, atol=oracle.TOLERANCE, rtol=0)
 
 
-def test_a_tool_may_return_an_image(qwen):
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (["You see", B], "You see"),
+        (png(B), ""),
+        ({"type": "image", "data": base64.b64encode(png(B)).decode()}, ""),
+        ({"shot": B}, '{"shot": "image 1"}'),
+    ],
+    ids=["list", "bytes", "MCP", "dict"],
+)
+def test_a_tool_may_return_an_image(qwen, result, text):
     def look():
         """Look around."""
-        return ["You see", B]
+        return result
 
     call = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
     script = tiny.script([*qwen[1].tokenizer.encode(call, add_special_tokens=False), tiny.EOS])
-    options = {"tools": [look], "logits_processors": [script], "max_new_tokens": 130}
+    options = {"tools": [look], "logits_processors": [script], "max_new_tokens": 150}
     out = generate(qwen, CHATS[:1], n=1, **options)
     assert (out.stats.tool_calls, out.stats.tool_errors) == (1, 0)
-    assert "tool: You see<|vision_start|><image>" in qwen[1].decode(out.completions[0])
+    assert f"tool: {text}<|vision_start|><image>" in qwen[1].decode(out.completions[0])
     assert_matches(*qwen, CHATS[:1], out, [user(B)])
 
 
@@ -146,6 +159,38 @@ def test_the_tower_reads_an_image_once_for_all_its_rows(qwen, small_prefill):
     assert len(calls) == 3
     rollout.score(pair[0], out)
     assert len(calls) == 6
+
+
+def test_an_environment_may_return_a_bare_image(qwen):
+    options = {"stop_tokens": [7], "logits_processors": [tiny.script([5, 7])], "max_new_tokens": 60}
+    out = generate(qwen, CHATS[:1], n=1, environment=lambda x: None if x.number else B, **options)
+    assert "user: <|vision_start|><image>" in qwen[1].decode(out.completions[0])
+    assert_matches(*qwen, CHATS[:1], out, [user(B)])
+
+
+def test_a_tools_data_may_speak_of_images(tokenizer):
+    found = [{"type": "web", "title": "a"}, {"type": "image", "url": "https://127.0.0.1/"}]
+    model, chat = tiny.llama(vocab=tiny.BYTE_VOCAB), [{"role": "tool", "content": found}]
+    out = rollout.generate(model, [chat], tokenizer=tokenizer, max_new_tokens=1)
+    assert str(found) in tokenizer.decode(out.tokens[0])
+
+
+def test_a_template_for_text_alone_takes_text_and_names_itself_for_an_image(qwen):
+    processor = copy.deepcopy(qwen[1])
+    processor.chat_template = "{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
+    chat = [{"role": "user", "content": "Hi"}]
+    out = generate((qwen[0], processor), [chat])
+    assert out.tokens[0, : out.prompt_length].tolist() == tiny_vision.prompt_ids(processor, chat)
+    with pytest.raises(InputError, match="Does the chat template take a message with an image"):
+        generate((qwen[0], processor))
+
+
+def test_generating_in_inference_mode_leaves_the_tower_trainable():
+    model, processor = tiny_vision.build("gemma3")
+    with torch.inference_mode():
+        out = generate((model, processor), CHATS[:1])
+    rollout.score(model, out).sum().backward()
+    assert model.model.vision_tower.embeddings.patch_embedding.weight.grad.any()
 
 
 def test_a_placeholder_is_never_sampled(qwen):

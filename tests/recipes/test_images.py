@@ -3,16 +3,23 @@
 import json
 from pathlib import Path
 
+import datasets
 import openai
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+)
 
 import rollout
 from rollout.config import command
+from rollout.config.tokenizer import build_tokenizer
 from rollout.errors import InputError
 from tests import runs, tiny, tiny_vision
+from tests.distributed import launch
 from tests.tiny_vision import picture, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found an incompatible version of torchao")
@@ -157,3 +164,47 @@ def test_the_bundled_config_draws_its_own_pictures(train, folder):
     keys += " output_dir=own dataset.source=data.jsonl "
     train.command("grpo", ["--config", "smolvlm/grpo", *keys.split(), runs.rewards("noisy")])
     assert runs.history("own", "samples")[0]["prompt"] == "user: Which?"
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        ([{"prompt": "Which?", "file_name": "0.png"}], "'file_name' is not the column image"),
+        ([{"prompt": "Which?", "img": [picture(0)]}], "'img' is not the column image"),
+        (
+            [{"prompt": "<image>", "images": x} for x in (["0.png"], [])],
+            "row 2: the prompt has an <image> mark",
+        ),
+    ],
+)
+def test_pictures_that_the_policy_would_not_see_are_refused(fit, folder, rows, problem):
+    with pytest.raises(InputError, match=problem):
+        fit(policy_model=str(folder), tokenizer=str(folder), dataset=rows)
+
+
+def test_a_processor_that_would_change_the_ids_of_text_is_not_chosen(folder):
+    node = {"_component_": "rollout.hub.tokenizer", "name": str(folder)}
+    assert hasattr(build_tokenizer(node, None), "image_processor")
+    without_bos = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert not hasattr(build_tokenizer(node, without_bos), "image_processor")
+
+
+@pytest.mark.slow
+def test_ranks_generate_and_reward_images_that_have_no_path(arguments):
+    model, processor = tiny_vision.build("gemma3")
+    model.config.num_labels = 1
+    critic = tiny.randomize(AutoModelForSequenceClassification.from_config(model.config))
+    for part, name in ((model, "sees"), (processor, "sees"), (critic, "critic")):
+        part.save_pretrained(name)
+    rows = [{"prompt": [user(None, "Which?")], "image": picture(x)} for x in range(4)]
+    datasets.Dataset.from_list(rows).to_parquet("rows.parquet")
+    critic_node = "{_component_: rollout.hub.value_model, name: critic}"
+    reward = f"rewards=[{{_component_: rollout.rewards.reward_model, model: {critic_node}}}]"
+    keys = [*arguments, "model.name=sees", "dataset.source=rows.parquet", "best_of_n=true", reward]
+    keys = ["--config", "transformers/generate", *keys]
+    launch.Ranks(2, launch.recipe, "generate", keys).wait().require_success()
+    command.main(["run", "generate", *keys, "resume_from_checkpoint=true"])
+    assert len({row["reward"] for row in runs.history(name="rollouts")}) == 8
+    for seed, row in enumerate(runs.history(name="best")):
+        with Image.open(row["messages"][0]["content"][0]["image"]) as saved:
+            assert saved.tobytes() == picture(seed).tobytes()

@@ -60,7 +60,7 @@ def processor(name: str, trust_remote_code: bool = False, **image_settings: Any)
 
 def processor_if_any(name: str, trust_remote_code: bool = False) -> Any:
     """A checkpoint's processor, or ``None`` if it has none that loads."""
-    with suppress(ValueError):  # text needs neither a config nor a processor
+    with suppress(Exception):  # text needs neither a config nor a processor
         if _has_vision_tower(_load(AutoConfig, name, trust_remote_code=trust_remote_code)):
             return processor(name, trust_remote_code)
     return None

@@ -121,7 +121,9 @@ class GenerationBuilder(Builder):
             if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
                 raise InputError(f"{key} must return a list of rows, not a {type(rows).__name__}")
             dataset = replace(dataset, source=Rows(rows, components.name_of(node)))
-        return read_examples(dataset, may_lack_prompts=self.environments.may_lack_prompts)
+        has_player = bool(self.cfg.agent or self.cfg.environment_factories())
+        may_lack_prompts = has_player and self.environments.may_lack_prompts  # loads the tokenizer
+        return read_examples(dataset, may_lack_prompts=may_lack_prompts)
 
     def formatted(self, rows: list[Example], dataset: DatasetOptions) -> list[Example]:
         """A dataset's rows, with all that the config adds to their prompts."""

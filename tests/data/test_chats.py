@@ -107,7 +107,7 @@ def test_text_parts_json_cells_and_a_system_prompt(prompts_of, free_text):
 @pytest.mark.parametrize(
     ("row", "keys", "message"),
     [
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, [], "line 1: .*'image'"),
+        ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, [], "line 1: .*'audio'"),
         (
             {"prompt": [{"role": "User", "content": "Hi"}]},
             [],

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests import tiny
 from tests.recipes import toy
@@ -76,8 +77,9 @@ def test_a_chat_that_is_stored_as_text_is_a_chat(read, text):
     [
         ("a.jsonl", '"a"', ["dataset.split=test"], "dataset.split is test, and a.jsonl has no"),
         ("a.jsonl", '"a"', ["dataset.name=main"], "dataset.name is main"),
-        ("a.jsonl", '"a"\n{"prompt": "b", "image": "b.png"}', [], "line 2: the policy would not"),
-        ("a.jsonl", '{"prompt": "b", "Images": ["b.png"]}', [], "the column 'Images'"),
+        ("a.jsonl", '"a"\n{"prompt": "b", "image": "b.png"}', [], "line 2: the prompt cannot be"),
+        ("a.jsonl", '{"prompt": "b", "Images": ["b.png"]}', [], "needs the model's processor"),
+        ("a.jsonl", '{"prompt": "b", "Videos": ["b.mp4"]}', [], "the column 'Videos'"),
         (
             "a.jsonl",
             '"a"\n"b \\ud83d"',
@@ -100,6 +102,7 @@ def test_a_chat_that_is_stored_as_text_is_a_chat(read, text):
 def test_data_that_would_be_changed_or_dropped_is_refused(train, name, content, keys, message):
     Path(name).write_text(content)
     Path("last.jinja").write_text("{{ messages[-1].content }}")
+    Image.new("RGB", (8, 8)).save("b.png")
     assert message in train.fails("grpo", f"dataset.source={name}", *keys)
 
 

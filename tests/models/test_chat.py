@@ -38,7 +38,7 @@ def test_text_parts_are_joined(policy, real):
     assert chat == before
 
 
-@pytest.mark.parametrize("kind", ["image", "image_url", "audio"])
+@pytest.mark.parametrize("kind", ["video", "audio"])
 def test_a_part_that_is_no_text_is_refused_by_name(policy, kind):
     chat = [{"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": kind}]}]
     with pytest.raises(ValueError, match=f"prompt 1 .*message 0 has a part of type '{kind}'"):

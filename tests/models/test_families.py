@@ -162,13 +162,6 @@ def test_a_mode_that_needs_plain_keys_and_values_is_refused_by_name(model_type, 
         rollout.Engine(every_type.build(model_type), **option)
 
 
-def test_images_are_refused_by_name(tokenizer):
-    chat = [{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}]
-    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
-    with pytest.raises(ValueError, match="'image', and only text is supported"):
-        rollout.generate(model, [chat], tokenizer=tokenizer, max_new_tokens=1)
-
-
 @pytest.mark.filterwarnings("ignore:.*general path")
 def test_rwkv_does_not_rescale_the_users_weights():
     model = tiny.hf("rwkv", num_hidden_layers=3, attention_hidden_size=32, rescale_every=1)

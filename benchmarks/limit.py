@@ -1,4 +1,4 @@
-"""The least time that this machine needs for a workload's linear layers and cache reads."""
+"""The least time that this machine needs for a workload's linear layers and attention."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -55,23 +55,38 @@ def limit_seconds(
     in_layers = sum(weight.numel() for weight in shadow.layers.parameters() if weight.ndim > 1)
     weights, size = in_layers + shadow.vocab_size * shadow.hidden_size, shadow.dtype.itemsize
     token_bytes = 2 * len(shadow.layers) * shadow.kv_width * size
-    seconds = 2 * in_layers * _distinct_tokens(prompts) / rates.flops
+    per_key = 4 * len(shadow.layers) * _query_width(model)  # operations of one query on one key
+    depths = _distinct_tokens(prompts)
+    seconds = (2 * in_layers * len(depths) + per_key * sum(depths)) / rates.flops
     for step in range(1, max(map(max, lengths))):  # the prefill gives a row's first token
         rows = sum(length > step for own in lengths for length in own)
         live = [prompt for prompt, own in zip(prompts, lengths, strict=True) if max(own) > step]
         seconds += max(2 * weights * rows / rates.flops, weights * size / rates.bandwidth)
-        seconds += (_distinct_tokens(live) + rows * step) * token_bytes / rates.bandwidth
+        cached = len(_distinct_tokens(live)) + rows * step
+        pairs = zip(prompts, lengths, strict=True)
+        keys = sum(len(prompt) + step for prompt, own in pairs for length in own if length > step)
+        seconds += max(per_key * keys / rates.flops, cached * token_bytes / rates.bandwidth)
     return seconds
 
 
-def _distinct_tokens(prompts: Sequence[list[int]]) -> int:
-    """A prefix that several share counts once."""
-    tree: dict[tuple[int, int], int] = {}
+def _query_width(model: Any) -> int:
+    """Query heads times head size."""
+    if not hasattr(model, "config"):  # torchtune's
+        return model.num_heads * model.head_dim
+    config = model.config.get_text_config()
+    head_size = getattr(config, "head_dim", None)
+    return config.num_attention_heads * head_size if head_size else config.hidden_size
+
+
+def _distinct_tokens(prompts: Sequence[list[int]]) -> list[int]:
+    """How many keys each token attends to. A prefix that several share counts once."""
+    tree, depths = dict[tuple[int, int], int](), list[int]()
     for prompt in prompts:
         node = -1
-        for token in prompt:
-            node = tree.setdefault((node, token), len(tree))
-    return len(tree)
+        for depth, token in enumerate(prompt, 1):
+            if (node := tree.setdefault((node, token), len(tree))) == len(depths):
+                depths.append(depth)
+    return depths
 
 
 def _least_time(run: Callable[[], object]) -> float:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-NAMES = ("uniform", "ragged", "grouped", "single", "repeat", "long")
+NAMES = ("uniform", "ragged", "grouped", "single", "thinking", "context", "repeat", "long")
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,9 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
         rows = read(data / "instructions.jsonl")
         return [chat(row["prompt"]) for row in islice(cycle(rows), count)]
 
+    def solved(rows: list[dict[str, str]]) -> list[str]:
+        return [row[key] for row in rows for key in ("question", "answer")]
+
     train, test = read(data / "gsm8k_train.jsonl"), read(data / "gsm8k_test.jsonl")
     stops, scale = (tokenizer.eos_token_id,), times or 1
     match name:
@@ -65,11 +68,16 @@ def build(name: str, data: Path, tokenizer: Any, times: int | None = None) -> Wo
         case "ragged":
             workload = Workload(instructions(64 * scale), 128, stops=stops)
         case "grouped":
-            shots = [row[key] for row in train[:2] for key in ("question", "answer")]
-            prompts = [chat(*shots, row["question"]) for row in test[: 8 * scale]]
+            prompts = [chat(*solved(train[:2]), row["question"]) for row in test[: 8 * scale]]
             workload = Workload(prompts, 128, n=8, stops=stops)
         case "single":
             workload = Workload(instructions(scale), 128)
+        case "thinking":
+            workload = Workload([chat(row["question"]) for row in test[: 2 * scale]], 1024, n=8)
+        case "context":
+            shots = (solved(train[16 * i : 16 * i + 16]) for i in range(2 * scale))
+            prompts = [chat(*x, row["question"]) for x, row in zip(shots, test, strict=False)]
+            workload = Workload(prompts, 128, n=8)
         case "long":
             workload = Workload(instructions(16 * scale), 1024)
         case "capped-low" | "capped-high":  # a full stop or a new line ends a row, too

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import pictures, workloads
 from rollout import hub
+from rollout.rewards import classifier
 
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -111,6 +112,23 @@ def grpo_short(data: Path, scratch: Path, steps: int) -> ConfigTree:
     return _grpo(BASE, rows, reward, scratch, steps) | {"max_generated_tokens": 24}
 
 
+def grpo_sparse(data: Path, scratch: Path, steps: int) -> ConfigTree:
+    config = grpo_short(data, scratch, steps)
+    reward = config["rewards"][0] | {"_component_": f"{__name__}.half_flat"}
+    return config | {"rewards": [reward], "kl_coeff": 0.0}
+
+
+def half_flat(model: str, label: str, device: Any = "cpu") -> Any:
+    """The sentiment, but a constant for two of the openings, as if those were too hard."""
+    sentiment = classifier(model, label=label, device=device)
+
+    def reward(prompts: Any, completions: Any, answer: Any = None) -> list[float]:
+        scores = sentiment(prompts=prompts, completions=completions)
+        return [x * (prompt in OPENINGS[::2]) for prompt, x in zip(prompts, scores, strict=True)]
+
+    return reward
+
+
 def grpo_long(data: Path, scratch: Path, steps: int) -> ConfigTree:
     shots = [
         {"role": role, "content": row[key]}
@@ -178,6 +196,7 @@ def _shared(lr: float) -> ConfigTree:
 WORKLOADS = {
     "ppo": ppo,
     "grpo-short": grpo_short,
+    "grpo-sparse": grpo_sparse,
     "grpo-long": grpo_long,
     "grpo-pictures": grpo_pictures,
 }

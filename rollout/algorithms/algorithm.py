@@ -15,7 +15,8 @@ KL_HELP = "The weight of the KL from the reference. At 0, no reference is loaded
 LOGGED = "logged/"  # before a metric's name that the user's code chose. It goes if the name is free
 # Each is indexed by row first. There are always ``advantages [b, r]``, which are 0 on the tokens
 # that do not count. With a reference or a teacher there are ``logprobs [b, r]``, the trainer's
-# before the first update, unless the step has only one. ``is_reweighed [b]`` is the batch's.
+# before the first update, unless the step has only one. ``is_reweighed [b]`` is the batch's. There
+# may be ``is_needed [b]``, which is false on the rows that cannot change the gradient.
 Targets = dict[str, Tensor]
 
 
@@ -32,9 +33,27 @@ class Batch:
     passes: Passes
     is_reweighed: bool = False  # by penalties, processors or guidance
 
-    def run(self, forward: Scorer) -> Tensor:
-        """``forward(out)`` in the passes of the first epoch, so that it rounds as they will."""
-        return self.passes.run_as_in_updates(forward, self.out, self.epochs[0])
+    def run(self, forward: Scorer, targets: Targets | None = None) -> Tensor:
+        """``forward(out)`` in the passes of the first epoch, so that it rounds as they will.
+
+        It is 0 on the rows that an update with these ``targets`` leaves out.
+        """
+        updates = [rows_to_run(self.out, targets or {}, rows) for rows in self.epochs[0]]
+        return self.passes.run_as_in_updates(forward, self.out, updates)
+
+
+def rows_to_run(out: Rollouts, targets: Targets, rows: Tensor) -> Tensor:
+    """Those of a minibatch's ``rows`` that need a forward and a backward pass."""
+    if "is_needed" not in targets:
+        return rows
+    # An optimizer moves a weight whose gradient is 0, and skips one that has none. So one row
+    # always runs, and one with an image if there is any, as only that reaches a tower.
+    is_needed = targets["is_needed"].cpu()[rows]
+    ranks = [
+        (bool(out.images[x]), y) for x, y in zip(rows.tolist(), is_needed.tolist(), strict=True)
+    ]
+    is_needed[ranks.index(max(ranks))] = True
+    return rows[is_needed]
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,17 @@ from rollout.scoring.score import Routing, head_values, noting_routing
 LossFunction = Callable[[Rollouts, Targets, Rollouts], Loss]  # as ``Algorithm.loss``
 
 
+def balancing_weight(policy: Any) -> float:
+    config = policy.config.get_text_config() if hasattr(policy, "config") else None
+    is_asked_for = getattr(config, "output_router_logits", False)
+    return getattr(config, "router_aux_loss_coef", 0) if is_asked_for else 0
+
+
 def with_balancing(algorithm: Algorithm, passes: Passes) -> LossFunction:
     """The algorithm's loss with this one added, if the policy's config asks for it."""
-    config: Any = getattr(algorithm.policy, "config", None)
-    config = config and config.get_text_config()
-    weight = getattr(config, "router_aux_loss_coef", 0)
-    if not (weight and getattr(config, "output_router_logits", False)):
+    if not (weight := balancing_weight(algorithm.policy)):
         return algorithm.loss
+    config = algorithm.policy.config.get_text_config()  # type: ignore[union-attr, operator]
     if not getattr(config, "num_experts_per_tok", None):
         raise InputError(
             "policy_model asks for a balancing loss, and its config has no num_experts_per_tok. "

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rollout.advantages import grpo
 from rollout.algorithms.algorithm import KL_HELP, LOGGED, Algorithm, Batch, Loss, Targets
+from rollout.algorithms.balancing import balancing_weight
 from rollout.algorithms.importance import ImportanceOptions, importance
 from rollout.errors import InputError, user_code
 from rollout.losses import LossInputs, cispo, clipped, gspo, kl_estimate
@@ -67,11 +68,15 @@ class GRPO(Algorithm):
         advantages = self._episode_advantages(batch)[out.episode_index, None]
         targets = {} if batch.reference is None else {"reference": batch.reference}
         targets["is_reweighed"] = torch.full((len(out),), batch.is_reweighed)
+        has_more = self._needs_entropy or balancing_weight(self.policy)
+        if batch.reference is None and batch.teacher is None and not has_more:
+            # Each token's loss is then a multiple of its episode's advantage.
+            targets["is_needed"] = (self._mask(out) & (advantages != 0)).any(1)
         needs_logprobs = options.needs_trainers_logprobs(is_reweighed=batch.is_reweighed)
         needs_logprobs |= batch.reference is not None
         has_one_update = sum(map(len, batch.epochs)) == 1  # whose own forward then gives them
         if batch.teacher is not None or (needs_logprobs and not has_one_update):
-            targets["logprobs"] = batch.run(self.score)
+            targets["logprobs"] = batch.run(self.score, targets)
         if batch.teacher is not None:
             advantages = advantages + options.teacher_coeff * (batch.teacher - targets["logprobs"])
         return targets | {"advantages": advantages.where(self._mask(out), 0)}

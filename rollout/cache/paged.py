@@ -175,7 +175,7 @@ class PagedCache(Cache):
         assert logits is not None
         if fill is not None:
             fill(inputs.tokens)
-        key = len(inputs.tokens), spans.is_decode
+        key = len(inputs.tokens), spans.is_decode, table.groups is None
         forward = partial(model.write_logits, attend=self.attend, buffer=logits)
         table.graphs.run(key, partial(self._run, model, inputs, forward))
         return logits

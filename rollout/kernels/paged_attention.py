@@ -35,13 +35,12 @@ def _plan_cpu_kernel(
 ) -> Callable[..., Tensor] | None:
     if not cpu.is_readable(q) or q.dtype != keys.dtype or keys.shape != values.shape:
         return None
+    from rollout.kernels.cpu.jit import many_queries, tiles
     from rollout.kernels.cpu.jit import paged_attention as kernels
-    from rollout.kernels.cpu.jit import tiles
 
     h, _, d = q.shape
     tile = None  # then each token attends on its own, so its bits depend on no other
     if not is_invariant:
-        tile = tiles.native_tile() or tiles.PORTABLE_TILE
-        if d < tile.rows:
-            return None
+        native = tiles.native_tile()
+        tile = many_queries.TILES[native.lanes] if native else tiles.PORTABLE_TILE
     return kernels.PagedAttention(table, h, len(keys), d, q.dtype, tile)

@@ -90,14 +90,14 @@ def _unsupported_set_up(model: nn.Module) -> str | None:
             "eval mode on this CPU, and they can no longer be trained through. Load it again, and "
             "call model.train() before any forward of your own."
         )
-    if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
+    classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    if any(cls.__name__ == "Linear8bitLt" for cls in classes):
         return (
             f"{name} is not supported with bitsandbytes' 8-bit layers, which look for outliers in "
             "the whole batch. Its 4-bit layers are."
         )
     if sharding.is_sharded and any(map(_has_tensor_parallel_hook, model.modules())):
         return f"{name} is not supported with tensor parallelism"
-    classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
     for python_module, description in _REFUSED_MODULES.items():
         if any(cls.__module__.startswith(python_module) for cls in classes):
             return f"{name} is not supported with {description}"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rollout.advantages import group_sizes
-from rollout.algorithms.algorithm import Algorithm, Batch, Targets
+from rollout.algorithms.algorithm import Algorithm, Batch, Targets, rows_to_run
 from rollout.algorithms.balancing import with_balancing
 from rollout.data.examples import derive_seed, permutation
 from rollout.distributed.ranks import Ranks, all_gather, sum_over_ranks
@@ -131,7 +131,7 @@ class Learner:
         for key in dict.fromkeys(key for update in updates for key in update):
             mean = fmean(update[key] for update in updates if key in update)
             metrics[key] = mean if math.isfinite(mean) else None  # JSON has no NaN
-        has_new_tokens = _new_tokens(batch.out, version)[minibatches[0]].any()
+        has_new_tokens = _new_tokens(out, version)[rows_to_run(out, targets, minibatches[0])].any()
         for key in ("logprob_gap", "logprob_gap_mean"):  # later updates have other weights
             metrics[key] = updates[0][key] if has_new_tokens else None
         metrics |= divergences(out, logprobs, batch.reference, batch.teacher)
@@ -141,7 +141,7 @@ class Learner:
         self, out: Rollouts, targets: Targets, rows: Tensor, version: int, seen: Tensor
     ) -> dict[str, float]:
         minibatch, largest_gap = out[rows], 0.0
-        is_new = _new_tokens(out, version)
+        is_new, rows = _new_tokens(out, version), rows_to_run(out, targets, rows)
         shares: dict[str, float] = defaultdict(float)
         for own_rows in self._passes.for_update(out, rows):
             # A rank without rows must still join the collectives, so it runs one at weight 0.
@@ -155,7 +155,7 @@ class Learner:
             mean_gap = gaps.sum() / is_new[rows].sum().clamp(min=1)
             metrics = {"loss": loss.value, **loss.metrics, "logprob_gap_mean": mean_gap}
             if (rerouted := loss.scores.rerouted) is not None:
-                metrics["routing_mismatch"] = rerouted.sum() / minibatch.response_mask.sum()
+                metrics["routing_mismatch"] = rerouted.sum() / out.response_mask[rows].sum()
             for key, x in metrics.items():
                 shares[key] += x.item() * weight
         all_shares, all_gaps = zip(*all_gather((shares, largest_gap), self._ranks), strict=True)

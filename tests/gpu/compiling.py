@@ -6,6 +6,7 @@
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,8 @@ def launch_every_kernel(h, kv, d, e, dtype):
         tiling = paged_attention.Tiling(slots, tiles, tokens)
         paged_attention.store(pool, pool, tiling, k.transpose(0, 1), k.transpose(0, 1))
         paged_attention.attention(spec, q, pool, pool, tiling, splits)
+    grouped = paged_attention.Tiling(slots, tiles, 1, tiles.new_zeros(5, tiles.shape[1]))
+    paged_attention.attention(replace(spec, window=None), q, pool, pool, grouped, 1)
     rowwise.rms_norm(x, RMSNorm(empty(e), 0.1), dtype)
     rowwise.add_and_norm(x, x, RMSNorm(empty(e), 0.1), dtype)
     rowwise.swiglu(x, x)

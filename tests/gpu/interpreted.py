@@ -244,3 +244,22 @@ def test_steps_after_an_image_are_replayed(name, recordings, no_fallback):
     out = rollout.generate(pair[0], chats, tokenizer=pair[1], max_new_tokens=4, seed=0)
     tiny_vision.assert_matches(*pair, chats, out)
     assert 2 in recordings
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine"),
+    [
+        ({}, {}),
+        marks.slow({**SETTINGS["qwen3"]}, {"draft": "lookup"}),
+        marks.slow({}, {"max_batch_size": 5}),
+    ],
+)
+def test_a_prompts_samples_read_its_keys_once(settings, engine, monkeypatch, no_fallback):
+    monkeypatch.setattr("rollout.cache.device_table._MIN_SHARED", 4)
+    monkeypatch.setattr(paged_attention, "tile_tokens", lambda h, kv: 2)
+    found, find = [], DeviceTable._find_groups
+    monkeypatch.setattr(DeviceTable, "_find_groups", lambda *x: found.append(find(*x)) or found[-1])
+    run(tiny.hf("qwen3", **ONE_KEY_HEAD, **settings), n=3, engine=engine, max_new_tokens=[2, 4, 3])
+    first = next(groups for groups in found if groups is not None)
+    if not engine:  # each third sample is alone, and the third prompt is too short
+        assert first[4, :9].tolist() == [5, 5, 0, 4, 4, 0, 0, 0, 0]

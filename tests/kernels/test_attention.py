@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rollout.kernels.block_table import BlockTable
+from rollout.kernels.cpu.jit import many_queries, tiles
 from rollout.kernels.cpu.jit import paged_attention as cpu_kernel
-from rollout.kernels.cpu.jit import tiles
 from rollout.kernels.paged_attention import paged_attention
 from rollout.kernels.reference import paged_attention as reference
 from rollout.kernels.reference.attention import causal_attention
@@ -25,7 +25,9 @@ def by_definition(spec, q, k, v):
     scores = torch.einsum("hd,hsd->hs", q.double(), k.double()) * spec.scale
     if spec.softcap:
         scores = (scores / spec.softcap).tanh() * spec.softcap
-    return torch.einsum("hs,hsd->hd", scores.softmax(-1), v.double()).float()
+    sinks = torch.full((len(q),), -torch.inf) if spec.sinks is None else spec.sinks
+    weights = torch.cat([scores, sinks[:, None]], dim=1).softmax(-1)[:, :-1]
+    return torch.einsum("hs,hsd->hd", weights, v.double()).float()
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -36,6 +38,29 @@ def test_causal_attention_on_the_last_positions(spec, queries, monkeypatch):
     expected = [by_definition(spec, q[:, i], k[:, : i + 1], v[:, : i + 1]) for i in range(11)]
     out = causal_attention(spec, q[:, -queries:], k, v)
     torch.testing.assert_close(out, torch.stack(expected[-queries:]), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 2, 6])
+@pytest.mark.parametrize("queries", [4, 7, 11])
+def test_causal_attention_with_sinks_and_its_gradients(window, queries, monkeypatch):
+    monkeypatch.setattr("rollout.kernels.reference.attention.QUERY_CHUNK", 3)
+    inputs = [
+        torch.randn(*x, requires_grad=True) for x in ((6, 11, 8), (2, 11, 8), (2, 11, 8), (6,))
+    ]
+    q, k, v, sinks = inputs
+    spec, direction = AttentionSpec(0, 0.3, window, sinks=sinks), torch.randn(queries, 6, 8)
+    rows = [by_definition(spec, q[:, i], k[:, : i + 1], v[:, : i + 1]) for i in range(11)]
+    out, expected = causal_attention(spec, q[:, -queries:], k, v), torch.stack(rows[-queries:])
+    torch.testing.assert_close(out, expected, atol=2e-5, rtol=0)
+    gradients = [torch.autograd.grad(x, inputs, direction) for x in (out, expected)]
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=0)
+
+
+def test_a_sink_is_not_rounded_to_bf16():
+    q, k = torch.zeros(2, 1, 1, 8, dtype=torch.bfloat16)
+    spec = AttentionSpec(0, 0.3, sinks=torch.tensor([64.25 * 0.3]))  # bf16 has 64 and 64.5
+    out = causal_attention(spec, q, k, k + 1)[0, 0, :1].float()
+    torch.testing.assert_close(out, (-spec.sinks).sigmoid(), atol=0, rtol=2**-7)
 
 
 def rows_in_a_pool(h, kv, dtype, d=8):
@@ -69,7 +94,10 @@ def chosen(spec, q, keys, values, table):
 
 KERNELS = [
     reference.paged_attention,
-    *(partial(in_place, tile) for tile in (*tiles.TILES.values(), tiles.PORTABLE_TILE, None)),
+    *(
+        partial(in_place, tile)
+        for tile in (*many_queries.TILES.values(), tiles.PORTABLE_TILE, None)
+    ),
 ]
 
 
@@ -85,15 +113,16 @@ def test_each_token_reads_only_its_own_slots(spec, kernel, h, kv, monkeypatch):
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_bf16_is_rounded_once(spec):
-    q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.bfloat16)
+@pytest.mark.parametrize("d", [8, 9])  # some processors multiply the features in pairs
+def test_bf16_is_rounded_once(spec, d):
+    q, keys, values, table, seen = rows_in_a_pool(6, 2, torch.bfloat16, d)
     expected = [by_definition(spec, q[i], keys[:, x], values[:, x]) for i, x in enumerate(seen)]
     out = chosen(spec, q, keys, values, table)
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=2e-5, rtol=2**-8)
 
 
-@pytest.mark.parametrize("d", [9, 10, 12, 72])
+@pytest.mark.parametrize("d", [2, 9, 10, 12, 72])
 def test_a_head_size_that_fills_no_vector_or_more_than_the_registers(d):
     q, keys, values, table, _ = rows_in_a_pool(6, 2, torch.float32, d=d)
     out, twin = (f(SPECS[0], q, keys, values, table) for f in (chosen, KERNELS[0]))

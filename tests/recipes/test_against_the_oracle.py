@@ -13,9 +13,10 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 import rollout
+from rollout.algorithms.grpo import GRPO
 from rollout.trainer.collector import Collector
 from rollout.trainer.learner import Learner
-from tests import tiny, tiny_vision
+from tests import marks, tiny, tiny_vision
 from tests.distributed import launch
 from tests.engine.test_images import built
 from tests.plain_trainer import PlainTrainer, Sample
@@ -375,3 +376,33 @@ def test_small_updates_of_bf16_weights_add_up_as_the_oracles_do(seen, tokenizer,
     for name, weight in oracle.weights.items():
         # The gradients are bf16's, so they are a few percent off.
         assert (saved[name] - weight).norm() < 0.1 * (weight - first[name]).norm(), name
+
+
+@pytest.mark.parametrize(
+    ("changes", "leaves_out"),
+    [
+        ({"optimizer": OPTIMIZERS[1], "ppo_batch_size": 4}, True),
+        marks.slow(
+            {"loss_normalisation": "sequence", "old_logprobs": "trainer", "ppo_epochs": 2}, True
+        ),
+        marks.slow({"algorithm": "cispo", "loss_normalisation": "constant", "replies": True}, True),
+        marks.slow({"kl_coeff": 0.2}, False),
+        marks.slow({"policy": "balanced experts"}, False),
+    ],
+)
+def test_rows_with_no_advantage_are_not_run(
+    changes, leaves_out, seen, tokenizer, tmp_path, monkeypatch
+):
+    """Most groups are flat here, and with 4 rows to a minibatch, some updates have no other."""
+    monkeypatch.setitem(globals(), "raw_reward", lambda case, ids: float(sum(ids) % 7 == 0))
+    advantages, loss = [], GRPO.loss
+
+    def watched(self, out, targets, minibatch):
+        advantages.append(targets["advantages"].any(1).tolist())
+        return loss(self, out, targets, minibatch)
+
+    monkeypatch.setattr(GRPO, "loss", watched)
+    case = PLAIN | {"batch_size": 3} | changes
+    assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+    assert all(all(rows) or rows == [False] for rows in advantages) == leaves_out
+    assert (sum(map(len, advantages)) < 4 * 12 * case["ppo_epochs"]) == leaves_out

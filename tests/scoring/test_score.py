@@ -70,7 +70,7 @@ def test_a_minibatch_scores_as_its_rows_do_in_the_whole(model):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"vocab": 20}, "row 0 holds an id"), ({"context": 10}, "row 0 is long")],
+    [({"vocab": 20}, "row 0 holds the id"), ({"context": 10}, "row 0 is long")],
 )
 def test_rollouts_that_do_not_fit_the_model_are_refused(llama, settings, message):
     with pytest.raises(ValueError, match=message):

@@ -21,7 +21,8 @@ from rollout.kernels import cpu
 from rollout.kernels.gradients import Product
 
 if TYPE_CHECKING:
-    from rollout.kernels.cpu.jit.products import Adapters, StackedProduct
+    from rollout.kernels.cpu.jit.low_rank import Adapter
+    from rollout.kernels.cpu.jit.products import StackedProduct
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # from one input to the outputs of several layers
@@ -96,7 +97,7 @@ def training_product(layer: Weights) -> Product | None:
 
 
 def array_product(
-    layers: Sequence[Weights], adapters: "Adapters | None" = None, *, invariant: bool = False
+    layers: Sequence[Weights], adapters: "Sequence[Adapter]" = (), *, invariant: bool = False
 ) -> "StackedProduct | None":
     """Our kernels alone, on the weights where they lie, if they can read them on this processor.
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rollout.internals.torch import child_table
 from rollout.kernels.cpu import HAS_NUMBA, is_plain_fp32, is_readable, linear
 from rollout.kernels.cpu.linear import Weights
 from rollout.kernels.forwards import Forward, lora_forward
@@ -45,8 +46,9 @@ def tune_for_cpu(shadow: Shadow, *, prepack: bool) -> None:
             if is_plain_linear(module):
                 module.forward = _training_module(module)
             continue
-        for names in _SIBLINGS:
-            _share_product([getattr(module, name, None) for name in names], prepack)
+        children = child_table(module)
+        for names in _SIBLINGS if children else ():
+            _share_product([children.get(name) for name in names], prepack)
         _share_product([module], prepack)
 
 

@@ -102,6 +102,10 @@ def attention_works(
         spec = AttentionSpec(0, each.scale, each.window, softcap)
         plain = paged_attention.paged_attention(spec, exact_q, exact_keys, exact_values, table)
         yield kernels.attention(spec, q, keys, values, tiling(s - len(q), tokens), splits), plain
+        if tokens == 1 and size > 1:  # and with the first two tokens in a group
+            groups = torch.tensor([[0] * 3, [2, -1, -1], [0] * 3, [150, 0, 0], [150, 150, 0]])
+            grouped = tiling(s - len(q), 1)._replace(groups=groups.to(device))
+            yield kernels.attention(spec, q, keys, values, grouped, splits), plain
 
 
 @_check("norm kernel")

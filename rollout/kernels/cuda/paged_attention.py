@@ -6,6 +6,9 @@ decoding sequence is a tile of one token.
 
 A few decoding sequences would leave most of the GPU idle. Then each one's keys are split among
 several programs, and a second kernel merges their softmaxes. That is known as split-K.
+
+Decoding sequences with one prompt form a *group*. It is a tile too, and reads the prompt's keys
+once for all its tokens. That is merged as further splits are.
 """
 
 from functools import cache
@@ -35,6 +38,9 @@ class Tiling(NamedTuple):
     # of -1 tokens does nothing at all.
     tiles: Tensor
     tokens: int  # the most in one tile
+    # [5, t], if tiles are single tokens. Four lines are as in ``tiles``, for groups, whose "first
+    # position" is the number of keys that they share. The fifth has that number for each token.
+    groups: Tensor | None = None
 
 
 def tile_tokens(h: int, kv: int) -> int:
@@ -44,7 +50,7 @@ def tile_tokens(h: int, kv: int) -> int:
 
 def store(keys: Tensor, values: Tensor, tiling: Tiling, k: Tensor, v: Tensor) -> None:
     """Write ``k, v [kv, t, d]`` to their slots of the pools ``keys, values [kv, slots, d]``."""
-    (kv, size, d), (slots, tiles, tokens) = keys.shape, tiling
+    (kv, size, d), (slots, tiles, tokens, _) = keys.shape, tiling
     k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
     with on_device_of(k):
         _store[tiles.shape[1], kv](
@@ -62,28 +68,42 @@ def attention(
     splits: int | None = None,
 ) -> Tensor:
     """``q [t, h, d]`` over the pools ``keys, values [kv, slots, d]``. Returns ``[t, h, d]``."""
-    (t, h, d), (kv, size, _), (slots, tiles, tokens) = q.shape, keys.shape, tiling
+    (t, h, d), (kv, size, _), (slots, tiles, tokens, groups) = q.shape, keys.shape, tiling
+    if spec.window is not None:  # it hides other keys of the prompt from each token
+        groups = None
     q = q.contiguous()
-    out = torch.empty_like(q)
-    splits = splits or _split_count(t * kv, q.device)
+    out, group_tokens = torch.empty_like(q), tile_tokens(h, kv)
+    own_splits = splits or _split_count(t * kv, q.device)
+    group_splits = splits or _split_count(triton.cdiv(t, group_tokens) * kv, q.device)
+    all_splits = own_splits + (0 if groups is None else group_splits)
     # Each split leaves a weighted sum of values, its highest score and its sum of weights.
-    partial = q.new_empty((t, h, splits, d + 2), dtype=torch.float32) if splits > 1 else out
-    group = triton.next_power_of_2(h // kv)
+    partial = q.new_empty((t, h, all_splits, d + 2), dtype=torch.float32) if all_splits > 1 else out
+    heads, shared = triton.next_power_of_2(h // kv), None if groups is None else groups[4]
     features = max(triton.next_power_of_2(d), _MIN_SIZE)
-    queries = max(group * tokens, _MIN_SIZE)
-    # Smaller blocks and more warps keep large heads within shared memory and registers. In half
-    # precision, four warps cover 64 queries, and any more would repeat their work.
-    key_block = min(max(2**13 // (features * q.dtype.itemsize), _MIN_SIZE), 64)
-    is_large = queries * features * q.dtype.itemsize > 2**14
-    with on_device_of(q):
+
+    def launch(tiles: Tensor, tokens: int, splits: int, *, is_group: bool) -> None:
+        queries = max(heads * tokens, _MIN_SIZE)
+        # Smaller blocks and more warps keep large heads within shared memory and registers. In half
+        # precision, four warps cover 64 queries, and any more would repeat their work.
+        key_block = min(max(2**13 // (features * q.dtype.itemsize), _MIN_SIZE), 64)
+        is_large = queries * features * q.dtype.itemsize > 2**14
         _attend[tiles.shape[1], kv, splits](
-            q, keys, values, partial, slots, tiles, slots.shape[1], size, float(spec.scale),
-            spec.window or _NO_WINDOW, SOFTCAP=float(spec.softcap or 0), GROUP=h // kv, D=d,
-            HEADS=group, QUERIES=queries, FEATURES=features, KEYS=key_block,
-            MIN_KEYS=_MIN_KEYS_PER_SPLIT, IS_SPLIT=splits > 1, num_warps=8 if is_large else 4,
+            q, keys, values, partial, slots, tiles, None if is_group else shared, slots.shape[1],
+            size, float(spec.scale), spec.window or _NO_WINDOW, all_splits,
+            SOFTCAP=float(spec.softcap or 0), GROUP=h // kv, D=d, HEADS=heads, QUERIES=queries,
+            FEATURES=features, KEYS=key_block, MIN_KEYS=_MIN_KEYS_PER_SPLIT,
+            IS_SPLIT=all_splits > 1, IS_GROUP=is_group, num_warps=8 if is_large else 4,
         )  # fmt: skip
-        if splits > 1:
-            _merge[(t * h,)](partial, out, splits, D=d, FEATURES=features, SPLITS=_MAX_SPLITS)
+
+    with on_device_of(q):
+        launch(tiles, tokens, own_splits, is_group=False)
+        if groups is not None:
+            launch(groups, group_tokens, group_splits, is_group=True)
+        if all_splits > 1:
+            _merge[t, h](
+                partial, out, shared, own_splits, all_splits, D=d, FEATURES=features,
+                SPLITS=2 * _MAX_SPLITS,
+            )  # fmt: skip
     return out
 
 
@@ -122,11 +142,12 @@ def _store(
     tl.store(values + place, value, mask=is_real)
 
 
-@triton.jit(do_not_specialize=["width", "pool_size", "window"])
+@triton.jit(do_not_specialize=["width", "pool_size", "window", "all_splits"])
 def _attend(
-    q, keys, values, out, slots, tiles, width, pool_size, scale, window, SOFTCAP: tl.constexpr,
-    GROUP: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, QUERIES: tl.constexpr,
-    FEATURES: tl.constexpr, KEYS: tl.constexpr, MIN_KEYS: tl.constexpr, IS_SPLIT: tl.constexpr,
+    q, keys, values, out, slots, tiles, shared, width, pool_size, scale, window, all_splits,
+    SOFTCAP: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr,
+    QUERIES: tl.constexpr, FEATURES: tl.constexpr, KEYS: tl.constexpr, MIN_KEYS: tl.constexpr,
+    IS_SPLIT: tl.constexpr, IS_GROUP: tl.constexpr,
 ):  # fmt: skip
     first, count, line, first_position = _read_tile(tiles)
     head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
@@ -138,6 +159,10 @@ def _attend(
     position = first_position + token
 
     start, end = tl.maximum(first_position - window + 1, 0), first_position + count
+    if IS_GROUP:  # all its tokens see what the last of the shared ones does
+        end, position = first_position, tl.zeros_like(token) + first_position - 1
+    if shared is not None:  # its group reads the keys before these
+        start = tl.load(shared + first).to(tl.int32)
     if IS_SPLIT:
         share = tl.cdiv(tl.cdiv(end - start, splits), MIN_KEYS) * MIN_KEYS
         start += split * share
@@ -163,7 +188,9 @@ def _attend(
         highest, weight_sum = new_highest, weight_sum * rescale + tl.sum(weights, 1)
 
     if IS_SPLIT:
-        partial = out + (heads * splits + split) * (D + 2)
+        if IS_GROUP:  # a group's splits come last
+            split += all_splits - splits
+        partial = out + (heads * all_splits + split) * (D + 2)
         tl.store(partial[:, None] + f, total, mask=is_query[:, None] & (f < D))
         tl.store(partial + D, highest, mask=is_query)
         tl.store(partial + D + 1, weight_sum, mask=is_query)
@@ -172,11 +199,17 @@ def _attend(
         tl.store(out + heads[:, None] * D + f, result, mask=is_query[:, None] & (f < D))
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(partials, out, splits, D: tl.constexpr, FEATURES: tl.constexpr, SPLITS: tl.constexpr):
-    """One query's result, from those of its splits."""
-    query, split, f = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, FEATURES)
-    partial, is_split = partials + (query * splits + split) * (D + 2), split < splits
+@triton.jit(do_not_specialize=["splits", "all_splits"])
+def _merge(
+    partials, out, shared, splits, all_splits, D: tl.constexpr, FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    """One query's result, from those of its own splits, and those of any group that it is in."""
+    token, split, f = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, FEATURES)
+    query = token * tl.num_programs(1) + tl.program_id(1)
+    if shared is not None:
+        splits = tl.where(tl.load(shared + token) > 0, all_splits, splits)
+    partial, is_split = partials + (query * all_splits + split) * (D + 2), split < splits
     highest = tl.load(partial + D, mask=is_split, other=-1e30)
     rescale = tl.exp(highest - tl.max(highest, 0))
     weight_sum = tl.sum(rescale * tl.load(partial + D + 1, mask=is_split, other=0.0), 0)

@@ -4,7 +4,6 @@ Shapes: ``c`` queries, ``s`` keys, ``h`` query heads, ``kv`` key/value heads, ``
 """
 
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from rollout.kernels.cuda import flash
 from rollout.models.attention import AttentionSpec
 
 QUERY_CHUNK = 512
+_MORE_FEATURES = 8  # a GPU's fused kernels take head sizes in steps of this
 _DEFAULT_BACKENDS = {
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -94,26 +94,49 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
     """
     c, s = q.shape[1], k.shape[1]
     window_hides_keys = spec.window is not None and spec.window < s
-    if c == s and not window_hides_keys and spec.is_plain_softmax:
+    if s <= 2 * c and not window_hides_keys and spec.softcap is None:
         return _unmasked_causal_attention(spec, q, k, v)
     # This path needs a mask, so it takes a chunk of queries at a time, and saves none for backward.
-    needs_gradient = q.requires_grad or v.requires_grad
-    attend = partial(checkpoint, _chunk, use_reentrant=False) if needs_gradient else _chunk
-    parts = []
-    for start in range(0, c, QUERY_CHUNK):
-        end = s - c + min(start + QUERY_CHUNK, c)
-        parts.append(attend(spec, q[:, start : start + QUERY_CHUNK], k[:, :end], v[:, :end]))
-    return torch.cat(parts)
+    if window_hides_keys:
+        k, v = (x[:, max(s - c - (spec.window or s) + 1, 0) :] for x in (k, v))
+    if c <= QUERY_CHUNK:
+        if q.requires_grad or v.requires_grad:
+            return checkpoint(_chunk, spec, q, k, v, use_reentrant=False)
+        return _chunk(spec, q, k, v)
+    # A slice's backward pass fills all of its source. So chunks are cut from halves, not the whole.
+    early, late = q.split([c - c // 2, c // 2], dim=1)
+    first = causal_attention(spec, early, k[:, : -(c // 2)], v[:, : -(c // 2)])
+    return torch.cat([first, causal_attention(spec, late, k, v)])
 
 
 def _unmasked_causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    _, c, d = q.shape
+    if spec.sinks is not None:
+        q, k, v = _with_one_more_key(spec.sinks.float() / spec.scale, q, k, v)
+    if idle := k.shape[1] - c:  # is_causal wants a query for each key
+        q = F.pad(q, (0, 0, idle, 0))
     # Of the fused kernels on a GPU, flash alone takes grouped heads, and it takes no fp32.
     if q.is_cuda and (q.dtype == torch.float32 or not flash.is_offered(q.device)):
         k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
     out = _sdpa(
         q[None], k[None], v[None], is_causal=True, scale=spec.scale, enable_gqa=len(q) != len(k)
     )
-    return out.squeeze(0).transpose(0, 1)
+    return out.squeeze(0)[:, idle:, :d].transpose(0, 1)
+
+
+def _with_one_more_key(products: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    """A first key with no value, whose product with each head's queries is ``products [h]``.
+
+    It has features of its own. Two hold each product, so that half precision does not round it.
+    """
+    high = products.to(q.dtype)
+    parts = F.pad(
+        torch.stack([high, (products - high).to(q.dtype)], dim=1), (0, _MORE_FEATURES - 2)
+    )
+    q = torch.cat([q, parts[:, None].expand(-1, q.shape[1], -1)], dim=2)
+    k, v = (F.pad(x, (0, _MORE_FEATURES, 1, 0)) for x in (k, v))
+    k[:, 0, -_MORE_FEATURES:] = 1
+    return q, k, v
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -126,9 +149,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 def _chunk(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     c, s = q.shape[1], k.shape[1]
-    window = spec.window or s
-    seen = min(s, c + window - 1)  # the last so many keys are in some query's window
-    mask = torch.ones(c, seen, dtype=torch.bool, device=q.device)
-    mask = mask.tril_(seen - c).triu_(seen - c - window + 1)
-    out = masked_attention(spec, q[None], k[None, :, -seen:], v[None, :, -seen:], mask[None])
-    return out.squeeze(0).transpose(0, 1)
+    mask = torch.ones(c, s, dtype=torch.bool, device=q.device)
+    mask = mask.tril_(s - c).triu_(s - c - (spec.window or s) + 1)
+    return masked_attention(spec, q[None], k[None], v[None], mask[None]).squeeze(0).transpose(0, 1)

@@ -26,7 +26,7 @@ def code_address(compiled: Any) -> int:
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
-def caller_of(signature: str) -> Any:
+def caller_of(signature: Any) -> Any:
     """``call(address, arguments)``, for any kernel of this signature. The arguments are a tuple."""
     kinds = types.Tuple(sigutils.normalize_signature(signature)[0])
 

@@ -1,68 +1,143 @@
-"""LoRA's two products, which are too thin to repay packing. Their sums have a fixed order."""
+"""LoRA's two products, in fp32. Their sums have a fixed order.
+
+They are too thin to repay the packing of ``x``, so the adapters are packed once instead. A panel
+is a few vectors' columns of one of their matrices, and each number of ``x`` is broadcast.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, kernel
-from rollout.kernels.cpu.jit.primitives import accumulate, address, array_at, ceil_div, row_of
+from rollout.kernels.cpu.jit.calls import caller_of, code_address
+from rollout.kernels.cpu.jit.compiler import Array, empty, kernel
+from rollout.kernels.cpu.jit.primitives import address, ceil_div
+from rollout.kernels.cpu.jit.tiles import Tile, emit_tile, float_pointer, i64
 
-BLOCK_COLUMNS = 256  # of the output. Their part of ``up`` stays in the L1 cache
-RANK_STEP = 4  # ranks go so many at a time, so an adapter is padded with zeros to a multiple
-_ROWS_AT_ONCE = 16
-
-
-@numba.njit(**OPTIONS)
-def _project_down(x: Array, down: Array, low: Array) -> None:
-    """``low = x @ down.T``, in as many rows of ``low`` as ``x`` has."""
-    for r in range(0, len(down), RANK_STEP):
-        d0, d1 = row_of(down, r), row_of(down, r + 1)
-        d2, d3 = row_of(down, r + 2), row_of(down, r + 3)
-        for i in range(len(x)):
-            row, s0, s1, s2, s3 = row_of(x, i), f32(0), f32(0), f32(0), f32(0)
-            for j in range(len(row)):
-                s0, s1 = accumulate(s0, row[j] * d0[j]), accumulate(s1, row[j] * d1[j])
-                s2, s3 = accumulate(s2, row[j] * d2[j]), accumulate(s3, row[j] * d3[j])
-            low[i, r], low[i, r + 1], low[i, r + 2], low[i, r + 3] = s0, s1, s2, s3
+_ROWS_AT_ONCE = 48
+# ``out += x @ panels``, from x, the panels' table, their numbers, and out. A line of the table has
+# a panel's first column of ``out`` and its width, its first column of ``x`` and its depth, and
+# where its numbers start.
+_SIGNATURE = "void(f4[:, ::1], i8[:, ::1], f4[::1], f4[:, ::1])"
+_add_product = caller_of(_SIGNATURE)
 
 
-@numba.njit(**OPTIONS)
-def _add_up(low: Array, up: Array, blocks: Array, out: Array) -> None:
-    """``out[:, columns] += low[:, first : first + rank] @ up[:rank, columns]``, for each block."""
-    n = out.shape[1]
-    for index in range(len(blocks)):
-        column, width = blocks[index, 0], blocks[index, 1]
-        first, rank = blocks[index, 2], blocks[index, 3]
-        for i in range(len(out)):
-            row, scales = array_at(address(out, i * n + column), width, f32), row_of(low, i)[first:]
-            for r in range(0, rank, RANK_STEP):
-                s0, s1, s2, s3 = scales[r], scales[r + 1], scales[r + 2], scales[r + 3]
-                u0 = array_at(address(up, r * n + column), width, f32)
-                u1 = array_at(address(up, (r + 1) * n + column), width, f32)
-                u2 = array_at(address(up, (r + 2) * n + column), width, f32)
-                u3 = array_at(address(up, (r + 3) * n + column), width, f32)
-                for j in range(width):
-                    row[j] = row[j] + s0 * u0[j] + s1 * u1[j] + s2 * u2[j] + s3 * u3[j]
+class Adapter(NamedTuple):
+    """``out[:, column : column + n] += x @ down.T @ up.T``."""
+
+    column: int
+    down: Array  # [rank, k]
+    up: Array  # [n, rank], with the scale
 
 
-@kernel("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], i8)", parallel=True)
-def add_low_rank(x: Array, down: Array, up: Array, blocks: Array, out: Array, workers: int) -> None:
-    """Add the adapters' outputs to ``out [m, n]``.
+class Packed(NamedTuple):
+    """The adapters of layers with one input, as ``add_low_rank`` reads them."""
 
-    Args:
-        down: ``[ranks, k]``, the adapters' first matrices one below the other.
-        up: ``[highest rank, n]``, their second ones transposed, side by side and scaled.
-        blocks: A line has a first column of ``out``, a number of columns, and the first row in
-            ``down`` and the rank of the adapter that adds to them.
-    """
-    # The workers share out the rows. With too few of those, each takes all, and some of the blocks.
+    down: Array  # these two are tables of panels
+    up: Array
+    numbers: Array
+    ranks: int  # of them all, rounded up to whole vectors
+    product: int  # the address of the kernel for these panels
+
+
+NO_ADAPTERS = Packed(np.empty((0, 5), "i8"), np.empty((0, 5), "i8"), np.empty(0, "f4"), 0, 0)
+
+
+def pack(adapters: Sequence[Adapter], tile: Tile) -> Packed:
+    parts: list[Array] = []
+
+    def padded(matrix: Array) -> Array:
+        lacking = -matrix.shape[1] % tile.lanes
+        return np.pad(matrix, ((0, 0), (0, lacking))) if lacking else matrix
+
+    def panels(matrix: Array, first_feature: int, first_column: int) -> list[Any]:
+        lines, start = [], sum(map(len, parts))
+        for column in range(0, matrix.shape[1], tile.lanes * tile.vectors):
+            panel = matrix[:, column : column + tile.lanes * tile.vectors]
+            lines.append((first_column + column, panel.shape[1], first_feature, len(panel), start))
+            parts.append(padded(panel).ravel())
+            start += len(parts[-1])
+        return lines
+
+    stacked = padded(np.concatenate([each.down for each in adapters]).T)
+    down, up, rank = panels(stacked, 0, 0), [], 0
+    for each in adapters:
+        up += panels(each.up.T, rank, each.column)
+        rank += len(each.down)
+    size = sum(map(len, parts))
+    numbers = np.concatenate(parts, out=empty(size)[1])
+    product = code_address(_product_for(*tile))
+    return Packed(np.array(down, "i8"), np.array(up, "i8"), numbers, stacked.shape[1], product)
+
+
+@kernel("void(f4[:, ::1], i8[:, ::1], i8[:, ::1], f4[::1], i8, i8, f4[:, ::1], i8)", parallel=True)
+def add_low_rank(  # type: ignore[no-untyped-def]
+    x, down, up, numbers, ranks, product, out, workers
+):
+    """Add the adapters' outputs to ``out [m, n]``. The arguments after ``x`` are a ``Packed``."""
+    # The workers share out the rows. With too few of those, each takes all, and some of the panels.
     by_rows = len(x) >= workers
-    share = ceil_div(len(x) if by_rows else len(blocks), workers)
+    share = ceil_div(len(x) if by_rows else len(up), workers)
     for worker in numba.prange(workers):
-        start, low = share * np.int64(worker), np.empty((_ROWS_AT_ONCE, len(down)), f32)
+        start = share * np.int64(worker)
         first_row, end_row = (start, min(start + share, len(x))) if by_rows else (0, len(x))
-        own_blocks = blocks if by_rows else blocks[start : start + share]
-        for top in range(first_row, end_row if len(own_blocks) else 0, _ROWS_AT_ONCE):
+        own_up = up if by_rows else up[start : start + share]
+        for top in range(first_row, end_row if len(own_up) else 0, _ROWS_AT_ONCE):
             bottom = min(top + _ROWS_AT_ONCE, end_row)
-            _project_down(x[top:bottom], down, low)
-            _add_up(low, up, own_blocks, out[top:bottom])
+            low = np.zeros((bottom - top, ranks), f32)
+            _add_product(product, (x[top:bottom], down, numbers, low))
+            _add_product(product, (low, own_up, numbers, out[top:bottom]))
+
+
+@cache
+def _product_for(lanes: int, rows: int, max_vectors: int) -> Any:
+    @kernel(_SIGNATURE, constants=(lanes, rows, max_vectors))
+    def add_product(x: Array, panels: Array, numbers: Array, out: Array) -> None:
+        (m, k), n, edge = x.shape, out.shape[1], np.empty(lanes * max_vectors, f32)
+        for index in range(len(panels)):
+            column, width, feature, depth, start = panels[index]
+            vectors, panel = ceil_div(width, lanes), (address(numbers, start), depth)
+            in_tiles = m - m % rows if width % lanes == 0 else 0
+            for i in range(0, in_tiles, rows):
+                source, target = address(x, i * k + feature), address(out, i * n + column)
+                _add_tile(lanes, rows, max_vectors, vectors, (source, k), panel, (target, n))
+            for i in range(in_tiles, m):
+                source = address(x, i * k + feature)
+                # Whole vectors would reach into the next columns, which may be another worker's.
+                target = address(edge, 0) if width % lanes else address(out, i * n + column)
+                if width % lanes:
+                    edge[:] = 0
+                _add_tile(lanes, 1, max_vectors, vectors, (source, k), panel, (target, n))
+                for j in range(width if width % lanes else 0):
+                    out[i, column + j] += edge[j]
+
+    return add_product
+
+
+@intrinsic(prefer_literal=True)
+def _add_tile(context, lanes, rows, max_vectors, vectors, x, panel, out):  # type: ignore[no-untyped-def]
+    """``out[:rows] += x[:rows] @ panel``. Each is an address, and its stride or its depth."""
+    tile = Tile(lanes.literal_value, rows.literal_value, max_vectors.literal_value)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        (x, k), (panel, depth), (out, n) = (cgutils.unpack_tuple(builder, v) for v in values[4:])
+
+        def scalars(i: ir.Value, u: int) -> list[ir.Value]:
+            starts = [builder.mul(k, i64(r)) for r in range(tile.rows)]
+            return [float_pointer(builder, x, start, i, u) for start in starts]
+
+        def store(row: int, column: int, width: int, sums: ir.Value) -> None:
+            target = float_pointer(builder, out, builder.mul(n, i64(row)), column)
+            earlier = builder.load(target, typ=sums.type, align=4)
+            builder.store(builder.fadd(earlier, sums), target, align=4)
+
+        emit_tile(builder, tile, values[3], scalars, panel, depth, store)
+
+    pair = types.UniTuple(types.int64, 2)
+    return types.void(lanes, rows, max_vectors, types.int64, pair, pair, pair), generate

@@ -13,7 +13,7 @@ Shapes: ``x [m, k]`` and ``out [m, n]`` in fp32, and ``weight [n, k]``.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -47,51 +47,19 @@ _STORED_COLUMNS = 48  # output columns that are stored together, as whole cache 
 
 def matmul_for(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
     """The kernel for weights of this dtype."""
-    in_pairs = dtype == torch.bfloat16 and tile.lanes == 16 and tiles.multiplies_bf16()
-    return _matmul_for(*tile, int(in_pairs))
+    return _matmul_for(*tile, int(tiles.multiplies_pairs(tile, dtype)))
 
 
-@intrinsic(prefer_literal=True)
-def _tile(  # type: ignore[no-untyped-def]
-    context, lanes, rows, max_vectors, in_pairs, vectors, weight, upcoming, panel, depth, sums
-):
-    """``sums[r, :] = weight[r, :depth] @ panel[:depth, :]``, with so many ``vectors`` per line.
+class _Panel(NamedTuple):
+    """The part of ``x`` that a worker has packed. Each tile's rows are packed on their own."""
 
-    Args:
-        lanes, rows, max_vectors, in_pairs: Constants.
-        weight: An address, and the words from one row to the next.
-        upcoming: The rows to prefetch: an address, the bytes from one row to the next, and the
-            bytes that one word of the panel stands for.
-        panel, sums: Addresses.
-    """
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        vectors, weight, upcoming, panel, depth, sums = values[4:]
-        weight, stride = cgutils.unpack_tuple(builder, weight)
-        ahead, row_bytes, word_bytes = cgutils.unpack_tuple(builder, upcoming)
-        height = rows.literal_value
-        multiply_add = tiles.emit_multiply_add
-        if in_pairs.literal_value:
-            multiply_add = tiles.emit_bf16_multiply_add
-
-        def scalars(i: ir.Value, u: int) -> list[ir.Value]:
-            if u < height:  # the next tile's weights arrive from memory while this one computes
-                offset = builder.add(builder.mul(row_bytes, i64(u)), builder.mul(word_bytes, i))
-                tiles.emit_prefetch(builder, float_pointer(builder, builder.add(ahead, offset)))
-            starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(height)]
-            return [float_pointer(builder, weight, start, u) for start in starts]
-
-        for count in range(1, max_vectors.literal_value + 1):
-            with builder.if_then(builder.icmp_signed("==", vectors, i64(count))):
-                tile = Tile(lanes.literal_value, height, count)
-                tiles.emit_tile(
-                    builder, tile, scalars, panel, depth, sums, _PANEL_ROWS, multiply_add
-                )
-
-    integer = types.int64
-    matrices = types.UniTuple(integer, 2), types.UniTuple(integer, 3)
-    constants = lanes, rows, max_vectors, in_pairs
-    return types.void(*constants, integer, *matrices, integer, integer, integer), generate
+    start: int  # its address
+    first_row: int
+    rows: int
+    tile_rows: int
+    first_feature: int
+    features: int
+    words: int  # in which a row's features lie
 
 
 @cache
@@ -103,90 +71,135 @@ def _matmul_for(lanes: int, rows: int, max_vectors: int, in_pairs: int) -> Calla
         m, k = x.shape
         # Workers share out the columns, and so each packs all the rows. If there are many rows,
         # the workers form teams that share out those first.
-        teams = max(min(workers, m // _PANEL_ROWS), 1)
-        while workers % teams:
-            teams -= 1
+        teams = _count_teams(m, workers)
         team_size, team_rows = workers // teams, round_up(ceil_div(m, teams), lanes)
-        # The rows and the features are each cut into as few equal parts as fit in a panel.
-        panel_rows = round_up(ceil_div(team_rows, ceil_div(team_rows, _PANEL_ROWS)), lanes)
-        words = ceil_div(k, per_word)
-        panel_words = round_up(ceil_div(words, ceil_div(words, _PANEL_WORDS)), SQUARE)
+        panel_rows = _equal_part(team_rows, _PANEL_ROWS, lanes)
+        panel_features = per_word * _equal_part(ceil_div(k, per_word), _PANEL_WORDS, SQUARE)
         for worker in numba.prange(workers):
-            panel = aligned(panel_rows * panel_words)
+            packed = aligned(panel_rows * panel_features // per_word)
             sums = aligned(_STORED_COLUMNS * _PANEL_ROWS)
-            scratch = aligned(SQUARE * max(panel_words, _STORED_COLUMNS))
+            scratch = aligned(SQUARE * max(panel_features, _STORED_COLUMNS))
             team, member = divmod(np.int64(worker), team_size)
-            first_row, end_row = min(team * team_rows, m), min((team + 1) * team_rows, m)
-            panels = ceil_div(end_row - first_row, panel_rows), ceil_div(words, panel_words)
-            for m0, k0 in np.ndindex(panels):
-                m0, k0 = first_row + m0 * panel_rows, k0 * panel_words * per_word
-                live, features = min(panel_rows, end_row - m0), min(panel_words * per_word, k - k0)
-                lines = round_up(ceil_div(features, per_word), SQUARE)
-                step = _rows_per_tile(live, lanes, max_vectors)
-                for i in range(0, live, step):
-                    count, part = min(step, live - i), address(panel, i * lines)
-                    _pack(x, m0 + i, count, k0, features, lanes, in_pairs, scratch, part)
-                column = 0  # of the output, at which this weight starts
-                for index in range(len(table)):
-                    weight, n = table[index, 0], table[index, 1]
-                    per_worker = round_up(ceil_div(n, team_size), rows)
-                    start = per_worker * member
-                    end = min(start + per_worker, n)
-                    for n0 in range(start, end, _STORED_COLUMNS):
-                        width = min(_STORED_COLUMNS, end - n0)
-                        block = weight + itemsize * (n0 * k + k0)
-                        _multiply(
-                            lanes, rows, max_vectors, in_pairs, block, width, k, itemsize,
-                            features, panel, live, scratch, sums,
-                        )  # fmt: skip
-                        _store(sums, scratch, out, m0, live, column + n0, width, k0 > 0)
-                    column += n
+            end_row = min((team + 1) * team_rows, m)
+            for m0 in range(team * team_rows, end_row, panel_rows):
+                for k0 in range(0, k, panel_features):
+                    live, features = min(panel_rows, end_row - m0), min(panel_features, k - k0)
+                    # The tiles are about equal, because one of a single vector waits on its loads.
+                    tile_rows = _equal_part(live, max_vectors * lanes, lanes)
+                    words = ceil_div(features, per_word)
+                    panel = _Panel(address(packed, 0), m0, live, tile_rows, k0, features, words)
+                    for top in range(0, live, tile_rows):
+                        _pack(x, panel, top, lanes, in_pairs, scratch)
+                    column = 0  # of the output, at which this weight starts
+                    for index in range(len(table)):
+                        n = table[index, 1]
+                        share = round_up(ceil_div(n, team_size), rows)
+                        end = min(share * (member + 1), n)
+                        for n0 in range(share * member, end, _STORED_COLUMNS):
+                            width = min(_STORED_COLUMNS, end - n0)
+                            block = table[index, 0] + itemsize * (n0 * k + k0), width, k, itemsize
+                            _multiply(
+                                lanes, rows, max_vectors, in_pairs, block, panel, scratch, sums
+                            )
+                            _store(sums, scratch, out, panel, column + n0, width)
+                        column += n
 
     return matmul
 
 
 @numba.njit(inline="always")
-def _rows_per_tile(live: int, lanes: int, max_vectors: int) -> int:
-    """Of ``x``. The tiles are about equal, because one of a single vector waits on its loads."""
-    return round_up(ceil_div(live, ceil_div(live, max_vectors * lanes)), lanes)
+def _count_teams(m: int, workers: int) -> int:
+    """As many equal teams as can each fill a panel."""
+    teams = max(min(workers, m // _PANEL_ROWS), 1)
+    while workers % teams:
+        teams -= 1
+    return teams
+
+
+@numba.njit(inline="always")
+def _equal_part(size: int, most: int, step: int) -> int:
+    """The size of each of the fewest equal parts of at most ``most``, in whole steps."""
+    return round_up(ceil_div(size, ceil_div(size, most)), step)
+
+
+@numba.njit(inline="always")
+def _tile_start(panel: _Panel, top: int) -> int:
+    """The address of the packed rows that start at this one of the panel's."""
+    return panel.start + 4 * top * round_up(panel.words, SQUARE)
 
 
 @numba.njit(inline="always", **OPTIONS)  # so that its first four arguments stay constants
-def _multiply(  # type: ignore[no-untyped-def]
-    lanes, rows, max_vectors, in_pairs, block, columns, k, itemsize, features, panel, live, staged,
-    sums,
-):  # fmt: skip
-    """``sums[:columns, :live] = block[:columns, :features] @ panel``, from an address."""
-    step, per_word = _rows_per_tile(live, lanes, max_vectors), 2 if in_pairs else 1
-    depth, row_bytes = ceil_div(features, per_word), k * itemsize
+def _multiply(lanes, rows, max_vectors, in_pairs, block, panel, staged, sums):  # type: ignore[no-untyped-def]
+    """``sums = block @ panel``. A block is an address, its number of rows, ``k``, the itemsize."""
+    start, height, k, itemsize = block
+    per_word, row_bytes = 2 if in_pairs else 1, k * itemsize
     is_in_whole_words = itemsize * per_word == 4 and k % per_word == 0
-    for top in range(0, columns, rows):
-        source = block + top * row_bytes
-        if is_in_whole_words and top + rows <= columns:
+    for top in range(0, height, rows):
+        source = start + top * row_bytes
+        if is_in_whole_words and top + rows <= height:
             weight = source, k // per_word
         else:
-            height = min(rows, columns - top)
-            _stage(source, row_bytes, height, features, itemsize, in_pairs, staged)
-            weight = address(staged, 0), depth
+            count = min(rows, height - top)
+            _stage(source, row_bytes, count, panel.features, itemsize, in_pairs, staged)
+            weight = address(staged, 0), panel.words
         upcoming = source + rows * row_bytes, row_bytes, itemsize * per_word
-        for i in range(0, live, step):
-            vectors = ceil_div(min(step, live - i), lanes)
-            part = address(panel, i * round_up(depth, SQUARE))
-            target = address(sums, top * _PANEL_ROWS + i)
-            _tile(
-                lanes, rows, max_vectors, in_pairs, vectors, weight, upcoming, part, depth, target
+        for i in range(0, panel.rows, panel.tile_rows):
+            vectors = ceil_div(min(panel.tile_rows, panel.rows - i), lanes)
+            part, target = (
+                (_tile_start(panel, i), panel.words),
+                address(sums, top * _PANEL_ROWS + i),
             )
+            _tile(lanes, rows, max_vectors, in_pairs, vectors, weight, upcoming, part, target)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(context, lanes, rows, max_vectors, in_pairs, vectors, weight, upcoming, panel, sums):  # type: ignore[no-untyped-def]
+    """``sums[:rows] = weight[:rows] @ panel``, with so many ``vectors`` in each line of the panel.
+
+    Args:
+        weight: An address, and the words from one row to the next.
+        upcoming: The rows to prefetch: an address, the bytes from one row to the next, and the
+            bytes that one word of the panel stands for.
+        panel: An address, and a number of lines.
+    """
+    tile = Tile(lanes.literal_value, rows.literal_value, max_vectors.literal_value)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        vectors, weight, upcoming, panel, sums = values[4:]
+        weight, stride = cgutils.unpack_tuple(builder, weight)
+        ahead, row_bytes, word_bytes = cgutils.unpack_tuple(builder, upcoming)
+        panel, lines = cgutils.unpack_tuple(builder, panel)
+
+        def scalars(i: ir.Value, u: int) -> list[ir.Value]:
+            if u < tile.rows:  # the next tile's weights arrive from memory while this one computes
+                offset = builder.add(builder.mul(row_bytes, i64(u)), builder.mul(word_bytes, i))
+                tiles.emit_prefetch(builder, float_pointer(builder, builder.add(ahead, offset)))
+            starts = [builder.add(builder.mul(stride, i64(r)), i) for r in range(tile.rows)]
+            return [float_pointer(builder, weight, start, u) for start in starts]
+
+        def store(row: int, column: int, width: int, vector: ir.Value) -> None:
+            builder.store(vector, float_pointer(builder, sums, row * _PANEL_ROWS + column), align=4)
+
+        tiles.emit_tile(
+            builder, tile, vectors, scalars, panel, lines, store, in_pairs.literal_value
+        )
+
+    integer = types.int64
+    pair, triple = types.UniTuple(integer, 2), types.UniTuple(integer, 3)
+    constants = lanes, rows, max_vectors, in_pairs
+    return types.void(*constants, integer, pair, triple, pair, integer), generate
 
 
 @numba.njit(**OPTIONS)
-def _pack(x, first, live, k0, features, lanes, in_pairs, scratch, panel):  # type: ignore[no-untyped-def]
-    """Transpose ``x[first:, k0:]`` to the address ``panel``, with zeros up to whole vectors."""
-    width = round_up(live, lanes)
-    lines = round_up(ceil_div(features, 2 if in_pairs else 1), SQUARE)
+def _pack(x: Array, panel: _Panel, start: int, lanes: int, in_pairs: int, scratch: Array) -> None:
+    """Transpose one tile's rows of ``x`` into the panel, with zeros up to whole vectors."""
+    first, live = panel.first_row + start, min(panel.tile_rows, panel.rows - start)
+    width, lines = round_up(live, lanes), round_up(panel.words, SQUARE)
     for top in range(0, width, SQUARE):
         for i in range(SQUARE):
-            size = features if top + i < live else 0
-            row = array_at(address(x, (first + top + i) * x.shape[1] + k0), size, f32)
+            size = panel.features if top + i < live else 0
+            offset = (first + top + i) * x.shape[1] + panel.first_feature
+            row = array_at(address(x, offset), size, f32)
             if in_pairs:
                 halves = array_at(address(scratch, i * lines), 2 * lines, np.uint16)
                 for f in range(size):
@@ -198,7 +211,8 @@ def _pack(x, first, live, k0, features, lanes, in_pairs, scratch, panel):  # typ
                     floats[f] = row[f]
                 floats[size:] = 0
         for line in range(0, lines, SQUARE):
-            transpose_square(address(scratch, line), lines, panel + 4 * (line * width + top), width)
+            target = _tile_start(panel, start) + 4 * (line * width + top)
+            transpose_square(address(scratch, line), lines, target, width)
 
 
 @numba.njit(**OPTIONS)
@@ -219,8 +233,9 @@ def _stage(source, row_bytes, height, features, itemsize, in_pairs, out):  # typ
 
 
 @numba.njit(**OPTIONS)
-def _store(sums, scratch, out, first, live, column, width, add):  # type: ignore[no-untyped-def]
-    """``out[first + i, column + j] = sums[j, i]``, or with ``add``, ``+=``."""
+def _store(sums: Array, scratch: Array, out: Array, panel: _Panel, column: int, width: int) -> None:
+    """Transpose ``sums`` into the panel's rows of ``out``. Later features add to earlier ones."""
+    first, live, add = panel.first_row, panel.rows, panel.first_feature > 0
     for top in range(0, live, SQUARE):
         is_direct = not add and top + SQUARE <= live and width % SQUARE == 0
         target, stride = address(scratch, 0), _STORED_COLUMNS

@@ -7,6 +7,7 @@ from numpy import float32 as f32
 from rollout.kernels.cpu.jit import single_query
 from rollout.kernels.cpu.jit.calls import caller_of
 from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, kernel
+from rollout.kernels.cpu.jit.many_queries import MASKED
 from rollout.kernels.cpu.jit.primitives import (
     accumulate,
     address,
@@ -16,7 +17,6 @@ from rollout.kernels.cpu.jit.primitives import (
     maximum,
     round_up,
 )
-from rollout.kernels.cpu.jit.shared_attention import MASKED
 
 _SCORES_STEP = 16  # a token's scores are padded to a multiple of it, so that no loop is scalar
 _call_loop = caller_of(single_query.SIGNATURE)

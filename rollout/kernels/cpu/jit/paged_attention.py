@@ -16,8 +16,8 @@ from numpy import float32 as f32
 from torch import Tensor
 
 from rollout.kernels.block_table import BlockTable
-from rollout.kernels.cpu.jit import shared_attention, single_query
-from rollout.kernels.cpu.jit.calls import caller_of, code_address, hold, linked
+from rollout.kernels.cpu.jit import many_queries, single_query
+from rollout.kernels.cpu.jit.calls import code_address, hold, linked
 from rollout.kernels.cpu.jit.compiler import Array, kernel, use_torch_threads
 from rollout.kernels.cpu.jit.own_attention import own_attention
 from rollout.kernels.cpu.jit.primitives import (
@@ -25,8 +25,8 @@ from rollout.kernels.cpu.jit.primitives import (
     read_floats,
     write_floats,
 )
-from rollout.kernels.cpu.jit.shared_attention import shared_attention_for
-from rollout.kernels.cpu.jit.tiles import Tile
+from rollout.kernels.cpu.jit.shared_attention import shared_attention
+from rollout.kernels.cpu.jit.tiles import PORTABLE_TILE, Tile, multiplies_pairs, native_tile
 from rollout.models.attention import AttentionSpec
 
 # Two sequences form a group if they share this many keys, and this fraction of what each sees.
@@ -35,10 +35,8 @@ _MIN_SHARED_KEYS, _MIN_SHARED_FRACTION = 16, 0.25
 # A tensor ``[heads, t, d]`` whose features are neighbours: its address, and the bytes from one head
 # to the next and from one token to the next.
 Heads = tuple[int, int, int]
-Pool = tuple[int, int, int]  # as ``shared_attention.SIGNATURE`` has it
+Pool = tuple[int, int, int]  # as ``shared_attention`` takes it
 _NO_HEADS: Heads = (0, 0, 0)
-
-_call_shared = caller_of(shared_attention.SIGNATURE)
 
 
 class _Plan(NamedTuple):
@@ -54,7 +52,7 @@ class _Plan(NamedTuple):
     max_scores: Array  # [t, h]. The first pass leaves these two for the second
     weight_sums: Array
     kv: int
-    shared_kernel: int  # its address
+    chunk_kernel: tuple[int, int, int]  # as ``shared_attention`` takes it
     loops: tuple[int, int, int]  # the addresses of the two loops, and their heads at once
 
 
@@ -67,11 +65,17 @@ class PagedAttention:
         """Without a ``tile`` there are no groups, so a token's sums depend on its keys alone."""
         slots, starts, ends = table.slots.numpy(), table.starts.numpy(), table.ends.numpy()
         t, heads_per_key = len(starts), h // kv
-        tokens_per_group = tile.lanes * tile.vectors // heads_per_key if tile else 1
-        groups, remainders = _plan(slots, starts, ends, tokens_per_group)
+        chunk_kernel, fewest, most = (0, 0, 0), 1, 1
+        if tile:
+            in_pairs = int(multiplies_pairs(tile, dtype) and d % 2 == 0)
+            code = code_address(many_queries.attend_chunk_for(*tile, in_pairs))
+            chunk_kernel = code, tile.lanes, in_pairs
+            fewest, most = tile.lanes // heads_per_key, tile.lanes * tile.vectors // heads_per_key
+        groups, remainders = _plan(slots, starts, ends, fewest, most)
         calls = math.ceil(heads_per_key / single_query.MAX_HEADS)
         heads_at_once = math.ceil(heads_per_key / calls)
-        score_keys, sum_values = single_query.loops_for(d, heads_at_once, dtype.itemsize)
+        lanes = (native_tile() or PORTABLE_TILE).lanes
+        score_keys, sum_values = single_query.loops_for(d, heads_at_once, dtype.itemsize, lanes)
         plan = _Plan(
             slots=slots,
             starts=starts,
@@ -83,7 +87,7 @@ class PagedAttention:
             max_scores=np.empty((t, h), f32),
             weight_sums=np.empty((t, h), f32),
             kv=kv,
-            shared_kernel=code_address(shared_attention_for(*tile)) if tile else 0,
+            chunk_kernel=chunk_kernel,
             loops=(code_address(score_keys), code_address(sum_values), heads_at_once),
         )
         self._plan = hold(plan)
@@ -114,10 +118,10 @@ class PagedAttention:
 
 
 @kernel()
-def _plan(slots: Array, starts: Array, ends: Array, tokens_per_group: int) -> tuple[Array, Array]:
-    """The tasks of the two passes.
+def _plan(slots: Array, starts: Array, ends: Array, fewest: int, most: int) -> tuple[Array, Array]:
+    """The tasks of the two passes. A group of the ``fewest`` tokens fills a vector.
 
-    Returns the groups, as ``shared_attention_for`` describes them, and the remainders: each token
+    Returns the groups, as ``shared_attention`` describes them, and the remainders: each token
     that has keys left to read alone, with the number that its group has read.
     """
     t = len(starts)
@@ -125,13 +129,16 @@ def _plan(slots: Array, starts: Array, ends: Array, tokens_per_group: int) -> tu
     group_count = remainder_count = first = 0
     while first < t:
         last, shared = first, len(slots)
-        while last - first + 1 < tokens_per_group and last + 1 < t:
+        while last - first + 1 < most and last + 1 < t:
             a, b = starts[last], starts[last + 1]
             if a != b:  # else both tokens are of one sequence, and the causal mask separates them
                 common, length = 0, min(ends[last] - a, ends[last + 1] - b)
                 while common < length and slots[a + common] == slots[b + common]:
                     common += 1
                 if common < max(_MIN_SHARED_KEYS, _MIN_SHARED_FRACTION * length):
+                    break
+                loses = min(shared, ends[last] - a) - common  # keys that the group would not share
+                if last - first + 1 >= max(fewest, 2) and loses >= _MIN_SHARED_KEYS:
                     break
                 shared = min(shared, common)
             last += 1
@@ -178,7 +185,8 @@ def _take_inputs(  # type: ignore[no-untyped-def]
             _store(v, head, token, values, slot, d)
 
 
-_call_take_inputs, _call_own = linked(_take_inputs), linked(own_attention)
+_call_take_inputs = linked(_take_inputs)
+_call_shared, _call_own = linked(shared_attention), linked(own_attention)
 
 
 @kernel(calls_parallel=True)
@@ -190,7 +198,7 @@ def _attend(  # type: ignore[no-untyped-def]
     inputs = plan.queries, keys, values, plan.kv, plan.slots, plan.starts, plan.ends
     state = plan.sums, plan.max_scores, plan.weight_sums, f32(scale), f32(softcap), window, workers
     if len(plan.groups):
-        _call_shared(plan.shared_kernel, (*inputs, plan.groups, *state))
+        _call_shared((*inputs, plan.groups, *state, plan.chunk_kernel))
     if len(plan.remainders):
         _call_own((*inputs, plan.remainders, *state, plan.loops))
     write_floats(plan.sums.ravel(), result, keys[2])

@@ -1,5 +1,6 @@
 """The small operations that kernels are built from. They can be called only inside a kernel."""
 
+import math
 from typing import Any
 
 import numba
@@ -9,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, overload
 from numpy import float32 as f32
 
-from rollout.kernels.cpu.jit.compiler import OPTIONS, Array
+from rollout.kernels.cpu.jit.compiler import Array
 
 
 def widen(x: Any) -> Any:
@@ -58,19 +59,37 @@ def maximum(context: Any, a: Any, b: Any) -> Any:
     return types.float32(types.float32, types.float32), generate
 
 
-@numba.njit(inline="always", **OPTIONS)
-def exp(x: Any) -> Any:
-    """``exp(x)`` for ``x <= 0``, in arithmetic that vectorises, which libm's does not.
+def emit_exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """``exp(x)`` for ``x <= 0``, of a float or a vector of them. libm's would not vectorise.
 
     It is ``2**n * exp(r)``, with a Taylor series for the small remainder ``r``.
     """
-    x = f32(-87) if x < f32(-87) else x  # below that, fp32 underflows
-    n = np.floor(x * f32(1.442695041) + f32(0.5))
-    r = x - n * f32(0.693147181)
-    series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
-    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
-    two_to_the_n = np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(f32)
-    return series * two_to_the_n
+    integers = ir.IntType(32)
+    if isinstance(x.type, ir.VectorType):
+        integers = ir.VectorType(integers, x.type.count)
+
+    def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+    lowest = x.type(-87.0)  # below that, fp32 underflows
+    x = builder.select(builder.fcmp_ordered("<", x, lowest), lowest, x)
+    # A sum with this number is rounded to an integer, and its last bits are the exponent of 2**n.
+    shifter = x.type(1.5 * 2**23 + 127)
+    shifted = multiply_add(x, x.type(1 / math.log(2)), shifter)
+    r = multiply_add(builder.fsub(shifted, shifter), x.type(-math.log(2)), x)
+    series = x.type(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = multiply_add(series, r, x.type(1 / math.factorial(power)))
+    exponent = builder.shl(builder.bitcast(shifted, integers), integers(23))
+    return builder.fmul(series, builder.bitcast(exponent, x.type))
+
+
+@intrinsic
+def exp(context: Any, x: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return emit_exp(builder, values[0])
+
+    return types.float32(types.float32), generate
 
 
 @numba.njit(inline="always")

@@ -12,20 +12,12 @@ from torch import Tensor
 
 from rollout.kernels.cpu.jit.calls import caller_of, code_address, linked
 from rollout.kernels.cpu.jit.compiler import Array, kernel, use_torch_threads
-from rollout.kernels.cpu.jit.low_rank import add_low_rank
+from rollout.kernels.cpu.jit.low_rank import NO_ADAPTERS, Adapter, Packed, add_low_rank, pack
 from rollout.kernels.cpu.jit.matmul import SIGNATURE, matmul_for
 from rollout.kernels.cpu.jit.matvec import matvec_for
 from rollout.kernels.cpu.jit.tiles import Tile
 
 _call_product, _add_low_rank = caller_of(SIGNATURE), linked(add_low_rank)
-
-
-class Adapters(NamedTuple):
-    """The arguments of ``add_low_rank``."""
-
-    down: Array
-    up: Array
-    blocks: Array
 
 
 class Operands(NamedTuple):
@@ -37,17 +29,14 @@ class Operands(NamedTuple):
     matvec: int  # these two are the addresses of kernels
     matmul: int
     bias: Array  # [n], or empty
-    adapters: Adapters
-
-
-_NO_ADAPTERS = Adapters(np.empty((0, 0), "f4"), np.empty((0, 0), "f4"), np.empty((0, 4), "i8"))
+    adapters: Packed
 
 
 class StackedProduct:
     """``out = x @ torch.cat(weights).T + bias``, on contiguous weights where they lie.
 
     Args:
-        tile: That of the matmul kernel. It is not needed if every ``x`` goes to the matvec kernel.
+        tile: That of the matmul kernel. Only the matvec kernel, with no adapters, needs none.
     """
 
     def __init__(
@@ -56,7 +45,7 @@ class StackedProduct:
         bias: Tensor | None,
         tile: Tile | None,
         matvec_rows: int,
-        adapters: Adapters | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self._weights = [weight.detach() for weight in weights]  # the table has only addresses
         dtype, self._features = weights[0].dtype, weights[0].shape[1]
@@ -67,7 +56,7 @@ class StackedProduct:
             matvec=code_address(matvec_for(dtype.itemsize)) if matvec_rows else 0,
             matmul=code_address(matmul_for(tile, dtype)) if tile else 0,
             bias=np.empty(0, np.float32) if bias is None else bias.float().numpy(),
-            adapters=adapters or _NO_ADAPTERS,
+            adapters=pack(adapters, tile) if adapters and tile else NO_ADAPTERS,
         )
 
     def __call__(self, x: Array, out: Array) -> None:
@@ -80,12 +69,13 @@ class StackedProduct:
 def project(x: Array, operands: Operands, out: Array, workers: int) -> None:
     product = operands.matvec if len(x) <= operands.matvec_rows else operands.matmul
     _call_product(product, (x, operands.table, operands.itemsize, out, workers))
-    bias, (down, up, blocks) = operands.bias, operands.adapters
+    bias, adapters = operands.bias, operands.adapters
     for i in range(len(out)):
         for j in range(len(bias)):
             out[i, j] += bias[j]
-    if len(blocks):
-        _add_low_rank((x, down, up, blocks, out, workers))
+    if adapters.ranks:
+        down, up, numbers, ranks, product = adapters
+        _add_low_rank((x, down, up, numbers, ranks, product, out, workers))
 
 
 @kernel(calls_parallel=True)

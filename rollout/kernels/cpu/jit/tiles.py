@@ -4,6 +4,7 @@ A tile computes ``sums[r, :] = sum over i of scalar(r, i) * panel[i, :]``. The s
 registers, the panel's lines are whole vectors, and each scalar is broadcast from wherever it lies.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from numba.extending import intrinsic
 
 UNROLL = 8  # lines of the panel in one iteration of the loop
 SQUARE = 8  # the side of the squares in which matrices are transposed
+CACHE_LINE = 64  # bytes
 i32, i64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -32,6 +34,11 @@ PORTABLE_TILE = Tile(8, 4, 1)  # for any other processor. LLVM splits vectors th
 
 def native_tile() -> Tile | None:
     return TILES.get(torch.backends.cpu.get_cpu_capability())
+
+
+def multiplies_pairs(tile: Tile, dtype: torch.dtype) -> bool:
+    """Whether this tile takes numbers of this dtype two at a time."""
+    return dtype == torch.bfloat16 and tile.lanes == 16 and multiplies_bf16()
 
 
 @cache
@@ -92,20 +99,54 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     builder.call(function, [pointer, i32(0), i32(2), i32(1)])
 
 
+@intrinsic
+def prefetch(context, address):  # type: ignore[no-untyped-def]
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, float_pointer(builder, values[0]))
+
+    return types.void(types.int64), generate
+
+
+Scalars = Callable[[ir.Value, int], Sequence[ir.Value]]
+Store = Callable[[int, int, int, ir.Value], None]
+
+
 def emit_tile(
     builder: ir.IRBuilder,
     tile: Tile,
-    scalars: Callable[[ir.Value, int], Sequence[ir.Value]],
+    vectors: ir.Value,
+    scalars: Scalars,
     panel: ir.Value,
     lines: ir.Value,
-    sums: ir.Value,
-    sums_stride: int,
-    multiply_add: Callable[..., ir.Value] = emit_multiply_add,
+    store: Store,
+    in_pairs: int = 0,
 ) -> None:
-    """Emit one tile's loop over a panel of so many ``lines``. The arrays come as addresses.
+    """Emit one tile's loop over the panel at an address, of so many ``lines``.
 
-    ``scalars(i, u)`` points to each row's scalar for line ``i + u``.
+    Args:
+        vectors: In a line, at most the tile's. Each number has a loop of its own.
+        scalars: ``scalars(i, u)`` points to each row's scalar for line ``i + u``.
+        store: ``store(row, column, the panel's width, sums)`` takes one vector of the result.
+        in_pairs: Whether a word is two bf16 numbers.
     """
+    multiply_add = emit_bf16_multiply_add if in_pairs else emit_multiply_add
+    for count in range(1, tile.vectors + 1):
+        with builder.if_then(builder.icmp_signed("==", vectors, i64(count))):
+            narrower = tile._replace(vectors=count)
+            totals = _emit_loop(builder, narrower, scalars, panel, lines, multiply_add)
+            for r, v in itertools.product(range(tile.rows), range(count)):
+                store(r, v * tile.lanes, count * tile.lanes, builder.load(totals[r][v]))
+
+
+def _emit_loop(
+    builder: ir.IRBuilder,
+    tile: Tile,
+    scalars: Scalars,
+    panel: ir.Value,
+    lines: ir.Value,
+    multiply_add: Callable[..., ir.Value],
+) -> list[list[ir.Value]]:
+    """Returns where each row's vectors of sums are."""
     lanes, rows, vectors = tile
     vector = ir.VectorType(ir.FloatType(), lanes)
     totals = [
@@ -131,10 +172,7 @@ def emit_tile(
             builder.position_at_end(more)
     builder.branch(done)
     builder.position_at_end(done)
-    for r in range(rows):
-        for v in range(vectors):
-            target = float_pointer(builder, sums, r * sums_stride + v * lanes)
-            builder.store(builder.load(totals[r][v]), target, align=4)
+    return totals
 
 
 @intrinsic
@@ -166,5 +204,9 @@ def transpose_square(context, source, source_stride, target, target_stride):  # 
 
 def emit_broadcast(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType) -> ir.Value:
     """A vector with the float at ``pointer`` in every lane."""
-    first = builder.insert_element(vector(None), builder.load(pointer, typ=ir.FloatType()), i32(0))
+    return emit_splat(builder, builder.load(pointer, typ=ir.FloatType()), vector)
+
+
+def emit_splat(builder: ir.IRBuilder, x: ir.Value, vector: ir.VectorType) -> ir.Value:
+    first = builder.insert_element(vector(None), x, i32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(i32, vector.count)(None))

@@ -26,7 +26,7 @@ from rollout.kernels.cpu.jit.primitives import (
     write_floats,
 )
 from rollout.kernels.cpu.jit.shared_attention import shared_attention
-from rollout.kernels.cpu.jit.tiles import PORTABLE_TILE, Tile, multiplies_pairs, native_tile
+from rollout.kernels.cpu.jit.tiles import Tile, multiplies_pairs
 from rollout.models.attention import AttentionSpec
 
 # Two sequences form a group if they share this many keys, and this fraction of what each sees.
@@ -74,8 +74,7 @@ class PagedAttention:
         groups, remainders = _plan(slots, starts, ends, fewest, most)
         calls = math.ceil(heads_per_key / single_query.MAX_HEADS)
         heads_at_once = math.ceil(heads_per_key / calls)
-        lanes = (native_tile() or PORTABLE_TILE).lanes
-        score_keys, sum_values = single_query.loops_for(d, heads_at_once, dtype.itemsize, lanes)
+        score_keys, sum_values = single_query.loops_for(d, heads_at_once, dtype.itemsize)
         plan = _Plan(
             slots=slots,
             starts=starts,

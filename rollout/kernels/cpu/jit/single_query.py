@@ -18,7 +18,6 @@ from numba.extending import intrinsic
 
 from rollout.kernels.cpu.jit.compiler import kernel
 from rollout.kernels.cpu.jit.tiles import (
-    CACHE_LINE,
     emit_broadcast,
     emit_multiply_add,
     emit_prefetch,
@@ -33,21 +32,22 @@ MAX_HEADS = 3  # four sums for each of them fill AVX2's registers
 # of ``s`` slot numbers, and ``s``. Then come the address of ``[g, d]`` floats, that of the scores
 # or weights ``[g, s]``, and the floats from one head's scores to the next's.
 SIGNATURE = "void(UniTuple(i8, 3), UniTuple(i8, 3), i8, i8, i8)"
+_CACHE_LINE = 64
 
 
 @cache
-def loops_for(d: int, g: int, itemsize: int, lanes: int) -> tuple[Any, Any]:
+def loops_for(d: int, g: int, itemsize: int) -> tuple[Any, Any]:
     """The kernels ``score_keys`` and ``sum_values``, for these sizes."""
 
-    @kernel(SIGNATURE, constants=(d, g, itemsize, lanes))
+    @kernel(SIGNATURE, constants=(d, g, itemsize))
     def score_keys(keys, upcoming, queries, scores, stride):  # type: ignore[no-untyped-def]
         """``scores = queries @ keys.T``. It writes up to three more scores for each head."""
-        _score_keys(d, g, itemsize, lanes, keys, upcoming, queries, scores, stride)
+        _score_keys(d, g, itemsize, keys, upcoming, queries, scores, stride)
 
-    @kernel(SIGNATURE, constants=(d, g, itemsize, lanes))
+    @kernel(SIGNATURE, constants=(d, g, itemsize))
     def sum_values(values, upcoming, sums, weights, stride):  # type: ignore[no-untyped-def]
         """``sums = weights @ values``."""
-        _sum_values(d, g, itemsize, lanes, values, upcoming, sums, weights, stride)
+        _sum_values(d, g, itemsize, values, upcoming, sums, weights, stride)
 
     return score_keys, sum_values
 
@@ -55,12 +55,10 @@ def loops_for(d: int, g: int, itemsize: int, lanes: int) -> tuple[Any, Any]:
 class _Slots:
     """Emits the reads of one run of slots."""
 
-    def __init__(
-        self, builder: ir.IRBuilder, d: int, itemsize: int, lanes: int, run: ir.Value
-    ) -> None:
+    def __init__(self, builder: ir.IRBuilder, d: int, itemsize: int, run: ir.Value) -> None:
         self._builder, self._d, self._itemsize = builder, d, itemsize
         self._pool, self._numbers, self.count = cgutils.unpack_tuple(builder, run)
-        self.vector = ir.VectorType(ir.FloatType(), math.gcd(d, lanes))
+        self.vector = ir.VectorType(ir.FloatType(), math.gcd(d, 8))
 
     def address(self, index: ir.Value) -> ir.Value:
         """That of a slot's features. An index past the end stands for the last slot."""
@@ -83,7 +81,7 @@ class _Slots:
     def prefetch(self, index: ir.Value, features: range) -> None:
         builder, address = self._builder, self.address(index)
         first, end = features.start * self._itemsize, features.stop * self._itemsize
-        for offset in range(first, end, CACHE_LINE):
+        for offset in range(first, end, _CACHE_LINE):
             emit_prefetch(builder, float_pointer(builder, builder.add(address, i64(offset))))
 
 
@@ -93,12 +91,12 @@ def _signature(*constants: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _score_keys(context, d, g, itemsize, lanes, keys, upcoming, queries, scores, stride):  # type: ignore[no-untyped-def]
-    size, heads, width, most = (x.literal_value for x in (d, g, itemsize, lanes))
+def _score_keys(context, d, g, itemsize, keys, upcoming, queries, scores, stride):  # type: ignore[no-untyped-def]
+    size, heads, width = d.literal_value, g.literal_value, itemsize.literal_value
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        keys, upcoming = (_Slots(builder, size, width, most, run) for run in values[4:6])
-        queries, scores, stride = values[6:]
+        keys, upcoming = (_Slots(builder, size, width, run) for run in values[3:5])
+        queries, scores, stride = values[5:]
         with cgutils.for_range_slice(builder, i64(0), keys.count, i64(4)) as (first, _):
             indices = [builder.add(first, i64(i)) for i in range(4)]
             for index in indices:
@@ -116,14 +114,11 @@ def _score_keys(context, d, g, itemsize, lanes, keys, upcoming, queries, scores,
                 target = float_pointer(builder, scores, builder.mul(stride, i64(head)), first)
                 builder.store(_add_up_lanes(builder, four), target, align=4)
 
-    return _signature(d, g, itemsize, lanes), generate
+    return _signature(d, g, itemsize), generate
 
 
 def _add_up_lanes(builder: ir.IRBuilder, four: list[ir.Value]) -> ir.Value:
-    """The sum of each of four vectors of up to sixteen lanes."""
-    if four[0].type.count == 16:
-        halves = range(8), range(8, 16)
-        four = [builder.fadd(*(emit_shuffle(builder, x, x, half) for half in halves)) for x in four]
+    """The sum of each of four vectors of up to eight lanes."""
     lanes = four[0].type.count
     # Lane ``lanes`` of the two vectors end to end is the first zero.
     padded = [min(lane, lanes) for lane in range(8)]
@@ -139,12 +134,12 @@ def _add_up_lanes(builder: ir.IRBuilder, four: list[ir.Value]) -> ir.Value:
 
 
 @intrinsic(prefer_literal=True)
-def _sum_values(context, d, g, itemsize, lanes, slots, upcoming, sums, weights, stride):  # type: ignore[no-untyped-def]
-    size, heads, width, most = (x.literal_value for x in (d, g, itemsize, lanes))
+def _sum_values(context, d, g, itemsize, slots, upcoming, sums, weights, stride):  # type: ignore[no-untyped-def]
+    size, heads, width = d.literal_value, g.literal_value, itemsize.literal_value
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        slots, upcoming = (_Slots(builder, size, width, most, run) for run in values[4:6])
-        sums, weights, stride = values[6:]
+        slots, upcoming = (_Slots(builder, size, width, run) for run in values[3:5])
+        sums, weights, stride = values[5:]
         vector, lanes = slots.vector, slots.vector.count
         for start in range(0, size, 4 * lanes):  # as many features as the registers hold
             features = range(start, min(start + 4 * lanes, size), lanes)
@@ -170,4 +165,4 @@ def _sum_values(context, d, g, itemsize, lanes, slots, upcoming, sums, weights, 
                 target = float_pointer(builder, sums, head * size + feature)
                 builder.store(builder.load(total), target, align=4)
 
-    return _signature(d, g, itemsize, lanes), generate
+    return _signature(d, g, itemsize), generate

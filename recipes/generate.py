@@ -80,10 +80,10 @@ def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
     n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
     with GenerationBuilder(cfg, ranks) as build:
-        rows = build.examples(cfg.dataset)
+        rows = build.examples(cfg.plain)
         if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
             require_writable(cfg.folder, len(rows) * n, resume=resume)
-        task = Task(build.formatted(rows, cfg.dataset), cfg.sampling, build.environments)
+        task = build.task(build.formatted(rows, cfg.plain), cfg.plain)
         if not ranks.is_first:
             for _ in _samples(cfg, *_open_session(cfg, build, task), build.link, task):
                 pass
@@ -91,7 +91,7 @@ def generate(cfg: Config, ranks: Ranks) -> None:
         file = RolloutFile(cfg.folder, task.examples, n, resume=resume)
         if file.count:
             saved.require_as_saved(cfg, cfg.folder, FREE_KEYS)
-        rewards = build.rewards(task, Loader(cfg.device, cfg.dtype, cfg.folder))
+        rewards = build.rewards([task], Loader(cfg.device, cfg.dtype, cfg.folder))
         session, request = _open_session(cfg, build, task)
         # A folder without a saved date is from a release that may have encoded its chats otherwise.
         has_date = file.count and saved.saved_values(cfg.folder).get("chat_template_date")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rollout import losses
+from rollout.algorithms.advantage import Advantage
 from rollout.algorithms.grpo import GRPO, GRPOOptions
 from rollout.config import cli
 from rollout.config.building import TrainBuilder
@@ -15,6 +16,7 @@ from rollout.config.functions import FunctionSource
 from rollout.config.keys import defaults_of, inline
 from rollout.config.train_config import TrainConfig
 from rollout.config.trees import Tree
+from rollout.data.examples import match_columns
 from rollout.distributed.ranks import Ranks
 from rollout.errors import InputError, OptionError
 from rollout.fitting import Run
@@ -101,9 +103,8 @@ class Config(TrainConfig):
             "advantage", node, offered, (), ["rewards", "groups"]
         )
         self.loss_source.check()
-        self.advantage_source.check()
-        has_rewards = self.rewards or self.environment_factory or self.agent
-        if self.sampling.n < 2 and has_rewards and self.advantage_source.is_ours:
+        self.advantage_source.check(takes_columns=True)
+        if self.sampling.n < 2 and self.has_rewards and self.advantage_source.is_ours:
             raise OptionError("n", "must be at least 2, as a prompt's samples are compared")
         if self.epsilon_high and self.loss_source.component is losses.cispo:
             raise InputError("epsilon_high has no effect on CISPO. Its cap is cispo_cap.")
@@ -139,22 +140,25 @@ class Config(TrainConfig):
 def grpo(cfg: Config, ranks: Ranks) -> Run:
     """Train a policy with GRPO, one of its relatives, or a loss of your own."""
     with TrainBuilder(cfg, ranks) as build:
-        task, folder = build.task(), build.folder()
-        rewards = build.rewards(task)
-        policy, task = build.policy(task)
+        mix, folder = build.mix(), build.folder()
+        rewards = build.rewards(mix.tasks)
+        advantage = Advantage(cfg.advantage_source.build())
+        match_columns(mix.examples, [advantage])
+        policy, mix = build.policy(mix)
         algorithm = GRPO(
             policy,
             cfg.grpo,
             cfg.max_new_tokens,
-            cfg.advantage_source.build(),
+            advantage,
             cfg.loss_source.build(),
             reference=build.reference(policy),
             teacher=build.teacher(),
             batch_invariant=cfg.engine.batch_invariant,
         )
-        engine = build.engine(algorithm, task)
-        collector = Collector(engine, task, rewards, cfg.collecting, build.link)
-        trainer = Trainer(algorithm, collector, build.optimizer(algorithm), cfg.training, folder)
+        engine = build.engine(algorithm, mix)
+        collector = Collector(engine, mix, rewards, cfg.collecting, build.link)
+        optimizer = build.optimizer(algorithm, folder)
+        trainer = Trainer(algorithm, collector, optimizer, cfg.training, folder)
         return trainer.run(build.exporter(policy))
 
 

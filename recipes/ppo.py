@@ -60,9 +60,9 @@ class Config(TrainConfig):
 def ppo(cfg: Config, ranks: Ranks) -> Run:
     """Train a policy with PPO."""
     with TrainBuilder(cfg, ranks) as build:
-        task, folder = build.task(), build.folder()
-        rewards = build.rewards(task)
-        policy, task = build.policy(task)
+        mix, folder = build.mix(), build.folder()
+        rewards = build.rewards(mix.tasks)
+        policy, mix = build.policy(mix)
         if source := cfg.models.get("value_model"):
             critic = build.loader.load_reader(source, new_head=True, to_shard=True)
         else:
@@ -75,10 +75,10 @@ def ppo(cfg: Config, ranks: Ranks) -> Run:
             reference=build.reference(policy),
             batch_invariant=cfg.engine.batch_invariant,
         )
-        engine = build.engine(algorithm, task)
-        collector = Collector(engine, task, rewards, cfg.collecting, build.link)
+        engine = build.engine(algorithm, mix)
+        collector = Collector(engine, mix, rewards, cfg.collecting, build.link)
         value = {} if cfg.value_lr is None else {"lr": cfg.value_lr}
-        optimizer = build.optimizer(algorithm, value=value)
+        optimizer = build.optimizer(algorithm, folder, value=value)
         trainer = Trainer(algorithm, collector, optimizer, cfg.training, folder)
         return trainer.run(build.exporter(policy))
 

@@ -10,7 +10,6 @@ import copy
 import inspect
 import math
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from rollout.data.task import Task
 from rollout.engine.checker import RequestChecker
 from rollout.engine.session import Session
 from rollout.engine.snapshot import EarlierRow, Snapshot
-from rollout.errors import format_traceback, log_once, summarise, user_faults
+from rollout.errors import log_fault, log_once, summarise, user_faults
 from rollout.models.chat import as_openai_parts
 from rollout.models.image_files import ImageFile
 from rollout.rewards.episodes import Conversation, Episode, end_to_end
@@ -93,12 +92,15 @@ class _Run:
 
 
 class Agents:
-    """A server, and the episodes that are played against it. They outlast any one session."""
+    """A server, and the episodes that are played against it. They outlast any one session.
 
-    def __init__(self, checker: RequestChecker, task: Task) -> None:
+    The tasks differ at most in their prompts and their agents.
+    """
+
+    def __init__(self, checker: RequestChecker, task: Task, *others: Task) -> None:
         from rollout.server.http import Endpoint  # it is slow to import
 
-        sampling, self._environments = task.sampling, task.environments
+        sampling, self._tasks = task.sampling, {each.key: each for each in (task, *others)}
         per_call, own = cast(int, sampling.max_new_tokens), task.environments.episode_options
         tokens = own.episode_tokens or _CALLS_OF_FULL_LENGTH * per_call
         self._limits = Limits(per_call, sampling.max_turns or MOST_CALLS, tokens)
@@ -107,6 +109,7 @@ class Agents:
             checker, replace(sampling, tool_parser=task.environments.tool_parser)
         )
         self.plays: dict[Play, None] = {}  # those that are not over
+        self.other_rows: list[int] = []  # the ids of those that ``run`` has ended, and no call made
 
     def start(self, example: Example, seed: int) -> Play:
         self.plays[play := Play(example, seed, self._start_run(example, seed))] = None
@@ -116,8 +119,10 @@ class Agents:
         """Serve the calls for a moment, and return the plays that are over."""
         dispatcher, until = self._endpoint.dispatcher, time.monotonic() + _ROUND_SECONDS
         with nullcontext() if self._is_a_loop_blocked() else dispatcher.running():
-            while time.monotonic() < until and not all(x.run.outcome for x in self.plays):
-                dispatcher.step(session)
+            while time.monotonic() < until:
+                self.other_rows += dispatcher.step(session)
+                if all(x.run.outcome for x in self.plays):
+                    break
         idle = {x: x.run.served.idle_seconds() for x in self.plays if not x.run.outcome}
         if not session.unfinished and min(idle.values(), default=0) > background.PATIENCE_SECONDS:
             waiting = f"Still waiting for the agent. episode_timeout is {self._seconds:g}."
@@ -140,7 +145,8 @@ class Agents:
         served = self._endpoint.open(self._limits, seed, example.template_kwargs)
         tools = {"tools": x} if (x := example.template_kwargs.get("tools")) else {}
         row = {**tools, **example.columns, "prompt": as_openai_parts(example.input)}
-        return _Run(served, partial(self._environments.call_agent, served, row), has_own_loop)
+        call_agent = self._tasks[example.part].environments.call_agent
+        return _Run(served, partial(call_agent, served, row), has_own_loop)
 
     def _is_a_loop_blocked(self) -> bool:
         """No episode's time counts while it is. After long, its episodes start again."""
@@ -170,10 +176,7 @@ class Agents:
         if outcome is None:
             error = f"the agent did not end within episode_timeout ({self._seconds:g} s)"
         elif raised is not None and not (record.is_cut_off and record.rows):
-            frame = traceback.extract_tb(raised.__traceback__)[-1]
-            message = f"The agent raised, which ends its episode:\n{format_traceback(raised)}"
-            fault = type(raised), frame.filename, frame.lineno
-            log_once(fault, message.replace(key, "KEY"), user_faults)
+            log_fault("The agent raised, which ends its episode", raised, secret=key)
             error = f"the agent raised {summarise(raised)}".replace(key, "KEY")
         elif isinstance(result, Real) and not abs(float(result)) < 1e18:
             result, error = None, f"the agent returned {result}, and a reward must be finite"

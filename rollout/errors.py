@@ -205,3 +205,10 @@ def log_once(fault: object, message: str, seen: set = logged_faults, level: int 
     if fault not in seen:
         seen.add(fault)
         getLogger("rollout").log(level, printable(message))
+
+
+def log_fault(message: str, error: BaseException, secret: str = "") -> None:
+    """Show an exception of the user's code, once for each line that raises it."""
+    frame, text = traceback.extract_tb(error.__traceback__)[-1], format_traceback(error)
+    text = text.replace(secret, "KEY") if secret else text
+    log_once((type(error), frame.filename, frame.lineno), f"{message}:\n{text}", user_faults)

@@ -19,6 +19,7 @@ class Score:
 
     total: float | None = None  # the weighted sum, or None if no reward gave a score
     failure: str | None = None  # why an environment or a reward gave no answer. That part counts 0
+    outage: str | None = None  # the same for a failure that the policy cannot cause. It is left out
     by_name: dict[str, float | None] = field(default_factory=dict)  # each reward's own score
     parts: dict[str, float | None] = field(default_factory=dict)  # those and more, by their metrics
     columns: dict[str, Any] = field(default_factory=dict)  # for the table of samples

@@ -1,11 +1,12 @@
 """Models and tokenizers by name, as components for configs.
 
-A name is one on huggingface.co, or a local folder in the same format.
+A name is one on huggingface.co, or a local folder in the same format. It may hold only peft's
+adapters, which are then put on the base that they name.
 """
 
 import copy
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from rollout.errors import InputError
 from rollout.internals.transformers import ignore_unexpected_weights
 from rollout.models.processing import is_processor
 from rollout.models.stages import LayerChoice
+from rollout.models.transformers.adapters import AdapterFolder, has_adapter_config, has_tokenizer
 
 __all__ = ["processor", "tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
@@ -37,7 +39,7 @@ Layers = LayerChoice | None  # with which a recipe loads only some of a model's 
 
 def tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The transformers tokenizer of ``name``."""
-    return _load(AutoTokenizer, name, trust_remote_code=trust_remote_code)
+    return _load(AutoTokenizer, _with_a_tokenizer(name), trust_remote_code=trust_remote_code)
 
 
 def processor(name: str, trust_remote_code: bool = False, **image_settings: Any) -> Any:
@@ -46,6 +48,7 @@ def processor(name: str, trust_remote_code: bool = False, **image_settings: Any)
     Args:
         image_settings: Those of its image processor, such as ``do_image_splitting`` or ``size``.
     """
+    name = _with_a_tokenizer(name)
     try:
         loaded = _load(AutoProcessor, name, trust_remote_code=trust_remote_code, **image_settings)
     except ImportError as error:
@@ -58,10 +61,16 @@ def processor(name: str, trust_remote_code: bool = False, **image_settings: Any)
     return loaded
 
 
+def _with_a_tokenizer(name: str) -> str:
+    lacks_one = has_adapter_config(name) and not has_tokenizer(name)
+    return AdapterFolder(name).base if lacks_one else name
+
+
 def processor_if_any(name: str, trust_remote_code: bool = False) -> Any:
     """A checkpoint's processor, or ``None`` if it has none that loads."""
     with suppress(Exception):  # text needs neither a config nor a processor
-        if _has_vision_tower(_load(AutoConfig, name, trust_remote_code=trust_remote_code)):
+        base = AdapterFolder(name).base if has_adapter_config(name) else name
+        if _has_vision_tower(_load(AutoConfig, base, trust_remote_code=trust_remote_code)):
             return processor(name, trust_remote_code)
     return None
 
@@ -75,6 +84,11 @@ def transformers_model(
         trust_remote_code: Run the Python files that come with the model.
         load_in_4bit: Quantise the linear layers to NF4 with bitsandbytes, as for QLoRA.
     """
+    if has_adapter_config(name):
+        adapters = AdapterFolder(name)
+        with _naming(adapters):
+            base = transformers_model(adapters.base, trust_remote_code, load_in_4bit)
+        return adapters.on(base)
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     config = _load(AutoConfig, name, **options)
     auto_class = AutoModelForImageTextToText if _has_vision_tower(config) else AutoModelForCausalLM
@@ -123,6 +137,12 @@ def _with_some_layers(
 
 def value_model(name: str, trust_remote_code: bool = False, *, _only: Layers = None) -> nn.Module:
     """``name`` as a transformers model with one output. A language model gets a head of zeros."""
+    if has_adapter_config(name):
+        if ((adapters := AdapterFolder(name)).outputs or 1) > 1:
+            raise InputError(f"{name} has {adapters.outputs} outputs, and needs to have one")
+        with _naming(adapters):
+            base = value_model(adapters.base, trust_remote_code)
+        return _as_classifier(adapters, base)
     config = _load(AutoConfig, name, trust_remote_code=trust_remote_code)
     if not (trust_remote_code or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
         raise InputError(
@@ -139,8 +159,40 @@ def value_model(name: str, trust_remote_code: bool = False, *, _only: Layers = N
 
 def sequence_classifier(name: str, stage: Layers = None) -> Any:
     """The model of ``rollout.rewards.classifier``."""
+    if has_adapter_config(name):
+        if (adapters := AdapterFolder(name)).outputs is None:
+            raise InputError(f"{name} has adapters, and no classifier's head")
+        with _naming(adapters):
+            config = _load(AutoConfig, adapters.base)
+            config.num_labels = adapters.outputs
+            auto_class = AutoModelForSequenceClassification
+            base = _load_complete(
+                auto_class, adapters.base, "classifier", adapters.rows, config=config
+            )
+        model = _as_classifier(adapters, base).merge_and_unload()  # in fp32, nothing is lost
+        model.name_or_path = name  # where its tokenizer is
+        return model
     loader = _with_some_layers(AutoModelForSequenceClassification, _load(AutoConfig, name), stage)
     return _load_complete(loader, name, "classifier")
+
+
+def _as_classifier(adapters: AdapterFolder, base: Any) -> Any:
+    """It is read at the last token that is not its pad id, which only the tokenizer has kept."""
+    if (
+        has_tokenizer(adapters.name)
+        and (pad_id := tokenizer(adapters.name).pad_token_id) is not None
+    ):
+        base.config.get_text_config().pad_token_id = pad_id
+    return adapters.on(base, is_classifier=True)
+
+
+@contextmanager
+def _naming(adapters: AdapterFolder) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.prefix(f"the base in {adapters.name}/adapter_config.json: ")
+        raise
 
 
 def _load_complete(
@@ -169,6 +221,8 @@ def torchtune_model(name: str, *, _only: Layers = None) -> nn.Module:
     """The Llama-architecture model ``name`` as a torchtune model, in torch's default dtype."""
     from rollout.models.torchtune import loading
 
+    if has_adapter_config(name):
+        raise InputError(f"{name} has peft's adapters, so use rollout.hub.transformers_model")
     config = _load(AutoConfig, name)
     if not loading.is_plain_llama(config):
         raise InputError(

@@ -27,15 +27,23 @@ class TextFile:
         self._file.close()
 
 
+def is_wandb(component: Any) -> bool:
+    return "WandBLogger" in _kinds(component)
+
+
+def _kinds(component: Any) -> set[str]:
+    """By name, to import no library."""
+    return {cls.__name__ for cls in getattr(component, "__mro__", ())}
+
+
 class Logger:
     """``inner`` has the methods of torchtune's loggers."""
 
     def __init__(self, inner: Any, log_dir: Path) -> None:
         self._inner, self._log_dir = inner, log_dir
         self.on_close: Callable[[Any], object] = lambda inner: inner.close()
-        kinds = {cls.__name__ for cls in type(inner).__mro__}  # by name, to import no library
-        self.is_wandb = "WandBLogger" in kinds
-        self.is_text = bool(kinds & {"TextFile", "DiskLogger", "StdoutLogger"})
+        self.is_wandb = is_wandb(type(inner))
+        self.is_text = bool(_kinds(type(inner)) & {"TextFile", "DiskLogger", "StdoutLogger"})
 
     def log(self, metrics: Mapping[str, float | None], step: int) -> None:
         self._write({name: value for name, value in metrics.items() if value is not None}, step)
@@ -53,7 +61,7 @@ class Logger:
             def cell(column: str, value: Any) -> Any:
                 if column == "images":
                     return [wandb.Image(str(folder / path)) for path in value or ()]
-                return json.dumps(value) if isinstance(value, list) else value
+                return json.dumps(value, default=str) if isinstance(value, list | dict) else value
 
             data = [[cell(*entry) for entry in row.items()] for row in rows]
             table = wandb.Table(columns=list(rows[0]), data=data, allow_mixed_types=True)

@@ -37,6 +37,7 @@ class PlainTrainer:
         named = (each for name, model in models.items() for each in model.named_parameters(name))
         self.weights = {name: weight for name, weight in named if weight.requires_grad}
         self.value_model, self.optimizer = value_model, make_optimizer(self.weights.values())
+        self.steps, self.explained_variance = 0, None
 
     def rewards(self, samples):
         """By index, for the samples to train on. A failure is no better than 0 or its group."""
@@ -55,6 +56,7 @@ class PlainTrainer:
     def step(self, samples, minibatches):
         """Update on each list of indices. Returns the mean KL per sample before that."""
         rewards, is_ppo = self.rewards(samples), self.value_model is not None
+        self.steps += 1
         if not rewards:
             return None
         with torch.no_grad():
@@ -83,6 +85,8 @@ class PlainTrainer:
                 losses = [torch.cat(each) for each in episodes.values() if each]
                 loss = self.normalised(losses, len(episodes)) + 0 * now[rows[0]][0].sum()
             (loss + self.balancing([x for i in rows for x in now[i][2]])).backward()
+            if self.steps <= self.keys.get("critic_warmup_steps", 0):
+                self.policy.zero_grad()
             torch.nn.utils.clip_grad_norm_(self.weights.values(), self.keys["clip_grad_norm"])
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -181,6 +185,8 @@ class PlainTrainer:
             sums = [deltas[t:] @ decay[: len(deltas) - t] for t in range(len(deltas))]
             found[i] = torch.stack(sums)
         every = torch.cat([*found.values()])
+        returns = every + torch.cat([old[i][1] for i in found])
+        self.explained_variance = (1 - every.var() / returns.var()).item()
         return {i: ((x - every.mean()) / every.std(), x + old[i][1]) for i, x in found.items()}
 
     def ppo(self, now, old, weights, advantages, returns):

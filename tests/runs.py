@@ -144,6 +144,10 @@ def rewards(*names):
     return f"rewards=[{', '.join(f'{{_component_: tests.recipes.toy.{x}}}' for x in names)}]"
 
 
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]]
+
+
 def history(output="out", name="metrics"):
     """Its rows, without the measures of time and memory."""
     rows = map(json.loads, Path(output, f"{name}.jsonl").read_text().splitlines())
@@ -157,7 +161,7 @@ def last_checkpoint(output="out"):
 
 
 def weights(output="out", name="weights"):
-    """The last checkpoint's whole tensors, as docs/training.md says to read them."""
+    """The last checkpoint's whole tensors, as docs/checkpoints.md says to read them."""
     pieces = {}
     for path in sorted(last_checkpoint(output).glob(f"{name}*.safetensors")):
         for key, piece in load_file(path).items():

@@ -15,14 +15,10 @@ from rollout.trainer.learner import Learner
 from tests import tiny
 from tests.distributed import launch
 from tests.recipes import agents
-from tests.runs import assert_same_run, history
+from tests.runs import assert_same_run, history, lines
 from tests.server.serving import wait_until
 
 TALK = ["agent=tests.recipes.agents.talk", "rewards=null", "max_steps=2"]
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 @pytest.fixture

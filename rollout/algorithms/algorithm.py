@@ -1,12 +1,15 @@
 """What an algorithm such as PPO or GRPO gives the training step."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from rollout.algorithms.reference import Frozen
+from rollout.data.examples import Example
+from rollout.evaluation import Metrics
 from rollout.result import Rollouts
 from rollout.scoring.passes import Passes, Scorer
 from rollout.scoring.score import Scores, replayed_scores
@@ -32,6 +35,8 @@ class Batch:
     epochs: list[list[Tensor]]  # for each epoch, the rows of each of its updates
     passes: Passes
     is_reweighed: bool = False  # by penalties, processors or guidance
+    examples: Sequence[Example] = ()  # [e]
+    rewards_by_name: Mapping[str, Tensor] = field(default_factory=dict)  # [e], NaN without one
 
     def run(self, forward: Scorer, targets: Targets | None = None) -> Tensor:
         """``forward(out)`` in the passes of the first epoch, so that it rounds as they will.
@@ -84,6 +89,14 @@ class Algorithm(ABC):
 
     def score(self, out: Rollouts) -> Tensor:
         return self.scores(out).logprobs
+
+    def waiting_models(self, step: int) -> Sequence[str]:
+        """The names of those that do not learn after so many steps."""
+        return ()
+
+    def describe(self, batch: Batch, targets: Targets) -> Metrics:
+        """Metrics of a whole step."""
+        return {}
 
     @abstractmethod
     def targets(self, batch: Batch) -> Targets:

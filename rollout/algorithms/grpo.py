@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.advantages import grpo
+from rollout.algorithms.advantage import Advantage, require_tensor
 from rollout.algorithms.algorithm import KL_HELP, LOGGED, Algorithm, Batch, Loss, Targets
 from rollout.algorithms.balancing import balancing_weight
 from rollout.algorithms.importance import ImportanceOptions, importance
@@ -52,20 +53,20 @@ class GRPO(Algorithm):
         policy: nn.Module,
         options: GRPOOptions,
         max_new_tokens: int,
-        advantage: Callable[..., Any] = grpo,
+        advantage: Advantage | None = None,
         loss: Callable[[LossInputs], Any] = clipped,
         **models: Any,
     ) -> None:
         super().__init__(policy, **models)
         self._options, self._max_new_tokens = options, max_new_tokens
-        self._advantage, self._loss = advantage, loss
+        self._advantage, self._loss = advantage or Advantage(grpo), loss
         # The entropy's backward pass takes time, and none of our losses reads it.
         is_ours = without_partial(loss) in (clipped, gspo, cispo)
         self._needs_entropy = bool(options.entropy_coef) or not is_ours
 
     def targets(self, batch: Batch) -> Targets:
         out, options = batch.out, self._options
-        advantages = self._episode_advantages(batch)[out.episode_index, None]
+        advantages = self._advantage(batch)[out.episode_index, None]
         targets = {} if batch.reference is None else {"reference": batch.reference}
         targets["is_reweighed"] = torch.full((len(out),), batch.is_reweighed)
         has_more = self._needs_entropy or balancing_weight(self.policy)
@@ -107,18 +108,6 @@ class GRPO(Algorithm):
         is_whole = out.response_mask.new_tensor([x != "length" for x in out.finish_reasons])
         return out.response_mask & is_whole[:, None]
 
-    def _episode_advantages(self, batch: Batch) -> Tensor:
-        rewards, groups = batch.rewards, batch.groups
-        with user_code("the advantage"):
-            advantages = self._advantage(rewards=rewards.clone(), groups=groups.clone())
-        _require_tensor("the advantage", advantages, rewards, "one number per sample")
-        if not advantages.isfinite().all():
-            raise InputError(
-                f"the advantage is not finite for the rewards {rewards.tolist()!r:.300}. If it "
-                "divides by their spread, remember that a group's rewards may be equal."
-            )
-        return advantages.to(rewards)
-
     def _loss_inputs(
         self, out: Rollouts, targets: Targets, scores: Scores, old_logprobs: Tensor
     ) -> LossInputs:
@@ -145,7 +134,7 @@ class GRPO(Algorithm):
             result = self._loss(inputs)
         has_metrics = isinstance(result, tuple) and len(result) == 2
         losses, metrics = result if has_metrics else (result, {})
-        _require_tensor("the loss", losses, inputs.mask, "one loss per token, not their mean")
+        require_tensor("the loss", losses, inputs.mask, "one loss per token, not their mean")
         if not losses.requires_grad:
             raise InputError(
                 "the loss has no gradient: it must use batch.logprobs or batch.entropy"
@@ -185,15 +174,6 @@ class _Share:
 
     def of_episode_means(self, x: Tensor) -> Tensor:
         return (x.where(self.mask, 0).sum(1) / self.tokens[self._own].clamp(min=1)).sum()
-
-
-def _require_tensor(label: str, value: Any, like: Tensor, meaning: str) -> None:
-    if not isinstance(value, Tensor) or value.shape != like.shape:
-        found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise InputError(
-            f"{label} must return a tensor of shape {list(like.shape)}, with {meaning}, and "
-            f"returned {found}"
-        )
 
 
 def _per_token(name: str, metric: Any, mask: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """PPO: values give each token an advantage, and the KL from a reference is part of its reward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from rollout.advantages import gae, token_rewards, whiten
 from rollout.algorithms.algorithm import KL_HELP, Algorithm, Batch, Loss, Targets
 from rollout.algorithms.importance import ImportanceOptions, importance
 from rollout.errors import user_code
+from rollout.evaluation import Metrics
 from rollout.losses import PPOLoss, clipped_objective, token_mean
 from rollout.models import make_shadow
 from rollout.result import Rollouts
@@ -24,6 +25,9 @@ class PPOOptions(ImportanceOptions):
     gamma: float = option(1.0, at_least=0, at_most=1, help="GAE's discount.")
     lmbda: float = option(0.95, at_least=0, at_most=1, help="GAE's lambda.")
     whiten_rewards: bool = option(False, help="Scale the per-token rewards to variance 1.")
+    critic_warmup_steps: int = option(
+        0, at_least=0, help="For so many first steps, only the value model learns."
+    )
 
 
 def value_head(policy: nn.Module) -> nn.Linear:
@@ -70,6 +74,14 @@ class PPO(Algorithm):
             "values": values,
             "returns": advantages + values,
         }
+
+    def waiting_models(self, step: int) -> Sequence[str]:
+        return ["policy"] * (step < self._options.critic_warmup_steps)
+
+    def describe(self, batch: Batch, targets: Targets) -> Metrics:
+        returns, values = (targets[x][batch.out.response_mask] for x in ("returns", "values"))
+        spread, error = (x.var(correction=0).item() for x in (returns, returns - values))
+        return {"explained_variance": 1 - error / spread if spread else None}
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
         (scores, values), mask = self._scores_and_values(out), out.response_mask

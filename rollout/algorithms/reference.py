@@ -28,8 +28,8 @@ class Frozen:
         return score(self._model, out, batch_invariant=self._batch_invariant, replay=True)
 
 
-class Teacher(Frozen):
-    """It may be another kind of model, so it chooses its own experts."""
+class OtherModel(Frozen):
+    """A teacher or a reference that may be another kind of model, and chooses its own experts."""
 
     def __call__(self, out: Rollouts) -> Tensor:
         return super().__call__(replace(out, routing=None))

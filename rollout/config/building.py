@@ -1,34 +1,34 @@
 """From a checked config to the objects of a run. A recipe asks for each, and puts them together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
 
-from rollout import hub
 from rollout.algorithms.algorithm import Algorithm
-from rollout.algorithms.reference import Frozen, Reference, Teacher
+from rollout.algorithms.reference import Frozen, OtherModel, Reference
 from rollout.api import Engine
 from rollout.config import components, optimizer, output_dir
 from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
-from rollout.config.functions import build_player
 from rollout.config.loader import Loader, seed_new_weights
 from rollout.config.memory_plan import MemoryPlanner
-from rollout.config.rewards import build_rewards, show_reward_inputs
+from rollout.config.parts import Part, Players, naming_part
+from rollout.config.rewards import RewardSource, build_rewards, show_input
 from rollout.config.run_config import GenerationConfig, RunConfig
 from rollout.config.tokenizer import build_tokenizer
 from rollout.config.torchtune_keys import read_datasets
 from rollout.config.train_config import TrainConfig
 from rollout.config.training_folder import TrainingFolder
 from rollout.data import chats
-from rollout.data.dataset import DatasetOptions, Rows, read_examples
+from rollout.data.dataset import Rows, read_examples
 from rollout.data.examples import Example, match_columns
 from rollout.data.image_columns import require_none_forgotten
-from rollout.data.task import Task, rows_also_held_out, split
+from rollout.data.mix import Mix
+from rollout.data.task import EvalOptions, Task, rows_also_held_out, split
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import ALONE, Ranks, run_on_first
 from rollout.engine.options import EngineOptions
@@ -41,7 +41,9 @@ from rollout.models.processing import text_tokenizer
 from rollout.models.tokenizers import Tokenizer, wrap_tokenizer
 from rollout.rewards.calling import Reward
 from rollout.terminal import say
+from rollout.trainer.checkpoint import read_progress
 from rollout.trainer.export import Exporter
+from rollout.trainer.folder import RunFolder
 from rollout.trainer.lora import with_adapters
 from rollout.trainer.updater import Updater
 
@@ -94,59 +96,73 @@ class Builder(ExitStack):
 class GenerationBuilder(Builder):
     cfg: GenerationConfig
 
+    def __init__(self, cfg: GenerationConfig, ranks: Ranks = ALONE) -> None:
+        super().__init__(cfg, ranks)
+        self._environments: list[tuple[Players, Environments]] = []
+        self._reward_sources: dict[str, list[RewardSource]] = {}  # by the tasks' keys
+
     @cached_property
     def run_tokenizer(self) -> Tokenizer:
         """Its template takes the run's date for today."""
         return wrap_tokenizer(chats.with_fixed_date(self.processor, self.cfg.date))
 
-    @cached_property
-    def environments(self) -> Environments:
-        cfg, parser = self.cfg, self.cfg.tool_parser
-        return Environments(
-            self.run_tokenizer,
-            cfg.sampling,
-            tools=cfg.tools,
-            tool_parser=components.function_or_instance("tool_parser", parser) if parser else None,
-            function=build_player("environment", cfg.environment),
-            agent=build_player("agent", cfg.agent),
-            episode_options=cfg.episodes,
-            factories=cfg.environment_factories(),
-        )
+    def environments(self, part: Part) -> Environments:
+        """Parts with the same players have the same."""
+        cfg = self.cfg
+        for players, built in self._environments:
+            if players == part.players:
+                return built
+        built = part.players.build(self.run_tokenizer, cfg.sampling, cfg.tool_parser, cfg.episodes)
+        self._environments.append((part.players, built))
+        return built
 
-    def examples(self, dataset: DatasetOptions, key: str = "dataset.source") -> list[Example]:
-        """Its rows. ``key`` is the one that has given its source."""
+    def examples(self, part: Part, key: str = "dataset.source") -> list[Example]:
+        """Its dataset's rows. ``key`` is the one that has given the source."""
+        dataset = part.dataset
         if isinstance(node := dataset.source, dict):
             components.check(key, node)
             rows: Any = components.build(key, node)
             if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
                 raise InputError(f"{key} must return a list of rows, not a {type(rows).__name__}")
             dataset = replace(dataset, source=Rows(rows, components.name_of(node)))
-        has_player = bool(self.cfg.agent or self.cfg.environment_factories())
-        may_lack_prompts = has_player and self.environments.may_lack_prompts  # loads the tokenizer
-        return read_examples(dataset, may_lack_prompts=may_lack_prompts)
+        # Only these need the tokenizer loaded before the dataset is checked.
+        may_lack = part.players.may_give_rewards and self.environments(part).may_lack_prompts
+        return read_examples(dataset, may_lack_prompts=may_lack)
 
-    def formatted(self, rows: list[Example], dataset: DatasetOptions) -> list[Example]:
+    def formatted(self, rows: list[Example], part: Part) -> list[Example]:
         """A dataset's rows, with all that the config adds to their prompts."""
-        cfg, tokenizer, environments = self.cfg, self.run_tokenizer, self.environments
+        tokenizer, environments = self.run_tokenizer, self.environments(part)
         if tokenizer.processor is not None and not environments.has_turns:  # which may show them
             require_none_forgotten(rows)
-        rows = chats.formatted(rows, dataset, cfg.sampling, tokenizer, environments)
+        rows = chats.formatted(rows, part.dataset, part.sampling, tokenizer, environments)
         match_columns(rows, [environments.function] if environments.function else [])
-        return chats.with_negatives(rows, cfg.negative_prompts, tokenizer, dataset.chat)
+        return chats.with_negatives(rows, self.cfg.negative_prompts, tokenizer, part.dataset.chat)
 
-    def rewards(self, task: Task, loader: Loader | None = None) -> list[Reward]:
-        loader = loader or self.loader
-        rewards = build_rewards(self.cfg.rewards, loader, task.environments, self)
-        if self.cfg.trains and not (
-            rewards or self.cfg.agent or "teacher_model" in self.cfg.models
-        ):
-            raise InputError("rewards is empty, and the environment has no get_reward")
+    def task(self, rows: list[Example], part: Part) -> Task:
+        """``rows`` must be formatted."""
+        examples = [replace(row, part=part.key) for row in rows]
+        named: Any = {"key": part.key, "weight": part.weight, "passing": part.passing}
+        self._reward_sources[part.key] = part.rewards
+        return Task(examples, part.sampling, self.environments(part), **named)
+
+    def rewards(self, tasks: Sequence[Task], loader: Loader | None = None) -> list[Reward]:
+        """Those of all the tasks that ``task`` has made."""
+        cfg, loader = self.cfg, loader or self.loader
+        environments = {task.key: task.environments for task in tasks}
+        rewards = build_rewards(self._reward_sources, environments, loader, self)
         for reader in loader.readers:
             reader.require_same_tokenizer(self.tokenizer)
-        if rewards and any(example.is_chat for example in task.examples):
-            task.environments.parser.require_reads_reasoning()
-        match_columns([*task.examples, *task.held_out], [reward.adapter for reward in rewards])
-        show_reward_inputs(rewards, task.examples[0].prompt)
+        for task in tasks:
+            own = [reward for reward in rewards if task.key in reward.parts]
+            is_taught = task.environments.has_agent or "teacher_model" in cfg.models
+            with naming_part(task.key):
+                if cfg.trains and not (own or is_taught):
+                    raise InputError("rewards is empty, and the environment has no get_reward")
+                if own and any(example.is_chat for example in task.examples):
+                    task.environments.parser.require_reads_reasoning()
+                match_columns(task.examples, [reward.adapter for reward in own])
+        for reward in rewards:
+            show_input(reward, next(x for x in tasks if x.key in reward.parts).examples[0].prompt)
         return rewards
 
 
@@ -160,40 +176,56 @@ class TrainBuilder(GenerationBuilder):
         run_on_first(TrainingFolder(cfg).inspect, ranks)
         self._state_share = optimizer.try_out(cfg, self.loader.device, ranks)
 
-    def task(self) -> Task:
-        cfg, options = self.cfg, self.cfg.training
-        examples, held_out = split(self._read, options.eval)
-        left_out = []
-        if not options.eval.on_training_prompts:
-            left_out = rows_also_held_out(examples, held_out, self.environments)
-        if options.max_steps and len(left_out) == len(examples):
-            raise InputError(
-                f"eval: all {len(examples)} prompts to train on are also held out, which leaves "
-                "none. To evaluate on such prompts, set eval.on_training_prompts=true."
-            )
-        if not (held_out or options.max_steps):
+    def mix(self) -> Mix:
+        cfg, options = self.cfg, self.cfg.training.eval
+        parts, evaluations = [], []
+        for part in cfg.parts:
+            # A set of its name takes the place of a part's own held-out rows.
+            has_set = any(x.key == f"eval.{part.key}" for x in cfg.sets)
+            with naming_part(part.key):
+                rows, held_out = split(
+                    partial(self._read, part), EvalOptions() if has_set else options
+                )
+            parts.append(self.task(rows, part))
+            evaluations += [self.task(held_out, part.evaluated(options))] if held_out else []
+        for part in cfg.sets:
+            with naming_part(part.key):
+                evaluations.append(self.task(self._read(part), part))
+        if not options.on_training_prompts:
+            parts = [replace(x, left_out=rows_also_held_out(x, evaluations)) for x in parts]
+        for task in parts if cfg.training.max_steps else ():
+            if len(task.left_out) == len(task.examples):
+                raise InputError(
+                    f"{task.key or 'eval'}: all {len(task.examples)} prompts to train on are also "
+                    "held out, which leaves none. To evaluate on such prompts, set "
+                    "eval.on_training_prompts=true."
+                )
+        if not (evaluations or cfg.training.max_steps):
             say("No prompts are held out, so the evaluation uses the dataset's own")
-            held_out = examples[: options.eval.limit]
-        if options.keep_best and not held_out:
+            pairs = zip(parts, cfg.parts, strict=True)
+            evaluations = [
+                self.task(x.examples[: options.limit], y.evaluated(options)) for x, y in pairs
+            ]
+        if cfg.training.keep_best and not evaluations:
             raise InputError(
                 "keep_best needs prompts to evaluate on: set eval.holdout or eval.source"
             )
-        return Task(examples, cfg.sampling, self.environments, held_out, left_out)
+        return Mix(parts, evaluations)
 
     def folder(self) -> TrainingFolder:
         """It claims ``output_dir``, and seeds the generators for the models that follow."""
         cfg, ranks, folder = self.cfg, self.link.ranks, TrainingFolder(self.cfg)
         if ranks.is_first:
             self.enter_context(output_dir.locked(folder.path))
-        folder.start = run_on_first(folder.claim, ranks)
+        folder.start, folder.is_new_stage = run_on_first(folder.claim, ranks)
         for notice in cfg.notices():
             say(notice)
         cfg.torchtune.set_cudnn_mode()
         seed_new_weights(cfg.seed or 0)
         return folder
 
-    def policy(self, task: Task) -> tuple[nn.Module, Task]:
-        """With the task, encoded for it, so that a bad prompt does not wait for other models."""
+    def policy(self, mix: Mix) -> tuple[nn.Module, Mix]:
+        """With the mix, encoded for it, so that a bad prompt does not wait for other models."""
         cfg, loader = self.cfg, self.loader
         policy = loader.load(cfg.models["policy_model"], to_shard=True)
         if cfg.training.train_vision_tower and self.run_tokenizer.processor is None:
@@ -201,10 +233,9 @@ class TrainBuilder(GenerationBuilder):
         policy = with_adapters(policy, cfg.lora, cfg.training.train_vision_tower)
         options, policy = self.engine_options, self.trained(policy)
         checker = Session(policy, self.run_tokenizer, options, link=self.link).checker
-        rows = cfg.collecting.batch_size * cfg.sampling.n, len(task.held_out) * cfg.training.eval.n
-        task = task.encoded(checker, *rows)
-        self._planner({"policy": policy}, task, holds_reference=False).require_fit()
-        return policy, task
+        mix = mix.encoded(checker, cfg.collecting.batch_size)
+        self._planner({"policy": policy}, mix, holds_reference=False).require_fit()
+        return policy, mix
 
     def trained(self, model: nn.Module) -> nn.Module:
         """Ready a model for gradients. A value head has no layers to checkpoint."""
@@ -213,11 +244,14 @@ class TrainBuilder(GenerationBuilder):
         return self.loader.shard(model)
 
     def reference(self, policy: nn.Module) -> Frozen | None:
-        cfg, source = self.cfg, self.cfg.models.get("reference")
+        cfg, source = self.cfg, self.cfg.other_reference
         if not cfg.has_reference:
             return None
-        if source is None or source.has_same_files_as(cfg.models["policy_model"]):
+        if source is None:
             return Reference(policy, batch_invariant=cfg.engine.batch_invariant)
+        if cfg.reference_model:
+            model = self.loader.load_reader(source, scalar=False, to_shard=True)
+            return OtherModel(self.loader.shard(model))
         model = self.loader.shard(self.loader.load(source, to_shard=True).requires_grad_(False))
         reference = Frozen(model, batch_invariant=cfg.engine.batch_invariant)
         # A builder's adapters are random, and have no effect.
@@ -228,23 +262,23 @@ class TrainBuilder(GenerationBuilder):
         if (source := self.cfg.models.get("teacher_model")) is None:
             return None
         model = self.loader.load_reader(source, scalar=False, to_shard=True)
-        return Teacher(self.loader.shard(model))
+        return OtherModel(self.loader.shard(model))
 
-    def engine(self, algorithm: Algorithm, task: Task) -> Engine:
+    def engine(self, algorithm: Algorithm, mix: Mix) -> Engine:
         """Call it once every model is loaded. It divides up the memory that they leave."""
         cfg, shadow, training = self.cfg, make_shadow(algorithm.policy), self.cfg.training
         vocab_size = min(max(self.run_tokenizer.decodable_ids()) + 1, shadow.vocab_size)
-        longest = max(len(x.tokens) for x in task.examples + task.held_out) + cfg.max_new_tokens
-        fullest = max(task.examples + task.held_out, key=lambda x: len(images_in(x.tokens)))
+        longest = max(task.longest_row for task in mix.tasks)
+        fullest = max(mix.examples + mix.held_out, key=lambda x: len(images_in(x.tokens)))
         for reader in self.loader.readers:
             reader.require_sees(fullest)
             reader.require_fits(vocab_size, min(longest, shadow.context))
             reader.require_same_tokenizer(self.tokenizer)
-        planner = self._planner(algorithm.models, task, holds_reference=True)
+        planner = self._planner(algorithm.models, mix, holds_reference=True)
         planner.require_fit()
         plan, rows = planner.plan, self._rows_at_once
         needs = TrainingNeeds(plan.copies + plan.optimizer, plan.gradients, planner.most_per_token)
-        options = self.fitted_options(algorithm.policy, needs, task.largest_row, rows)
+        options = self.fitted_options(algorithm.policy, needs, mix.largest_row, rows)
         if training.max_tokens_per_pass is None:
             training.max_tokens_per_pass = cfg.budgets.max_tokens_per_pass
         options.max_batch_size = max(options.max_batch_size or 0, rows or 0) or None
@@ -254,15 +288,16 @@ class TrainBuilder(GenerationBuilder):
             keep_freed_memory()
         return Engine(algorithm.policy, tokenizer=self.run_tokenizer, **vars(options))
 
-    def optimizer(self, algorithm: Algorithm, **by_model: Any) -> Updater:
-        updater = optimizer.build_updater(self.cfg, algorithm.models, **by_model)
+    def optimizer(self, algorithm: Algorithm, folder: RunFolder, **by_model: Any) -> Updater:
+        progress = read_progress(folder.start) if folder.start else None
+        updater = optimizer.build_updater(self.cfg, algorithm.models, progress, **by_model)
         return self.enter_context(closing(updater))
 
     def exporter(self, policy: nn.Module) -> Exporter:
         cfg, checkpointer = self.cfg, self.loader.checkpointers.get("checkpointer")
         if not library_of(policy).export.has_transformers_config(policy, checkpointer):
             say("The policy has no transformers config, so it will be saved in torchtune's format")
-        is_as_loaded = components.resolve("policy_model", cfg.policy_model) in hub.STAGE_LOADERS
+        is_as_loaded = cfg.models["policy_model"].is_whole_checkpoint
         return Exporter(self.processor, checkpointer, cfg.has_caller, is_as_loaded)
 
     @property
@@ -274,28 +309,28 @@ class TrainBuilder(GenerationBuilder):
             return cfg.collecting.groups_at_once * cfg.sampling.n
         return cfg.engine.max_batch_size
 
-    def _planner(self, models: dict[str, nn.Module], task: Task, **state: bool) -> MemoryPlanner:
+    def _planner(self, models: dict[str, nn.Module], mix: Mix, **state: bool) -> MemoryPlanner:
         live = Session(
             models["policy"], self.run_tokenizer, self.engine_options, link=self.link
         ).model
         known: Any = {"state_share": self._state_share, "rows_at_once": self._rows_at_once, **state}
-        return MemoryPlanner(self.cfg, task, self.link, models, live, **known)
+        return MemoryPlanner(self.cfg, mix, self.link, models, live, **known)
 
-    def _read(self, **changes: Any) -> list[Example]:
-        cfg = self.cfg
-        if cfg.dataset_nodes:
-            if cfg.environment_factory or cfg.agent:
-                key = "agent" if cfg.agent else "environment_factory"
+    def _read(self, part: Part, **changes: Any) -> list[Example]:
+        """Its formatted rows, from any other ``source`` or ``split``."""
+        if self.cfg.dataset_nodes and not part.key:
+            if part.players.may_give_rewards:
+                key = "agent" if part.players.agent else "environment_factory"
                 raise InputError(f"{key} needs dataset.source, and no torchtune dataset")
-            rows = read_datasets(cfg.dataset_nodes, self.tokenizer, **changes)
-            return self.formatted(rows, cfg.dataset)
-        dataset = cfg.dataset.elsewhere(**changes) if changes else cfg.dataset
-        rows = self.examples(dataset, "eval.source" if "source" in changes else "dataset.source")
-        for row in () if dataset.prefill else rows:
+            rows = read_datasets(self.cfg.dataset_nodes, self.tokenizer, **changes)
+            return self.formatted(rows, part)
+        part = replace(part, dataset=part.dataset.elsewhere(**changes)) if changes else part
+        rows = self.examples(part, "eval.source" if "source" in changes else "dataset.source")
+        for row in () if part.dataset.prefill else rows:
             if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
                 raise InputError(
                     f"{row.where}: the chat ends with the assistant's answer, which the policy "
                     "would see. Move it to another column. If the policy is to continue it, set "
                     "dataset.prefill=true."
                 )
-        return self.formatted(rows, dataset)
+        return self.formatted(rows, part)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,11 +23,13 @@ from rollout.schema import help_entry
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
 Recipe = Callable[[ConfigT, Ranks], Any]
+_AS_AN_OPTION = re.compile(r"^--(?!config=)(?=[\w.-]+=)")  # wandb's sweeps pass --key=value
 
 
 def run(recipe: Recipe[ConfigT], schema: type[ConfigT], argv: Sequence[str] | None = None) -> None:
     """Check the config that ``argv`` names against ``schema``, and give it to ``recipe``."""
-    args = _parser(recipe, schema).parse_intermixed_args(argv)
+    words = [_AS_AN_OPTION.sub("", word) for word in (sys.argv[1:] if argv is None else argv)]
+    args = _parser(recipe, schema).parse_intermixed_args(words)
     job = Job(_show) if process_count() > 1 else None
     config = None
     try:

@@ -1,4 +1,4 @@
-"""The ``rollout`` command: it lists, copies and runs configs, and exports and serves policies."""
+"""The ``rollout`` command: it lists, copies and runs configs, and exports, serves and reports."""
 
 import argparse
 import os
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _list_configs()
         elif args.command == "cp":
             _copy_config(args.config, args.destination)
+        elif args.command == "report":
+            import_module("rollout.config.report_command").write_report(args.run, args.output)
         elif args.command == "serve":
             import_module("rollout.config.serve_command").serve(args)
         else:
@@ -63,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("output", type=_path, help="a new folder")
     export.add_argument("overrides", nargs="*", metavar="key=value", help="of the run's config")
     export.add_argument("--best", action="store_true", help="the checkpoint that keep_best kept")
+    report = commands.add_parser("report", help="show a run's curves and samples in one HTML file")
+    report.add_argument("run", type=_path, help="its output_dir")
+    report.add_argument("output", type=_path, nargs="?", help="by default, RUN/report.html")
     serve = commands.add_parser(
         "serve",
         help="serve a policy through OpenAI's and Anthropic's chat APIs",

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from rollout import hub
-from rollout.config import components, reading, saved
+from rollout.config import reading, saved
 from rollout.config.components import Node
 from rollout.config.devices import DTYPES
 from rollout.config.keys import instantiate
@@ -81,8 +80,8 @@ def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, bes
     if stop_tokens is None:  # the checkpoint is from before version 3
         options = Options(max_new_tokens=1, stop_tokens=cfg.stop_token_ids)
         stop_tokens = sorted(resolve_stop_tokens(options, wrapped, [], sys.maxsize))
-    is_as_loaded = components.resolve("policy_model", source.node) in hub.STAGE_LOADERS
-    exporter = Exporter(tokenizer, loader.checkpointers.get("checkpointer"), False, is_as_loaded)
+    checkpointer = loader.checkpointers.get("checkpointer")
+    exporter = Exporter(tokenizer, checkpointer, False, source.is_whole_checkpoint)
     exporter.export(policy, output, wrapped.encode(_SAMPLE_TEXT), stop_tokens)
     say(f"The policy of {path} is in {output}")
 

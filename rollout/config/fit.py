@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from rollout.config import cli, saved
 from rollout.config.components import COMPONENT, is_object
 from rollout.config.devices import DTYPES
-from rollout.config.keys import keys_of
+from rollout.config.keys import keys_of, plain_key
 from rollout.config.reading import check_config, read_config
 from rollout.config.torchtune_keys import are_components
 from rollout.config.trees import Tree
@@ -36,6 +36,7 @@ from rollout.schema import checked
 # A model that is passed in has its weights, so the config's checkpointer must not replace them.
 _CHECKPOINTERS = {
     "policy_model": ("checkpointer", "ref_policy_checkpointer"),
+    "reference_model": ("ref_policy_checkpointer",),
     "teacher_model": ("teacher_checkpointer",),
     "value_model": ("value_checkpointer",),
 }
@@ -43,6 +44,7 @@ _LISTS_OF_COMPONENTS = ("rewards", "tools", "logits_processors")
 # What loads a model or a tokenizer that is given by its name alone.
 _LOADERS = {
     "policy_model": "rollout.hub.transformers_model",
+    "reference_model": "rollout.hub.transformers_model",
     "teacher_model": "rollout.hub.transformers_model",
     "value_model": "rollout.hub.value_model",
     "tokenizer": "rollout.hub.tokenizer",
@@ -175,14 +177,14 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {name: _merged(old.get(name), value) for name, value in new.items()}
 
 
-def _as_config(key: str, value: Any, nodes: set[str]) -> Any:
+def _as_config(path: str, value: Any, nodes: set[str]) -> Any:
     """A value as a config has it, with any object as its node's ``_component_`` or argument."""
-    section, _, name = key.rpartition(".")
+    section, _, name = (key := plain_key(path)).rpartition(".")
     if key == "dataset" and (_is_rows(value) or _is_source(value)):
         value = {"source": value}
     if key in ("dataset.source", "eval.source") and _is_rows(value):
-        return Rows(value, saved.LIVE + key)
-    is_section = key == "dataset" and type(value) is dict and not {"source", COMPONENT} & {*value}
+        return Rows(value, saved.LIVE + path)
+    is_section = path == "dataset" and type(value) is dict and not {"source", COMPONENT} & {*value}
     if is_section and any(isinstance(column, list) for column in value.values()):
         raise OptionTypeError(key, "is a dict of columns. Pass datasets.Dataset.from_dict of it.")
     if section == "rewards" and isinstance(value, str):
@@ -196,16 +198,16 @@ def _as_config(key: str, value: Any, nodes: set[str]) -> Any:
     if isinstance(value, Mapping) and not hasattr(value, "column_names"):
         if key == "environment_factory" and COMPONENT not in value:  # several, by name
             nodes = nodes | {f"{key}.{each}" for each in value}
-        return {each: _as_config(f"{key}.{each}", x, nodes) for each, x in value.items()}
+        return {each: _as_config(f"{path}.{each}", x, nodes) for each, x in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_config(f"{key}.{index}", x, nodes) for index, x in enumerate(value)]
+        return [_as_config(f"{path}.{index}", x, nodes) for index, x in enumerate(value)]
     if isinstance(value, str | os.PathLike):
         return saved.escape(os.fspath(value))  # Python's text is never looked up
     if isinstance(value, np.generic):
         return value.item()
     if section == "rewards" and isinstance(value, PreTrainedModel):
         raise OptionTypeError(
-            key,
+            path,
             "is a model. Pass rollout.rewards.classifier(model, label), which reads text with the "
             "model's own tokenizer, or rollout.rewards.reward_model(model).",
         )
@@ -221,7 +223,7 @@ def _as_config(key: str, value: Any, nodes: set[str]) -> Any:
         hint = ' Choose a split, as in dataset["train"].'
     elif hasattr(value, "peft_type"):
         hint = " Pass peft.get_peft_model(model, config) as policy_model, or set lora.rank."
-    raise OptionTypeError(key, f"cannot be a {type(value).__name__}.{hint}")
+    raise OptionTypeError(path, f"cannot be a {type(value).__name__}.{hint}")
 
 
 def _is_source(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from rollout.config import components
 from rollout.config.components import Node, name_of
 from rollout.errors import InputError, InputTypeError
-from rollout.usercode import missing_arguments, named_parameters, signature
+from rollout.usercode import kwargs_name, missing_arguments, named_parameters, signature
 
 _FIRST_ARGUMENTS = {"environment": "turn", "agent": "episode"}
 
@@ -33,7 +33,8 @@ class FunctionSource:
     def is_ours(self) -> bool:
         return name_of(self.node).startswith("rollout.")
 
-    def check(self) -> None:
+    def check(self, *, takes_columns: bool = False) -> None:
+        """With ``takes_columns``, the dataset may hold any other argument of a function."""
         supplied = list(self.offered)
         if not inspect.isclass(self.component):
             self._require_takes_inputs(self.component)
@@ -41,7 +42,9 @@ class FunctionSource:
             if clashes := [name for name in (*first_names, *self.keywords) if name in self.node]:
                 raise InputError(f"{self.key}.{clashes[0]} comes from the trainer, not the config")
             supplied += [*first_names, *self.keywords]
-        components.check(self.key, self.node, supplied=supplied)
+            supplied += named_parameters(self.component) if takes_columns else ()
+        is_swallowed = takes_columns and kwargs_name(self.component) == "columns"
+        components.check(self.key, self.node, supplied=supplied, named_only=is_swallowed)
         components.require_numbers(self.key, self.node)
 
     def build(self) -> Callable[..., Any]:

@@ -7,21 +7,26 @@ way the object that declares them gets them whole.
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, StringNode
 
 from rollout.config.components import Node
 from rollout.config.trees import Tree
+from rollout.data.dataset import DatasetOptions
 from rollout.engine.options import EngineOptions, Options
 from rollout.errors import BadInput
 from rollout.files import local_path, read_text
 from rollout.schema import alternatives, declaration_of
 
+T = TypeVar("T")
+
+DATASET_KEYS = [field.name for field in dataclasses.fields(DatasetOptions)]
+_PART = re.compile(r"(?:eval\.)?datasets\.[^.]+(?:\.|$)")
 # A list stays untyped, or OmegaConf would turn the stop string 007 into "7".
 _NODES: dict[Any, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode, str: StringNode}
 
@@ -81,6 +86,21 @@ def instantiate(schema: Any, values: Tree, prefix: str = "") -> Any:
             arguments[field.name] = values[name]
     with _naming_keys(schema, prefix):
         return schema(**arguments)
+
+
+def with_keys(options: T, values: Mapping[str, Any]) -> T:
+    """A copy of a dataclass of options, with those of ``values`` that are its config keys."""
+    changes = {x.name: values[key] for key, x in _fields(options).items() if key in values}
+    with _naming_keys(options):
+        return dataclasses.replace(options, **changes)  # type: ignore[type-var]
+
+
+def plain_key(key: str) -> str:
+    """For a key of a part or of an evaluation's set: the like key of a run on one dataset."""
+    if not (part := _PART.match(key)):
+        return key
+    rest = key[part.end() :]
+    return f"dataset.{rest}" if rest.partition(".")[0] in DATASET_KEYS else rest or "dataset"
 
 
 @contextmanager

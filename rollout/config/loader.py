@@ -28,6 +28,7 @@ from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
+from rollout.models.transformers.adapters import has_adapter_config
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ class ModelSource:
     def has_random_weights(self) -> bool:
         """Whether the component is one of torchtune's builders, which load nothing."""
         return name_of(self.node).startswith("torchtune.models.")
+
+    @property
+    def is_adapter_folder(self) -> bool:
+        return self._is_from_the_hub and has_adapter_config(str(self.node.get("name")))
+
+    @property
+    def is_whole_checkpoint(self) -> bool:
+        """Whether its weights are surely those of its name, and can be read a layer at a time."""
+        return self._is_from_the_hub and not self.is_adapter_folder
+
+    @property
+    def _is_from_the_hub(self) -> bool:
+        return components.resolve(self.key, self.node) in hub.STAGE_LOADERS
 
     def check(self) -> None:
         components.check(self.key, self.node)
@@ -97,8 +111,8 @@ class Loader:
                 stage.cut_layers(model)
             self._load_checkpoint(model, source, new_head)
         # Weights only: a cast of the whole model would round its rotary tables as well.
-        # A model from the caller of rollout.fit stays as it is.
-        if not components.is_instance(source.node):
+        # A model from the caller of rollout.fit stays as it is, and adapters stay in fp32.
+        if not (components.is_instance(source.node) or source.is_adapter_folder):
             kept = weights_kept_in_fp32(model, self.dtype)
             for parameter in model.parameters():
                 if parameter.is_floating_point() and parameter not in kept:
@@ -125,6 +139,8 @@ class Loader:
     def load_classifier(self, key: str, name: str) -> nn.Module:
         """A reward's classifier, to shard. It stays in fp32, as it does in one process."""
         load_part = partial(hub.sequence_classifier, name)
+        if has_adapter_config(name):
+            return load_part()
         model, deferred = load_in_parts(load_part, self.ranks.size, torch.float32)
         self._deferred[layers_of(model)] = key, deferred
         _require_same_weights(key, _some_values(model), 1, self.ranks)
@@ -139,18 +155,16 @@ class Loader:
 
     def _load_deferred(self, source: ModelSource, new_head: bool) -> nn.Module | None:
         """The model with few of its layers' weights. ``None`` if its component cannot do that."""
-        key, node = source.key, source.node
-        is_from_the_hub = components.resolve(key, node) in hub.STAGE_LOADERS
         if source.has_random_weights:
             model = self._build(source, None, empty=True)
             self._load_checkpoint(model, source, new_head)
             deferred = defer_mapped_layers(model, self.dtype)
-        elif is_from_the_hub and not source.checkpointer:
+        elif source.is_whole_checkpoint and not source.checkpointer:
             load_part = partial(self._build, source)
             model, deferred = load_in_parts(load_part, self.ranks.size, self.dtype)
         else:
             return None
-        self._deferred[layers_of(model)] = key, deferred
+        self._deferred[layers_of(model)] = source.key, deferred
         return model
 
     def _filled_modules(self, model: nn.Module) -> Iterator[nn.Module]:
@@ -170,7 +184,7 @@ class Loader:
     def _build(self, source: ModelSource, stage: LayerChoice | None, *, empty: bool = False) -> Any:
         """Other stages' layers take no memory, unless the component is the user's own."""
         key, node = source.key, source.node
-        only = {"_only": stage} if components.resolve(key, node) in hub.STAGE_LOADERS else {}
+        only = {"_only": stage} if source.is_whole_checkpoint else {}
         is_empty = source.has_random_weights and (empty or stage is not None)
         with default_dtype(self.dtype), init_empty_weights(False) if is_empty else nullcontext():
             model = components.build(key, node, **only)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.config.train_config import TrainConfig
-from rollout.data.task import Task
+from rollout.data.mix import Mix
 from rollout.distributed.pipeline import StageLink
 from rollout.engine import budget
 from rollout.engine.live_model import LiveModel
@@ -95,7 +95,7 @@ class MemoryPlanner:
     def __init__(
         self,
         cfg: TrainConfig,
-        task: Task,
+        mix: Mix,
         link: StageLink,
         models: Mapping[str, nn.Module],
         live: LiveModel,
@@ -111,17 +111,14 @@ class MemoryPlanner:
         copied = [x for x in trained if options.fp32_master_weights and x.dtype != torch.float32]
         copies = 4 * sum(x.numel() for x in copied) // ranks
         weights = _bytes(x for model in models.values() for x in model.parameters()) // ranks
-        is_loaded_apart = (source := cfg.models.get("reference")) is not None and (
-            not source.has_same_files_as(cfg.models["policy_model"])
-        )
-        kept = models["policy"].parameters() if is_loaded_apart else _trained(models["policy"])
+        kept = models["policy"].parameters() if cfg.other_reference else _trained(models["policy"])
         reference = _bytes(kept) // ranks if cfg.has_reference else 0
         total = total_memory(policy.device)
         # What is free on a CPU changes from moment to moment, and the system can swap.
         in_use = 0 if on_cpu else total - free_memory(policy.device)
         # There, too, a limit that is far above any real length has never cost anything.
         self._new_tokens = min(cfg.max_new_tokens, budget.LIKELY_LENGTH if on_cpu else 2**62)
-        self._prompt = max(len(x.tokens) for x in task.examples + task.held_out)
+        self._prompt = max(len(x.tokens) for x in mix.examples + mix.held_out)
         largest_layer = max(_bytes(layer.parameters()) for layer in policy.layers)
         rows = cfg.collecting.groups_at_once * cfg.sampling.n
         rows_at_once = min(rows, rows_at_once or budget.plan_budget(live, live.options).rows)
@@ -143,7 +140,7 @@ class MemoryPlanner:
             per_token=self._per_token(options.enable_activation_checkpointing),
             longest=min(self._prompt + self._new_tokens, policy.context),
             # An agent's rows have any number and length.
-            rows=rows * (policy.context if cfg.agent else 1),
+            rows=rows * (policy.context if any(x.players.agent for x in cfg.parts) else 1),
             cache_tokens=cfg.engine.max_cache_tokens or 0,
             pass_tokens=options.max_tokens_per_pass or 0,
         )

@@ -1,6 +1,5 @@
 """From a config's optimizer and schedule to an ``Updater``."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +12,15 @@ from rollout.distributed.fsdp import is_shard, shard
 from rollout.distributed.ranks import Ranks
 from rollout.errors import InputError
 from rollout.kernels.device import tensor_bytes
+from rollout.trainer.checkpoint import Progress
 from rollout.trainer.updater import Updater
 
 _TRIED_UPDATES = 10_000
 
 
-def build_updater(cfg: TrainConfig, models: Mapping[str, nn.Module], **by_model: Any) -> Updater:
+def build_updater(
+    cfg: TrainConfig, models: Mapping[str, nn.Module], start: Progress | None, **by_model: Any
+) -> Updater:
     """``by_model`` has, under a model's name, the optimizer's arguments that apply to it alone."""
     node = cfg.optimizer
 
@@ -31,7 +33,7 @@ def build_updater(cfg: TrainConfig, models: Mapping[str, nn.Module], **by_model:
     def make_schedule(optimizer: Any) -> Any:
         if cfg.lr_scheduler is None:
             return None
-        supplied = {"optimizer": optimizer, "num_training_steps": _updates(cfg)}
+        supplied = {"optimizer": optimizer, "num_training_steps": _updates(cfg, start)}
         schedule = components.build("lr_scheduler", cfg.lr_scheduler, **supplied)
         if components.is_instance(cfg.lr_scheduler) and schedule.optimizer is not optimizer:
             raise InputError("lr_scheduler belongs to another optimizer. Pass that one too.")
@@ -66,7 +68,7 @@ def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> float:
     layer = nn.Linear(64, 64 * ranks.size, bias=False, device=device)
     if ranks.size > 1:
         shard([layer], device, ranks)
-    updater = build_updater(cfg, {"policy": layer})
+    updater = build_updater(cfg, {"policy": layer}, None)
     optimizer, layer.weight.grad = updater.optimizer, torch.ones_like(layer.weight)
     problem = f"optimizer: {components.name_of(cfg.optimizer)} does not work on sharded weights"
     try:
@@ -78,7 +80,7 @@ def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> float:
         raise
     if cfg.lr_scheduler is not None and updater.schedule is not None:
         with components.blamed("lr_scheduler", cfg.lr_scheduler):
-            for _ in range(min(_updates(cfg), _TRIED_UPDATES)):
+            for _ in range(min(_updates(cfg, None), _TRIED_UPDATES)):
                 updater.schedule.step()
     states = [x for x in optimizer.state[layer.weight].values() if getattr(x, "ndim", 0)]
     for state in states:
@@ -88,8 +90,8 @@ def try_out(cfg: TrainConfig, device: torch.device, ranks: Ranks) -> float:
     return sum(map(tensor_bytes, on_device)) / tensor_bytes(layer.weight)
 
 
-def _updates(cfg: TrainConfig) -> int:
-    """In the whole run."""
-    options, samples = cfg.training, cfg.collecting.batch_size * cfg.sampling.n
-    minibatches = math.ceil(samples / (options.ppo_batch_size or samples))
-    return (options.max_steps or 1) * options.ppo_epochs * minibatches
+def _updates(cfg: TrainConfig, start: Progress | None) -> int:
+    """In the whole run, with any earlier stages."""
+    per_step = cfg.training.updates_per_step(cfg.collecting.batch_size * cfg.sampling.n)
+    steps = cfg.training.max_steps or 1
+    return max(start.planned_updates_at(steps, per_step), 1) if start else steps * per_step

@@ -11,7 +11,10 @@ from rollout.config import components, saved
 from rollout.config.run_config import RunConfig
 from rollout.config.secrets import secrets_in, without_secrets
 from rollout.errors import InputError
-from rollout.logger import Logger
+from rollout.files import read_text, write_text
+from rollout.logger import Logger, is_wandb
+
+_WANDB_ID = "wandb_id.txt"  # in logs/. A resumed run goes on with that run of wandb's
 
 
 def require_usable(marker: Path, *others: Path, resume: bool, can_resume: bool = True) -> None:
@@ -60,6 +63,9 @@ def open_logger(cfg: RunConfig) -> Logger:
     log_dir = str(cfg.folder.absolute() / "logs")  # wandb has its own process
     had_wandb_run = getattr(sys.modules.get("wandb"), "run", None) is not None
     secrets, command_line = secrets_in(cfg.saved_form), sys.argv
+    id_file, resumes = Path(log_dir, _WANDB_ID), cfg.resume_from_checkpoint is True
+    if resumes and id_file.exists() and is_wandb(components.resolve("metric_logger", node)):
+        node = {"id": read_text(id_file), "resume": "allow", "allow_val_change": True} | node
     try:
         sys.argv = without_secrets(command_line, secrets)  # wandb records it
         inner = components.build("metric_logger", node, log_dir=log_dir)
@@ -70,6 +76,9 @@ def open_logger(cfg: RunConfig) -> Logger:
         from rollout.internals.torchtune import leave_wandb_run_open
 
         inner.config_allow_val_change, logger.on_close = True, leave_wandb_run_open
+    elif logger.is_wandb:
+        id_file.parent.mkdir(exist_ok=True)
+        write_text(id_file, sys.modules["wandb"].run.id)
     if components.is_instance(node):
         logger.on_close = lambda _: None
     if not logger.is_text:  # those would only save the config a second time

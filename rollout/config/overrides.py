@@ -8,7 +8,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollout.config.components import COMPONENT
-from rollout.config.keys import Key, keys_of
+from rollout.config.keys import Key, keys_of, plain_key
 from rollout.config.trees import MAX_DEPTH, as_tree, explain, require_shallow_yaml
 from rollout.errors import InputError
 
@@ -50,8 +50,8 @@ def _remove(config: DictConfig, key: str) -> None:
 
 
 def _set(config: DictConfig, key: str, text: str, schema: type) -> None:
-    declared = keys_of(schema).get(key, Key([Any], None, ""))
-    is_text_key = key.endswith(_TEXT_KEYS) and not _LIST_OR_QUOTED.fullmatch(text)
+    declared = keys_of(schema).get(plain_key(key), Key([Any], None, ""))
+    is_text_key = plain_key(key).endswith(_TEXT_KEYS) and not _LIST_OR_QUOTED.fullmatch(text)
     value: Any = text
     if text in ("None", "null"):
         value = None

@@ -198,7 +198,10 @@ def _fill_in_open_keys(
     config: DictConfig, written: Tree, schema: type[RunConfig], agree: Agree
 ) -> None:
     """Choose what the config leaves open, so that the saved config repeats the run."""
-    resume = config.resume_from_checkpoint = _resume_value(config.resume_from_checkpoint, schema)
+    resume = _resume_value(config.resume_from_checkpoint, schema)
+    if isinstance(resume, str):
+        resume = _where_to_start(resume, config, agree)
+    config.resume_from_checkpoint = resume
     if not config.output_dir:
         if resume is True:
             raise InputError("resume_from_checkpoint needs the output_dir of the run to resume")
@@ -234,12 +237,26 @@ def _keep_earlier_values(config: DictConfig, written: Tree, earlier: Tree, agree
 
 
 def _resume_value(value: Any, schema: type[RunConfig]) -> bool | str:
-    """A boolean in any of OmegaConf's spellings, or the path of a checkpoint."""
+    """A boolean in any of OmegaConf's spellings, or else ``auto`` or a path."""
     if isinstance(value, int):
         return bool(value)
     if str(value).lower() in _BOOLEANS:
         return _BOOLEANS[str(value).lower()]
-    if not (schema.trains and isinstance(value, str) and value):
-        or_path = ", or the path of a checkpoint" if schema.trains else ""
-        raise InputError(f"resume_from_checkpoint must be true or false{or_path}, not {value!r}")
-    return str(checkpoint.find(Path(value).expanduser()).absolute())
+    if not (value == "auto" or (schema.trains and isinstance(value, str) and value)):
+        values = "true, false or auto" + ", or the path of a checkpoint" * schema.trains
+        raise InputError(f"resume_from_checkpoint must be {values}, not {value!r}")
+    return value
+
+
+def _where_to_start(value: str, config: DictConfig, agree: Agree) -> bool | str:
+    """Either goes on with the run that the same command has begun in ``output_dir``, if any."""
+    if value == "auto" and not config.output_dir:
+        raise InputError("resume_from_checkpoint=auto needs an output_dir, the same at each start")
+    path, has_steps = Path(value).expanduser().absolute(), config.get("max_steps") != 0
+    earlier = saved.saved_values(Path(config.output_dir).expanduser()) if config.output_dir else {}
+    origin = earlier.get("resume_from_checkpoint")
+    has_same_origin = isinstance(origin, str) and Path(origin).is_relative_to(path)
+    has_begun = bool(earlier and has_steps and (value == "auto" or has_same_origin))
+    if agree("resume_from_checkpoint", has_begun):
+        return True
+    return value != "auto" and str(checkpoint.find(path))

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from rollout.errors import InputError, InputTypeError, literal
 from rollout.rewards import conventions
 from rollout.rewards.calling import AGENT, Reward
 from rollout.rewards.conventions import ENVIRONMENTS, ByName, convention_of
+from rollout.rewards.judging import Judge, judge
 from rollout.rewards.models import classifier, reward_model
 from rollout.rewards.workers import WorkerPool
 from rollout.schema import checked
@@ -34,7 +36,7 @@ class RewardSource:
     """One entry of ``rewards``, split into our keys and the component's. Making it checks both."""
 
     def __init__(self, key: str, node: Node) -> None:
-        self.key, self.component = key, components.resolve(key, node)
+        self.key, self.written, self.component = key, node, components.resolve(key, node)
         parameters = named_parameters(self.component)
         has_model = isinstance(node.get("model"), dict)
         our_keys = [*_ALWAYS_OURS, *(name for name in _USUALLY_OURS if name not in parameters)]
@@ -63,8 +65,9 @@ class RewardSource:
         self._read_limits(ours)
         self.model = None
         if has_model:
-            if self.component is classifier:
-                raise InputError(f"{key}.model must be the classifier's name or its folder")
+            if self.component in (classifier, judge):
+                kind = self.component.__name__
+                raise InputError(f"{key}.model must be the {kind}'s name or its folder")
             self.model = ModelSource(
                 f"{key}.model", node["model"], ours["checkpointer"], f"{key}.checkpointer"
             )
@@ -78,6 +81,9 @@ class RewardSource:
             raise InputError(
                 f"{key}.{name}: a reward model runs in batches, in the trainer's process"
             )
+        if (workers or seconds or score is not None) and self.component is judge:
+            problem = "takes timeout, and no workers, time_limit or timeout_score"
+            raise InputError(f"{key}: a judge {problem}")
         self.workers = checked(f"{key}.workers", workers, int | None, at_least=1, at_most=1024)
         if workers or seconds != math.inf:
             seconds = checked(f"{key}.time_limit", seconds, float | None, above=0, at_most=1e6)
@@ -96,7 +102,7 @@ class RewardSource:
         reward = Reward(self.name, adapter, self.weight, timeout_score=self.timeout_score)
         reward.logs_timeouts = any((self.workers, self.seconds, self.timeout_score))
         if self.workers is None:
-            is_a_model = isinstance(function, classifier | reward_model)  # which never hangs
+            is_a_model = isinstance(function, classifier | reward_model | Judge)  # none hangs
             reward.seconds = self.seconds or (math.inf if is_a_model else _SECONDS_FOR_A_BATCH)
             return reward
         if ENVIRONMENTS in adapter.parameters:
@@ -133,29 +139,51 @@ class RewardSource:
 
 def reward_sources(nodes: Mapping[str, Any]) -> list[RewardSource]:
     """The nodes come by their config keys."""
-    sources = [RewardSource(key, node) for key, node in nodes.items()]
-    for index, source in enumerate(sources):
-        if any(source.name == other.name for other in sources[:index]):
-            raise InputError(f"two rewards are named {source.name}, so set {source.key}.name")
+    require_distinct_names(sources := [RewardSource(key, node) for key, node in nodes.items()])
     return sources
 
 
+def require_distinct_names(sources: Sequence[RewardSource]) -> None:
+    for index, source in enumerate(sources):
+        if any(source.name == other.name for other in sources[:index]):
+            raise InputError(f"two rewards are named {source.name}, so set {source.key}.name")
+
+
 def build_rewards(
-    sources: Sequence[RewardSource], loader: Loader, environments: Environments, stack: ExitStack
+    sources: Mapping[str, Sequence[RewardSource]],
+    environments: Mapping[str, Environments],
+    loader: Loader,
+    stack: ExitStack,
 ) -> list[Reward]:
-    """The config's rewards, and then the environments' own. Closing ``stack`` ends any workers."""
-    further = [conventions.CONVERSATIONS] * environments.has_turns
-    further += [ENVIRONMENTS] * bool(environments.factories)
-    further += [conventions.RESULTS] * environments.has_agent
-    rewards = [source.build(loader, further, stack) for source in sources]
-    if environments.has_agent and any(reward.name == AGENT for reward in rewards):
-        raise InputError(f"what the agent returns is the reward {AGENT}, so rename the other")
-    for cls in environments.rewarding_classes:
-        name = cls.__name__
-        if any(reward.name == name for reward in rewards):
+    """The config's rewards, and then the environments' own. Closing ``stack`` ends any workers.
+
+    The two mappings go by the tasks' keys. A reward that several have alike is built once.
+    """
+
+    def further(keys: Sequence[str]) -> list[str]:
+        own = [environments[key] for key in keys]
+        offered = {
+            conventions.CONVERSATIONS: any(x.has_turns for x in own),
+            ENVIRONMENTS: any(x.factories for x in own),
+            conventions.RESULTS: any(x.has_agent for x in own),
+        }
+        return list(filter(offered.get, offered))
+
+    rewards, built = [], list[Node]()
+    for source in (source for each in sources.values() for source in each):
+        if source.written not in built:
+            built.append(source.written)
+            keys = [k for k, own in sources.items() if any(x.written == built[-1] for x in own)]
+            rewards.append(replace(source.build(loader, further(keys), stack), parts=keys))
+    for cls in dict.fromkeys(cls for x in environments.values() for cls in x.rewarding_classes):
+        keys = [key for key, each in environments.items() if cls in each.rewarding_classes]
+        name, seconds = cls.__name__, environments[keys[0]].seconds
+        if any(reward.name == name and set(reward.parts) & set(keys) for reward in rewards):
             raise InputError(f"an environment and another reward are both named {name}")
-        adapter = ByName(f"the reward {name}", partial(_own_reward, cls), further)
-        rewards.append(Reward(name, adapter, seconds=environments.seconds, is_per_episode=True))
+        adapter = ByName(f"the reward {name}", partial(_own_reward, cls), further(keys))
+        rewards.append(Reward(name, adapter, seconds=seconds, is_per_episode=True, parts=keys))
+    if any(x.name == AGENT and environments[key].has_agent for x in rewards for key in x.parts):
+        raise InputError(f"what the agent returns is the reward {AGENT}, so rename the other")
     return rewards
 
 
@@ -163,11 +191,10 @@ def _own_reward(cls: Any, /, *, environments: list[Any]) -> list[Any]:
     return [result_of(each.get_reward()) if type(each) is cls else None for each in environments]
 
 
-def show_reward_inputs(rewards: Sequence[Reward], prompt: Any) -> None:
+def show_input(reward: Reward, prompt: Any) -> None:
     """A reward model that reads samples in the wrong format scores them all alike."""
-    for reward in rewards:
-        if isinstance(reward.adapter.function, classifier):
-            text = reward.adapter.function.input_text(prompt, "COMPLETION")
-            if len(text) > 2 * _SHOWN_AT_EACH_END:
-                text = f"{text[:_SHOWN_AT_EACH_END]} ... {text[-_SHOWN_AT_EACH_END:]}"
-            say(f"The reward {reward.name} reads a sample as {literal(text)}")
+    if isinstance(reward.adapter.function, classifier):
+        text = reward.adapter.function.input_text(prompt, "COMPLETION")
+        if len(text) > 2 * _SHOWN_AT_EACH_END:
+            text = f"{text[:_SHOWN_AT_EACH_END]} ... {text[-_SHOWN_AT_EACH_END:]}"
+        say(f"The reward {reward.name} reads a sample as {literal(text)}")

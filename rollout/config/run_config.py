@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from rollout.config import components, devices
 from rollout.config.budgets import Budgets
 from rollout.config.components import COMPONENT, Node
-from rollout.config.functions import check_player
 from rollout.config.keys import inline
 from rollout.config.loader import ModelSource
+from rollout.config.parts import PLAYER_KEYS, Part, Players
 from rollout.config.rewards import reward_sources
 from rollout.config.trees import Tree
 from rollout.data.dataset import DatasetOptions
@@ -20,7 +20,6 @@ from rollout.distributed.watchdog import RANK_TIMEOUT, process_count
 from rollout.engine.live_model import require_compilable
 from rollout.engine.options import EngineOptions, Options
 from rollout.environments.per_sample import EpisodeOptions
-from rollout.environments.toolbox import schemas_of
 from rollout.errors import InputError
 from rollout.kernels.reference.attention import require_masked_kernel
 from rollout.schema import Checked, option
@@ -58,8 +57,8 @@ class RunConfig(Checked):
     output_dir: str | None = option(None, help="By default, a new dated folder under outputs/.")
     resume_from_checkpoint: Any = option(
         False,
-        help="true goes on with the run in output_dir. In training, the path of a checkpoint "
-        "starts a new output_dir from it.",
+        help="true goes on with the run in output_dir, and auto does so if there is one. In "
+        "training, the path of a checkpoint starts a new output_dir from it.",
     )
     seed: int | None = option(None, help="By default, one is drawn and saved.")
     rank_timeout: float = option(
@@ -169,7 +168,7 @@ class GenerationConfig(RunConfig):
     )
 
     def check(self) -> None:
-        """A key that lists components then holds what they stand for, or their sources."""
+        """``plain`` then has the dataset, with its players and its rewards."""
         super().check()
         sampling, self.date = self.sampling, _as_date(self.chat_template_date)
         if isinstance(sampling.chat_template_kwargs, list):
@@ -180,24 +179,12 @@ class GenerationConfig(RunConfig):
         nodes = components.list_by_key("logits_processors", self.logits_processors)
         processors = [components.function_or_instance(key, node) for key, node in nodes.items()]
         sampling.seed, sampling.logits_processors = self.seed, processors or None
-        self.tools = [
-            node
-            if isinstance(node, dict) and COMPONENT not in node
-            else components.function(key, node)
-            for key, node in components.list_by_key("tools", self.tools).items()
-        ]
-        schemas_of(self.tools)  # which refuses a tool that has none
+        players = Players(**{key: getattr(self, key, None) for key in PLAYER_KEYS})
+        players.check(self.pipeline_stages > 1)
         listed = components.list_by_key("rewards", self.rewards, "{_component_: my.function}")
-        self.rewards = reward_sources(self.first_rewards | listed)
-        if self.environment is not None:
-            check_player("environment", self.environment)
-        self._check_agent()
-        has_tools = any(map(callable, self.tools)) or self.environment_factories()
-        has_turns = self.environment or has_tools
-        if (sampling.max_turns or sampling.environment_timeout) and not (has_turns or self.agent):
-            raise InputError("max_turns and environment_timeout have no effect with no environment")
-        if self.tool_parser is not None and not (has_tools or self.agent):
-            raise InputError("tool_parser has no effect with no function in tools")
+        rewards = reward_sources(self.first_rewards | listed)
+        self.plain = Part(dataset=self.dataset, players=players, sampling=sampling, rewards=rewards)
+        self._check_players([part.players for part in self.read_parts()])
         if process_count() % self.pipeline_stages:
             raise InputError(
                 f"pipeline_stages ({self.pipeline_stages}) must divide the number of processes "
@@ -207,31 +194,30 @@ class GenerationConfig(RunConfig):
             if getattr(self.engine, key) and self.pipeline_stages > 1:
                 raise InputError(f"engine.{key} does not work with pipeline_stages")
 
-    def _check_agent(self) -> None:
-        if self.agent is None:
-            if self.episodes != EpisodeOptions():
-                raise InputError("episode_tokens and episode_timeout have no effect with no agent")
-            return
-        check_player("agent", self.agent)
+    def read_parts(self) -> list[Part]:
+        """All that the run samples for."""
+        return [self.plain]
+
+    def _check_players(self, players: list[Players]) -> None:
+        sampling, has_agent = self.sampling, any(x.agent for x in players)
+        has_tools = any(x.has_tools for x in players)
+        has_turns = has_tools or any(x.environment for x in players)
+        if (sampling.max_turns or sampling.environment_timeout) and not (has_turns or has_agent):
+            raise InputError("max_turns and environment_timeout have no effect with no environment")
+        if self.tool_parser is not None and not (has_tools or has_agent):
+            raise InputError("tool_parser has no effect with no function in tools")
+        if self.episodes != EpisodeOptions() and not has_agent:
+            raise InputError("episode_tokens and episode_timeout have no effect with no agent")
         others = {
-            "environment": self.environment,
-            "environment_factory": self.environment_factories(),
-            "environment_timeout": self.sampling.environment_timeout,
-            "tools": self.tools,
+            "environment_timeout": sampling.environment_timeout and not has_turns,
             "negative_prompts": self.negative_prompts,
         }
-        for key in filter(others.get, others):
+        for key in filter(others.get, others if has_agent else ()):
             raise InputError(f"{key} cannot be used with agent, which runs its own conversation")
-        if self.pipeline_stages > 1:  # all stages would have to get each call in the same step
-            raise InputError("agent does not work with pipeline_stages")
 
     @property
     def is_guided(self) -> bool:
         return self.sampling.is_guided
-
-    def environment_factories(self) -> dict[Any, Any]:
-        """By name, in a recipe that has them."""
-        return {}
 
 
 def _as_date(text: str | None) -> datetime:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,7 +11,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from rollout.config.components import is_object
-from rollout.config.keys import defaults_of
+from rollout.config.keys import defaults_of, plain_key
 from rollout.config.secrets import changed_variables, save_hashes, secrets_in, without_secrets
 from rollout.config.trees import (
     Tree,
@@ -100,8 +100,8 @@ def as_literal(tree: Tree) -> DictConfig:
     return OmegaConf.create(map_text(tree, escape))
 
 
-def require_as_saved(cfg: Any, folder: Path, free: Sequence[str]) -> None:
-    """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
+def changes(cfg: Any, folder: Path) -> dict[str, str]:
+    """The keys whose values are not those of the run in ``folder``, each with how they differ."""
     path, tree = folder / FILE_NAME, cfg.saved_form
     if not path.exists():
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
@@ -110,25 +110,31 @@ def require_as_saved(cfg: Any, folder: Path, free: Sequence[str]) -> None:
     defaults = defaults_of(type(cfg)) | EARLIER_DEFAULTS
     before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
     added = [key for key in now if key not in before and _is_in_open_section(key, now)]
-    exempt = {*free, *_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))}
-
-    def is_fixed(key: str) -> bool:
-        return key not in exempt and key.partition(".")[0] not in exempt
-
-    for key in filter(is_fixed, (*before, *added)):
+    exempt = [*_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))]
+    secrets, found = secrets_in(now) | secrets_in(before), {}
+    for key in (*before, *added):
         if now.get(key) != before.get(key):
-            both = f"{now.get(key)!r}, and was {before.get(key)!r}"
-            raise InputError(
-                f"cannot resume: {key} is "
-                f"{without_secrets(both, secrets_in(now) | secrets_in(before))}. To go on as "
-                f"before, use --config {path}"
-            )
-    values = {key: x for key, x in _values_from_environment(tree).items() if is_fixed(key)}
-    if changed := changed_variables(values, folder):
-        raise InputError(
-            f"cannot resume: {changed[0]} is {now[changed[0]]}, and that environment variable has "
-            "another value than when the run began"
-        )
+            found[key] = without_secrets(f"{now.get(key)!r}, and was {before.get(key)!r}", secrets)
+    for key in changed_variables(_values_from_environment(tree), folder):
+        variable = without_secrets(str(now[key]), secrets)
+        problem = "that environment variable has another value than when the run began"
+        found.setdefault(key, f"{variable}, and {problem}")
+    return {key: text for key, text in found.items() if not is_among(key, exempt)}
+
+
+def is_among(key: str, keys: Collection[str]) -> bool:
+    """Whether it or its section is one of ``keys``. A part's counts as the run's like key too."""
+    is_held_out_data = key.startswith("eval.") and key.endswith(".source")  # which has no hash
+    forms = (key,) if is_held_out_data else (key, plain_key(key))
+    return any(x in keys or x.partition(".")[0] in keys for x in forms)
+
+
+def require_as_saved(cfg: Any, folder: Path, free: Collection[str]) -> None:
+    """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
+    for key, text in changes(cfg, folder).items():
+        if not is_among(key, free):
+            advice = f"To go on as before, use --config {folder / FILE_NAME}"
+            raise InputError(f"cannot resume: {key} is {text}. {advice}")
 
 
 def require_same_on_all_ranks(tree: Tree, resumes: bool, ranks: Ranks) -> None:
@@ -149,7 +155,8 @@ def require_same_on_all_ranks(tree: Tree, resumes: bool, ranks: Ranks) -> None:
 
 def _is_in_open_section(key: str, flat: Tree) -> bool:
     """Whether the user chooses the keys of the section that ``key`` lies in."""
-    return is_in_component(key, flat) or key.startswith("chat_template_kwargs.")
+    sections = ("chat_template_kwargs.", "datasets.", "eval.datasets.")
+    return is_in_component(key, flat) or key.startswith(sections)
 
 
 def _values_from_environment(tree: Tree) -> Tree:

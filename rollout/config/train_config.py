@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 from rollout.config import components
-from rollout.config.components import COMPONENT, Node
+from rollout.config.components import Node
 from rollout.config.keys import inline
 from rollout.config.loader import ModelSource
+from rollout.config.parts import Part, read_parts, read_sets
 from rollout.config.run_config import GenerationConfig
 from rollout.config.torchtune_keys import TorchtuneKeys
 from rollout.errors import InputError
@@ -22,10 +23,18 @@ class TrainConfig(GenerationConfig):
 
     policy_model: Node = option(help="The component that builds the policy.")
     checkpointer: Node | None = option(None, help="It loads the policy's weights.")
+    reference_model: Node | None = option(
+        None, help="The component of the KL's reference. By default, the policy as it starts."
+    )
     ref_policy_checkpointer: Node | None = option(
         None, help="It loads the reference's weights, if they are not the policy's first ones."
     )
     lora: LoraOptions
+    datasets: Any = option(
+        None,
+        help="In place of dataset: parts by name. Each has its keys, and a weight, rewards, and "
+        "tools, an environment or an agent of its own.",
+    )
     environment_factory: Node | None = option(
         None, help="A class with reset, of which each sample gets an object. Or several, by name."
     )
@@ -37,18 +46,20 @@ class TrainConfig(GenerationConfig):
 
     def check(self) -> None:
         self.torchtune.translate(self)
-        if checkpointer := self.ref_policy_checkpointer:
+        if self.reference_model or self.ref_policy_checkpointer:
+            key = "reference_model" if self.reference_model else "policy_model"
             self.models["reference"] = ModelSource(
-                "policy_model", self.policy_model, checkpointer, "ref_policy_checkpointer"
+                key, getattr(self, key), self.ref_policy_checkpointer, "ref_policy_checkpointer"
             )
         super().check()
         training = self.training
         self.engine.max_batch_size = self.engine.max_batch_size or training.forward_batch_size
-        has_rewards = bool(self.rewards or self.environment_factory or self.agent)
-        if training.keep_best == "reward" and not has_rewards:
+        if training.keep_best == "reward" and not any(
+            x.has_rewards for x in self.parts + self.sets
+        ):
             training.keep_best = "teacher_kl"
         self.saved_form["keep_best"] = training.keep_best  # ``rollout export`` reads it there
-        self._check_combinations(has_rewards)
+        self._check_combinations()
         for key, node in self.dataset_nodes.items():
             components.check(key, node, supplied=["tokenizer"])
         components.check("optimizer", self.optimizer, supplied=["params"])
@@ -61,11 +72,31 @@ class TrainConfig(GenerationConfig):
     def has_reference(self) -> bool:
         raise NotImplementedError
 
-    def environment_factories(self) -> dict[Any, Any]:
-        key, node = "environment_factory", self.environment_factory
-        if not isinstance(node, dict) or COMPONENT in node:
-            return {None: components.function(key, node)} if node else {}
-        return {name: components.function(f"{key}.{name}", each) for name, each in node.items()}
+    @property
+    def other_reference(self) -> ModelSource | None:
+        """The reference, if it is not the policy as the run gets it."""
+        source, policy = self.models.get("reference"), self.models["policy_model"]
+        is_policy = source is None or (
+            source.key == policy.key and source.has_same_files_as(policy)
+        )
+        return None if is_policy else source
+
+    def read_parts(self) -> list[Part]:
+        """It sets ``parts``, which are trained on, and ``sets``, which are ``eval.datasets``."""
+        options, is_in_pipeline = self.training.eval, self.pipeline_stages > 1
+        self.parts = read_parts(self.plain, self.datasets, is_in_pipeline) or [self.plain]
+        self.sets = read_sets(self.plain, self.datasets, options, is_in_pipeline)
+        if self.is_mix and options.source:
+            raise InputError("eval.source serves one dataset. With datasets, use eval.datasets.")
+        return [*self.parts, *self.sets]
+
+    @property
+    def is_mix(self) -> bool:
+        return bool(self.parts[0].key)
+
+    @property
+    def has_rewards(self) -> bool:
+        return any(part.has_rewards for part in self.parts)
 
     def keys_without_effect(self) -> list[str]:
         collecting = self.collecting
@@ -73,10 +104,12 @@ class TrainConfig(GenerationConfig):
             "dynamic_sampling_tries": collecting.dynamic_sampling,
             "groups_in_flight": collecting.partial_rollouts,
             "max_staleness": collecting.partial_rollouts,
-            "max_environments": self.environment_factory or self.agent,
+            "max_environments": any(x.players.may_give_rewards for x in self.parts + self.sets),
         }
         unused = [key for key in is_used if not is_used[key]]
         chosen = [key for key in unused if getattr(collecting, key) != getattr(CollectOptions, key)]
+        chosen += ["dataset"] * bool(self.is_mix and (self.dataset_nodes or self.dataset.source))
+        chosen += ["reference_model"] * bool(self.reference_model and not self.has_reference)
         return self.torchtune.without_effect() + chosen
 
     def notices(self) -> list[str]:
@@ -84,7 +117,7 @@ class TrainConfig(GenerationConfig):
         ignored = self.keys_without_effect()
         return [f"These keys have no effect here: {', '.join(ignored)}"] if ignored else []
 
-    def _check_combinations(self, has_rewards: bool) -> None:
+    def _check_combinations(self) -> None:
         sampling, collecting, training = self.sampling, self.collecting, self.training
         if sampling.temperature == 0:
             raise InputError("temperature must be above 0 in training, or all samples are alike")
@@ -108,18 +141,22 @@ class TrainConfig(GenerationConfig):
                 "max_steps=0 only evaluates, so it does not go on with a run. Give it a new "
                 f"output_dir, and resume_from_checkpoint={self.folder}"
             )
-        if not (has_rewards or "teacher_model" in self.models):
+        for part in (*self.parts, *self.sets):
+            if not (part.has_rewards or "teacher_model" in self.models):
+                key = f"{part.key}.rewards".lstrip(".")
+                example = f"{key}=[{{_component_: my.function}}]"
+                raise InputError(f"{key} is empty. Give one, as in {example}")
+        if collecting.partial_rollouts and len({bool(x.players.agent) for x in self.parts}) > 1:
             raise InputError(
-                "rewards is empty. Give one, as in rewards=[{_component_: my.function}]"
+                "partial_rollouts needs an agent in every part of datasets, or in none"
             )
-        if self.environment and self.environment_factory:
-            raise InputError("set environment or environment_factory, and not both")
-        if collecting.dynamic_sampling and not (sampling.n > 1 and has_rewards):
+        are_rewarded = all(part.has_rewards for part in self.parts)
+        if collecting.dynamic_sampling and not (sampling.n > 1 and are_rewarded):
             raise InputError(
                 "dynamic_sampling compares a prompt's samples, so it needs rewards, and n above 1"
             )
         groups = collecting.groups_at_once if collecting.partial_rollouts else 1
-        needed = max(sampling.n * groups, training.eval.n)
+        needed = max(sampling.n * groups, training.eval.n, *(x.sampling.n for x in self.sets))
         if (collecting.max_environments or needed) < needed:
             raise InputError(
                 f"max_environments must be at least {needed}: a prompt's samples are open "

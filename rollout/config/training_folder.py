@@ -17,9 +17,8 @@ from rollout.trainer.folder import (
     EVALUATIONS,
     METRICS,
     POLICY,
-    SAMPLES,
     RunFolder,
-    copy_rows,
+    copy_history,
     count_rows,
 )
 
@@ -32,10 +31,16 @@ FREE_KEYS = (
     "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
     "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
     "pipeline_stages", "dynamic_sampling_tries", "environment_factory", "tools", "tool_parser",
-    "max_environments", "agent", "episode_timeout",
+    "max_environments", "agent", "episode_timeout", "max_failed_share",
 )  # fmt: skip
-# What may also change when a new folder starts from another run's checkpoint.
-NEW_FOLDER_KEYS = (
+# All else may change when a new folder starts from another run's checkpoint.
+_KEYS_OF_THE_MODELS = (
+    "policy_model", "checkpointer", "reference_model", "ref_policy_checkpointer", "value_model",
+    "value_checkpointer", "reward_and_value_model", "teacher_model", "teacher_checkpointer", "lora",
+    "train_vision_tower", "tokenizer", "dtype", "seed",
+)  # fmt: skip
+# If only these and the free ones do, what is sampled stays the same, and groups in flight go on.
+_KEYS_OF_THE_UPDATE = (
     "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", "eval",
 )  # fmt: skip
 
@@ -78,12 +83,15 @@ class TrainingFolder(RunFolder):
         if steps:
             saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
         if origin is not None:
-            self._require_continues(origin)
+            self._changes_from(origin)
         return origin
 
-    def claim(self) -> Path | None:
-        """``inspect`` again, under the folder's lock, and mark a new folder as this run's."""
-        start = self.inspect()
+    def claim(self) -> tuple[Path | None, bool]:
+        """``inspect`` again, under the folder's lock, and mark a new folder as this run's.
+
+        Returns ``start`` and ``is_new_stage``.
+        """
+        start, is_new_stage = self.inspect(), False
         if start is not None:
             checkpoint.verify(start)
         if start is None or start.parent != self.checkpoints:
@@ -91,12 +99,21 @@ class TrainingFolder(RunFolder):
                 self.metrics.write_bytes(b"")
             self.save_config()
             if start is not None:
+                is_new_stage = self._say_changes(start)
                 step = checkpoint.read_progress(start).step
-                for name in (METRICS, EVALUATIONS, SAMPLES):
-                    copy_rows(checkpoint.run_folder(start) / name, self.path / name, step)
+                # A new stage evaluates at its start, perhaps on other prompts or at other lengths.
+                copy_history(checkpoint.run_folder(start), self.path, step, step - is_new_stage)
             if self.resumes:
                 say("The run ended before its first checkpoint, so it starts again")
-        return start
+        return start, is_new_stage
+
+    def _say_changes(self, origin: Path) -> bool:
+        """Returns whether the run may sample otherwise than the one that it starts from."""
+        if changes := self._changes_from(origin):
+            say("Compared with the checkpoint's run:")
+            say("\n".join(f"  {key} is {text}" for key, text in changes.items()))
+        same_samples = (*FREE_KEYS, *_KEYS_OF_THE_UPDATE)
+        return changes is None or not all(saved.is_among(key, same_samples) for key in changes)
 
     def save_config(self) -> None:
         origin = saved.escape(str(path)) if (path := self._origin()) else False
@@ -124,16 +141,21 @@ class TrainingFolder(RunFolder):
                 "would replace the results beside it. Choose another output_dir."
             )
 
-    def _require_continues(self, origin: Path) -> None:
+    def _changes_from(self, origin: Path) -> dict[str, str] | None:
         """A checkpoint that was moved out of its run's folder has no config to compare with."""
         source = checkpoint.run_folder(origin)
         if not (source / saved.FILE_NAME).exists():
-            return
-        saved.require_as_saved(self._cfg, source, [*FREE_KEYS, *NEW_FOLDER_KEYS])
-        before = saved.saved_values(source).get("optimizer._component_")
-        now = self._cfg.saved_form["optimizer"]
-        if before != now["_component_"]:
+            return None
+        changes = saved.changes(self._cfg, source)
+        if "optimizer._component_" in changes:
+            before = saved.saved_values(source)["optimizer._component_"]
             raise InputError(
                 f"cannot resume: {origin} holds the state of {before}. The optimizer's settings "
                 "may change, but not its class."
             )
+        for key, text in changes.items():
+            if saved.is_among(key, _KEYS_OF_THE_MODELS):
+                raise InputError(
+                    f"cannot resume: {key} is {text}. A run from a checkpoint keeps its models."
+                )
+        return changes

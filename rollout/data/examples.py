@@ -32,6 +32,16 @@ class Example:
     formatted: Any = None  # what the engine is to encode, if that is not ``prompt``
     negative: Any = None  # the same of the negative prompt, for guidance
     tokens: list[int] = field(default_factory=list)  # once it is encoded
+    part: str = ""  # the ``key`` of its task
+
+    @property
+    def part_name(self) -> str:
+        return self.part.rpartition(".")[2]
+
+    @property
+    def data_source(self) -> str | None:
+        """verl's datasets say in this column which task a row is from."""
+        return source if isinstance(source := self.columns.get("data_source"), str) else None
 
     @property
     def input(self) -> Any:
@@ -100,7 +110,7 @@ def fingerprint(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=256)  # each part of a mix is in an epoch of its own
 def _order(count: int, seed: int | None, epoch: int) -> Sequence[int]:
     if seed is None:
         return range(count)

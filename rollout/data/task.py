@@ -1,9 +1,9 @@
-"""What a run asks of the policy: its prompts, those held out, and how they are sampled."""
+"""What a run asks of the policy on one dataset, and which of its rows are held out."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from rollout.data.dataset import check_source
 from rollout.data.examples import Example, locating_errors, spell_columns_as
@@ -23,11 +23,26 @@ class Task:
     examples: list[Example]
     sampling: Options
     environments: Environments
-    held_out: list[Example] = field(default_factory=list)
+    key: str = ""  # such as datasets.math or eval.datasets.aime. A run's one dataset has none
+    weight: float = 1  # in a mix
+    passing: PassOptions = field(default_factory=PassOptions)  # in an evaluation
     left_out: list[int] = field(default_factory=list)  # the examples that are also held out
     # These two are known once it is encoded.
     largest_row: int = 0  # in cached tokens
     stop_tokens: list[int] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition(".")[2]
+
+    @property
+    def longest_row(self) -> int:
+        """In tokens, once it is encoded."""
+        return max(len(x.tokens) for x in self.examples) + cast(int, self.sampling.max_new_tokens)
+
+    def to_train_on(self) -> list[Example]:
+        left_out = set(self.left_out)
+        return [example for index, example in enumerate(self.examples) if index not in left_out]
 
     def request(
         self, checker: RequestChecker, examples: Sequence[Example], **changes: Any
@@ -57,23 +72,16 @@ class Task:
             request, chats=[x.input if has_turns and x.is_chat else [] for x in examples]
         )
 
-    def encoded(self, checker: RequestChecker, step_rows: int = 0, eval_rows: int = 0) -> "Task":
-        """With each prompt's tokens, if the model and the memory can take so many of their rows."""
-        parts, requests = [], []
-        for examples, rows, advice in (
-            (self.examples, step_rows, "Lower batch_size, n or max_generated_tokens."),
-            (self.held_out, eval_rows, "Lower eval.limit or eval.n."),
-        ):
-            requests.append(request := self.request(checker, examples))
-            checker.require_result_fits(request, rows, [advice])
-            pairs = zip(examples, request.prompts, strict=True)
-            parts.append([replace(example, tokens=list(ids)) for example, ids in pairs])
+    def encoded(self, checker: RequestChecker, prompts: int, advice: str) -> "Task":
+        """With each prompt's tokens, if the memory can take the samples of so many ``prompts``."""
+        request = self.request(checker, self.examples)
+        checker.require_result_fits(request, prompts * self.sampling.n, [advice])
+        pairs = zip(self.examples, request.prompts, strict=True)
         return replace(
             self,
-            examples=parts[0],
-            held_out=parts[1],
-            largest_row=max(request.largest_row() for request in requests),
-            stop_tokens=sorted(set().union(*(x.settings.sampling.stop_tokens for x in requests))),
+            examples=[replace(example, tokens=list(ids)) for example, ids in pairs],
+            largest_row=request.largest_row(),
+            stop_tokens=sorted(request.settings.sampling.stop_tokens),
         )
 
 
@@ -90,7 +98,10 @@ class EvalOptions(PassOptions):
         None, check=check_source, help="Read the held-out prompts from this source instead."
     )
     split: str | None = option(None, help="Read them from this split instead.")
-    limit: int | None = option(None, at_least=1, help="The most prompts to evaluate on.")
+    datasets: Any = option(
+        None, help="Sets by name, each with the keys of dataset, and its own rewards and sampling."
+    )
+    limit: int | None = option(None, at_least=1, help="The most prompts of a set to evaluate on.")
     on_training_prompts: bool = option(
         False, help="Also train on those prompts of the dataset that are evaluated on."
     )
@@ -126,19 +137,18 @@ def split(
     return rows[: len(rows) - count], rows[len(rows) - count :][: options.limit]
 
 
-def rows_also_held_out(
-    training: Sequence[Example], held_out: Sequence[Example], environments: Environments
-) -> list[int]:
-    """The training rows that give the policy and its environment all that a held-out one does."""
+def rows_also_held_out(part: Task, evaluations: Sequence[Task]) -> list[int]:
+    """The part's rows that give the policy and its environment all that a held-out one does."""
 
-    def seen(row: Example) -> str:
-        cells = without_nulls(environments.cells_read(row.columns, row.where))
-        return json.dumps(_sorted((row.input, row.template_kwargs, cells)), default=repr)
+    def seen(task: Task) -> Iterator[str]:
+        if (function := task.environments.function) is not None:
+            spell_columns_as(task.examples, function.paths())
+        for row in task.examples:
+            cells = without_nulls(task.environments.cells_read(row.columns, row.where))
+            yield json.dumps(_sorted((row.input, row.template_kwargs, cells)), default=repr)
 
-    if environments.function is not None:
-        spell_columns_as([*training, *held_out], environments.function.paths())
-    evaluated = set(map(seen, held_out))
-    return [index for index, row in enumerate(training) if evaluated and seen(row) in evaluated]
+    evaluated = {row for task in evaluations for row in seen(task)}
+    return [index for index, row in enumerate(seen(part)) if row in evaluated] if evaluated else []
 
 
 def _sorted(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import inspect
 import math
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,7 +11,7 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
-from rollout.errors import format_traceback, log_once, summarise, user_faults
+from rollout.errors import log_fault, log_once, summarise, user_faults
 from rollout.usercode import background
 
 Key = TypeVar("Key")
@@ -117,8 +116,6 @@ class PendingCalls(Generic[Key]):
             call.wanted.cancel()
             return Answer(error=f"no reply within environment_timeout ({call.timeout:g} s)")
         if call.error is not None:
-            frame = traceback.extract_tb(call.error.__traceback__)[-1]
-            message = f"The environment raised, which ends its row:\n{format_traceback(call.error)}"
-            log_once((type(call.error), frame.filename, frame.lineno), message, user_faults)
+            log_fault("The environment raised, which ends its row", call.error)
             return Answer(error=summarise(call.error))
         return Answer(reply=call.reply)

@@ -16,7 +16,15 @@ from functools import partial
 from typing import Any
 
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
-from rollout.errors import USER_EXCEPTIONS, InputError, log_once, summarise, user_code, user_faults
+from rollout.errors import (
+    USER_EXCEPTIONS,
+    InputError,
+    log_fault,
+    log_once,
+    summarise,
+    user_code,
+    user_faults,
+)
 from rollout.models.call_formats import Schema
 from rollout.models.chat import (
     as_messages,
@@ -65,7 +73,7 @@ class Environment:
     answer: Answerer | None = None
     value: Any = None  # the user's object with an environment_factory, or the agent's play
     observation: Any = None  # what its ``reset`` returned
-    error: str | None = None  # if its ``reset`` timed out
+    error: str | None = None  # if its ``reset`` failed
 
 
 class Environments:
@@ -214,10 +222,12 @@ class Environments:
     @contextmanager
     def _resetting(self, environment: Environment, where: str) -> Iterator[None]:
         try:
-            with user_code(f"{where}: the environment's reset"):
-                yield
+            yield
         except TimedOut:
             environment.error = f"{where}: the environment's reset {self._too_late}"
+        except USER_EXCEPTIONS as error:
+            environment.error = f"{where}: the environment's reset raised {summarise(error)}"
+            log_fault("The environment's reset raised, which leaves its sample out", error)
 
     @property
     def _too_late(self) -> str:

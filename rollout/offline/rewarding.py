@@ -14,6 +14,7 @@ from typing import Any
 
 from rollout.data.examples import Example
 from rollout.data.task import Task
+from rollout.errors import InputError, log_once, user_faults
 from rollout.evaluation import PassOptions, Score
 from rollout.files import write_text
 from rollout.models.chat import as_messages, joined
@@ -47,6 +48,10 @@ def _reward(episodes: list[Episode], task: Task, rewards: Sequence[Reward]) -> R
         calls.start_the_rest(episodes)
         calls.finish(episodes)
     fail_without_number(episodes, task.environments)
+    if len(episodes) >= ROWS_PER_CALL and all(episode.score.outage for episode in episodes):
+        raise InputError(
+            f"a reward failed in all {len(episodes)} samples: {episodes[0].score.outage}"
+        )
     for episode, total in zip(episodes, with_failures_lowest(episodes), strict=True):
         if episode.error is not None:  # its environment or its agent failed
             yield episode, {"reward": None, "rewards": {}}
@@ -54,6 +59,9 @@ def _reward(episodes: list[Episode], task: Task, rewards: Sequence[Reward]) -> R
         fields: dict[str, Any] = {"reward": total, "rewards": episode.score.by_name}
         if episode.score.failure is not None:
             fields["error"] = episode.score.failure
+        elif episode.score.outage is not None:
+            fields["left_out"] = episode.score.outage
+            log_once("outage", f"A sample has no reward: {episode.score.outage}", user_faults)
         is_plain = episode.messages == [{"role": "assistant", "content": episode.whole.text}]
         if task.environments.has_turns or not is_plain:
             fields["conversation"] = episode.messages

@@ -5,7 +5,8 @@ becomes one through its adapter in ``conventions``, and ``results`` checks what 
 """
 
 from rollout.rewards.answers import exact_answer, math_answer
+from rollout.rewards.judging import judge
 from rollout.rewards.length import overlong_penalty
 from rollout.rewards.models import classifier, reward_model
 
-__all__ = ["classifier", "exact_answer", "math_answer", "overlong_penalty", "reward_model"]
+__all__ = ["classifier", "exact_answer", "judge", "math_answer", "overlong_penalty", "reward_model"]

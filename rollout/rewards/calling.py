@@ -6,7 +6,7 @@ Coroutines and workers run beside them, beside each other, and beside the decode
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +42,7 @@ class Reward:
     timeout_score: float | None = None  # without one, an episode fails if its call times out
     logs_timeouts: bool = False
     is_per_episode: bool = False  # whether each gets a call of its own, and a limit of its own
+    parts: Collection[str] = ("",)  # the keys of the tasks whose episodes it scores
 
 
 class Position(NamedTuple):
@@ -83,14 +84,15 @@ class RewardCalls:
 
     def finish(self, episodes: Sequence[Episode]) -> None:
         """Wait for the calls, and give each episode its ``score``."""
-        # A reward of weight 0 is only logged, so it does not make an episode scored.
-        counting = [reward for reward in self._calls if reward.weight] or list(self._calls)
         seen: set[_Call] = set()
         for episode in episodes:
+            own = [reward for reward in self._calls if episode.example.part in reward.parts]
+            # A reward of weight 0 is only logged, so it does not make an episode scored.
+            counting = [reward for reward in own if reward.weight] or own
             score = episode.score = Score(total=0.0, failure=episode.error)
-            for reward, calls in self._calls.items():
-                call = calls.get(episode)  # none if it failed, or lacks what the reward reads
-                missing = Answer(timeout=NO_RESULT if episode.lacks_result else None)
+            for reward in own:
+                call = self._calls[reward].get(episode)  # none if it failed, or lacks its result
+                missing = Answer(failure=NO_RESULT if episode.lacks_result else None)
                 _add(score, reward, call.answers[episode] if call else missing)
                 if call is not None and call not in seen:
                     seen.add(call)
@@ -104,6 +106,8 @@ class RewardCalls:
                 raise InputError(f"the agent returned {found}. With no rewards, return a number.")
             elif counting and is_skipped and score.failure is None:
                 score.total = None
+            if score.outage and score.failure is None:
+                score.total = None
 
     def close(self) -> None:
         """Cancel the calls that still run."""
@@ -113,6 +117,7 @@ class RewardCalls:
 
     def _start(self, reward: Reward, episodes: Sequence[Episode]) -> bool:
         """Call the reward on those episodes that it has not seen. Returns whether there are any."""
+        episodes = [episode for episode in episodes if episode.example.part in reward.parts]
         if RESULTS in reward.adapter.parameters:
             episodes = [episode for episode in episodes if not episode.lacks_result]
         if new := [x for x in episodes if x not in self._calls[reward] and x.error is None]:
@@ -137,7 +142,7 @@ class _Call:
 
     def __init__(self, reward: Reward, episodes: Sequence[Episode], position: Position) -> None:
         self._reward, self._episodes, self._position = reward, episodes, position
-        self._deadline, self.log = Deadline(reward.seconds), RewardLog()
+        self._deadline, self.log, self._was_late = Deadline(reward.seconds), RewardLog(), False
         from_trainer = {
             "trainer_state": self._trainer_state,
             "log_metric": lambda: self.log.log_metric,
@@ -160,10 +165,10 @@ class _Call:
     def answers(self) -> dict[Episode, Answer]:
         """It waits for them. If the call is late, only episodes that are late alone time out."""
         answers, in_time = self._wait(), list[Episode]()
-        if len(self._episodes) == 1 or answers[self._episodes[0]].timeout is None:
+        if len(self._episodes) == 1 or not self._was_late:
             return answers
         for count, episode in enumerate(self._episodes, 1):
-            if self._again([episode])[episode].timeout is None:
+            if self._again([episode])[episode].failure is None:
                 in_time.append(episode)
             elif not in_time and count == _LATE_SAMPLES_OF_A_DEAD_REWARD:
                 break
@@ -183,8 +188,8 @@ class _Call:
                 result = self._deadline.result(self.future)
             except (NoAnswer, TimedOut) as error:
                 cause = str(error) or f"took more than its time_limit of {reward.seconds:g} s"
-                self.log = RewardLog()
-                late = Answer(reward.timeout_score, timeout=f"{label} {cause}")
+                self.log, self._was_late = RewardLog(), True
+                late = Answer(reward.timeout_score, failure=f"{label} {cause}")
                 return dict.fromkeys(self._episodes, late)
         return read_answers(label, result, self.log, self._episodes)
 
@@ -219,10 +224,10 @@ def _add(score: Score, reward: Reward, answer: Answer) -> None:
     name = reward.name
     score.total = (score.total or 0.0) + reward.weight * (answer.score or 0.0)
     if answer.score is None and reward.weight:
-        score.failure = score.failure or answer.timeout
+        score.failure, score.outage = score.failure or answer.failure, score.outage or answer.outage
     score.by_name[name] = score.parts[f"reward/{name}"] = answer.score
     if reward.logs_timeouts:
-        score.parts[f"reward/{name}/timed_out"] = float(bool(answer.timeout))
+        score.parts[f"reward/{name}/timed_out"] = float(bool(answer.failure))
     for key, value in answer.others.items():
         if isinstance(value, str):
             score.columns[f"{name}/{key}"] = value

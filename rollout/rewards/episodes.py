@@ -110,6 +110,16 @@ def with_failures_lowest(
     return found
 
 
+def rewards_by_name(episodes: Sequence[Episode]) -> dict[str, list[float | None]]:
+    """Each reward's own scores, by the same rule for failures. Other parts' episodes have none."""
+    found = {}
+    for name in dict.fromkeys(name for episode in episodes for name in episode.score.by_name):
+        own = [episode for episode in episodes if name in episode.score.by_name]
+        scores = with_failures_lowest(own, [episode.score.by_name[name] for episode in own])
+        found[name] = list(map(dict(zip(own, scores, strict=True)).get, episodes))
+    return found
+
+
 def conversation_of(
     row: Snapshot, parser: TurnParser, schemas: Sequence[Schema]
 ) -> tuple[Conversation, Parsed]:

@@ -24,6 +24,7 @@ from rollout.models.chat import (
     joined,
     text_of,
 )
+from rollout.models.copying import unwrap
 from rollout.models.parsing import THINK
 from rollout.models.tokenizers import TransformersTokenizer
 from rollout.scoring.score import final_values
@@ -146,11 +147,18 @@ class reward_model:
             raise InputError("the model's head is untrained, so every reward would be 0")
         self.model, self.batch_size = model.requires_grad_(False), batch_size
         self.sharded_over = ALONE
+        # Such a model was trained at its last token that is no pad. Its EOS may be that id too.
+        skips_pads = any("ForSequenceClassification" in type(x).__name__ for x in model.modules())
+        config: Any = unwrap(model).config if skips_pads else None
+        self._pad_id = config and config.get_text_config().pad_token_id
 
     def __call__(
         self, *, prompt_ids: Sequence[list[int]], completion_ids: Sequence[list[int]]
     ) -> list[float]:
         rows = [a + b for a, b in zip(prompt_ids, completion_ids, strict=True)]
+        for row in rows:
+            while len(row) > 1 and row[-1] == self._pad_id:
+                row.pop()
         size = self.batch_size or 32
         for _ in range(_missing_batches(len(rows), size, self.sharded_over)):
             final_values(self.model, [])

@@ -18,7 +18,8 @@ class Answer(NamedTuple):
     score: float | None = None
     others: Mapping[str, Any] = {}  # the other entries of a dict that it returned
     columns: Mapping[str, Any] = {}  # from ``log_extra``
-    timeout: str | None = None  # why the call gave no answer
+    failure: str | None = None  # why it has no score, if the policy may have caused that
+    outage: str | None = None  # or else
 
 
 class RewardLog:
@@ -54,6 +55,9 @@ def read_answers(
             )
     answers = {}
     for index, (episode, value) in enumerate(zip(episodes, result, strict=True)):
+        if isinstance(value, Answer):  # as a judge gives it
+            answers[episode] = value
+            continue
         entries = value.items() if isinstance(value, Mapping) else ()
         others = {str(name): _as_cell(x) for name, x in entries if name != "score"}
         columns = {name: values[index] for name, values in log.columns.items()}

@@ -60,13 +60,17 @@ class Dispatcher:
         finally:
             self._clock = self.seconds(), None
 
-    def step(self, session: Session) -> None:
-        """Take in what has come, and run one forward. With no work, it waits a moment for some."""
+    def step(self, session: Session) -> list[int]:
+        """Take in what has come, and run one forward. With no work, it waits a moment for some.
+
+        Returns the ids of the rows that have ended and belong to no call.
+        """
         with suppress(Empty):
             self._inbox.get(not session.unfinished, _IDLE_SECONDS)(session)
             while True:
                 self._inbox.get_nowait()(session)
-        for job in [self._jobs[row_id] for row_id in session.advance()]:
+        ended = {row_id: self._jobs.get(row_id) for row_id in session.advance()}
+        for job in filter(None, ended.values()):
             job.running -= 1
             if not job.running:
                 job.report(Progress(self._remove(job, session), is_last=True))
@@ -75,6 +79,7 @@ class Dispatcher:
                 # Each report is parsed from its start, so those of a long answer come less often.
                 job.next_report = count + max(len(job.ids), count // 64)
                 job.report(Progress(list(map(session.snapshot, job.ids)), is_last=False))
+        return [row_id for row_id, job in ended.items() if job is None]
 
     def suspend(self, session: Session) -> None:
         """The session is about to end. Its calls go on in the next one that takes a step."""

@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors and JSON, keyed by parameter name. docs/training.md has the format.
+"""Checkpoints: safetensors and JSON, keyed by parameter name. docs/checkpoints.md has the format.
 
 Each rank writes its own shards, and any number of ranks can resume. Every rank calls ``save`` and
 ``load``. ``torch.distributed.checkpoint`` would do the like, but it reads its metadata with pickle.
@@ -53,6 +53,15 @@ class Progress:
     first_weights: dict[str, str] = field(default_factory=dict)
     stop_tokens: list[int] | None = None
     left_out: list[int] = field(default_factory=list)  # the prompts that are also held out
+    # For each part of the data: its ``prompts``' fingerprint, and how many had been drawn ``first``
+    # when ``place`` was 0, and have been ``drawn`` now.
+    parts: list[dict[str, Any]] = field(default_factory=list)
+    planned_updates: int | None = None  # so far, had no step lost any samples
+
+    def planned_updates_at(self, step: int, per_step: int) -> int:
+        """An earlier stage may have had another number of updates in a step."""
+        so_far = self.step * per_step if self.planned_updates is None else self.planned_updates
+        return so_far + (step - self.step) * per_step
 
     def require_first_weights(self, found: Mapping[str, str], path: Path) -> None:
         for name, checksum in found.items():

@@ -10,17 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import cast
 
 from rollout.agents import Agents
 from rollout.api import Engine
-from rollout.data.examples import Example, example_at
+from rollout.data.examples import Example
+from rollout.data.mix import Mix, Order
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
-from rollout.engine.options import Options
 from rollout.engine.session import Session
 from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
@@ -39,12 +38,12 @@ _PAUSE_SECONDS = 0.005  # while only a reward is awaited
 
 
 class Collector:
-    """``task`` must be encoded. ``link`` has the ranks, all of which must make the same calls."""
+    """``mix`` must be encoded. ``link`` has the ranks, all of which must make the same calls."""
 
     def __init__(
         self,
         engine: Engine,
-        task: Task,
+        mix: Mix,
         rewards: Sequence[Reward],
         options: CollectOptions,
         link: StageLink | None = None,
@@ -52,55 +51,54 @@ class Collector:
         self.engine, self.rewards, self.options = engine, rewards, options
         self.link = link or StageLink()
         checker = Session(engine.model, engine.tokenizer, engine.options, link=self.link).checker
-        # An agent's call may bring a grammar of its own.
-        self._may_rule_out = bool(checker.never_sampled()) or task.environments.has_agent
         self._checker = checker
         self._agents: Agents | None = None
         replays_routing = options.routing_replay and checker.has_experts
         if replays_routing and checker.routing_problem:
             say(f"Routing is not replayed, as {checker.routing_problem}")
         keep_routing = replays_routing and not checker.routing_problem
-        self.task = replace(task, sampling=self._for_replay(task.sampling, keep_routing))
-        self.seed = cast(int, task.sampling.seed or 0)
-        left_out = set(task.left_out)
-        self.examples = [x for index, x in enumerate(task.examples) if index not in left_out]
+        self.mix = self._for_replay(mix, keep_routing)
+        self.seed = cast(int, mix.sampling.seed or 0)
+        self.order = Order(mix.parts, self.seed if options.shuffle else None)
 
     def collect(
         self, backlog: Backlog, seed: int, position: Position
     ) -> tuple[Experience, Backlog]:
         """A batch to train on, and what is left for the next."""
-        draw = partial(example_at, self.examples, self.seed if self.options.shuffle else None)
-        if self.task.environments.has_agent and self._agents is None:
-            self._agents = Agents(self._checker, self.task)
-        parts = self.task, self._agents, self.options
-        return _Collection(self, *parts, draw, backlog, seed, position).run()
+        if self.mix.has_agent and self._agents is None:
+            self._agents = Agents(self._checker, *self.mix.parts)
+        parts = self.mix, self._agents, self.options, self.order.example_at
+        return _Collection(self, *parts, backlog, seed, position).run()
 
-    def evaluate(self, sampling: Options, seed: int, position: Position) -> Experience:
-        """Episodes of each held-out prompt."""
-        rows = self.task.held_out
-        task = replace(self.task, sampling=self._for_replay(sampling, False))
+    def evaluate(self, task: Task, seed: int, position: Position) -> Experience:
+        """Episodes of each of its prompts."""
+        mix = self._for_replay(Mix([task]), False)
         options = CollectOptions(
-            batch_size=len(rows), max_environments=self.options.max_environments
+            batch_size=len(task.examples),
+            max_environments=self.options.max_environments,
+            max_failed_share=self.options.max_failed_share,
         )
-        with ExitStack() as stack:  # on a server of their own, while those of training wait
-            has_agent = task.environments.has_agent
-            agents = (
-                stack.enter_context(closing(Agents(self._checker, task))) if has_agent else None
-            )
-            parts = task, agents, options, rows.__getitem__
+        with ExitStack() as stack:
+            agents = None
+            if mix.has_agent:  # on a server of their own, while those of training wait
+                agents = stack.enter_context(closing(Agents(self._checker, *mix.parts)))
+            parts = mix, agents, options, task.examples.__getitem__
             return _Collection(self, *parts, Backlog(), seed, position).run()[0]
 
     def close(self) -> None:
-        self.task.environments.close_all()
+        for task in self.mix.tasks:
+            task.environments.close_all()
         if self._agents is not None:
             self._agents.close()
             self._agents = None
 
-    def _for_replay(self, sampling: Options, keep_routing: bool) -> Options:
-        """Greedy decoding has no distribution to replay."""
-        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or self._may_rule_out
+    def _for_replay(self, mix: Mix, keep_routing: bool) -> Mix:
+        """Greedy decoding has no distribution to replay. An agent's call may bring a grammar."""
+        sampling, bans = mix.sampling, self._checker.never_sampled()
+        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or bans or mix.has_agent
         keep_mask = bool(self.options.sampling_replay and rules_out and sampling.temperature)
-        return replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
+        kept = replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
+        return mix.with_sampling(kept)
 
 
 class _Collection:
@@ -109,7 +107,7 @@ class _Collection:
     def __init__(
         self,
         collector: Collector,
-        task: Task,
+        mix: Mix,
         agents: Agents | None,
         options: CollectOptions,
         example_at: Callable[[int], Example],
@@ -118,7 +116,7 @@ class _Collection:
         position: Position,
     ) -> None:
         self._started_at, self._reward_seconds = work_clock(), 0.0
-        self._task, self._options, self._link = task, options, collector.link
+        self._mix, self._options, self._link = mix, options, collector.link
         self._example_at, self._seed, self._step = example_at, seed, position.step
         # Without partial rollouts, all tokens have the same policy version.
         self._version, engine = position.step if options.partial_rollouts else 0, collector.engine
@@ -131,11 +129,10 @@ class _Collection:
             side_by_side=options.partial_rollouts and not agents,
             first_version=self._version,
             link=self._link,
-            largest_row=task.largest_row,
+            largest_row=collector.mix.largest_row,
         )
-        self._decoder: Decoder | AgentDecoder = Decoder(self._session, task, self._link)
-        if agents is not None:
-            self._decoder = AgentDecoder(self._session, agents, task.sampling.n)
+        self._rows = Decoder(self._session, mix, self._link)
+        self._plays = agents and AgentDecoder(self._session, agents, mix.sampling.n, self._rows)
         self._rewards = RewardCalls(collector.rewards, position)
         self._carried = {group.ticket: group for group in backlog.groups}
         self._next_place, self._draws = backlog.place, count()
@@ -146,14 +143,15 @@ class _Collection:
         self._unrewarded: list[Group] = []  # they have ended since the last round
         self._most_open = math.inf  # groups, on one pipeline
         limit = options.max_environments or engine.options.max_batch_size
-        if limit and (task.environments.factories or agents) and not options.partial_rollouts:
-            groups = max(limit // task.sampling.n, 1)
+        has_objects = agents or any(part.environments.factories for part in mix.parts)
+        if limit and has_objects and not options.partial_rollouts:
+            groups = max(limit // mix.sampling.n, 1)
             self._most_open = groups if groups < options.batch_size else math.inf
         # Whether a group is rewarded when it ends: to drop it, or to close its environments.
         self._rewards_early = options.dynamic_sampling or self._most_open < math.inf
 
     def run(self) -> tuple[Experience, Backlog]:
-        selection, environments = self._selection, self._task.environments
+        selection = self._selection
         with closing(self._rewards):
             with self._session:
                 while not selection.is_complete:
@@ -163,7 +161,7 @@ class _Collection:
                     selection.advance({place: x for each in by_rank for place, x in each.items()})
                     done = selection.chosen if self._most_open < math.inf else []
                     for ticket in (*selection.dropped, *done):
-                        environments.close(self._groups[ticket].environments)
+                        self._groups[ticket].close()
                 left = self._carry_over()
             generate_seconds = work_clock() - self._started_at - self._reward_seconds
             experience = self._reward_and_gather()
@@ -180,7 +178,7 @@ class _Collection:
         """A new group goes to the pipeline with the least work. One that is carried over stays."""
         if ticket not in self._groups:
             example = self._example_at(ticket.place)
-            sampling = self._task.sampling
+            sampling = self._mix.sampling
             loads = self._loads
             carried = self._carried.get(ticket, CarriedGroup(ticket))
             owner = loads.index(min(loads)) if carried.owner is None else carried.owner
@@ -190,6 +188,7 @@ class _Collection:
             if not (self._options.partial_rollouts or self._options.dynamic_sampling):
                 number = next(self._numbers[owner])
             self._groups[ticket] = Group(
+                task=self._mix.part_of(example),
                 example=example,
                 seed=ticket.seed,
                 owner=owner,
@@ -210,20 +209,27 @@ class _Collection:
                 new.append(group)
         if new:
             own = [group for group in new if group.owner == self._link.pipeline]
-            self._start_rewards(self._decoder.start(own))
+            self._start_rewards(self._rows.start(own))
+            if self._plays:
+                played = [group for group in own if group.task.environments.has_agent]
+                self._start_rewards(self._plays.start(played))
         for ticket, length in self._selection.sure_lengths().items():
-            self._decoder.hold(self._groups[ticket], length)
+            self._decoder_of(group := self._groups[ticket]).hold(group, length)
+
+    def _decoder_of(self, group: Group) -> Decoder | AgentDecoder:
+        return self._plays if self._plays and group.task.environments.has_agent else self._rows
 
     def _decode_one_round(self) -> None:
         is_one_cpu = self._link.ranks.size == 1 and not is_gpu(self._session.model.policy.device)
         steps: float = 1 if is_one_cpu else _STEPS_PER_ROUND
         if not (self._options.partial_rollouts or self._rewards_early):
             steps = math.inf
-        if self._task.environments.has_agent:  # whose step is a round, so that no rank waits long
+        if self._plays:  # whose step is a round, so that no rank waits long
             steps = 1
         generated = self._session.stats.generated
-        while steps and self._decoder.unfinished:
-            self._start_rewards(self._decoder.step())
+        decoder = self._plays or self._rows
+        while steps and (decoder.unfinished or self._rows.unfinished):
+            self._start_rewards(decoder.step())
             steps -= 1
         awaits_reward = any(x.has_ended and x.is_useful is None for x in self._groups.values())
         if self._rewards_early and awaits_reward and self._session.stats.generated == generated:
@@ -249,24 +255,23 @@ class _Collection:
         if group.has_ended and group.is_useful is None:
             is_ready = not self._rewards_early or self._rewards.are_ready(group.episodes)
             group.is_useful = self._is_useful(group) if is_ready else None
-        errors = (group.ended[x].error for x in group.ids if x in group.ended)
-        return Report(
-            self._decoder.length(group), group.is_useful, next(filter(None, errors), None)
-        )
+        error = next(filter(None, (x.error or x.score.outage for x in group.ended.values())), None)
+        return Report(self._decoder_of(group).length(group), group.is_useful, error)
 
     def _is_useful(self, group: Group) -> bool:
         if self._rewards_early:
             self._rewards.finish(group.episodes)
         if not self._options.dynamic_sampling:
             return True
-        fail_without_number(group.episodes, self._task.environments)
+        fail_without_number(group.episodes, group.task.environments)
         return len(set(training_rewards(group.episodes, self._options)) - {None}) > 1
 
     def _carry_over(self) -> Backlog:
         left = self._selection.left_over()
         self._start_groups()  # one may have been replaced just before the end
         tickets = {self._groups[old]: new for old, new in left.items()}
-        rows = self._decoder.carry_over({group: new.age for group, new in tickets.items()})
+        ages = {group: new.age for group, new in tickets.items()}
+        rows = (self._plays or self._rows).carry_over(ages)  # a mix of both carries nothing over
         carried = [
             CarriedGroup(new, x.owner, rows[x], x.environments) for x, new in tickets.items()
         ]
@@ -278,8 +283,10 @@ class _Collection:
         own = [episode for group in chosen if group.ended for episode in group.episodes]
         self._rewards.start_the_rest(own)
         self._rewards.finish(own)
-        self._task.environments.close([x for group in chosen for x in group.environments])
-        experience = gather_experience(chosen, self._task, self._session, self._link, self._version)
+        for group in chosen:
+            group.close()
+        parts = self._mix, self._options, self._session, self._link, self._version
+        experience = gather_experience(chosen, *parts)
         if self._options.dynamic_sampling:
             experience.metrics["dropped_groups"] = len(self._selection.dropped)
         if self._options.partial_rollouts:

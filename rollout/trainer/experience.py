@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from statistics import fmean, pstdev
 
 import torch
 from torch import Tensor
 
-from rollout.advantages import group_sizes
 from rollout.algorithms.algorithm import LOGGED
 from rollout.data.examples import Example
-from rollout.data.task import Task
+from rollout.data.mix import Mix
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
 from rollout.engine.session import Session
@@ -58,7 +58,12 @@ def training_rewards(episodes: Sequence[Episode], options: CollectOptions) -> li
 
 
 def gather_experience(
-    groups: Sequence[Group], task: Task, session: Session, link: StageLink, version: int
+    groups: Sequence[Group],
+    mix: Mix,
+    options: CollectOptions,
+    session: Session,
+    link: StageLink,
+    version: int,
 ) -> Experience:
     """Each rank has the episodes of its own ``groups``, and gets those of all."""
     own = [
@@ -70,14 +75,20 @@ def gather_experience(
     every = sorted((x for episodes, _ in by_rank for x in episodes), key=lambda x: x.group)
     for episode in every:
         episode.example = replace(groups[episode.group].example, prompt=episode.example.prompt)
-    episodes, errors = [x for x in every if x.has_played], [x.error for x in every if x.error]
-    fail_without_number(episodes, task.environments)
-    has_agent = task.environments.has_agent
-    timeouts = [x.score.failure for x in episodes if x.score.failure and not x.error]
-    if all(episode.score.failure for episode in episodes):
-        cause, count = "a reward" if timeouts else "the environment", len(errors + timeouts)
-        cause = "the agent or a reward" if has_agent else cause
-        raise InputError(f"{cause} failed in all {count} samples: {(timeouts or errors)[0]}")
+    episodes = [episode for episode in every if episode.has_played]
+    for task in mix.parts:
+        fail_without_number([x for x in episodes if x.example.part == task.key], task.environments)
+    errors = [x.error for x in every if x.error]
+    unscored = [x.score.failure or x.score.outage for x in episodes if not x.error]
+    failures = [*errors, *filter(None, unscored)]
+    if len(failures) >= options.max_failed_share * len(every):
+        cause = "a reward" if any(unscored) else "the environment"
+        cause = "the agent or a reward" if mix.has_agent else cause
+        count = f"all {len(every)}" if len(failures) == len(every) else ""
+        count = count or f"{len(failures)} of {len(every)}"
+        limit = "" if options.max_failed_share == 1 else ", which reaches max_failed_share"
+        first = next(filter(None, unscored), failures[0])
+        raise InputError(f"{cause} failed in {count} samples{limit}: {first}")
     owned = [(i, row) for i, x in enumerate(episodes) for row in x.rows if row.completion]
     rows = [replace(row, prompt_id=episodes[index].group) for index, row in owned]
     out = collect(rows, rows[0].form, session.model.policy.device)
@@ -85,17 +96,17 @@ def gather_experience(
     out.stats = stats_sum(stats for _, stats in by_rank)
     out.stats.seconds = max(stats.seconds for _, stats in by_rank)
     metrics = Metrics()
-    if task.environments.has_turns:
+    if mix.has_turns:
         starts_later_turn = out.response_mask[:, 1:] & ~out.response_mask[:, :-1]
         metrics["turns"] = (len(out) + int(starts_later_turn.sum())) / len(episodes)
-        metrics["agent_errors" if has_agent else "environment_errors"] = len(errors)
+        metrics["agent_errors" if mix.has_agent else "environment_errors"] = len(errors)
         metrics["rows_per_episode"] = len(rows) / len(episodes)
-    if task.environments.has_tools:
+    if any(part.environments.has_tools for part in mix.parts):
         calls = sum(row.tool_calls for row in rows)
         metrics["tool_calls"] = calls / len(episodes)
         metrics["tool_error_rate"] = sum(row.tool_errors for row in rows) / max(calls, 1)
-    is_reweighed = task.sampling.reweighs and task.sampling.temperature > 0
-    return Experience(episodes, out, version, errors + timeouts, metrics, is_reweighed)
+    is_reweighed = mix.sampling.reweighs and mix.sampling.temperature > 0
+    return Experience(episodes, out, version, failures, metrics, is_reweighed)
 
 
 def _portable(episode: Episode, group: int) -> Episode:
@@ -117,29 +128,49 @@ def _portable(episode: Episode, group: int) -> Episode:
     )
 
 
-def describe(experience: Experience) -> Metrics:
-    """What can be said of a batch before any further forward."""
-    out, scores = experience.out, [episode.score for episode in experience.episodes]
-    rewards, lengths = given(experience.totals), [x.sampled_count for x in experience.episodes]
-    parts = defaultdict(list)
-    for name, value in (entry for score in scores for entry in score.parts.items()):
+def describe(experience: Experience, *, is_one_set: bool = False) -> Metrics:
+    """What can be said of a batch before any further forward. It tells its parts apart too."""
+    out, episodes = experience.out, experience.episodes
+    metrics = _describe_episodes(episodes, experience.totals) | {
+        "failed_samples": len(experience.errors),
+        "kl": None,
+        "entropy": token_mean(out.entropy, out.response_mask).item(),
+        "generated_tokens": out.stats.generated,
+        **({"acceptance_rate": out.stats.acceptance_rate} if out.stats.drafted else {}),
+        **experience.metrics,
+    }
+    logged = defaultdict(list)
+    for name, value in (entry for episode in episodes for entry in episode.score.logged):
+        logged[LOGGED + name].append(value)
+    metrics |= {name: mean(values) for name, values in logged.items()}
+    for prefix, own in slices([x.example for x in episodes], by_part=not is_one_set).items():
+        found = _describe_episodes([episodes[i] for i in own], [experience.totals[i] for i in own])
+        metrics |= {prefix + name: x for name, x in (found | {"samples": len(own)}).items()}
+    return metrics
+
+
+def slices(examples: Sequence[Example], *, by_part: bool = True) -> dict[str, list[int]]:
+    """The indices of each part's and each ``data_source``'s, by the prefix of their metrics."""
+    found = defaultdict(list)
+    for index, example in enumerate(examples):
+        prefix = ""
+        for name in filter(None, (example.part_name * by_part, example.data_source)):
+            found[prefix := f"{prefix}{name}/"].append(index)
+    return found
+
+
+def _describe_episodes(episodes: Sequence[Episode], totals: Sequence[float | None]) -> Metrics:
+    rewards, lengths, parts = given(totals), [x.sampled_count for x in episodes], defaultdict(list)
+    for name, value in (entry for episode in episodes for entry in episode.score.parts.items()):
         parts[name].append(value)
-    for name, value in (entry for score in scores for entry in score.logged):
-        parts[LOGGED + name].append(value)
     return {
         "reward": mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
         **{name: mean(values) for name, values in parts.items()},
-        "unscored_samples": len(scores) - len(rewards),
-        "failed_samples": len(experience.errors),
-        "kl": None,
-        "entropy": token_mean(out.entropy, out.response_mask).item(),
+        "unscored_samples": len(episodes) - len(rewards),
         "response_length": fmean(lengths),
         "max_response_length": max(lengths),
-        "stop_rate": fmean(x.last_row.finish_reason == "stop" for x in experience.episodes),
-        "generated_tokens": out.stats.generated,
-        **({"acceptance_rate": out.stats.acceptance_rate} if out.stats.drafted else {}),
-        **experience.metrics,
+        "stop_rate": fmean(x.last_row.finish_reason == "stop" for x in episodes),
     }
 
 
@@ -155,9 +186,14 @@ def divergences(
     return metrics
 
 
-def share_of_equal_groups(rewards: Tensor, groups: Tensor) -> float:
-    """The share of prompts whose samples all have the same reward."""
-    return fmean(bool((x == x[0]).all()) for x in rewards.split(group_sizes(groups)))
+def shares_of_flat_groups(episodes: Sequence[Episode], rewards: Sequence[float]) -> Metrics:
+    """The share of prompts whose samples all have the same reward, in all and in each slice."""
+    metrics, every = Metrics(), {"": list(range(len(episodes)))}
+    for prefix, own in (every | slices([episode.example for episode in episodes])).items():
+        groups = groupby(own, key=lambda index: episodes[index].group)
+        are_flat = [len({rewards[index] for index in group}) == 1 for _, group in groups]
+        metrics[f"{prefix}frac_reward_zero_std"] = fmean(are_flat)
+    return metrics
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +16,8 @@ from rollout.logger import Logger, TextFile
 from rollout.trainer.checkpoint import Checkpoints
 
 METRICS, EVALUATIONS, SAMPLES = "metrics.jsonl", "eval.jsonl", "samples.jsonl"
-CHECKPOINTS, POLICY = "checkpoints", "policy"
+EVALUATED_SAMPLES = "eval_samples.jsonl"
+CHECKPOINTS, POLICY, IMAGES = "checkpoints", "policy", "images"
 VERSION = 1
 _LOWER_IS_BETTER = ("kl", "teacher_kl")
 
@@ -25,6 +27,7 @@ class RunFolder:
 
     def __init__(self, path: Path, start: Path | None = None) -> None:
         self.path, self.start = path, start
+        self.is_new_stage = False  # whether that is another's, which sampled or learned otherwise
 
     def open_logger(self) -> Logger:
         """The first rank calls this once the run is sure to start."""
@@ -43,29 +46,43 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [row for _, row in _read(path, sys.maxsize)]
 
 
-def copy_rows(source: Path, target: Path, last_step: int) -> None:
-    """Give a run that starts from another's checkpoint that run's rows up to ``last_step``."""
-    lines = [line for line, _ in _read(source, last_step)]
-    if lines:
-        write_text(target, b"".join(lines).decode())
+def copy_history(source: Path, target: Path, last_step: int, last_evaluation: int) -> None:
+    """Give a run that starts from another's checkpoint that run's rows so far, and their images."""
+    ends = dict.fromkeys((METRICS, SAMPLES), last_step) | {EVALUATIONS: last_evaluation}
+    for name, end in ends.items():
+        if lines := [line for line, _ in _read(source / name, end)]:
+            write_text(target / name, b"".join(lines).decode())
+    if (source / IMAGES).is_dir():
+        shutil.copytree(source / IMAGES, target / IMAGES, dirs_exist_ok=True)
 
 
-class History:
+class RowFile:
     """One such file. Opening it drops the rows after ``last_step``, which a resume makes again."""
 
     def __init__(self, path: Path, last_step: int) -> None:
-        self.path, kept = path, list(_read(path, last_step))
-        self.rows = [row for _, row in kept]
+        self.path = path
         if path.exists():
-            os.truncate(path, sum(len(line) for line, _ in kept))
+            os.truncate(path, sum(len(line) for line, _ in _read(path, last_step)))
 
-    def add(self, step: int, *values: dict[str, Any]) -> None:
+    def add(self, step: int, *values: dict[str, Any]) -> list[dict[str, Any]]:
         rows = [{"version": VERSION, "step": step, **each} for each in values]
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of its rows
-        self.rows += rows
+        return rows
+
+
+class History(RowFile):
+    """It also keeps its rows in memory."""
+
+    def __init__(self, path: Path, last_step: int) -> None:
+        super().__init__(path, last_step)
+        self.rows = read_rows(path)
+
+    def add(self, step: int, *values: dict[str, Any]) -> list[dict[str, Any]]:
+        self.rows += (rows := super().add(step, *values))
+        return rows
 
 
 def _read(path: Path, last_step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
@@ -85,7 +102,7 @@ def best_step(
 ) -> int | None:
     """The step with the best evaluation. Of equal ones, the first."""
     rows = [row for row in evaluations if row["step"] in among and row.get(metric) is not None]
-    sign = -1 if metric in _LOWER_IS_BETTER else 1
+    sign = -1 if metric.rpartition("/")[2] in _LOWER_IS_BETTER else 1
     return max(rows, key=lambda row: sign * row[metric])["step"] if rows else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollout.agents import Agents, Play
 from rollout.data.examples import Example
+from rollout.data.mix import Mix
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
@@ -20,6 +21,7 @@ from rollout.rewards.episodes import Episode
 class Group:
     """Every rank has one for each of a step's groups. Only its owner fills in the rows."""
 
+    task: Task
     example: Example
     seed: int
     owner: int  # the pipeline that decodes it
@@ -40,17 +42,27 @@ class Group:
         """All but those that failed before the policy was asked anything."""
         return [self.ended[row_id] for row_id in self.ids if self.ended[row_id].has_played]
 
+    def close(self) -> None:
+        self.task.environments.close(self.environments)
+
 
 class Decoder:
     """Runs groups in a session. A pipeline's last stage has the environments and the episodes."""
 
-    def __init__(self, session: Session, task: Task, link: StageLink) -> None:
-        self._session, self._task, self._link, self._n = session, task, link, task.sampling.n
+    def __init__(self, session: Session, mix: Mix, link: StageLink) -> None:
+        self._session, self._link, self._n = session, link, mix.sampling.n
+        self._tasks = [task for task in mix.parts if not task.environments.has_agent]
         self.unfinished: dict[int, Group] = {}  # by the ids of their rows
 
     def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
         """Queue the groups' rows, and return those that have ended. Every rank must call it."""
-        self._start_environments([group for group in groups if not group.environments])
+        ended = []
+        for task in self._tasks:
+            ended += self._start(task, [group for group in groups if group.task is task])
+        return ended
+
+    def _start(self, task: Task, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
+        self._start_environments(task, [group for group in groups if not group.environments])
         if not groups:
             return []
         n, examples, seeds = self._n, [x.example for x in groups], [x.seed for x in groups]
@@ -63,12 +75,12 @@ class Decoder:
             return answerer and answerer(turn)
 
         changes: dict[str, Any] = {}
-        if self._task.environments.has_turns:
+        if task.environments.has_turns:
             changes["environment"] = answer
-        if self._task.environments.factories:  # each sample has a prompt of its own
+        if task.environments.factories:  # each sample has a prompt of its own
             examples = [_observed(x.example, each) for x in groups for each in x.environments]
             seeds, changes["n"] = [seed * n + j for seed in seeds for j in range(n)], 1
-        request = self._task.request(self._session.checker, examples, seed=seeds, **changes)
+        request = task.request(self._session.checker, examples, seed=seeds, **changes)
         # A sample whose environment failed to start joins as a row that has ended.
         resumed = [row for x in groups for row in x.carried or map(_failure, x.environments)]
         ids = self._session.submit(request, resumed)
@@ -76,16 +88,16 @@ class Decoder:
             group.ids = ids[index * n : (index + 1) * n]
             self.unfinished |= dict.fromkeys(group.ids, group)
         pairs = zip(ids, resumed, strict=True)
-        return self._end([row_id for row_id, row in pairs if row and row.finish_reason])
+        return self.end([row_id for row_id, row in pairs if row and row.finish_reason])
 
     def step(self) -> list[tuple[Group, Episode]]:
         """Run one forward, and return the episodes that it has ended."""
-        return self._end(self._session.advance())
+        return self.end(self._session.advance())
 
     def length(self, group: Group) -> int:
         """For ``Selection``: that of its longest row."""
         # Only its environment's answer shows that a turn was a row's last. That counts as a token.
-        has_turns, sampled = self._task.environments.has_turns, self._session.sampled_count
+        has_turns, sampled = group.task.environments.has_turns, self._session.sampled_count
         return max(sampled(x) + (has_turns or x not in group.ended) for x in group.ids)
 
     def hold(self, group: Group, length: float) -> None:
@@ -100,23 +112,24 @@ class Decoder:
             self.step()
         return {group: [session.snapshot(x, wanted[x]) for x in group.ids] for group in ages}
 
-    def _end(self, ids: Sequence[int]) -> list[tuple[Group, Episode]]:
+    def end(self, ids: Sequence[int]) -> list[tuple[Group, Episode]]:
+        """The episodes of these rows, which have ended."""
         groups = {row_id: self.unfinished.pop(row_id) for row_id in ids}
         if not self._link.is_last:
             return []
         for row_id, group in groups.items():
             row, own = self._session.snapshot(row_id), group.environments[group.ids.index(row_id)]
-            episode = Episode.of(row, _observed(group.example, own), self._task.environments.parser)
+            episode = Episode.of(row, _observed(group.example, own), group.task.environments.parser)
             group.ended[row_id] = replace(episode, environment=own.value)
         return [(group, group.ended[row_id]) for row_id, group in groups.items()]
 
-    def _start_environments(self, groups: Sequence[Group]) -> None:
+    def _start_environments(self, task: Task, groups: Sequence[Group]) -> None:
         """The stages before the last get only what those first said."""
         link, n = self._link, self._n
         rows = [(x.prompt, x.columns, x.where) for x in (group.example for group in groups)]
         started = []
         if link.is_last:
-            started = self._task.environments.start([row for row in rows for _ in range(n)])
+            started = task.environments.start([row for row in rows for _ in range(n)])
         if link.stages > 1:
             firsts = [Environment(observation=x.observation, error=x.error) for x in started]
             by_rank = all_gather(firsts, link.ranks)
@@ -128,8 +141,9 @@ class Decoder:
 class AgentDecoder:
     """The same for the key ``agent``. An answer cannot be taken back, so the clock decides here."""
 
-    def __init__(self, session: Session, agents: Agents, n: int) -> None:
-        self._session, self._agents, self._n = session, agents, n
+    def __init__(self, session: Session, agents: Agents, n: int, rows: Decoder) -> None:
+        """``rows`` has the groups of other parts, which the same forwards serve."""
+        self._session, self._agents, self._n, self._rows = session, agents, n, rows
         self.unfinished: dict[Play, tuple[Group, int]] = {}
 
     def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
@@ -143,7 +157,9 @@ class AgentDecoder:
         return self._end([play for play in self.unfinished if play.episode])
 
     def step(self) -> list[tuple[Group, Episode]]:
-        return self._end(self._agents.run(self._session))
+        ended = self._end(self._agents.run(self._session))
+        others, self._agents.other_rows = self._agents.other_rows, []
+        return ended + self._rows.end(others)
 
     def length(self, group: Group) -> int:
         """The groups that have ended come first."""

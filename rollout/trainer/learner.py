@@ -23,8 +23,9 @@ from rollout.evaluation import Metrics
 from rollout.kernels.device import peak_memory
 from rollout.models import make_shadow
 from rollout.result import Rollouts
+from rollout.rewards.episodes import rewards_by_name
 from rollout.scoring.passes import Passes, key_copy_cost
-from rollout.trainer.experience import Experience, divergences, share_of_equal_groups, timed
+from rollout.trainer.experience import Experience, divergences, shares_of_flat_groups, timed
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.updater import Updater
 
@@ -46,6 +47,7 @@ class Learner:
             pads_rows=shadow.scores_padded_rows,
         )
         self._loss = with_balancing(algorithm, self._passes)
+        self._waiting: Sequence[str] = ()  # the models that this step leaves as they are
 
     def learn(
         self,
@@ -53,12 +55,14 @@ class Learner:
         rewards: Sequence[float | None],
         seed: int,
         before_update: Callable[[], object],
+        step: int = 0,
     ) -> Metrics:
-        """Train on the episodes that have a reward, and give each its ``advantage``.
+        """After ``step`` steps, train on the episodes with a reward, and set their ``advantage``.
 
         No weight changes until ``before_update`` has been called.
         """
         metrics: Metrics = {"score_seconds": 0.0, "update_seconds": 0.0}
+        self._waiting = self._algorithm.waiting_models(step)
         for episode in experience.episodes:
             episode.advantage = 0.0
         pairs = zip(experience.episodes, rewards, strict=True)
@@ -77,7 +81,9 @@ class Learner:
             kept[index].advantage = (kept[index].advantage or 0) + total / kept[index].sampled_count
         peaks = all_gather(peak_memory(batch.rewards.device), self._ranks)
         if len(experience.episodes) > len({episode.group for episode in experience.episodes}):
-            metrics["frac_reward_zero_std"] = share_of_equal_groups(batch.rewards, batch.groups)
+            metrics |= shares_of_flat_groups(kept, batch.rewards.tolist())
+        metrics["frac_advantage_zero"] = fmean(not episode.advantage for episode in kept)
+        metrics |= self._algorithm.describe(batch, targets)
         return metrics | {"peak_memory_gb": max(peaks) / 1e9}
 
     @torch.no_grad()
@@ -108,6 +114,11 @@ class Learner:
             epochs=epochs,
             passes=self._passes,
             is_reweighed=experience.is_reweighed,
+            examples=[episode.example for episode, _ in kept],
+            rewards_by_name={
+                name: out.logprobs.new_tensor([math.nan if x is None else x for x in scores])
+                for name, scores in rewards_by_name([episode for episode, _ in kept]).items()
+            },
         )
 
     def _minibatches(self, out: Rollouts, seed: int, epoch: int) -> list[Tensor]:
@@ -161,7 +172,7 @@ class Learner:
         all_shares, all_gaps = zip(*all_gather((shares, largest_gap), self._ranks), strict=True)
         keys = dict.fromkeys(key for each in all_shares for key in each)
         sums = {key: sum(each[key] for each in all_shares) for key in keys}
-        return sums | {"logprob_gap": max(all_gaps)} | self._updater.update()
+        return sums | {"logprob_gap": max(all_gaps)} | self._updater.update(self._waiting)
 
 
 def _new_tokens(out: Rollouts, version: int) -> Tensor:

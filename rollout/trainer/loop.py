@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from rollout.trainer import checkpoint, first_weights
 from rollout.trainer.backlog import Backlog
 from rollout.trainer.checkpoint import Checkpoints, Progress
 from rollout.trainer.collector import Collector
-from rollout.trainer.experience import describe, timed, training_rewards
+from rollout.trainer.evaluator import evaluate
+from rollout.trainer.experience import describe, training_rewards
 from rollout.trainer.export import Exporter
 from rollout.trainer.folder import (
     CHECKPOINTS,
@@ -59,19 +60,18 @@ class Trainer:
     ) -> None:
         self.algorithm, self.collector, self.updater = algorithm, collector, updater
         self._options, self._steps, self._folder = options, options.max_steps or 0, folder
-        task, ranks = self._task, self._ranks = collector.task, collector.link.ranks
+        mix, ranks = self._mix, self._ranks = collector.mix, collector.link.ranks
+        self._examples = [example for part in collector.order.examples for example in part]
         self._learner, self._signals = Learner(algorithm, updater, options, ranks), Signals(ranks)
         self._checkpoints = Checkpoints(folder.path / CHECKPOINTS, ranks)
-        # The hash covers the rows that are left out too, as a new folder may hold out others.
-        self._prompts = fingerprint(task.examples)
-        require_equal("the dataset's tokens", (self._prompts, fingerprint(task.held_out)), ranks)
+        require_equal("the dataset's tokens", (mix.fingerprint, fingerprint(mix.held_out)), ranks)
         self._first_weights = first_weights.checksums(algorithm, ranks)
         reference = algorithm.reference
         self._reference = reference.weights if reference and reference.is_in_checkpoints else {}
         # A checkpoint cannot hold the state of an environment, nor therefore its rows.
-        self._can_save_rows = not task.environments.has_turns
+        self._can_save_rows = not mix.has_turns
         self.step = self._saved_step = self._updates_in_whole_steps = 0
-        self._backlog = Backlog()
+        self._backlog, self._start = Backlog(), Progress(0, collector.seed, mix.fingerprint)
         self._usable: Path | None = None  # the newest checkpoint that a finite update has followed
         self._monitor: Monitor | None = None
 
@@ -108,7 +108,8 @@ class Trainer:
             require_metric(self._monitor.evaluations.rows, options.keep_best)
         try:
             while self.step < self._steps and self._kl_past_limit() is None:
-                if self.step == 0 or _is_due(self.step, options.eval.every_n_steps):
+                is_first = self.step == (self._start.step if self._folder.is_new_stage else 0)
+                if is_first or _is_due(self.step, options.eval.every_n_steps):
                     self._evaluate()
                 follows_checkpoint = self.step == self._saved_step
                 self._take_step()
@@ -137,9 +138,8 @@ class Trainer:
         rewards = training_rewards(experience.episodes, collector.options)
         metrics = describe(experience)
         with ExitStack() as stack:  # once weights change, a signal waits until the step is recorded
-            learned = self._learner.learn(
-                experience, rewards, seed, lambda: stack.enter_context(self._signals.deferred())
-            )
+            defer_signals = partial(stack.enter_context, self._signals.deferred())
+            learned = self._learner.learn(experience, rewards, seed, defer_signals, self.step)
             for name, value in learned.items():  # a reward and the loss may log the same name
                 metrics[name.replace(LOGGED, f"{LOGGED}loss/") if name in metrics else name] = value
             if self.step == 0:
@@ -150,52 +150,45 @@ class Trainer:
             self._updates_in_whole_steps = self.updater.updates_begun
 
     def _evaluate(self) -> None:
-        """Evaluate with the same random numbers each time, so that only the policy differs."""
-        options, task = self._options.eval, self._task
-        done = self._ask_monitor(lambda monitor: [row["step"] for row in monitor.evaluations.rows])
-        if not task.held_out or (self._steps and self.step in done):
+        last = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations.rows][-1])
+        if not self._mix.evaluations or (self._steps and last.get("step") == self.step):
             return
-        seed = self._seed_generators("evaluate")
-        sampling = replace(task.sampling, n=options.n)
-        if options.temperature is not None:
-            sampling.temperature = options.temperature
-        experience = self.collector.evaluate(sampling, seed, self._position())
-        metrics = describe(experience)
-        with timed("score", metrics):
-            metrics |= self._learner.divergences(experience.out)
-        if self.collector.rewards or task.environments.has_agent:
-            earlier = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations.rows][-1])
-            scores = [(episode.group, episode.score) for episode in experience.episodes]
-            metrics |= options.summary(scores, len(task.held_out), options.n, earlier)
-        self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, experience, metrics))
+        parts = self.collector, self._learner, self._position(), self._seed_generators
+        evaluation = evaluate(*parts, earlier=last)
+        self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, evaluation))
         if self._steps and self._ask_monitor(self._is_best_so_far):
             self._save()
 
     def _announce(self) -> None:
-        task, policy, ranks = self._task, self.algorithm.policy, self._ranks.size
+        mix, policy, ranks = self._mix, self.algorithm.policy, self._ranks.size
         if not self._steps:
-            say(f"Evaluating {len(task.held_out)} prompts x {self._options.eval.n} samples")
+            for task in mix.evaluations:
+                samples = f"{len(task.examples)} prompts x {task.sampling.n} samples"
+                say(f"Evaluating {samples}{f' of {task.name}' * bool(task.name)}")
             return
-        if task.left_out:
-            say(f"Left {len(task.left_out)} prompts out of training, as they are also held out")
+        if mix.left_out:
+            say(f"Left {len(mix.left_out)} prompts out of training, as they are also held out")
         trained = sum(x.numel() for x in self.updater.weights.values())
         weight = next(policy.parameters())
         sharded = f", sharded over {ranks} processes" if ranks > 1 else ""
-        if showing := sum(has_images(x.tokens) for x in self.collector.examples):
+        if showing := sum(has_images(x.tokens) for x in self._examples):
             say(f"{showing} of the prompts to train on have images")
         say(
             f"{self._steps} steps of {self.collector.options.batch_size} prompts x "
-            f"{task.sampling.n} samples, from {len(self.collector.examples)} prompts with "
-            f"{len(task.held_out)} more held out. Training {trained:,} weights on {weight.device}, "
+            f"{mix.sampling.n} samples, from {len(self._examples)} prompts with "
+            f"{len(mix.held_out)} more held out. Training {trained:,} weights on {weight.device}, "
             f"{str(weight.dtype).removeprefix('torch.')}{sharded}. Writing to {self._folder.path}"
         )
+        for part in (part for part in mix.parts if part.name):
+            share = part.weight / sum(each.weight for each in mix.parts)
+            say(f"  {part.name}: {len(part.to_train_on())} prompts, {share:.0%} of the draws")
 
     def _finish(self, exporter: Exporter) -> None:
         """Export the policy, and say how the run has ended."""
         kl, path, options = self._kl_past_limit(), self._folder.path / POLICY, self._options
-        longest = max((example.tokens for example in self.collector.examples[:100]), key=len)
+        longest = max((example.tokens for example in self._examples[:100]), key=len)
         real_text = [token for token in longest if not isinstance(token, ImageToken)]
-        exporter.export(self.algorithm.policy, path, real_text, self._task.stop_tokens, self._ranks)
+        exporter.export(self.algorithm.policy, path, real_text, self._mix.stop_tokens, self._ranks)
         self._trust_newest_checkpoint()
         if self._monitor is not None:
             self._monitor.finish()
@@ -211,36 +204,57 @@ class Trainer:
         if not path.exists():
             raise InputError(f"cannot resume: every machine must be able to read {path}")
         progress = checkpoint.read_progress(path)
-        if progress.prompts != self._prompts:
-            problem = f"the dataset's prompts are not those of {path}"
-            has_any = any(has_images(x.tokens) for x in self._task.examples)
-            raise InputError(f"cannot resume: {problem}{', or an image has changed' * has_any}")
-        if self._steps and progress.left_out != self._task.left_out:
-            if is_own:
-                raise InputError(
-                    f"cannot resume: other prompts are now held out of training than in {path}. "
-                    f"Restore them, or give resume_from_checkpoint={path} and a new output_dir."
-                )
-            say("Other prompts are now held out of training, so the rest come in a new order")
-        progress.require_first_weights(self._first_weights, path)
-        checkpoint.load(path, self.updater, keep_settings=not is_own)
-        checkpoint.load_reference(path, self._reference)
-        self.step = progress.step
-        place = progress.place or progress.step * self.collector.options.batch_size
-        saved, form = checkpoint.read_unfinished(path), Form(layout_with_sets(self._task.sampling))
-        self._backlog = Backlog.from_json(place, saved, form, with_rows=self._can_save_rows)
         if is_own:
+            self._require_same_data(progress, path)
             self._saved_step = progress.step
             # A checkpoint is saved only after updates have followed the one before it.
             self._usable = next(reversed(self._checkpoints.saved()[:-1]), None)
+        progress.require_first_weights(self._first_weights, path)
+        checkpoint.load(path, self.updater, keep_settings=not is_own)
+        checkpoint.load_reference(path, self._reference)
+        self.step, self._start = progress.step, progress
         say(f"Resuming from {path}")
-        if self._backlog.groups and not self._can_save_rows:
-            say(
-                f"A checkpoint cannot hold an environment's state, so the "
-                f"{len(self._backlog.groups)} groups that were in flight start again"
-            )
+        if self._steps:
+            self._resume_data(progress, checkpoint.read_unfinished(path))
         if progress.step >= self._steps > 0:
             say(f"It has done {progress.step} steps already. To train on, raise max_steps.")
+
+    def _require_same_data(self, progress: Progress, path: Path) -> None:
+        new_stage = f"give resume_from_checkpoint={path} and a new output_dir"
+        if progress.prompts != self._mix.fingerprint:
+            problem = f"the dataset's prompts are not those of {path}"
+            problem += ", or an image has changed" * any(
+                has_images(x.tokens) for x in self._examples
+            )
+            raise InputError(f"cannot resume: {problem}. For a new stage, {new_stage}.")
+        if progress.left_out != self._mix.left_out:
+            raise InputError(
+                f"cannot resume: other prompts are now held out of training than in {path}. "
+                f"Restore them, or {new_stage}."
+            )
+
+    def _resume_data(self, progress: Progress, unfinished: list[Any]) -> None:
+        """A part with the checkpoint's prompts goes on where it was, and any other starts anew."""
+        order, size, place = self.collector.order, self.collector.options.batch_size, progress.place
+        if has_same_data := progress.prompts == self._mix.fingerprint:
+            order.firsts = [part["first"] for part in progress.parts] or order.firsts
+            if progress.left_out != self._mix.left_out:
+                say("Other prompts are now held out of training, so the rest come in a new order")
+        else:
+            drawn = {part["prompts"]: part["drawn"] for part in progress.parts}
+            order.firsts, place = [drawn.get(x, 0) for x in self._mix.fingerprints], 0
+            say("The prompts or their mix have changed. New ones are drawn from their start.")
+        if unfinished and (self._folder.is_new_stage or not has_same_data):
+            say(f"The {len(unfinished)} groups that the stage before had in flight are dropped")
+            unfinished = []
+        elif unfinished and not self._can_save_rows:
+            say(
+                f"A checkpoint cannot hold an environment's state, so the {len(unfinished)} groups "
+                "that were in flight start again"
+            )
+        place = progress.step * size if place is None else place
+        form = Form(layout_with_sets(self._mix.sampling))
+        self._backlog = Backlog.from_json(place, unfinished, form, with_rows=self._can_save_rows)
 
     def _trust_newest_checkpoint(self) -> None:
         """A finite update has followed it, or the run has ended well. Only now do older ones go."""
@@ -274,14 +288,23 @@ class Trainer:
             return
         with self._signals.deferred():
             self._saved_step = self.step  # a save that fails is not tried again
+            mix, order = self._mix, self.collector.order
+            parts = zip(
+                mix.fingerprints, order.firsts, order.drawn(self._backlog.place), strict=True
+            )
+            per_step = self._options.updates_per_step(
+                self.collector.options.batch_size * mix.sampling.n
+            )
             progress = Progress(
                 step=self.step,
                 seed=self.collector.seed,
-                prompts=self._prompts,
+                prompts=mix.fingerprint,
                 place=self._backlog.place,
                 first_weights=self._first_weights,
-                stop_tokens=self._task.stop_tokens,
-                left_out=self._task.left_out,
+                stop_tokens=mix.stop_tokens,
+                left_out=mix.left_out,
+                parts=[{"prompts": x, "first": first, "drawn": drawn} for x, first, drawn in parts],
+                planned_updates=self._start.planned_updates_at(self.step, per_step),
             )
             unfinished = self._backlog.to_json(self._ranks, with_rows=self._can_save_rows)
             self._checkpoints.save(progress, self.updater, unfinished, self._reference)
@@ -297,7 +320,7 @@ class Trainer:
             os._exit(1)
 
     def _position(self) -> Position:
-        epoch = self._backlog.place / len(self.collector.examples or self._task.examples)
+        epoch = self._backlog.place / len(self._examples or self._mix.examples)
         return Position(self.step, self._steps, epoch)
 
     def _can_save_after(self, error: BaseException) -> bool:

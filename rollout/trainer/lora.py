@@ -39,7 +39,9 @@ def with_adapters(model: nn.Module, lora: LoraOptions, with_vision: bool = False
     frozen = ("audio",) if with_vision else TOWER_WORDS  # parts of the names of its weights
     if lora.rank is not None:
         if training.has_adapters(model):
-            raise InputError("lora.rank: policy_model has adapters already")
+            raise InputError(
+                "lora.rank: policy_model has adapters already. Leave it out to train them."
+            )
         known = {path.rpartition(".")[2] for path in linear_layers(training.adaptable_part(model))}
         if unknown := [name for name in lora.modules or () if str(name) not in known]:
             raise InputError(f"lora.modules: {unknown[0]} is not one of {', '.join(sorted(known))}")

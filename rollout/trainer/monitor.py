@@ -1,6 +1,7 @@
 """What a training run tells its files, its metric logger and the terminal."""
 
 import logging
+import shlex
 from functools import partial
 from itertools import groupby
 from statistics import fmean
@@ -14,12 +15,22 @@ from rollout.errors import printable
 from rollout.evaluation import Metrics
 from rollout.files import writing
 from rollout.terminal import labelled, say
+from rollout.trainer import diagnosis
 from rollout.trainer.collector import Collector
+from rollout.trainer.evaluator import Evaluation
 from rollout.trainer.experience import Experience
-from rollout.trainer.folder import EVALUATIONS, METRICS, SAMPLES, History, RunFolder
+from rollout.trainer.folder import (
+    EVALUATED_SAMPLES,
+    EVALUATIONS,
+    METRICS,
+    SAMPLES,
+    History,
+    RowFile,
+    RunFolder,
+)
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.plot import save_curves
-from rollout.trainer.sample_table import sample_table, with_images_saved
+from rollout.trainer.sample_table import Table, sample_table, with_all_columns, with_images_saved
 
 SHOWN_SAMPLES = 3
 _PHASES = ("generate", "reward", "score", "update")
@@ -37,20 +48,23 @@ class Monitor:
         self._steps = options.max_steps or 0
         self._table = partial(
             sample_table,
-            decode=collector.task.environments.parser.tokenizer.decode_with_marks,
+            decode=collector.mix.parts[0].environments.parser.tokenizer.decode_with_marks,
             reward_columns=[path for x in collector.rewards for path in x.adapter.paths()],
         )
         self.metrics = History(folder / METRICS, last_step=step)
-        self._samples = History(folder / SAMPLES, last_step=step)
+        self._samples = RowFile(folder / SAMPLES, last_step=step)
         # With no checkpoint, even the evaluation at step 0 is made again.
         self.evaluations = History(folder / EVALUATIONS, last_step=step if step else -1)
+        evaluated = [-1, *(row["step"] for row in self.evaluations.rows)][-1]
+        self._evaluated_samples = RowFile(folder / EVALUATED_SAMPLES, last_step=evaluated)
         if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics.rows}):
             logging.getLogger(__name__).warning(
                 f"{self.metrics.path} lacks {_describe_steps(missing)}, which the checkpoint has "
                 "done. The run goes on, and the file keeps that gap."
             )
         self._bar = tqdm(total=max(self._steps, step), initial=step, unit="step")
-        self._latest_samples: list[dict[str, Any]] = []
+        self._latest_samples: Table = []
+        self._said: set[str] = set()  # the kinds of findings
 
     def add_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         options, stats = self._options, experience.out.stats
@@ -70,21 +84,26 @@ class Monitor:
         self._latest_samples = self._table(experience)
         if step in (1, self._steps) or step % options.log_samples_every_n_steps == 0:
             saved = with_images_saved(self._latest_samples, self._folder)
-            self._logger.log_table("samples", saved, step, self._folder)
+            self._log_table("samples", saved, step)
             self._samples.add(step, *saved)
             if step != self._steps:  # the run's summary shows those of its end
                 sample = self._latest_samples[0]
                 prompt = labelled("Prompt", sample["prompt"])
                 self._bar.write(f"Step {step}\n{prompt}\n{_shown_reply('Reply', sample)}")
 
-    def add_evaluation(self, step: int, experience: Experience, metrics: Metrics) -> None:
-        samples, metrics = self._table(experience), _with_short_names(metrics)
-        self._show_errors(step, experience.errors)
-        saved = with_images_saved(samples, self._folder)
+    def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        metrics, sets = _with_short_names(evaluation.metrics), evaluation.sets
+        every = [row for x in sets.values() for row in self._table(x, is_whole=True)]
+        self._evaluated_samples.add(step, *with_images_saved(every, self._folder))
+        some = with_all_columns([row for x in sets.values() for row in self._table(x)])
+        saved = with_images_saved(some, self._folder)
         self.evaluations.add(step, {**metrics, "samples": saved})
         self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
-        self._logger.log_table("eval/samples", saved, step, self._folder)
-        self._bar.write(printable(f"Step {step}: held-out {_scores(metrics, experience)}"))
+        self._log_table("eval/samples", saved, step)
+        for prefix, experience in sets.items():
+            self._show_errors(step, experience.errors)
+            scores = _scores(metrics, experience, prefix)
+            self._bar.write(printable(f"Step {step}: held-out {scores}"))
 
     def finish(self) -> None:
         """Save the curves, and show what has changed."""
@@ -94,10 +113,12 @@ class Monitor:
         tables = {"Reply": self._latest_samples}
         if rows := self.evaluations.rows:
             tables = {"Before": rows[0]["samples"], "After": rows[-1]["samples"]}
-        for samples in list(zip(*tables.values(), strict=False))[:SHOWN_SAMPLES]:
-            print("\n" + labelled("Prompt", samples[0]["prompt"]))
-            for label, sample in zip(tables, samples, strict=True):
-                print(_shown_reply(label, sample))
+        firsts = {label: {x["prompt"]: x for x in reversed(rows)} for label, rows in tables.items()}
+        prompts = dict.fromkeys(sample["prompt"] for sample in [*tables.values()][-1])
+        for prompt in list(prompts)[:SHOWN_SAMPLES]:
+            print("\n" + labelled("Prompt", prompt))
+            for label in (label for label in firsts if prompt in firsts[label]):
+                print(_shown_reply(label, firsts[label][prompt]))
         print()
         for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
             if any(values := [row[key] for row in self.metrics.rows if row.get(key) is not None]):
@@ -105,7 +126,10 @@ class Monitor:
                     f"The {name} was {values[0]:.3f} in the first step, and "
                     f"{fmean(values[-5:]):.3f} over the last {len(values[-5:])}."
                 )
+        if count := sum(map(diagnosis.has_no_signal, self.metrics.rows)):
+            print(f"{count} of the {len(self.metrics.rows)} steps had no signal to learn from.")
         say(f"The curves are in {self._folder / 'curves.png'}")
+        say(f"To see them with the samples: rollout report {shlex.quote(str(self._folder))}")
 
     def close(self) -> None:
         self._bar.close()
@@ -113,21 +137,19 @@ class Monitor:
 
     def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         self._show_errors(step, experience.errors)
-        rewards = experience.totals
-        has_rewards = bool(experience.episodes[0].score.by_name)
-        if step == 1 and has_rewards and len(rewards) > 1 and len(set(rewards)) == 1:
-            self._bar.write(f"Every sample got the reward {rewards[0]}. Is that right?")
-        if not any(episode.advantage for episode in experience.episodes):
-            cause = "every advantage is 0, or its sample is masked"
-            if metrics["reward"] is None:
-                cause = "no reward gave any sample a score"
-            elif metrics.get("frac_reward_zero_std") == 1:
-                cause = "in every group, all the samples got the same reward"
-            self._bar.write(f"Step {step} has no signal to learn from: {cause}")
+        for kind, text in diagnosis.findings(self.metrics.rows):
+            if kind not in self._said:
+                self._said.add(kind)
+                self._bar.write(printable(text))
         keys = ("reward", "kl", "teacher_kl", "response_length", "dropped_groups")
         shown = [key for key in keys if metrics.get(key) is not None]
         self._bar.set_postfix({key: metrics[key] for key in shown}, refresh=False)
         self._bar.update()
+
+    def _log_table(self, name: str, table: Table, step: int) -> None:
+        """A dataset's whole rows may be large, and stay on this machine."""
+        rows = [{key: x for key, x in sample.items() if key != "row"} for sample in table]
+        self._logger.log_table(name, rows, step, self._folder)
 
     def _show_errors(self, step: int, errors: list[str]) -> None:
         if errors:
@@ -148,7 +170,7 @@ def _shown_reply(label: str, sample: dict[str, Any]) -> str:
     return labelled(label, sample["completion"]) + f"  [{reward}]"
 
 
-def _scores(metrics: Metrics, experience: Experience) -> str:
+def _scores(metrics: Metrics, experience: Experience, prefix: str) -> str:
     """An evaluation's reward and its parts, pass@k, and the KL from the teacher."""
     parts = [
         f"reward/{x}"
@@ -156,15 +178,16 @@ def _scores(metrics: Metrics, experience: Experience) -> str:
     ]
     names = ["reward", *parts] if parts else []
     if len(experience.episodes) > len(experience.out.prompt_index.unique()):
-        names += [name for name in metrics if name.startswith("pass@") and "/" not in name]
-    shown = [name for name in (*names, "teacher_kl") if metrics.get(name) is not None]
+        own = (name.removeprefix(prefix) for name in metrics if name.startswith(prefix))
+        names += [name for name in own if name.startswith("pass@") and "/" not in name]
+    shown = [prefix + x for x in (*names, "teacher_kl") if metrics.get(prefix + x) is not None]
     return ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
 
 
 def _with_short_names(metrics: Metrics) -> Metrics:
     """A metric from the user's code keeps its prefix only if its own name is taken."""
     taken = {*metrics, "version", "step", "samples"}
-    short_names = {name: name.removeprefix(LOGGED) for name in metrics}
+    short_names = {name: name.replace(LOGGED, "", 1) for name in metrics}
     return {name if short in taken else short: metrics[name] for name, short in short_names.items()}
 
 

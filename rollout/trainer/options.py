@@ -18,6 +18,9 @@ class CollectOptions(Checked):
         None, at_least=0, help="A sample with fewer tokens gets reward_penalty."
     )
     reward_penalty: float = option(-1.0, help="It replaces the reward of a penalised sample.")
+    max_failed_share: float = option(
+        1.0, above=0, at_most=1, help="The run stops if this share of a step's samples fails."
+    )
     max_environments: int | None = option(
         None,
         at_least=1,
@@ -113,3 +116,6 @@ class TrainOptions(Checked):
     log_every_n_steps: int = option(1, at_least=1, help="Steps between the logger's metrics.")
     log_samples_every_n_steps: int = option(10, at_least=1, help="Steps between tables of samples.")
     log_peak_memory_stats: bool = option(False, help="Also log the peaks of a GPU's memory.")
+
+    def updates_per_step(self, samples: int) -> int:
+        return self.ppo_epochs * math.ceil(samples / (self.ppo_batch_size or samples))

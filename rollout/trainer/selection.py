@@ -29,7 +29,7 @@ class Report(NamedTuple):
     length: int = 1  # of its longest sample, in sampled tokens. A lower bound until it has ended
     # None until it has ended and been judged. False if dynamic sampling drops it.
     is_useful: bool | None = None
-    error: str | None = None  # of one of its environments
+    error: str | None = None  # of one of its environments or judges
 
 
 class Selection:
@@ -119,7 +119,7 @@ class Selection:
         size, tries = self._options.batch_size, self._options.dynamic_sampling_tries
         self._error = self._error or self._report(ticket).error
         if len(self.dropped) > (tries - 1) * size:
-            failures = f" In some, the environment failed: {self._error}" if self._error else ""
+            failures = f" In some, a sample failed: {self._error}" if self._error else ""
             raise InputError(
                 f"dynamic_sampling gives up on step {self._step + 1}: in {len(self.dropped)} "
                 f"groups, all the samples got the same reward, and the step needs {size} in which "

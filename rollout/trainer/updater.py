@@ -1,7 +1,7 @@
 """From gradients to new weights: clipping, the optimizer and its schedule."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -65,8 +65,14 @@ class Updater:
                 copy.grad = grad.float() if copy.grad is None else copy.grad.add_(grad)
                 weight.grad = None
 
-    def update(self) -> dict[str, float]:
-        """Apply the gradients so far. Returns their norm before clipping, and the rate used."""
+    def update(self, but_not: Collection[str] = ()) -> dict[str, float]:
+        """Apply the gradients so far. Returns their norm before clipping, and the rate used.
+
+        The models named in ``but_not`` stay as they are, and so does the optimizer's state of them.
+        """
+        for name, weight in self.weights.items():
+            if name.partition(".")[0] in but_not:
+                weight.grad = None
         weights = [weight for weight in self.weights.values() if weight.grad is not None]
         gradients: list[Any] = [weight.grad for weight in weights]
         norm = gather_whole(nn.utils.get_total_norm(gradients))

@@ -88,7 +88,9 @@ def rewards_as_the_whole_classifier(rank, folders):
         environments = Environments(
             wrap_tokenizer(tiny.byte_tokenizer()), Options(max_new_tokens=1)
         )
-        (reward,) = build_rewards(reward_sources(nodes), loader, environments, ExitStack())
+        (reward,) = build_rewards(
+            {"": reward_sources(nodes)}, {"": environments}, loader, ExitStack()
+        )
         assert loader.sharded == [reward.adapter.function.model]
         expected = rewards.classifier(**keys)(**texts)
         assert len(set(expected)) == 3 * rank

@@ -79,6 +79,8 @@ PLAIN = {
     "importance_mask": None,
     "has_agent": None,
     "sees": None,
+    "is_mix": None,
+    "critic_warmup_steps": 0,
 }
 CHOICES = {
     "recipe": ["grpo", "grpo", "ppo"],
@@ -127,6 +129,18 @@ def raw_reward(case, ids):
     return None if case["skips"] and sum(ids) % 4 == 0 else -1.5 - sum(ids) % 5
 
 
+def bonus(*, completion_ids):
+    return [sum(ids) % 3 for ids in completion_ids]
+
+
+def with_bonus(samples, dataset_rows):
+    for sample in samples:
+        if dataset_rows[sample.episode] == "bonus":
+            (more,) = bonus(completion_ids=[[sample.ids[i] for i in sample.sampled]])
+            sample = sample._replace(reward=(sample.reward or 0) + more)
+        yield sample
+
+
 def reply(turn, fails):
     if fails and turn.tokens[-1] % 4 == 0:
         raise OSError("it cannot read that")
@@ -173,12 +187,12 @@ def agent(episode, prompt, fails):
 def fit(case, tokenizer, folder, **more):
     torch.manual_seed(0)
     not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model", "has_agent"]
-    not_keys.append("sees")
+    not_keys += ["sees", "is_mix"]
     if case["recipe"] == "ppo":
         not_keys += ["algorithm", "loss_normalisation", "mask_truncated_completions"]
         more["value_model"] = value_model(case) if case["has_value_model"] else None
     else:
-        not_keys += ["gamma", "lmbda"]
+        not_keys += ["gamma", "lmbda", "critic_warmup_steps"]
     more.setdefault("policy_model", POLICIES[case["policy"]]())
     if case["has_agent"]:
         more["agent"] = lambda episode, prompt: agent(episode, prompt, case["fails"])
@@ -190,6 +204,12 @@ def fit(case, tokenizer, folder, **more):
         "rewards": [lambda *, completion_ids: [raw_reward(case, x) for x in completion_ids]],
         **(with_pictures(case) if case["sees"] else {}),
     }
+    if case["is_mix"]:  # only its first part has the run's player, and only its second a bonus
+        alone = {"agent": None, "environment": None, "rewards": [bonus]}
+        more["datasets"] = {
+            "first": {"source": more.pop("dataset"), "weight": 2},
+            "second": {"source": [{"prompt": "Four", "row": "bonus"}], **alone},
+        }
     return rollout.fit(
         case["recipe"],
         lora={"rank": 2} if case["policy"].startswith("new") else {},
@@ -264,6 +284,7 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
         samples = samples_of(case, out)
         if case["sees"]:
             samples = list(with_images(case, samples, seen.dataset_rows[step - 1]))
+        samples = list(with_bonus(samples, seen.dataset_rows[step - 1]))
         assert len({x.episode for x in samples}) == case["batch_size"] * case["n"]
         # Those that are left out have no number in an update.
         to_train = list(oracle.rewards(samples))
@@ -287,6 +308,9 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
         kl = oracle.step(samples, minibatches)
         if case["kl_coeff"] and kl is not None:
             assert run.metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
+        if case["recipe"] == "ppo" and kl is not None:
+            found = run.metrics[step - 1]["explained_variance"]
+            assert found == pytest.approx(oracle.explained_variance, abs=1e-3, rel=1e-3)
         saved = load_file(folder / f"checkpoints/step_{step:06}/weights.safetensors")
         expected = {
             k.replace("_checkpoint_wrapped_module.", ""): x for k, x in oracle.weights.items()
@@ -311,6 +335,8 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
         case["max_generated_tokens"] = 13  # or no row with a reply would end
     if not case["sampling_replay"]:
         case["importance_mask"] = None  # under a filter, it would leave every token out
+    case["is_mix"] = rng.random() < 0.4
+    case["critic_warmup_steps"] = rng.choice([0, 2]) * (case["recipe"] == "ppo")
     assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
 
 
@@ -320,6 +346,10 @@ def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tm
         pytest.param({"kl_coeff": 0.2}, id="plain"),
         pytest.param({"policy": "trained LoRA", "kl_coeff": 0.2}, id="a trained adapter"),
         pytest.param({"policy": "PiSSA", "kl_coeff": 0.2, "recipe": "ppo"}, id="PiSSA"),
+        pytest.param({"is_mix": True, "replies": True, "skips": True}, id="a mix"),
+        pytest.param(
+            {"recipe": "ppo", "critic_warmup_steps": 2, "optimizer": OPTIMIZERS[1]}, id="a warm-up"
+        ),
         pytest.param({"skips": True}, id="unscored samples"),
         pytest.param({"replies": True, "fails": True}, id="failed samples"),
         pytest.param({"policy": "balanced experts", "max_tokens_per_pass": 20}, id="balancing"),

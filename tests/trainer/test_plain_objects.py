@@ -12,6 +12,7 @@ import torch
 import rollout
 from rollout.algorithms.grpo import GRPO, GRPOOptions
 from rollout.data.examples import Example
+from rollout.data.mix import Mix
 from rollout.data.task import Task
 from rollout.distributed.ranks import ALONE
 from rollout.engine.options import Options
@@ -48,7 +49,7 @@ def test_it_trains_as_the_recipe_does(train, tokenizer):
     )
     rewards = [Reward("by_ids", ByName("the reward", by_ids))]
     collector = Collector(
-        engine, task.encoded(engine.session().checker), rewards, CollectOptions(batch_size=2)
+        engine, Mix([task]).encoded(engine.session().checker), rewards, CollectOptions(batch_size=2)
     )
     algorithm = GRPO(policy, GRPOOptions(), max_new_tokens=6)
     updater = Updater(algorithm.models, partial(torch.optim.SGD, lr=0.1))

@@ -1,0 +1,77 @@
+"""What a run's metrics say has gone wrong. The terminal and the report both show it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Row = Mapping[str, Any]  # of metrics.jsonl
+
+STEPS_READ = 100  # a rare part is not in each
+_FLAT = "frac_reward_zero_std"
+_FLAT_STEPS = 5  # in a row, after which a part is said to have no signal
+# An update is too large if the next step's entropy differs by this factor and by so many nats,
+_ENTROPY_FACTOR, _ENTROPY_NATS = 2.0, 0.5
+# or if the KL from the reference rises by so many nats per token.
+_KL_NATS = 0.5
+
+
+class Finding(NamedTuple):
+    kind: str  # each is shown once
+    text: str
+
+
+def findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Those of the last step."""
+    row = rows[-1]
+    if len(rows) > 1 and (jump := _jump(rows[-2], row)):
+        rate = f"optimizer.lr, which was {rows[-2].get('lr') or 0:g}, is probably too high"
+        yield Finding("jump", f"Step {row['step']}: {jump} after one step's updates, so {rate}")
+    if has_no_signal(row):
+        kind, cause = _cause(row, "")
+        yield Finding(kind, f"Step {row['step']} has no signal to learn from: {cause}")
+        return
+    if row.get("reward_std") == 0 and _FLAT in row and "teacher_kl" not in row:
+        kind, cause = _cause(row, "")
+        yield Finding(kind, f"Step {row['step']} has no signal from its rewards: {cause}")
+        return
+    for prefix in (key.removesuffix(_FLAT) for key in row if key.endswith(f"/{_FLAT}")):
+        shares = [x[prefix + _FLAT] for x in rows[-STEPS_READ:] if prefix + _FLAT in x]
+        if shares[-_FLAT_STEPS:] == [1] * _FLAT_STEPS and "teacher_kl" not in row:
+            since = f"has given no signal in its last {_FLAT_STEPS} steps"
+            yield Finding(
+                prefix, f"Step {row['step']}: {prefix[:-1]} {since}: {_cause(row, prefix)[1]}"
+            )
+
+
+def has_no_signal(row: Row) -> bool:
+    """PPO's advantages are never 0. With equal rewards, they are the value model's errors."""
+    if "value_loss" in row:
+        return row.get("reward_std") == 0
+    return row.get("frac_advantage_zero", 0) == 1 or row.get("loss") is None
+
+
+def _cause(row: Row, prefix: str) -> tuple[str, str]:
+    reward, is_constant = row.get(f"{prefix}reward"), row.get(f"{prefix}reward_std") == 0
+    kind, cause = "masked", "every advantage is 0, or its sample is masked"
+    if reward is None:
+        kind, cause = "unscored", "no reward gave any sample a score"
+    elif is_constant:
+        kind, cause = "constant", f"every reward was {reward:g}"
+    elif row.get(prefix + _FLAT) == 1:
+        kind, cause = "flat", "in every group, all the samples got the same reward"
+    if row.get(f"{prefix}stop_rate") == 0:
+        limit = f"at {row[f'{prefix}max_response_length']} tokens"
+        advice = "If the reward needs a finished answer, raise max_generated_tokens."
+        return "cut off", f"every sample was cut off {limit}, and {cause}. {advice}"
+    if kind == "constant":
+        cause += ", though samples ended by themselves. Check the reward on some of them."
+    return kind, cause
+
+
+def _jump(before: Row, after: Row) -> str | None:
+    low, high = sorted(entropies := [x.get("entropy") or 0 for x in (before, after)])
+    if high > _ENTROPY_FACTOR * low and high > low + _ENTROPY_NATS:
+        return "the entropy went from {:.2f} to {:.2f} nats per token".format(*entropies)
+    kls = [(x.get("kl") or 0) / max(x.get("response_length") or 0, 1) for x in (before, after)]
+    if kls[1] > kls[0] + _KL_NATS:
+        return "the KL from the reference went from {:.2f} to {:.2f} nats per token".format(*kls)
+    return None

@@ -142,8 +142,8 @@ def grpo(cfg: Config, ranks: Ranks) -> Run:
     with TrainBuilder(cfg, ranks) as build:
         mix, folder = build.mix(), build.folder()
         rewards = build.rewards(mix.tasks)
-        advantage = Advantage(cfg.advantage_source.build())
-        match_columns(mix.examples, [advantage])
+        advantage = cfg.advantage_source.build()
+        match_columns(mix.examples, [Advantage(advantage)])
         policy, mix = build.policy(mix)
         algorithm = GRPO(
             policy,

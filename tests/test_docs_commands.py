@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from rollout.config import command
 from tests import marks, tiny, tiny_vision
 from tests.distributed import launch
 from tests.pages import PAGES, blocks
+from tests.rewards.judges import judging
 from tests.runs import history, rewards
 from tests.saved_models import save_classifier
 
@@ -100,17 +102,36 @@ def test_a_command_runs(page, line, follow):
     assert Path("out", results.get(recipe, training_result)).read_text()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")])
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "yaml") and x != "mixes.md"])
 def test_a_pages_yaml_runs_in_a_config(page, follow):
     follow(page)
     command.main(["cp", "smollm2/grpo"])
     config = yaml.safe_load(Path("grpo.yaml").read_text())
-    (text,) = blocks(page, "yaml")
+    text, *_ = blocks(page, "yaml")
     Path("grpo.yaml").write_text(yaml.safe_dump(config | yaml.safe_load(text)))
     keys = ["dataset.source=chats.parquet", "eval.holdout=0", "n=2", "device=cpu", "output_dir=out"]
     command.main(["run", "grpo", "--config", "grpo.yaml", *shortened("grpo", keys), *keys])
     names = [key for key in history()[0] if re.fullmatch("reward/[^/]*", key)]
     assert len(names) == text.count("_component_")
+
+
+def test_the_mix_and_the_judge_of_the_manual_run(follow):
+    Path("my_agent.py").write_text("from tests.recipes.agents import talk as solve")
+    sys.modules.pop("my_agent", None)  # another page has one
+    Path("chats.parquet").rename("math.parquet")
+    for name in ("puzzles", "new_puzzles", "aime"):
+        Path(f"{name}.jsonl").write_text(f'{{"prompt": "Of {name}", "answer": "4"}}')
+    command.main(["cp", "smollm2/grpo"])
+    config = yaml.safe_load(Path("grpo.yaml").read_text()) | yaml.safe_load(*blocks("mixes.md", "yaml"))
+    (judge,) = yaml.safe_load(blocks("rewards.md", "yaml")[1])["rewards"]
+    keys = ["n=2", "batch_size=4", "output_dir=out", "eval.datasets.aime.max_generated_tokens=5"]
+    with judging() as server:
+        config["datasets"]["math"]["rewards"].append(judge | {"base_url": server.url})
+        Path("grpo.yaml").write_text(yaml.safe_dump(config))
+        command.main(["run", "grpo", "--config", "grpo.yaml", *shortened("grpo", keys), *keys, "eval.holdout=0"])
+    sys.modules.pop("my_agent")
+    assert history()[0].keys() >= {"math/reward/judge", "puzzles/reward/agent"}
+    assert history(name="eval")[0].keys() >= {"aime/pass@32", "puzzles/reward/agent"}
 
 
 def test_the_walk_throughs_export_opens_in_a_pipeline(follow):

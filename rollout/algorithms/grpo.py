@@ -53,13 +53,13 @@ class GRPO(Algorithm):
         policy: nn.Module,
         options: GRPOOptions,
         max_new_tokens: int,
-        advantage: Advantage | None = None,
+        advantage: Callable[..., Any] = grpo,
         loss: Callable[[LossInputs], Any] = clipped,
         **models: Any,
     ) -> None:
         super().__init__(policy, **models)
         self._options, self._max_new_tokens = options, max_new_tokens
-        self._advantage, self._loss = advantage or Advantage(grpo), loss
+        self._advantage, self._loss = Advantage(advantage), loss
         # The entropy's backward pass takes time, and none of our losses reads it.
         is_ours = without_partial(loss) in (clipped, gspo, cispo)
         self._needs_entropy = bool(options.entropy_coef) or not is_ours

@@ -113,7 +113,7 @@ class TrainingFolder(RunFolder):
             say("Compared with the checkpoint's run:")
             say("\n".join(f"  {key} is {text}" for key, text in changes.items()))
         same_samples = (*FREE_KEYS, *_KEYS_OF_THE_UPDATE)
-        return changes is None or not all(saved.is_among(key, same_samples) for key in changes)
+        return not all(saved.is_among(key, same_samples) for key in changes)
 
     def save_config(self) -> None:
         origin = saved.escape(str(path)) if (path := self._origin()) else False
@@ -141,11 +141,11 @@ class TrainingFolder(RunFolder):
                 "would replace the results beside it. Choose another output_dir."
             )
 
-    def _changes_from(self, origin: Path) -> dict[str, str] | None:
+    def _changes_from(self, origin: Path) -> dict[str, str]:
         """A checkpoint that was moved out of its run's folder has no config to compare with."""
         source = checkpoint.run_folder(origin)
         if not (source / saved.FILE_NAME).exists():
-            return None
+            return {}
         changes = saved.changes(self._cfg, source)
         if "optimizer._component_" in changes:
             before = saved.saved_values(source)["optimizer._component_"]

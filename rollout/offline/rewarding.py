@@ -75,7 +75,7 @@ def write_summary(
     scores = []
     for record in records:
         parts = {f"reward/{name}": value for name, value in record["rewards"].items()}
-        score = Score(record["reward"], record.get("error"), record["rewards"], parts)
+        score = Score(record["reward"], record.get("error"), by_name=record["rewards"], parts=parts)
         scores.append((record["prompt_index"], score))
     found = options.summary(scores, len(scores) // n, n, earlier={}).items()
     metrics = {name: x for name, x in found if x is not None and not name.startswith("lowest/")}

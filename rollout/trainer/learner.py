@@ -172,7 +172,8 @@ class Learner:
         all_shares, all_gaps = zip(*all_gather((shares, largest_gap), self._ranks), strict=True)
         keys = dict.fromkeys(key for each in all_shares for key in each)
         sums = {key: sum(each[key] for each in all_shares) for key in keys}
-        return sums | {"logprob_gap": max(all_gaps)} | self._updater.update(self._waiting)
+        self._updater.drop_gradients(self._waiting)
+        return sums | {"logprob_gap": max(all_gaps)} | self._updater.update()
 
 
 def _new_tokens(out: Rollouts, version: int) -> Tensor:

@@ -65,14 +65,14 @@ class Updater:
                 copy.grad = grad.float() if copy.grad is None else copy.grad.add_(grad)
                 weight.grad = None
 
-    def update(self, but_not: Collection[str] = ()) -> dict[str, float]:
-        """Apply the gradients so far. Returns their norm before clipping, and the rate used.
-
-        The models named in ``but_not`` stay as they are, and so does the optimizer's state of them.
-        """
-        for name, weight in self.weights.items():
-            if name.partition(".")[0] in but_not:
+    def drop_gradients(self, models: Collection[str]) -> None:
+        """The next update leaves these models as they are, and the optimizer's state of them."""
+        for name, weight in self.weights.items() if models else ():
+            if name.partition(".")[0] in models:
                 weight.grad = None
+
+    def update(self) -> dict[str, float]:
+        """Apply the gradients so far. Returns their norm before clipping, and the rate used."""
         weights = [weight for weight in self.weights.values() if weight.grad is not None]
         gradients: list[Any] = [weight.grad for weight in weights]
         norm = gather_whole(nn.utils.get_total_norm(gradients))

@@ -139,13 +139,31 @@ def test_environments_are_closed_when_the_run_fails(train):
     assert toy.SEEN.count("made") == toy.SEEN.count("closed") > 8
 
 
-def test_no_close_comes_before_a_slow_reset_when_another_has_failed(train):
+def test_a_reset_that_raises_costs_only_its_sample(fit):
+    calls, closed = iter(range(100)), []
+
+    class Flaky:
+        def reset(self):
+            if next(calls) % 3 == 0:
+                raise OSError("no sandbox")
+
+        def close(self):
+            closed.append(self)
+
+    (metrics,) = fit(environment_factory=Flaky, max_steps=1, n=3).metrics
+    assert (metrics["failed_samples"], len(closed)) == (4, 1 + 12)
+    assert len(Path("fitted/samples.jsonl").read_text().splitlines()) == 8
+    with pytest.raises(ValueError, match=r"4 of 12 samples.*row \d: the environment's reset raised"):
+        fit(environment_factory=Flaky, n=3, max_failed_share=0.25, output_dir="strict")
+
+
+def test_no_close_comes_before_a_slow_reset_when_another_stops_the_run(train):
     events = []
 
     class Slow:
         async def reset(self, is_broken):
             if is_broken:
-                raise OSError("no sandbox")
+                return 7
             await asyncio.sleep(0.1)
             events.append("reset")
 
@@ -153,7 +171,7 @@ def test_no_close_comes_before_a_slow_reset_when_another_has_failed(train):
             events.append("close")
 
     rows = [{"is_broken": True}, {"is_broken": False}]
-    with pytest.raises(ValueError, match="row 1: the environment's reset raised OSError"):
+    with pytest.raises(ValueError, match="row 1: the environment's reset must return"):
         fit_scripted("", environment_factory=Slow, dataset=rows, rewards=[toy.spy])
     assert events[1:] == ["reset"] * 2 + ["close"] * 4  # the first object only shows its tools
 

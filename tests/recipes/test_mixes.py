@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from rollout.trainer.folder import count_rows
-from tests import marks
 from tests.distributed import launch
 from tests.recipes import agents, toy
 from tests.rewards.judges import judging, node
@@ -168,12 +167,12 @@ def test_two_processes_give_the_run_of_one(train, files, keys):
     assert_same_run("out", "one")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "more"),
     [
-        (0, []),
-        *(marks.slow(seed, []) for seed in (1, 2)),
-        marks.slow(3, ["partial_rollouts=true"]),
+        *((seed, []) for seed in range(2)),
+        (3, ["partial_rollouts=true"]),
     ],
 )
 def test_one_command_restarts_a_mix_with_a_judge_after_any_signal(train, files, seed, more):

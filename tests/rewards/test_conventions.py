@@ -104,7 +104,7 @@ def test_trls_rewards_run_with_a_bound_column(run):
     )
     tokens = len(REPLY) + 1
     expected = [0.75, 0.75, 0.5, 1, (len(set(REPLY)) + 1) / tokens - 1, (32 - tokens) / 8]
-    assert [x for key, x in metrics.items() if "reward/" in key] == pytest.approx(expected)
+    assert [x for key, x in metrics.items() if key.startswith("reward/")] == pytest.approx(expected)
     assert "samples/gold_parsed" in next(Path("out/logs").glob("*.txt")).read_text()
 
 

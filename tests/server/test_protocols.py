@@ -299,7 +299,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [IMAGE]}]},
-            "messages[0].content[0].type",
+            "messages[0].content[0]",
         ),
         ("chat/completions", {"tools": [{"type": "custom"}]}, "tools[0].type"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice"),

@@ -113,7 +113,9 @@ def test_a_step_describes_its_batch(train, recipe):
 
 def test_a_step_whose_groups_are_all_tied_says_so(train, capsys):
     train("grpo", rewards("trouble"), "max_steps=2")
-    assert "Step 2 has no signal to learn from: in every group" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.count("has no signal to learn from: every reward was 0") == 1
+    assert "2 of the 2 steps had no signal" in printed
     train("grpo", "max_steps=2", "output_dir=varied")
     assert "no signal" not in capsys.readouterr().out
 

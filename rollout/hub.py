@@ -30,7 +30,7 @@ from rollout.errors import InputError
 from rollout.internals.transformers import ignore_unexpected_weights
 from rollout.models.processing import is_processor
 from rollout.models.stages import LayerChoice
-from rollout.models.transformers.adapters import AdapterFolder, has_adapter_config, has_tokenizer
+from rollout.models.transformers.adapters import AdapterFolder, is_adapter_folder, has_tokenizer
 
 __all__ = ["processor", "tokenizer", "torchtune_model", "transformers_model", "value_model"]
 
@@ -62,14 +62,14 @@ def processor(name: str, trust_remote_code: bool = False, **image_settings: Any)
 
 
 def _with_a_tokenizer(name: str) -> str:
-    lacks_one = has_adapter_config(name) and not has_tokenizer(name)
+    lacks_one = is_adapter_folder(name) and not has_tokenizer(name)
     return AdapterFolder(name).base if lacks_one else name
 
 
 def processor_if_any(name: str, trust_remote_code: bool = False) -> Any:
     """A checkpoint's processor, or ``None`` if it has none that loads."""
     with suppress(Exception):  # text needs neither a config nor a processor
-        base = AdapterFolder(name).base if has_adapter_config(name) else name
+        base = AdapterFolder(name).base if is_adapter_folder(name) else name
         if _has_vision_tower(_load(AutoConfig, base, trust_remote_code=trust_remote_code)):
             return processor(name, trust_remote_code)
     return None
@@ -84,7 +84,7 @@ def transformers_model(
         trust_remote_code: Run the Python files that come with the model.
         load_in_4bit: Quantise the linear layers to NF4 with bitsandbytes, as for QLoRA.
     """
-    if has_adapter_config(name):
+    if is_adapter_folder(name):
         adapters = AdapterFolder(name)
         with _naming(adapters):
             base = transformers_model(adapters.base, trust_remote_code, load_in_4bit)
@@ -137,7 +137,7 @@ def _with_some_layers(
 
 def value_model(name: str, trust_remote_code: bool = False, *, _only: Layers = None) -> nn.Module:
     """``name`` as a transformers model with one output. A language model gets a head of zeros."""
-    if has_adapter_config(name):
+    if is_adapter_folder(name):
         if ((adapters := AdapterFolder(name)).outputs or 1) > 1:
             raise InputError(f"{name} has {adapters.outputs} outputs, and needs to have one")
         with _naming(adapters):
@@ -159,7 +159,7 @@ def value_model(name: str, trust_remote_code: bool = False, *, _only: Layers = N
 
 def sequence_classifier(name: str, stage: Layers = None) -> Any:
     """The model of ``rollout.rewards.classifier``."""
-    if has_adapter_config(name):
+    if is_adapter_folder(name):
         if (adapters := AdapterFolder(name)).outputs is None:
             raise InputError(f"{name} has adapters, and no classifier's head")
         with _naming(adapters):
@@ -221,7 +221,7 @@ def torchtune_model(name: str, *, _only: Layers = None) -> nn.Module:
     """The Llama-architecture model ``name`` as a torchtune model, in torch's default dtype."""
     from rollout.models.torchtune import loading
 
-    if has_adapter_config(name):
+    if is_adapter_folder(name):
         raise InputError(f"{name} has peft's adapters, so use rollout.hub.transformers_model")
     config = _load(AutoConfig, name)
     if not loading.is_plain_llama(config):

@@ -28,7 +28,7 @@ from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
-from rollout.models.transformers.adapters import has_adapter_config
+from rollout.models.transformers.adapters import is_adapter_folder
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ModelSource:
 
     @property
     def is_adapter_folder(self) -> bool:
-        return self._is_from_the_hub and has_adapter_config(str(self.node.get("name")))
+        return self._is_from_the_hub and is_adapter_folder(str(self.node.get("name")))
 
     @property
     def is_whole_checkpoint(self) -> bool:
@@ -139,7 +139,7 @@ class Loader:
     def load_classifier(self, key: str, name: str) -> nn.Module:
         """A reward's classifier, to shard. It stays in fp32, as it does in one process."""
         load_part = partial(hub.sequence_classifier, name)
-        if has_adapter_config(name):
+        if is_adapter_folder(name):
             return load_part()
         model, deferred = load_in_parts(load_part, self.ranks.size, torch.float32)
         self._deferred[layers_of(model)] = key, deferred

@@ -39,10 +39,10 @@ _KEYS_OF_THE_MODELS = (
     "value_checkpointer", "reward_and_value_model", "teacher_model", "teacher_checkpointer", "lora",
     "train_vision_tower", "tokenizer", "dtype", "seed",
 )  # fmt: skip
-# If only these and the free ones do, what is sampled stays the same, and groups in flight go on.
-_KEYS_OF_THE_UPDATE = (
-    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", "eval",
-)  # fmt: skip
+# If only these do, it is no new stage: groups in flight go on, and the last evaluation still holds.
+_KEYS_WITHIN_A_STAGE = {
+    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", *FREE_KEYS,
+} - {"dataset.source", "rewards"}  # fmt: skip
 
 
 class TrainingFolder(RunFolder):
@@ -112,8 +112,7 @@ class TrainingFolder(RunFolder):
         if changes := self._changes_from(origin):
             say("Compared with the checkpoint's run:")
             say("\n".join(f"  {key} is {text}" for key, text in changes.items()))
-        same_samples = (*FREE_KEYS, *_KEYS_OF_THE_UPDATE)
-        return not all(saved.is_among(key, same_samples) for key in changes)
+        return not all(saved.is_among(key, _KEYS_WITHIN_A_STAGE) for key in changes)
 
     def save_config(self) -> None:
         origin = saved.escape(str(path)) if (path := self._origin()) else False

@@ -22,8 +22,8 @@ class Finding(NamedTuple):
 def findings(rows: Sequence[Row]) -> Iterator[Finding]:
     """Those of the last step."""
     row = rows[-1]
-    if len(rows) > 1 and (jump := _jump(rows[-2], row)):
-        rate = f"optimizer.lr, which was {rows[-2].get('lr') or 0:g}, is probably too high"
+    if len(rows) > 1 and rows[-2].get("lr") and (jump := _jump(rows[-2], row)):
+        rate = f"optimizer.lr, which was {rows[-2]['lr']:g}, is probably too high"
         yield Finding("jump", f"Step {row['step']}: {jump} after one step's updates, so {rate}")
     if has_no_signal(row):
         kind, cause = _cause(row, "")
@@ -68,8 +68,14 @@ def _cause(row: Row, prefix: str) -> tuple[str, str]:
 
 
 def _jump(before: Row, after: Row) -> str | None:
-    low, high = sorted(entropies := [x.get("entropy") or 0 for x in (before, after)])
-    if high > _ENTROPY_FACTOR * low and high > low + _ENTROPY_NATS:
+    def has_jumped(key: str) -> bool:
+        low, high = sorted(x.get(key, 0) for x in (before, after))
+        return high > _ENTROPY_FACTOR * low and high > low + _ENTROPY_NATS
+
+    # In a mix, the whole batch's also moves with the parts that are drawn.
+    parts = [key.removesuffix("samples") + "entropy" for key in after if key.endswith("/samples")]
+    if has_jumped("entropy") and (not parts or any(has_jumped(x) for x in parts if x in before)):
+        entropies = before["entropy"], after["entropy"]
         return "the entropy went from {:.2f} to {:.2f} nats per token".format(*entropies)
     kls = [(x.get("kl") or 0) / max(x.get("response_length") or 0, 1) for x in (before, after)]
     if kls[1] > kls[0] + _KL_NATS:

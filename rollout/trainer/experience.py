@@ -145,7 +145,10 @@ def describe(experience: Experience, *, is_one_set: bool = False) -> Metrics:
     metrics |= {name: mean(values) for name, values in logged.items()}
     for prefix, own in slices([x.example for x in episodes], by_part=not is_one_set).items():
         found = _describe_episodes([episodes[i] for i in own], [experience.totals[i] for i in own])
-        metrics |= {prefix + name: x for name, x in (found | {"samples": len(own)}).items()}
+        rows = torch.isin(out.episode_index, out.episode_index.new_tensor(own))
+        entropy = token_mean(out.entropy[rows], out.response_mask[rows]).nan_to_num().item()
+        found |= {"samples": len(own), "entropy": entropy}
+        metrics |= {prefix + name: value for name, value in found.items()}
     return metrics
 
 

@@ -20,8 +20,9 @@ _VOCABULARY = re.compile(
 )
 
 
-def has_adapter_config(name: str) -> bool:
-    return _file_of(name, _CONFIG) is not None
+def is_adapter_folder(name: str) -> bool:
+    """It is none if it also has a model of its own, whose weights may not be the base's."""
+    return _file_of(name, "config.json") is None and _file_of(name, _CONFIG) is not None
 
 
 def has_tokenizer(name: str) -> bool:

@@ -30,7 +30,7 @@ from rollout.errors import InputError
 from rollout.internals.transformers import ignore_unexpected_weights
 from rollout.models.processing import is_processor
 from rollout.models.stages import LayerChoice
-from rollout.models.transformers.adapters import AdapterFolder, is_adapter_folder, has_tokenizer
+from rollout.models.transformers.adapters import AdapterFolder, has_tokenizer, is_adapter_folder
 
 __all__ = ["processor", "tokenizer", "torchtune_model", "transformers_model", "value_model"]
 

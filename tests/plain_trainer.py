@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     allowed: list[list[int]]  # for each sampled token, the ids that a grammar and the bans left
     episode: int  # the rows of an agent's attempt have the same, with one ending and one reward
     images: dict | None = None  # the processor's other inputs
+    part: int = 0  # of a mix
 
 
 class Drawn(NamedTuple):
@@ -46,11 +47,13 @@ class PlainTrainer:
             given |= {i: -1.0 for i, x in enumerate(samples) if x.ending != "stop"}
         rewards = {i: reward for i, reward in given.items() if reward is not None}
         whole = {i: reward for i, reward in rewards.items() if samples[i].ending != "error"}
-        if not whole:  # nothing says what a failure is worth
-            return {}
         for i in rewards.keys() - whole.keys():
             peers = [whole[j] for j in whole if samples[j].group == samples[i].group]
-            rewards[i] = min(rewards[i], *(peers or whole.values()))
+            peers = peers or [whole[j] for j in whole if samples[j].part == samples[i].part]
+            if peers:
+                rewards[i] = min(rewards[i], *peers)
+            else:  # nothing says what a failure is worth
+                del rewards[i]
         return rewards
 
     def step(self, samples, minibatches):

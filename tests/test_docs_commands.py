@@ -122,13 +122,25 @@ def test_the_mix_and_the_judge_of_the_manual_run(follow):
     for name in ("puzzles", "new_puzzles", "aime"):
         Path(f"{name}.jsonl").write_text(f'{{"prompt": "Of {name}", "answer": "4"}}')
     command.main(["cp", "smollm2/grpo"])
-    config = yaml.safe_load(Path("grpo.yaml").read_text()) | yaml.safe_load(*blocks("mixes.md", "yaml"))
+    config = yaml.safe_load(Path("grpo.yaml").read_text()) | yaml.safe_load(
+        *blocks("mixes.md", "yaml")
+    )
     (judge,) = yaml.safe_load(blocks("rewards.md", "yaml")[1])["rewards"]
     keys = ["n=2", "batch_size=4", "output_dir=out", "eval.datasets.aime.max_generated_tokens=5"]
     with judging() as server:
         config["datasets"]["math"]["rewards"].append(judge | {"base_url": server.url})
         Path("grpo.yaml").write_text(yaml.safe_dump(config))
-        command.main(["run", "grpo", "--config", "grpo.yaml", *shortened("grpo", keys), *keys, "eval.holdout=0"])
+        command.main(
+            [
+                "run",
+                "grpo",
+                "--config",
+                "grpo.yaml",
+                *shortened("grpo", keys),
+                *keys,
+                "eval.holdout=0",
+            ]
+        )
     sys.modules.pop("my_agent")
     assert history()[0].keys() >= {"math/reward/judge", "puzzles/reward/agent"}
     assert history(name="eval")[0].keys() >= {"aime/pass@32", "puzzles/reward/agent"}

@@ -80,7 +80,7 @@ class TrainingFolder(RunFolder):
         first_step = 0 if origin is None else checkpoint.read_progress(origin).step
         steps = count_rows(self.metrics)
         self._require_nothing_to_lose(steps - first_step)
-        if steps:
+        if steps > first_step:
             saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
         if origin is not None:
             self._changes_from(origin)

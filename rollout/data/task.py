@@ -14,7 +14,7 @@ from rollout.environments.pending import Turn
 from rollout.environments.per_sample import Environments
 from rollout.errors import InputError
 from rollout.evaluation import PassOptions
-from rollout.models.chat import without_nulls
+from rollout.models.chat import as_messages, without_nulls
 from rollout.schema import option
 
 
@@ -145,10 +145,18 @@ def rows_also_held_out(part: Task, evaluations: Sequence[Task]) -> list[int]:
             spell_columns_as(task.examples, function.paths())
         for row in task.examples:
             cells = without_nulls(task.environments.cells_read(row.columns, row.where))
-            yield json.dumps(_sorted((row.input, row.template_kwargs, cells)), default=repr)
+            yield json.dumps(_sorted((_unframed(row), row.template_kwargs, cells)), default=repr)
 
     evaluated = {row for task in evaluations for row in seen(task)}
     return [index for index, row in enumerate(seen(part)) if row in evaluated] if evaluated else []
+
+
+def _unframed(row: Example) -> Any:
+    """Its input, whatever ``dataset.chat`` and ``dataset.system_prompt`` have made of it."""
+    if not (row.is_chat or isinstance(row.input, str)):
+        return row.input
+    own = as_messages(row.prompt, "user")
+    return as_messages(row.input, "user")[-len(own) :]
 
 
 def _sorted(value: Any) -> Any:

@@ -102,7 +102,8 @@ class Environments:
         self._tools, self.factories = tools, factories or {}
         self.function = function and ColumnFunction("the environment", function, ("turn", "prompt"))
         self.has_agent, self.episode_options = bool(agent), episode_options or EpisodeOptions()
-        self.tool_parser, self.agent_gives_numbers = tool_parser, False  # so far
+        self.tool_parser = tool_parser
+        self.parts_with_numbers: set[str] = set()  # in which the agent has returned one so far
         if agent is not None:
             self.function = ColumnFunction("the agent", agent, ("episode", "prompt"))
             if not tokenizer.has_chat_template:

@@ -121,16 +121,27 @@ class RewardCalls:
         if RESULTS in reward.adapter.parameters:
             episodes = [episode for episode in episodes if not episode.lacks_result]
         if new := [x for x in episodes if x not in self._calls[reward] and x.error is None]:
-            is_per_episode = reward.is_per_episode or reward.adapter.takes_one
-            for batch in [[episode] for episode in new] if is_per_episode else [new]:
+            for batch in _batches(reward, new):
                 self._calls[reward] |= dict.fromkeys(batch, _Call(reward, batch, self._position))
         return bool(new)
 
 
+def _batches(reward: Reward, episodes: list[Episode]) -> list[list[Episode]]:
+    """Parts may differ in their columns, and in whether a completion is text or messages."""
+    if reward.is_per_episode or reward.adapter.takes_one:
+        return [[episode] for episode in episodes]
+    if is_sharded(reward.adapter.function):  # each rank makes one call
+        return [episodes]
+    parts = dict.fromkeys(episode.example.part for episode in episodes)
+    return [[x for x in episodes if x.example.part == part] for part in parts]
+
+
 def fail_without_number(episodes: Sequence[Episode], environments: Environments) -> None:
-    """Once the run's agent has returned a number, an episode with none must not get off with 0."""
-    environments.agent_gives_numbers |= any(AGENT in x.score.by_name for x in episodes)
-    for episode in episodes if environments.has_agent and environments.agent_gives_numbers else ():
+    """Once a part's agent has returned a number, an episode with none must not get off with 0."""
+    parts = environments.parts_with_numbers
+    if environments.has_agent:
+        parts.update(x.example.part for x in episodes if AGENT in x.score.by_name)
+    for episode in (x for x in episodes if x.example.part in parts):
         if AGENT not in episode.score.by_name and episode.score.failure is None:
             episode.score.failure = (
                 NO_RESULT if episode.lacks_result else "the agent returned no number"

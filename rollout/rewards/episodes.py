@@ -96,16 +96,17 @@ def with_failures_lowest(
     """The episodes' rewards, or these ``totals`` in their place. A policy must not gain by failing.
 
     So a failed episode gets at most its group's lowest reward. If no other in its group has one,
-    the batch's lowest counts. If none has, it has no reward.
+    the lowest of its part in the batch counts. If none has, it has no reward.
     """
     found = [x.score.total for x in episodes] if totals is None else list(totals)
-    lowest: dict[int, float] = {}
+    lowest: dict[int | str, float] = {}  # by group, and by part
     for episode, total in zip(episodes, found, strict=True):
         if total is not None and episode.score.failure is None:
-            lowest[episode.group] = min(total, lowest.get(episode.group, total))
+            for key in (episode.group, episode.example.part):
+                lowest[key] = min(total, lowest.get(key, total))
     for index, episode in enumerate(episodes):
         if episode.score.failure is not None:
-            limit = lowest.get(episode.group, min(lowest.values(), default=None))
+            limit = lowest.get(episode.group, lowest.get(episode.example.part))
             found[index] = None if limit is None else min(found[index] or 0, limit)
     return found
 

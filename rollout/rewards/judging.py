@@ -38,7 +38,8 @@ _VERDICT = re.compile(
 )
 # The start of what a server's tokenizer may take for a control token, such as <|im_end|> or [INST].
 _CONTROL_TOKEN = re.compile(r"<(?=[^<>\s]{1,64}>)|\[(?=/?[A-Z_]{3,32}\])")
-_REFUSALS_OF_THE_TEXT = (400, 413, 422)  # such as for its length, or by a content filter
+# Statuses for a text that is too long or is filtered, and a gateway's for a slow answer.
+_CAUSED_BY_THE_TEXT = (400, 413, 422, 408, 504, 524)
 
 
 def judge(
@@ -214,7 +215,7 @@ class RemoteJudge(Judge):
             text = f"{type(error).__name__}: {error}".replace(self._client.api_key, "KEY")
             # The policy's text can make a judge slow, or make it refuse. It cannot cut the line.
             is_slow = type(error.__cause__).__name__ == "ReadTimeout"
-            if is_slow or getattr(error, "status_code", None) in _REFUSALS_OF_THE_TEXT:
+            if is_slow or getattr(error, "status_code", None) in _CAUSED_BY_THE_TEXT:
                 return Answer(failure=f"the judge failed with {text:.300}")
             return Answer(outage=f"the judge is out of reach, with {text:.300}")
         if not getattr(reply, "choices", None):

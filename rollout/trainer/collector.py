@@ -21,6 +21,7 @@ from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import all_gather
 from rollout.engine.session import Session
+from rollout.errors import InputError, log_once, user_faults
 from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls, fail_without_number
@@ -35,6 +36,7 @@ from rollout.trainer.selection import Report, Selection, Ticket
 # A round's reports cost a collective, and more than a GPU's step. One CPU alone takes one step.
 _STEPS_PER_ROUND = 8
 _PAUSE_SECONDS = 0.005  # while only a reward is awaited
+_FAILING_STEPS = 5  # of one part, after which the run stops. A step may have few of its samples
 
 
 class Collector:
@@ -53,6 +55,7 @@ class Collector:
         checker = Session(engine.model, engine.tokenizer, engine.options, link=self.link).checker
         self._checker = checker
         self._agents: Agents | None = None
+        self._failing_steps: Counter[str] = Counter()  # by part
         replays_routing = options.routing_replay and checker.has_experts
         if replays_routing and checker.routing_problem:
             say(f"Routing is not replayed, as {checker.routing_problem}")
@@ -68,7 +71,12 @@ class Collector:
         if self.mix.has_agent and self._agents is None:
             self._agents = Agents(self._checker, *self.mix.parts)
         parts = self.mix, self._agents, self.options, self.order.example_at
-        return _Collection(self, *parts, backlog, seed, position).run()
+        experience, left = _Collection(self, *parts, backlog, seed, position).run()
+        for key, error in experience.failing_parts.items():
+            self._failing_steps[key] = self._failing_steps[key] + 1 if error else 0
+            if self._failing_steps[key] == _FAILING_STEPS:
+                raise InputError(f"{key} has failed in {_FAILING_STEPS} steps in a row: {error}")
+        return experience, left
 
     def evaluate(self, task: Task, seed: int, position: Position) -> Experience:
         """Episodes of each of its prompts."""
@@ -256,6 +264,8 @@ class _Collection:
             is_ready = not self._rewards_early or self._rewards.are_ready(group.episodes)
             group.is_useful = self._is_useful(group) if is_ready else None
         error = next(filter(None, (x.error or x.score.outage for x in group.ended.values())), None)
+        if error and group.is_useful is False:  # no step's count of failures will have it
+            log_once(("dropped", group.task.key), f"In a dropped group: {error:.300}", user_faults)
         return Report(self._decoder_of(group).length(group), group.is_useful, error)
 
     def _is_useful(self, group: Group) -> bool:

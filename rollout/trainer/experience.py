@@ -1,9 +1,9 @@
 """A step's episodes with their rewards, gathered from all ranks, and their metrics."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from statistics import fmean, pstdev
@@ -39,6 +39,8 @@ class Experience:
     errors: list[str]  # of environments and of rewards, one for each episode that failed
     metrics: Metrics  # of the collecting itself
     is_reweighed: bool = False  # whether penalties, processors or guidance drew the tokens
+    # For each part in the batch: its first error, if the share of its failures reaches the limit.
+    failing_parts: Mapping[str, str | None] = field(default_factory=dict)
 
     @cached_property
     def totals(self) -> list[float | None]:
@@ -89,6 +91,13 @@ def gather_experience(
         limit = "" if options.max_failed_share == 1 else ", which reaches max_failed_share"
         first = next(filter(None, unscored), failures[0])
         raise InputError(f"{cause} failed in {count} samples{limit}: {first}")
+    failing = {}
+    for key in dict.fromkeys(episode.example.part for episode in every):
+        causes = [
+            x.error or x.score.failure or x.score.outage for x in every if x.example.part == key
+        ]
+        found = list(filter(None, causes))
+        failing[key] = found[0] if len(found) >= options.max_failed_share * len(causes) else None
     owned = [(i, row) for i, x in enumerate(episodes) for row in x.rows if row.completion]
     rows = [replace(row, prompt_id=episodes[index].group) for index, row in owned]
     out = collect(rows, rows[0].form, session.model.policy.device)
@@ -106,7 +115,7 @@ def gather_experience(
         metrics["tool_calls"] = calls / len(episodes)
         metrics["tool_error_rate"] = sum(row.tool_errors for row in rows) / max(calls, 1)
     is_reweighed = mix.sampling.reweighs and mix.sampling.temperature > 0
-    return Experience(episodes, out, version, failures, metrics, is_reweighed)
+    return Experience(episodes, out, version, failures, metrics, is_reweighed, failing)
 
 
 def _portable(episode: Episode, group: int) -> Episode:

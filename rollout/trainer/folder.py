@@ -50,7 +50,8 @@ def copy_history(source: Path, target: Path, last_step: int, last_evaluation: in
     """Give a run that starts from another's checkpoint that run's rows so far, and their images."""
     ends = dict.fromkeys((METRICS, SAMPLES), last_step) | {EVALUATIONS: last_evaluation}
     for name, end in ends.items():
-        if lines := [line for line, _ in _read(source / name, end)]:
+        lines = [line for line, _ in _read(source / name, end)]
+        if lines or (target / name).exists():  # from a start that has failed
             write_text(target / name, b"".join(lines).decode())
     if (source / IMAGES).is_dir():
         shutil.copytree(source / IMAGES, target / IMAGES, dirs_exist_ok=True)

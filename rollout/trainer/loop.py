@@ -104,7 +104,8 @@ class Trainer:
 
     def _train(self, after_step: Callable[[], object]) -> None:
         options = self._options
-        if self._monitor is not None and options.keep_best:  # before it deletes any checkpoint
+        if self._monitor is not None and options.keep_best and not self._folder.is_new_stage:
+            # Before it deletes any checkpoint. A new stage checks its own first evaluation.
             require_metric(self._monitor.evaluations.rows, options.keep_best)
         try:
             while self.step < self._steps and self._kl_past_limit() is None:
@@ -119,7 +120,7 @@ class Trainer:
                     self._save()
                 after_step()
         except BaseException as error:  # such as a signal, or a reward that failed
-            if self._can_save_after(error):
+            if self.step > self._start.step and self._can_save_after(error):
                 self._save()
             if isinstance(error, Diverged) and self._usable is not None:
                 error.parts.append(

@@ -57,7 +57,7 @@ def test_a_new_folder_killed_before_its_first_checkpoint_starts_from_its_origin(
 def test_a_wrong_start_from_a_checkpoint_is_named(train, step_2):
     for key, message in [
         ("output_dir=first", "already holds results"),
-        ("seed=5", "seed is 5, and was 0"),
+        ("seed=5", "seed is 5, and was"),
         ("optimizer=torch.optim.SGD", "not its class"),
         ("resume_from_checkpoint=first/checkpoints/step_3", "has step_000002, step_000004"),
     ]:

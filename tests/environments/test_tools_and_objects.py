@@ -153,7 +153,9 @@ def test_a_reset_that_raises_costs_only_its_sample(fit):
     (metrics,) = fit(environment_factory=Flaky, max_steps=1, n=3).metrics
     assert (metrics["failed_samples"], len(closed)) == (4, 1 + 12)
     assert len(Path("fitted/samples.jsonl").read_text().splitlines()) == 8
-    with pytest.raises(ValueError, match=r"4 of 12 samples.*row \d: the environment's reset raised"):
+    with pytest.raises(
+        ValueError, match=r"4 of 12 samples.*row \d: the environment's reset raised"
+    ):
         fit(environment_factory=Flaky, n=3, max_failed_share=0.25, output_dir="strict")
 
 

@@ -137,7 +137,7 @@ def with_bonus(samples, dataset_rows):
     for sample in samples:
         if dataset_rows[sample.episode] == "bonus":
             (more,) = bonus(completion_ids=[[sample.ids[i] for i in sample.sampled]])
-            sample = sample._replace(reward=(sample.reward or 0) + more)
+            sample = sample._replace(reward=(sample.reward or 0) + more, part=1)
         yield sample
 
 

@@ -148,6 +148,49 @@ def test_a_fault_names_its_part(train, files, keys, message):
     assert not Path("out/checkpoints").exists()
 
 
+def test_a_failure_is_never_worth_another_parts_reward(fit):
+    def crash(turn):
+        raise OSError("it cannot read that")
+
+    datasets = {"words": WORDS, "sums": {"source": SUMS, "environment": crash}}
+    fit("ppo", datasets=datasets, rewards=[length], n=1, max_steps=1)
+    assert {x["reward"] for x in lines("fitted/samples.jsonl") if x["part"] == "sums"} == {None}
+    datasets["sums"] = {"source": SUMS, "agent": lambda episode: crash(episode)}
+    with pytest.raises(
+        ValueError, match=r"datasets\.sums has failed in 5 steps in a row.*cannot read"
+    ):
+        fit(datasets=datasets, rewards=[length], max_steps=9, output_dir="longer")
+    assert len(history("longer")) == 4
+
+
+def test_one_agent_may_give_numbers_in_one_part_alone(fit):
+    def agent(episode, prompt):
+        total = agents.talk(episode, prompt, calls=1)
+        return total if prompt.startswith("Word") else "no number"
+
+    datasets = {"words": WORDS, "sums": {"source": SUMS, "rewards": [length]}}
+    (metrics,) = fit(datasets=datasets, agent=agent, rewards=None, max_steps=1).metrics
+    assert (metrics["failed_samples"], metrics["sums/reward"]) == (0, metrics["sums/reward/length"])
+
+
+def test_a_reward_of_the_run_gets_one_part_at_a_time(fit):
+    calls = set()
+
+    def reward(completions, scale=1):
+        calls.add((*{type(x) for x in completions}, str(scale)))
+        return [0] * len(completions)
+
+    chats = [{"prompt": [{"role": "user", "content": "Hi"}], "scale": 2}]
+    fit(datasets={"texts": SUMS, "chats": chats}, rewards=[reward], max_steps=1)
+    assert calls == {(str, "1"), (list, "[2, 2, 2, 2]")}
+
+
+def test_a_held_out_question_is_left_out_however_a_part_frames_it(fit, capsys):
+    datasets = {"words": WORDS, "sums": {"source": SUMS, "chat": True, "system_prompt": "Add."}}
+    fit(datasets=datasets, eval={"holdout": 0, "datasets": {"test": SUMS[:2]}}, max_steps=1)
+    assert "Left 2 prompts out of training" in capsys.readouterr().out
+
+
 def test_a_resume_refuses_another_mix(train, files):
     train("grpo", *files, "max_steps=1")
     again = [*files, "resume_from_checkpoint=true"]

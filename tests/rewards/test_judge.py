@@ -72,16 +72,21 @@ def test_the_client_retries_and_only_what_the_text_can_cause_counts_against_it()
     def reply(sample):
         tries[text := sample["response"]] += 1
         time.sleep(2 * (text == "slow"))
-        return {"down": 503, "long": 400, "flaky": 429 if tries[text] < 3 else "5"}.get(text, "1")
+        return {
+            "down": 503,
+            "long": 400,
+            "late": 504,
+            "flaky": 429 if tries[text] < 3 else "5",
+        }.get(text, "1")
 
     with judging(reply) as server:
-        answers = ask(judge("grader", "Any.", server.url), "flaky", "down", "long")
+        answers = ask(judge("grader", "Any.", server.url), "flaky", "down", "long", "late")
         answers += ask(judge("grader", "Any.", server.url, timeout=0.5, max_retries=0), "slow")
     closed = f"http://127.0.0.1:{free_port()}/v1"
     answers += ask(judge("grader", "Any.", closed, max_retries=0), "a")
-    assert tries == {"flaky": 3, "down": 3, "long": 1, "slow": 1}
+    assert tries == {"flaky": 3, "down": 3, "long": 1, "late": 3, "slow": 1}
     kinds = [x.score or ("failure" if x.failure else x.outage and "outage") for x in answers]
-    assert kinds == [0.5, "outage", "failure", "failure", "outage"]
+    assert kinds == [0.5, "outage", "failure", "failure", "failure", "outage"]
 
 
 def test_in_a_run_an_outage_leaves_a_sample_out_and_an_unread_verdict_gets_the_lowest(fit):

@@ -51,7 +51,11 @@ def test_no_key_reaches_a_log_or_an_error(server, caplog):
     ("body", "status", "message"),
     [
         (lambda: b" " * (http.MOST_BYTES + 1), 413, "above"),
-        (lambda: (b" " * (http.MOST_BYTES // 16) for _ in range(17)), 413, "above"),  # with no stated length
+        (
+            lambda: (b" " * (http.MOST_BYTES // 16) for _ in range(17)),
+            413,
+            "above",
+        ),  # with no stated length
         (lambda: b"[" * 10**6, 400, "nested"),
         (lambda: b'{"messages": ' + b"[" * 70 + b"]" * 70 + b"}", 400, "nested"),
         (lambda: b"\xff\xfe\xfd", 400, "no JSON"),

@@ -96,6 +96,21 @@ def test_a_checkpoint_is_evaluated_on_other_data_but_keeps_its_models(train):
     assert "lora.rank is 2, and was None. A run from a checkpoint keeps its models" in message
 
 
+def test_a_stage_that_fails_at_its_start_can_be_mended_and_may_keep_the_best_of_a_new_set(train):
+    train("grpo", "output_dir=first", "max_steps=2", "eval.holdout=1")
+    Path("hard.txt").write_text("One\nTwo")
+    keys = [*FROM_FIRST, "eval.datasets.hard=hard.txt"]
+    assert "no metric hard/typo" in train.fails("grpo", *keys, "keep_best=hard/typo")
+    train(
+        "grpo",
+        *keys,
+        "keep_best=hard/reward",
+        "batch_size=2",
+        "eval.datasets.hard={source: hard.txt, n: 2}",
+    )
+    assert ["hard/pass@2" in x for x in history(name="eval")] == [False, True, True]
+
+
 def test_auto_needs_a_folder_and_serves_generate_too(train, run, fails):
     assert "auto needs an output_dir" in fails("resume_from_checkpoint=auto", "output_dir=null")
     for limit in (2, 4, 4):

@@ -8,6 +8,7 @@ Row = Mapping[str, Any]  # of metrics.jsonl
 STEPS_READ = 100  # a rare part is not in each
 _FLAT = "frac_reward_zero_std"
 _FLAT_STEPS = 5  # in a row, after which a part is said to have no signal
+_USUAL_STOP_RATE = 0.25  # if a step has had it, the limit on tokens was once high enough
 # An update is too large if the next step's entropy differs by this factor and by so many nats,
 _ENTROPY_FACTOR, _ENTROPY_NATS = 2.0, 0.5
 # or if the KL from the reference rises by so many nats per token.
@@ -26,11 +27,11 @@ def findings(rows: Sequence[Row]) -> Iterator[Finding]:
         rate = f"optimizer.lr, which was {rows[-2]['lr']:g}, is probably too high"
         yield Finding("jump", f"Step {row['step']}: {jump} after one step's updates, so {rate}")
     if has_no_signal(row):
-        kind, cause = _cause(row, "")
+        kind, cause = _cause(rows, "")
         yield Finding(kind, f"Step {row['step']} has no signal to learn from: {cause}")
         return
     if row.get("reward_std") == 0 and _FLAT in row and "teacher_kl" not in row:
-        kind, cause = _cause(row, "")
+        kind, cause = _cause(rows, "")
         yield Finding(kind, f"Step {row['step']} has no signal from its rewards: {cause}")
         return
     for prefix in (key.removesuffix(_FLAT) for key in row if key.endswith(f"/{_FLAT}")):
@@ -38,7 +39,7 @@ def findings(rows: Sequence[Row]) -> Iterator[Finding]:
         if shares[-_FLAT_STEPS:] == [1] * _FLAT_STEPS and "teacher_kl" not in row:
             since = f"has given no signal in its last {_FLAT_STEPS} steps"
             yield Finding(
-                prefix, f"Step {row['step']}: {prefix[:-1]} {since}: {_cause(row, prefix)[1]}"
+                prefix, f"Step {row['step']}: {prefix[:-1]} {since}: {_cause(rows, prefix)[1]}"
             )
 
 
@@ -49,7 +50,8 @@ def has_no_signal(row: Row) -> bool:
     return row.get("frac_advantage_zero", 0) == 1 or row.get("loss") is None
 
 
-def _cause(row: Row, prefix: str) -> tuple[str, str]:
+def _cause(rows: Sequence[Row], prefix: str) -> tuple[str, str]:
+    row, stop_rates = rows[-1], [x.get(f"{prefix}stop_rate", 0) for x in rows[-STEPS_READ:]]
     reward, is_constant = row.get(f"{prefix}reward"), row.get(f"{prefix}reward_std") == 0
     kind, cause = "masked", "every advantage is 0, or its sample is masked"
     if reward is None:
@@ -58,12 +60,15 @@ def _cause(row: Row, prefix: str) -> tuple[str, str]:
         kind, cause = "constant", f"every reward was {reward:g}"
     elif row.get(prefix + _FLAT) == 1:
         kind, cause = "flat", "in every group, all the samples got the same reward"
-    if row.get(f"{prefix}stop_rate") == 0:
+    if stop_rates[-1] == 0:
         limit = f"at {row[f'{prefix}max_response_length']} tokens"
         advice = "If the reward needs a finished answer, raise max_generated_tokens."
+        if max(stop_rates) >= _USUAL_STOP_RATE:
+            advice = "Samples used to end, so read some: the policy may have broken down."
         return "cut off", f"every sample was cut off {limit}, and {cause}. {advice}"
     if kind == "constant":
-        cause += ", though samples ended by themselves. Check the reward on some of them."
+        cause += f", though {stop_rates[-1]:.0%} of the samples ended by themselves. "
+        cause += "Read some beside their answers: the reward may be wrong, or the task too hard."
     return kind, cause
 
 

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from rollout.algorithms.algorithm import LOGGED
-from rollout.errors import printable
+from rollout.errors import literal, printable
 from rollout.evaluation import Metrics
 from rollout.files import writing
 from rollout.terminal import labelled, say
@@ -122,9 +122,10 @@ class Monitor:
         print()
         for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
             if any(values := [row[key] for row in self.metrics.rows if row.get(key) is not None]):
+                last = values[1:][-5:] or values
                 print(
                     f"The {name} was {values[0]:.3f} in the first step, and "
-                    f"{fmean(values[-5:]):.3f} over the last {len(values[-5:])}."
+                    f"{fmean(last):.3f} over the last {len(last)}."
                 )
         if count := sum(map(diagnosis.has_no_signal, self.metrics.rows)):
             print(f"{count} of the {len(self.metrics.rows)} steps had no signal to learn from.")
@@ -167,7 +168,9 @@ def _memory_peaks() -> Metrics:
 
 def _shown_reply(label: str, sample: dict[str, Any]) -> str:
     reward = "no reward" if sample["reward"] is None else f"reward {sample['reward']:.2f}"
-    return labelled(label, sample["completion"]) + f"  [{reward}]"
+    notes = ["cut off"] * (sample.get("finish_reason") == "length")
+    notes += [f"answer {literal(sample['answer']):.40}"] if sample.get("answer") is not None else []
+    return labelled(label, sample["completion"]) + f"  [{', '.join([reward, *notes])}]"
 
 
 def _scores(metrics: Metrics, experience: Experience, prefix: str) -> str:

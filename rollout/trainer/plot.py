@@ -14,7 +14,7 @@ Rows = Sequence[dict[str, Any]]
 _PANELS = {
     "reward": "reward",
     "frac_reward_zero_std": "share of groups with equal rewards",
-    "stop_rate": "share of samples that stopped",
+    "stop_rate": "share of samples that ended by themselves",
     "response_length": "tokens per sample",
     "entropy": "entropy, nats per token",
     "kl": "KL from the reference, nats per sample",
@@ -26,6 +26,7 @@ _PANELS = {
     "explained_variance": "variance that the values explain",
 }
 _SHARES = ("frac_reward_zero_std", "stop_rate")
+_SIZES = ("response_length", "entropy", "grad_norm", "clip_fraction")  # whose axes start at 0
 _COLUMNS, _MOST_CURVES = 3, 10
 
 
@@ -52,6 +53,9 @@ def figure_of(metrics: Rows, evaluations: Rows) -> Figure:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if key in _SHARES:
                 axes.set_ylim(-0.05, 1.05)
+            elif key in _SIZES:
+                top = max(y for curve in curves for _, y in curve.points) or 1
+                axes.set_ylim(-0.05 * top, 1.05 * top)
             if len(curves) > 1:
                 labels = [printable(f"{curve.label:.40}") for curve in curves]
                 below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.25), "ncols": 2}

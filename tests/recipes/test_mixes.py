@@ -89,6 +89,9 @@ def test_each_set_has_its_own_sampling_and_every_sample_is_saved(fit, capsys):
         sets_rewards = [metrics[f"{name}/reward"] for name in ("words", "new", "sums")]
         assert metrics["reward"] == pytest.approx(fmean(sets_rewards))
     assert run.best_checkpoint is not None
+    pinned, *_ = lines(Path(__file__).parents[1] / "fixtures/eval-samples-v1/eval_samples.jsonl")
+    assert {key for key in pinned if "/" not in key} - {"answer"} <= samples[0].keys()
+    assert pinned["version"] == samples[0]["version"]
 
 
 def test_a_set_beside_one_dataset_takes_its_keys(train, files):

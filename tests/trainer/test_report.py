@@ -52,7 +52,9 @@ CAUSES = {
         "min_generated_tokens=3",
         "max_generated_tokens=3",
     ],
-    "every reward was 0, though samples ended": ["rewards.0=tests.trainer.test_report.nothing"],
+    "of the samples ended by themselves. Read some": [
+        "rewards.0=tests.trainer.test_report.nothing"
+    ],
     "optimizer.lr, which was 0.5, is probably too high": ["optimizer.lr=0.5"],
 }
 
@@ -85,7 +87,7 @@ def test_the_curves_have_no_empty_panel_and_no_legend_over_a_curve(train, recipe
     )
     (figure := figure_of(history(), history(name="eval"))).draw_without_rendering()
     titles = " ".join(axes.get_title() for axes in figure.axes)
-    assert all(x in titles for x in ("stopped", "equal rewards", "gradient"))
+    assert all(x in titles for x in ("ended", "equal rewards", "gradient"))
     assert ("value loss" in titles, "KL" in titles) == (recipe == "ppo", False)
     assert all(axes.lines and axes.get_visible() for axes in figure.axes)
     legends = [x.get_legend() for x in figure.axes if x.get_legend()]

@@ -102,7 +102,14 @@ def test_a_command_runs(page, line, follow):
     assert Path("out", results.get(recipe, training_result)).read_text()
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "yaml") and x != "mixes.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        marks.slow(x) if x == "waiting.md" else x
+        for x in PAGES
+        if blocks(x, "yaml") and x != "mixes.md"
+    ],
+)
 def test_a_pages_yaml_runs_in_a_config(page, follow):
     follow(page)
     command.main(["cp", "smollm2/grpo"])

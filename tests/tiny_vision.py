@@ -85,7 +85,7 @@ def build(model_type, width=32, **text_settings):
     return model, processor
 
 
-def inputs_of(processor, ids, images):
+def inputs_of(processor, ids, images, sampled=()):
     """What the processor gives for a row with these ids, which it need not have written."""
     if not images:
         return {"input_ids": torch.tensor([ids])}
@@ -97,6 +97,9 @@ def inputs_of(processor, ids, images):
     for name, x in inputs.items():
         if torch.is_tensor(x) and x.shape == own.shape:  # the kind of each token, by its id
             inputs[name] = torch.isin(tokens, own[x > 0]).to(x.dtype)
+            inputs[name][0, list(sampled)] = (
+                0  # or an image could read a mark that is sampled later
+            )
         elif torch.is_tensor(x) and x.is_floating_point():  # Llama 4's pixels come in bf16
             inputs[name] = x.float()
     return inputs | {"input_ids": tokens}
@@ -120,7 +123,8 @@ def logprobs(model, processor, out, images):
     for index, own in enumerate(images):
         ids = out.tokens[index][out.attention_mask[index]].tolist()
         length = int(out.lengths[index])
-        logits = model(**inputs_of(processor, ids, own), use_cache=False).logits[0].float()
+        sampled = (out.response_mask[index].nonzero()[:, 0] + len(ids) - length).tolist()
+        logits = model(**inputs_of(processor, ids, own, sampled), use_cache=False).logits[0].float()
         every = (logits[-length - 1 : -1] / out.temperature).log_softmax(-1)
         chosen = every[range(length), ids[-length:]]
         rows.append(torch.nn.functional.pad(chosen, (0, out.responses.shape[1] - length)))

@@ -91,7 +91,7 @@ def test_the_share_that_would_be_routed_otherwise_is_logged(train, recipe, exper
 @pytest.mark.slow
 def test_two_ranks_replay_as_one_does(train, experts, stages):
     keys = [experts, *GRADIENTS, "max_generated_tokens=12", "top_k=70", "ppo_epochs=2"]
-    keys += ["enable_activation_checkpointing=true", "optimizer.lr=0.01", "kl_coeff=0.1"]
+    keys += ["enable_activation_checkpointing=true", "kl_coeff=0.1"]
     start(2, train, "grpo", *keys, f"pipeline_stages={stages}").wait().require_success()
     train("grpo", STEADY, *keys, "output_dir=alone")
     assert history()[0]["routing_mismatch"] > 0

@@ -274,6 +274,7 @@ def test_two_launchers_joined_as_two_nodes_complete_a_run(train):
     assert_same_run("out", "alone")
 
 
+@pytest.mark.slow
 def test_stages_give_one_processes_tokens_and_update(train):
     """Also with turns, carried groups, a life cycle, and models that are loaded in parts."""
     tiny.scalar("sequence", tiny.BYTE_VOCAB).save_pretrained("judge")

@@ -102,7 +102,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", [*[*MODELS][:4], *map(marks.slow, [*MODELS][4:])])
+@pytest.mark.parametrize("name", [*[*MODELS][:2], *map(marks.slow, [*MODELS][2:])])
 def test_replayed_steps_match_the_oracle(name, recordings, no_fallback):
     assert run(MODELS[name]()).stats.reused == 4
     assert sorted(map(str, recordings)) == ["2", "4", "sampling", "sampling"]
@@ -156,7 +156,8 @@ def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fall
     assert recordings
 
 
-@pytest.mark.parametrize("has_draft", [marks.slow(False), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_draft", [False, True])
 def test_guidance_turns_and_drafts_together(llama, has_draft, small_pages, no_fallback):
     engine = {"draft": nearly(llama) if has_draft else None, "max_cache_tokens": 30}
     options = {"guidance_scale": 1.2, "environment": reply_of, "stop_tokens": OFTEN}
@@ -246,13 +247,10 @@ def test_steps_after_an_image_are_replayed(name, recordings, no_fallback):
     assert 2 in recordings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "engine"),
-    [
-        ({}, {}),
-        marks.slow({**SETTINGS["qwen3"]}, {"draft": "lookup"}),
-        marks.slow({}, {"max_batch_size": 5}),
-    ],
+    [({}, {}), (SETTINGS["qwen3"], {"draft": "lookup"}), ({}, {"max_batch_size": 5})],
 )
 def test_a_prompts_samples_read_its_keys_once(settings, engine, monkeypatch, no_fallback):
     monkeypatch.setattr("rollout.cache.device_table._MIN_SHARED", 4)

@@ -320,9 +320,7 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
     return oracle
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(13), *(pytest.param(x, marks=pytest.mark.slow) for x in range(13, 91))]
-)
+@pytest.mark.parametrize("seed", marks.seeds(5, 91))
 def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tmp_path):
     rng = random.Random(seed)
     case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}
@@ -373,9 +371,7 @@ def test_one_feature_gives_the_oracles_weights(changes, seen, tokenizer, tmp_pat
     assert_trains_as_the_oracle(PLAIN | changes, seen, tokenizer, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(x, marks=pytest.mark.slow) for x in (0, *range(2, 8)))]
-)
+@pytest.mark.parametrize("seed", marks.seeds(1, 8))
 def test_any_mix_with_images_gives_the_oracles_weights(seed, seen, tokenizer, tmp_path):
     rng = random.Random(seed)
     case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}

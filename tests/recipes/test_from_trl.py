@@ -117,6 +117,7 @@ def test_a_reward_model_whose_pad_id_is_the_eos_is_read_where_it_was_trained(trl
     )
 
 
+@pytest.mark.slow
 def test_in_bf16_the_adapters_keep_all_their_digits(trl, train):
     root, *_ = trl
     keys = [f"policy_model.name={root}/sft", "dtype=bf16", "kl_coeff=0.1", "optimizer.lr=0"]

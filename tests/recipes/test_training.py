@@ -193,6 +193,7 @@ def test_activation_checkpointing_keeps_fewer_activations(train, keys):
     assert sum(kept[True]) < sum(kept[False]) / 2
 
 
+@pytest.mark.slow
 def test_the_kl_term_holds_the_policy_near_the_reference(train, recipe):
     found = []
     for weight in (1e-6, 5):

@@ -18,7 +18,7 @@ pytest.importorskip("torchtune")
 
 
 def test_the_readmes_example_runs():
-    (code,), names = blocks("README.md", "python"), {}
+    code, names = blocks("README.md", "python")[-1], {}
     assert len(code.strip().splitlines()) <= 10
     exec(code, names)
     out = names["out"]

@@ -59,6 +59,7 @@ def follow(models, tmp_path, monkeypatch):
     Dataset.from_list(chats).to_parquet("chats.parquet")
 
     def follow(page):
+        monkeypatch.delitem(sys.modules, "my_agent", raising=False)  # two pages have one
         for code in blocks(page, "python"):
             if file := re.match(r"# (\w+\.py)\n", code):
                 Path(file[1]).write_text(code)

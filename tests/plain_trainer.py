@@ -23,12 +23,14 @@ class Sample(NamedTuple):
     episode: int  # the rows of an agent's attempt have the same, with one ending and one reward
     images: dict | None = None  # the processor's other inputs
     part: int = 0  # of a mix
+    ages: list[int] | None = None  # for each sampled token, how many steps ago it was sampled
 
 
 class Drawn(NamedTuple):
     logprobs: torch.Tensor
     sets: list  # for each token, the last arguments of ``replayed``
     experts: dict  # by layer
+    whole_logprobs: torch.Tensor  # over the whole vocabulary
 
 
 class PlainTrainer:
@@ -39,6 +41,7 @@ class PlainTrainer:
         self.weights = {name: weight for name, weight in named if weight.requires_grad}
         self.value_model, self.optimizer = value_model, make_optimizer(self.weights.values())
         self.steps, self.explained_variance = 0, None
+        self.by_age = []  # the policy at the start of this step, of the one before, and so on
 
     def rewards(self, samples):
         """By index, for the samples to train on. A failure is no better than 0 or its group."""
@@ -60,6 +63,7 @@ class PlainTrainer:
         """Update on each list of indices. Returns the mean KL per sample before that."""
         rewards, is_ppo = self.rewards(samples), self.value_model is not None
         self.steps += 1
+        self.by_age.insert(0, copy.deepcopy(self.policy))
         if not rewards:
             return None
         with torch.no_grad():
@@ -69,6 +73,9 @@ class PlainTrainer:
         weights = {i: self.importance(old[i][0], drawn[i].logprobs) for i in rewards}
         kl = {i: old[i][0] - reference[i] for i in rewards}
         targets = self.gae(rewards, kl, old) if is_ppo else self.advantages(samples, rewards)
+        if not self.is_weighted():  # then the ratio starts from the sampler's logprobs
+            name = "logprobs" if self.keys["sampling_replay"] else "whole_logprobs"
+            old = {i: (getattr(drawn[i], name), *old[i][1:]) for i in rewards}
         for rows in minibatches:
             now = {i: self.forward(self.policy, samples[i], drawn[i]) for i in rows}
             if is_ppo:
@@ -96,12 +103,16 @@ class PlainTrainer:
         return sum(x.sum().item() for x in kl.values()) / len({samples[i].episode for i in kl})
 
     def as_drawn(self, sample):
-        """What the sampler made of each token, under the weights as they are now."""
-        with plain_replay.routers(self.policy) as experts:
-            output = self.policy(torch.tensor([sample.ids]), **sample.images or {})
-        sets, logprobs = [], []
+        """What the sampler made of each token, under the weights that it then had."""
+        ages, logits = sample.ages or [0] * len(sample.sampled), {}
+        for age in dict.fromkeys(ages):  # so the experts are those of the row's newest weights
+            with plain_replay.routers(self.by_age[age]) as experts:
+                output = self.by_age[age](torch.tensor([sample.ids]), **sample.images or {})
+            logits[age] = getattr(output, "logits", output)[0]
+        sets, logprobs, whole = [], [], []
         for count, (place, allowed) in enumerate(zip(sample.sampled, sample.allowed, strict=True)):
-            scores = getattr(output, "logits", output)[0, place - 1].clone()
+            scores = logits[ages[count]][place - 1].clone()
+            whole.append((scores / self.keys["temperature"]).log_softmax(0)[sample.ids[place]])
             written = [sample.ids[x] for x in sample.sampled[:count]]
             scores[written] -= self.keys.get("presence_penalty", 0)
             is_allowed = torch.zeros_like(scores, dtype=torch.bool).index_fill(
@@ -112,12 +123,15 @@ class PlainTrainer:
             sets.append((is_allowed, scores.isfinite(), any(map(self.keys.get, FILTERS))))
             logprobs.append(scores.log_softmax(0)[sample.ids[place]])
         # The last token was never read, so it has no experts to keep.
-        return Drawn(torch.stack(logprobs), sets, {i: x[:-1] for i, x in experts.items()})
+        experts = {i: x[:-1] for i, x in experts.items()}
+        return Drawn(torch.stack(logprobs), sets, experts, torch.stack(whole))
+
+    def is_weighted(self):
+        return self.keys["old_logprobs"] == "trainer" or "presence_penalty" in self.keys
 
     def importance(self, old, samplers):
         ratio, limits = (old - samplers).exp(), self.keys["importance_mask"]
-        is_weighted = self.keys["old_logprobs"] == "trainer" or "presence_penalty" in self.keys
-        weights = ratio if is_weighted else torch.ones_like(ratio)
+        weights = ratio if self.is_weighted() else torch.ones_like(ratio)
         return (
             weights * ((limits[0] <= ratio) & (ratio <= limits[1]))
             if limits

@@ -30,6 +30,13 @@ def talk(episode, prompt, calls=3):
     return total % 5
 
 
+def look(episode, messages, shown):
+    """After its first answer, it shows a picture, or starts afresh without any."""
+    with connect(episode) as client:
+        answer = ask(client, messages).choices[0].message
+        ask(client, [GO_ON] if len(answer.content) % 2 else [*messages, answer, shown])
+
+
 async def talk_later(episode, prompt):
     async with connect(episode, openai.AsyncOpenAI) as client:
         reply = await ask(client, [{"role": "user", "content": prompt}])

@@ -1,6 +1,7 @@
 """Whole runs, with their features mixed, against the plain trainer."""
 
 import copy
+import pickle
 import random
 from collections import Counter
 from functools import partial
@@ -21,6 +22,7 @@ from tests.distributed import launch
 from tests.engine.test_images import built
 from tests.plain_trainer import PlainTrainer, Sample
 from tests.recipes import agents
+from tests.server.test_images import asking
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found an incompatible version of torchao")
 V = tiny.BYTE_VOCAB
@@ -80,6 +82,8 @@ PLAIN = {
     "has_agent": None,
     "sees": None,
     "is_mix": None,
+    "is_sparse": None,
+    "ranks": 1,
     "critic_warmup_steps": 0,
 }
 CHOICES = {
@@ -126,6 +130,8 @@ def allowed(case, place, in_turn):
 
 
 def raw_reward(case, ids):
+    if case["is_sparse"]:  # most groups are flat
+        return float(sum(ids) % 7 == 0)
     return None if case["skips"] and sum(ids) % 4 == 0 else -1.5 - sum(ids) % 5
 
 
@@ -137,7 +143,7 @@ def with_bonus(samples, dataset_rows):
     for sample in samples:
         if dataset_rows[sample.episode] == "bonus":
             (more,) = bonus(completion_ids=[[sample.ids[i] for i in sample.sampled]])
-            sample = sample._replace(reward=(sample.reward or 0) + more, part=1)
+            sample = sample._replace(reward=(sample.reward or 0.0) + more, part=1)
         yield sample
 
 
@@ -158,7 +164,11 @@ def with_pictures(case):
             for x in zip(completion_ids, response_masks, strict=True)
         ]
 
+    def look(episode, prompt):
+        agents.look(episode, prompt, asking(PICTURES[2]))
+
     return {
+        "agent": look if case["has_agent"] else None,
         "policy_model": copy.deepcopy(model),
         "tokenizer": processor,
         "dataset": [{"prompt": prompt, "images": x, "row": i} for i, x in enumerate(SHOWN)],
@@ -171,7 +181,7 @@ def with_images(case, samples, dataset_rows):
     model, processor = built(case["sees"])
     for sample in samples:
         count = sum(x == model.config.image_token_id for x, _ in groupby(sample.ids))
-        images = [*SHOWN[dataset_rows[sample.episode]], PICTURES[2]][:count]
+        images = [*SHOWN[dataset_rows[sample.episode]], PICTURES[2]][:count] if count else []
         inputs = tiny_vision.inputs_of(processor, sample.ids, images)
         written = [x.ids[i] for x in samples if x.episode == sample.episode for i in x.sampled]
         del inputs["input_ids"]
@@ -187,7 +197,7 @@ def agent(episode, prompt, fails):
 def fit(case, tokenizer, folder, **more):
     torch.manual_seed(0)
     not_keys = ["recipe", "policy", "skips", "replies", "fails", "has_value_model", "has_agent"]
-    not_keys += ["sees", "is_mix"]
+    not_keys += ["sees", "is_mix", "is_sparse", "ranks"]
     if case["recipe"] == "ppo":
         not_keys += ["algorithm", "loss_normalisation", "mask_truncated_completions"]
         more["value_model"] = value_model(case) if case["has_value_model"] else None
@@ -229,7 +239,7 @@ def value_model(case):
     return head
 
 
-def samples_of(case, out):
+def samples_of(case, out, step=0):
     samples, episodes = [], out.episode_index.tolist()
     for row, completion in enumerate(out.completions):
         whole = [
@@ -242,16 +252,22 @@ def samples_of(case, out):
         for place, is_sampled in enumerate(out.response_mask[row].tolist()):
             left += [allowed(case, in_turn if case["has_agent"] else place, in_turn)] * is_sampled
             in_turn = (in_turn + 1) * is_sampled
-        samples.append(
-            Sample(group, ids, sampled, ending, raw_reward(case, whole), left, episodes[row])
-        )
+        sample = Sample(group, ids, sampled, ending, raw_reward(case, whole), left, episodes[row])
+        if case.get("partial_rollouts"):
+            versions = out.policy_version[row][out.response_mask[row]]
+            sample = sample._replace(ages=(step - versions).tolist())
+        samples.append(sample)
     return samples
 
 
 @pytest.fixture
 def seen(monkeypatch):
+    return watch(monkeypatch)
+
+
+def watch(monkeypatch, policy=None):
     """The policy before the first step, and each step's samples with the rows of its updates."""
-    seen = SimpleNamespace(policy=None, steps=[], dataset_rows=[])
+    seen = SimpleNamespace(policy=policy, steps=[], dataset_rows=[])
     collect, update = Collector.collect, Learner._update_once
 
     def collecting(self, *arguments):
@@ -271,9 +287,35 @@ def seen(monkeypatch):
     return seen
 
 
-def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
+def train_and_resume(case, tokenizer, folder):
     fit(case, tokenizer, folder, max_steps=3)
-    run = fit(case, tokenizer, folder, max_steps=4, resume_from_checkpoint=True)
+    return fit(case, tokenizer, folder, max_steps=4, resume_from_checkpoint=True).metrics
+
+
+def train_on_a_rank(rank, case, tokenizer, folder):
+    seen = watch(pytest.MonkeyPatch(), policy="sharded")
+    metrics = train_and_resume(case, tokenizer, folder)
+    if rank == 0:
+        (folder / "seen").write_bytes(pickle.dumps((seen.steps, seen.dataset_rows, metrics)))
+
+
+def train(case, seen, tokenizer, folder):
+    """The run's metrics. Several ranks must start from the weights that one process would."""
+    if case["ranks"] == 1:
+        return train_and_resume(case, tokenizer, folder)
+    fit(case, tokenizer, folder.parent / f"{folder.name}-alone", max_steps=1)
+    launch.in_group(case["ranks"], train_on_a_rank, case, tokenizer, folder)
+    seen.steps, seen.dataset_rows, metrics = pickle.loads((folder / "seen").read_bytes())
+    return metrics
+
+
+def saved_weights(folder):
+    shards = [load_file(path) for path in sorted(folder.glob("weights*.safetensors"))]
+    return {name: torch.cat([x[name] for x in shards if name in x]) for name in shards[0]}
+
+
+def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
+    metrics = train(case, seen, tokenizer, folder)
     settings = dict(case["optimizer"])
     optimizer = partial(settings.pop("_component_"), **settings)
     critic = value_model(case) if case["recipe"] == "ppo" else None
@@ -281,7 +323,7 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
     first = copy.deepcopy(oracle.weights)
     assert len(seen.steps) == 4
     for step, (out, updates) in enumerate(seen.steps, 1):
-        samples = samples_of(case, out)
+        samples = samples_of(case, out, step - 1)
         if case["sees"]:
             samples = list(with_images(case, samples, seen.dataset_rows[step - 1]))
         samples = list(with_bonus(samples, seen.dataset_rows[step - 1]))
@@ -307,11 +349,11 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
         assert len(minibatches) == case["ppo_epochs"] * -(-len(numbers) // size)
         kl = oracle.step(samples, minibatches)
         if case["kl_coeff"] and kl is not None:
-            assert run.metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
+            assert metrics[step - 1]["kl"] == (pytest.approx(kl, abs=1e-3) if step > 1 else 0)
         if case["recipe"] == "ppo" and kl is not None:
-            found = run.metrics[step - 1]["explained_variance"]
+            found = metrics[step - 1]["explained_variance"]
             assert found == pytest.approx(oracle.explained_variance, abs=1e-3, rel=1e-3)
-        saved = load_file(folder / f"checkpoints/step_{step:06}/weights.safetensors")
+        saved = saved_weights(folder / f"checkpoints/step_{step:06}")
         expected = {
             k.replace("_checkpoint_wrapped_module.", ""): x for k, x in oracle.weights.items()
         }
@@ -384,6 +426,44 @@ def test_any_mix_with_images_gives_the_oracles_weights(seed, seen, tokenizer, tm
     assert has_tower == case["train_vision_tower"]
 
 
+FEATURES = "agent", "images", "filter", "experts", "mix", "sparse", "partial", "lora", "ranks"
+
+
+def features_of(row):
+    """A row of the Plackett-Burman design of 12. Any three features meet in all eight ways."""
+    is_on = [row == 11 or (row + i) % 11 in (1, 3, 4, 5, 9) for i in range(len(FEATURES))]
+    return "+".join(compress(FEATURES, is_on))
+
+
+MOST = "agent+images+filter+experts+sparse+partial+lora"
+
+
+@pytest.mark.parametrize(
+    "features", [MOST, *map(marks.slow, [f"{MOST}+ranks", *map(features_of, range(12))])]
+)
+def test_features_that_meet_give_the_oracles_weights(features, seen, tokenizer, tmp_path):
+    has = SimpleNamespace(**{name: name in features.split("+") for name in FEATURES})
+    case = PLAIN | {"has_agent": has.agent, "is_mix": has.mix, "is_sparse": has.sparse}
+    case |= {"partial_rollouts": has.partial, "ranks": 1 + has.ranks, "batch_size": 3, "n": 3}
+    case |= {"kl_coeff": 0.0 if has.sparse else 0.2, "ppo_batch_size": 5}
+    case |= {"old_logprobs": "trainer" if has.filter else "sampler"}
+    case |= {"top_p": 0.95} if has.filter else {}
+    case["policy"] = "new LoRA" if has.lora else "whole"
+    if has.images:
+        case["sees"] = "qwen3_vl_moe" if has.experts else "gemma3"
+    elif has.experts:
+        case["policy"] = "new LoRA on experts" if has.lora else "balanced experts"
+    if has.agent and has.mix and has.partial:
+        with pytest.raises(ValueError, match=r"partial_rollouts.*agent"):
+            fit(case, tokenizer, tmp_path, max_steps=1)
+        assert not seen.steps
+        return
+    assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
+    if has.partial and not has.agent:  # with an agent, the clock decides what is carried over
+        versions = [out.policy_version[out.response_mask].min() for out, _ in seen.steps]
+        assert any(version < step for step, version in enumerate(versions))
+
+
 def test_new_adapters_train_the_routed_experts_too(seen, tokenizer, tmp_path):
     case = PLAIN | {"policy": "new LoRA on experts"}
     oracle = assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
@@ -420,7 +500,6 @@ def test_rows_with_no_advantage_are_not_run(
     changes, leaves_out, seen, tokenizer, tmp_path, monkeypatch
 ):
     """Most groups are flat here, and with 4 rows to a minibatch, some updates have no other."""
-    monkeypatch.setitem(globals(), "raw_reward", lambda case, ids: float(sum(ids) % 7 == 0))
     advantages, loss = [], GRPO.loss
 
     def watched(self, out, targets, minibatch):
@@ -428,7 +507,7 @@ def test_rows_with_no_advantage_are_not_run(
         return loss(self, out, targets, minibatch)
 
     monkeypatch.setattr(GRPO, "loss", watched)
-    case = PLAIN | {"batch_size": 3} | changes
+    case = PLAIN | {"batch_size": 3, "is_sparse": True} | changes
     assert_trains_as_the_oracle(case, seen, tokenizer, tmp_path)
     assert all(all(rows) or rows == [False] for rows in advantages) == leaves_out
     assert (sum(map(len, advantages)) < 4 * 12 * case["ppo_epochs"]) == leaves_out

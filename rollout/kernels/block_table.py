@@ -44,10 +44,8 @@ class BlockTable:
         for tokens, start, end in sequences:
             starts += [start] * tokens
             ends += range(end - tokens + 1, end + 1)
-        data = torch.from_numpy(np.concatenate([starts + ends, *contexts])).to(
-            device
-        )  # one transfer
-        t = len(starts)
+        joined, t = np.concatenate([starts + ends, *contexts]), len(starts)  # for one transfer
+        data = torch.from_numpy(joined).to(device)
         return cls(data[2 * t :], data[:t], data[t : 2 * t], sequences, max(map(len, contexts)))
 
     @cached_property

@@ -13,6 +13,7 @@ from torch import nn
 from rollout.errors import OptionError
 from rollout.internals import torch as torch_internals
 from rollout.kernels import cpu, cuda
+from rollout.kernels.forwards import as_projection
 from rollout.models import structure
 from rollout.models.copying import has_plain_children
 from rollout.models.shadow import Shadow
@@ -60,8 +61,7 @@ def layer_modules(shadow: Shadow) -> Iterator[tuple[int, nn.Module]]:
 
 
 def _require_linear(shadow: Shadow, module: Any, where: str) -> None:
-    lora = shadow.describe(module)
-    if not (type(module) is nn.Linear or (isinstance(lora, structure.LoRA) and lora.is_plain)):
+    if as_projection(shadow, module) is None:
         kind = f"{type(module).__module__}.{type(module).__name__}"
         refuse(
             f"covers linear layers with at most one plain LoRA adapter, and not {where}, a {kind}"

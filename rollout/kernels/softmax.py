@@ -73,13 +73,8 @@ class _ChosenLogprobs(torch.autograd.Function):
         if out.shape[1] > 1:
             logprobs.clamp_(min=-1e4)  # avoids 0 * -inf
             factor = (logprobs + out[:, 1:]).mul_(-grad[:, 1:]).add_(factor)
-        return (
-            logprobs.exp_().mul_(factor).scatter_add_(1, tokens, grad[:, :1]),
-            None,
-            None,
-            None,
-            None,
-        )
+        slopes = logprobs.exp_().mul_(factor).scatter_add_(1, tokens, grad[:, :1])
+        return slopes, None, None, None, None
 
 
 class Distribution:

@@ -63,6 +63,13 @@ def test_autocast_runs_tuned_layers_in_bf16_on_live_weights(model, tuned_calls):
     assert len(tuned_calls) >= 2 * 2 * 8
 
 
+def test_a_processor_without_a_tile_runs_tuned_layers_for_a_few_rows(tuned_calls, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    model = tiny.wide_llama()
+    oracle.assert_matches(model, PROMPTS, rollout.generate(model, PROMPTS, **OPTIONS))
+    assert len(tuned_calls) == 2 * 8  # layers, and steps with three rows
+
+
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}])
 def test_other_adapters_keep_their_own_forward(settings, tuned_calls):
     base = tiny.hf("llama", attention_bias=True, mlp_bias=True)

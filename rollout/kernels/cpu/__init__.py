@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 HAS_NUMBA = find_spec("numba") is not None
 READABLE_DTYPES = (torch.float32, torch.bfloat16)
+# Up to this many rows, the cost is all in reading the weights, and our matvec kernel is fastest.
+MATVEC_ROWS = 4
 
 
 def require_own_threads() -> None:

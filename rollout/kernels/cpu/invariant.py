@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rollout.kernels.cpu import linear
+from rollout.kernels.cpu import layers, linear
 from rollout.kernels.cpu.jit import rowwise
-from rollout.kernels.cpu.layers import RotaryTables, SharedByLayers, Stacks, fuse, readable_stacks
-from rollout.kernels.cpu.projections import readable_projection, stacked_product
+from rollout.kernels.cpu.jit.products import StackedProduct
+from rollout.kernels.cpu.layers import FusedLayer, ReadableLayer, RotaryTables, SharedByLayers
 from rollout.kernels.forwards import Projection
 from rollout.kernels.gradients import with_gradient_of, with_linear_gradient
 from rollout.kernels.invariance import layer_modules, refuse
@@ -31,11 +31,11 @@ _UNREADABLE = "needs ordinary, contiguous weights in fp32 or bf16, which are not
 
 
 def replace_forwards(shadow: Shadow) -> None:
-    shared = SharedByLayers()
+    shared = SharedByLayers(shadow)
     for _, module in layer_modules(shadow):
         forward: Callable[..., Tensor]
         if not shadow.for_training:
-            forward = _fused_forward(shadow, module, shared)
+            forward = _fused_forward(_read(shadow, module), shared)
         else:
             forward = partial(_differentiable_layer, shadow, module, shared)
             if module in shadow.checkpointed_layers:
@@ -47,37 +47,25 @@ def replace_forwards(shadow: Shadow) -> None:
         shadow.head.forward = partial(_head, shadow)
 
 
-def _describe(shadow: Shadow, module: nn.Module) -> tuple[structure.DecoderLayer, Stacks]:
-    layer = shadow.describe_layer(module)
-    stacks = readable_stacks(shadow, layer) if layer else None
-    if layer is None or stacks is None:
-        refuse(_UNREADABLE)
-    return replace(layer, spec=replace(layer.spec, is_invariant=True)), stacks
+def _read(shadow: Shadow, module: nn.Module) -> ReadableLayer:
+    layer = layers.readable_layer(shadow, module) or refuse(_UNREADABLE)
+    spec = replace(layer.described.spec, is_invariant=True)
+    return layer._replace(described=replace(layer.described, spec=spec))
 
 
-def _fused_forward(
-    shadow: Shadow, module: nn.Module, shared: SharedByLayers
-) -> Callable[..., Tensor]:
-    layer, stacks = _describe(shadow, module)
-    fused, dtype = fuse(layer, stacks, invariant=True), stacks.qkv[0].base.weight.dtype
-    assert fused is not None
-    attend = partial(shadow.attention.attend_unbatched, layer.spec)
-
-    def forward(x: Tensor, **others: Any) -> Tensor:
-        work = shared.workspace(x.shape[1], fused.sizes, dtype)
-        return fused(x, work, _rotation(shared, layer, others), attend)
-
-    return forward
+def _fused_forward(layer: ReadableLayer, shared: SharedByLayers) -> Callable[..., Tensor]:
+    fused = FusedLayer(layer, shared, invariant=True)
+    return lambda x, **others: fused(x, _rotation(shared, layer.described, others))
 
 
 def _differentiable_layer(
     shadow: Shadow, module: nn.Module, shared: SharedByLayers, x: Tensor, **others: Any
 ) -> Tensor:
     """``x [1, t, e]``. The layer is described now, as FSDP2 has only just gathered its weights."""
-    layer, stacks = _describe(shadow, module)
-    rows, dtype = x.squeeze(0).float(), stacks.qkv[0].base.weight.dtype
+    layer, (qkv, output, gate_up, down), _, dtype = _read(shadow, module)
+    rows = x.squeeze(0).float()
 
-    projected = _project(stacks.qkv, _norm(layer.attention_norm, rows))
+    projected = _project(qkv, _norm(layer.attention_norm, rows))
     q, k, v = (each.unflatten(1, (-1, layer.head_size)) for each in projected)
     if layer.head_norms:
         q, k = _norm(layer.head_norms[0], q), _norm(layer.head_norms[1], k)
@@ -85,11 +73,11 @@ def _differentiable_layer(
     rotary = layer.rotary_at(others[layer.positions_argument])
     q, k = _rotated(q, rotation, rotary), _rotated(k, rotation, rotary)
     heads = (each.to(dtype).transpose(0, 1) for each in (q, k, v))
-    attended = shadow.attention.attend_unbatched(layer.spec, *heads)
-    rows = _project(stacks.output, attended.flatten(1).float())[0] + rows
+    attended = shared.attend(layer.spec, *heads)
+    rows = _project(output, attended.flatten(1).float())[0] + rows
 
-    gate, up = _project(stacks.gate_up, _norm(layer.mlp_norm, rows))
-    rows = rows + _project(stacks.down, rowwise.SwiGLU.apply(gate, up))[0]
+    gate, up = _project(gate_up, _norm(layer.mlp_norm, rows))
+    rows = rows + _project(down, rowwise.SwiGLU.apply(gate, up))[0]
     return rows[None].to(x.dtype, copy=True)  # FSDP2 cannot hook a view
 
 
@@ -101,9 +89,7 @@ def _final_norm(shadow: Shadow, module: nn.Module, x: Tensor) -> Tensor:
 
 def _head(shadow: Shadow, x: Tensor) -> Tensor:
     """Logits in fp32. The weights are looked up at each call, as ``scoring/head.py`` swaps them."""
-    projection = readable_projection(shadow, shadow.head)
-    if projection is None:
-        refuse(_UNREADABLE)
+    projection = layers.readable_projection(shadow, shadow.head) or refuse(_UNREADABLE)
     return _project([projection], x.float())[0]
 
 
@@ -114,10 +100,8 @@ def _norm(norm: structure.RMSNorm, x: Tensor) -> Tensor:
 def _rotation(
     shared: SharedByLayers, layer: structure.DecoderLayer, arguments: dict[str, Any]
 ) -> RotaryTables:
-    rotation = shared.rotation(layer, arguments[layer.positions_argument])
-    if rotation is None:
-        refuse("needs rotary embeddings that cover the whole of each head")
-    return rotation
+    tables = shared.rotary.tables(layer, arguments)
+    return tables or refuse("needs rotary embeddings that cover the whole of each head")
 
 
 def _rotated(x: Tensor, rotation: RotaryTables, rotary: Any) -> Tensor:
@@ -130,11 +114,8 @@ def _rotated(x: Tensor, rotation: RotaryTables, rotary: Any) -> Tensor:
 
 def _project(stack: Sequence[Projection], x: Tensor) -> Sequence[Tensor]:
     """Each projection of ``x``, from and to fp32."""
-    kernel = stacked_product(stack, invariant=True)
-    if kernel is None:
-        refuse(_UNREADABLE)
     sizes = [len(each.base.weight) for each in stack]
-    values = linear.run_on_tensor(kernel, x, sum(sizes)).split_with_sizes(sizes, dim=-1)
+    values = StackedProduct(stack, invariant=True)(x).split_with_sizes(sizes, dim=-1)
     if not torch.is_grad_enabled():
         return values
     rounded, outputs = x.to(stack[0].base.weight.dtype), []

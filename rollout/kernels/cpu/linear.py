@@ -5,31 +5,23 @@ stacked into one product.
 """
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.internals import torch as torch_internals
 from rollout.internals.torch import onednn_linear
-from rollout.kernels import cpu
+from rollout.kernels.cpu import MATVEC_ROWS, is_readable
+from rollout.kernels.forwards import Projection, Weights, stacked_bias
 from rollout.kernels.gradients import Product
-
-if TYPE_CHECKING:
-    from rollout.kernels.cpu.jit.low_rank import Adapter
-    from rollout.kernels.cpu.jit.products import StackedProduct
 
 Library = Literal["onednn", "mkl"]
 Products = Callable[[Tensor], Sequence[Tensor]]  # from one input to the outputs of several layers
-ArrayKernel = Callable[[np.ndarray, np.ndarray], object]  # reads one fp32 array and writes another
 
-# Up to this many rows, the cost is all in reading the weights, and our matvec kernel is fastest.
-_MATVEC_ROWS = 4
 # On Intel, more rows than this repay the packing that MKL does in each call.
 _MKL_ROWS = 144
 # The number of rows for which oneDNN and MKL choose a prepacked layout.
@@ -38,16 +30,6 @@ _TYPICAL_ROWS = 64
 _SMALLEST_WEIGHT = 2**15
 # For up to this many rows, PyTorch's emulated half precision costs less than widening the weight.
 _EMULATED_ROWS = 4
-
-
-class Weights(NamedTuple):
-    """The weight ``[n, k]`` and the bias of one linear layer."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def to(self, dtype: torch.dtype) -> "Weights":
-        return Weights(self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
 
 
 def decoding_products(layers: Sequence[Weights], *, prepack: bool) -> Products | None:
@@ -59,14 +41,12 @@ def decoding_products(layers: Sequence[Weights], *, prepack: bool) -> Products |
         return None
     weight = layers[0].weight
     library, k = choose_library(weight.dtype), weight.shape[1]
-    if kernel := array_product(layers):
-        ours, most_rows = _on_tensors(kernel, layers), most_kernel_rows(weight.dtype)
-    else:
-        ours, most_rows = matvec_products(layers), _MATVEC_ROWS
+    ours = matvec_products(layers)
+    most_rows = most_kernel_rows(weight.dtype) if ours else MATVEC_ROWS
     if most_rows == math.inf:
         return ours
     # Prepacking saves nothing if the library gets only the steps of over a hundred rows.
-    should_prepack = prepack and most_rows == _MATVEC_ROWS
+    should_prepack = prepack and most_rows == MATVEC_ROWS
     make_products = prepacked_products if should_prepack else library_products
     theirs = make_products(library, layers)
     if ours is None:
@@ -74,10 +54,19 @@ def decoding_products(layers: Sequence[Weights], *, prepack: bool) -> Products |
     return lambda x: ours(x) if x.numel() <= most_rows * k else theirs(x)
 
 
+def has_tuned_matmul() -> bool:
+    """Whether our kernel for many rows has a tile for this processor. It needs Numba."""
+    from rollout.kernels.cpu.jit.tiles import native_tile
+
+    return native_tile() is not None
+
+
 def most_kernel_rows(dtype: torch.dtype) -> float:
-    """The most rows for which ``array_product`` is used. Past them, a library is faster."""
+    """The most rows for which our kernels are used. Past them, a library is faster."""
+    if not has_tuned_matmul():
+        return MATVEC_ROWS
     if dtype == torch.bfloat16:  # oneDNN has Intel's matrix unit, and our kernel only vectors
-        return _MATVEC_ROWS if _capabilities().get("amx_bf16") else math.inf
+        return MATVEC_ROWS if _capabilities().get("amx_bf16") else math.inf
     return _MKL_ROWS if choose_library(dtype) == "mkl" else math.inf
 
 
@@ -96,35 +85,6 @@ def training_product(layer: Weights) -> Product | None:
     return None
 
 
-def array_product(
-    layers: Sequence[Weights], adapters: "Sequence[Adapter]" = (), *, invariant: bool = False
-) -> "StackedProduct | None":
-    """Our kernels alone, on the weights where they lie, if they can read them on this processor.
-
-    With ``invariant``, a row's output has the same bits with any other rows.
-    """
-    if not _can_read(layers):
-        return None
-    from rollout.kernels.cpu.jit import tiles
-    from rollout.kernels.cpu.jit.products import StackedProduct
-
-    tile = tiles.native_tile() or (tiles.PORTABLE_TILE if invariant else None)
-    if tile is None:
-        return None
-    weights = [layer.weight for layer in layers]
-    matvec_rows = 0 if invariant else _MATVEC_ROWS
-    return StackedProduct(weights, _stacked_bias(layers), tile, matvec_rows, adapters)
-
-
-def run_on_tensor(kernel: ArrayKernel, x: Tensor, n: int) -> Tensor:
-    """``[..., n]`` in fp32, from ``x [..., k]``."""
-    out = x.new_empty(*x.shape[:-1], n, dtype=torch.float32)
-    if x.numel():
-        rows = np.ascontiguousarray(x.float().numpy(force=True)).reshape(-1, x.shape[-1])
-        kernel(rows, out.numpy().reshape(-1, n))
-    return out
-
-
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Half precision where the processor has it. Elsewhere fp32, which is exact and far faster."""
     if not torch_internals.onednn_supports(dtype):
@@ -141,24 +101,19 @@ def choose_library(dtype: torch.dtype) -> Library:
 
 
 def matmul_products(layers: Sequence[Weights]) -> Products | None:
-    """Our kernel for many rows, on the weights where they lie, if it can read them."""
-    return _on_tensors(array_product(layers, invariant=True), layers)
+    """Our matmul kernel for any rows, on the weights where they lie, if it can read them."""
+    return _kernel_products(layers, invariant=True)
 
 
 def matvec_products(layers: Sequence[Weights]) -> Products | None:
-    """Our kernel for a few rows, which also reads the weights where they lie."""
-    if not _can_read(layers):
-        return None
-    from rollout.kernels.cpu.jit.products import StackedProduct
-
-    weights, bias = [layer.weight for layer in layers], _stacked_bias(layers)
-    return _on_tensors(StackedProduct(weights, bias, tile=None, matvec_rows=sys.maxsize), layers)
+    """The same, with our matvec kernel for a few rows."""
+    return _kernel_products(layers, invariant=False)
 
 
 def prepacked_products(library: Library, layers: Sequence[Weights]) -> Products:
     """One product on a private copy of the weights, stacked and prepacked for ``library``."""
     dtype = layers[0].weight.dtype
-    inner_dtype, bias = compute_dtype(dtype), _stacked_bias(layers)
+    inner_dtype, bias = compute_dtype(dtype), stacked_bias(layers)
     weight = torch.cat([layer.weight.detach() for layer in layers]).to(inner_dtype).contiguous()
     bias = None if bias is None else bias.to(inner_dtype)
     product: Callable[[Tensor], Tensor]
@@ -188,28 +143,22 @@ def can_tune(layers: Sequence[Weights]) -> bool:
     )
 
 
+def can_read(layers: Sequence[Weights]) -> bool:
+    return all(is_readable(weight) and weight.is_contiguous() for weight, _ in layers)
+
+
 @cache
 def _capabilities() -> dict:
     return dict(torch.cpu.get_capabilities())
 
 
-def _stacked_bias(layers: Sequence[Weights]) -> Tensor | None:
-    if all(bias is None for _, bias in layers):
+def _kernel_products(layers: Sequence[Weights], invariant: bool) -> Products | None:
+    if not can_read(layers):
         return None
-    biases = [weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in layers]
-    return torch.cat(biases).detach()
+    from rollout.kernels.cpu.jit.products import StackedProduct
 
-
-def _can_read(layers: Sequence[Weights]) -> bool:
-    return all(cpu.is_readable(weight) and weight.is_contiguous() for weight, _ in layers)
-
-
-def _on_tensors(kernel: ArrayKernel | None, layers: Sequence[Weights]) -> Products | None:
-    """Our kernels take and give fp32, so that half precision is rounded once."""
-    if kernel is None:
-        return None
-    dtype, n = layers[0].weight.dtype, sum(len(layer.weight) for layer in layers)
-    return _split_by_layer(lambda x: run_on_tensor(kernel, x, n).to(dtype), layers)
+    kernel, dtype = StackedProduct(list(map(Projection, layers)), invariant), layers[0].weight.dtype
+    return _split_by_layer(lambda x: kernel(x).to(dtype), layers)
 
 
 def _split_by_layer(product: Callable[[Tensor], Tensor], layers: Sequence[Weights]) -> Products:

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from rollout.internals.torch import child_table
 from rollout.kernels.cpu import HAS_NUMBA, is_plain_fp32, is_readable, linear
-from rollout.kernels.cpu.linear import Weights
-from rollout.kernels.forwards import Forward, lora_forward
-from rollout.kernels.gradients import Product, with_linear_gradient
+from rollout.kernels.forwards import Forward, Weights, lora_forward
+from rollout.kernels.gradients import with_linear_gradient
 from rollout.kernels.modes import autocast_dtype
 from rollout.models import structure
 from rollout.models.copying import has_plain_weight, is_plain, is_plain_linear
@@ -44,7 +43,7 @@ def tune_for_cpu(shadow: Shadow, *, prepack: bool) -> None:
     for module in (shadow.root if shadow.has_head else shadow.layers).modules():
         if shadow.for_training:
             if is_plain_linear(module):
-                module.forward = _training_module(module)
+                module.forward = _training_linear(module)
             continue
         children = child_table(module)
         for names in _SIBLINGS if children else ():
@@ -117,27 +116,23 @@ def _decoding_linear(layer: Weights, prepack: bool) -> Forward:
     return partial(SharedProduct([layer], prepack), 0)
 
 
-def _training_linear(layer: Weights) -> Forward:
+def _training_linear(layer: Weights | nn.Linear) -> Forward:
     """It has a backward pass, and never copies the weight."""
-    return partial(_apply_product, linear.training_product(layer), layer)
+    product = linear.training_product(Weights(layer.weight, layer.bias))
 
+    def forward(x: Tensor) -> Tensor:
+        weight, bias = layer.weight, layer.bias  # ``scoring/head.py`` swaps the head's
+        fits = x.ndim > 1 and x.numel() > 0 and x.dtype == weight.dtype
+        # Under autocast, ``F.linear`` is already oneDNN's product in half precision.
+        if not (product and fits) or torch.is_autocast_enabled("cpu"):
+            return F.linear(x, weight, bias)
+        with torch.no_grad():
+            out = product(x, weight)
+            if bias is not None:
+                out += bias
+        return with_linear_gradient(out.to(x.dtype), x, weight, bias, product)
 
-def _training_module(module: Any) -> Forward:
-    """It looks the weights up at each call, because ``scoring/head.py`` swaps the head's."""
-    product = linear.training_product(Weights(module.weight, module.bias))
-    return lambda x: _apply_product(product, Weights(module.weight, module.bias), x)
-
-
-def _apply_product(product: Product | None, layer: Weights, x: Tensor) -> Tensor:
-    """Under autocast, ``F.linear`` is already oneDNN's product in half precision."""
-    fits = x.ndim > 1 and x.numel() > 0 and x.dtype == layer.weight.dtype
-    if not (product and fits) or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, *layer)
-    with torch.no_grad():
-        out = product(x, layer.weight)
-        if layer.bias is not None:
-            out += layer.bias
-    return with_linear_gradient(out.to(x.dtype), x, *layer, product)
+    return forward
 
 
 def _rms_norm_forward(

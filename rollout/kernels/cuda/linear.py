@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.kernels.cpu.linear import Weights
-from rollout.kernels.forwards import Projection
+from rollout.kernels.forwards import Projection, Weights
 from rollout.kernels.modes import autocast_dtype
 
 

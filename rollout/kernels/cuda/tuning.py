@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.kernels.cpu.linear import Weights
 from rollout.kernels.cuda import checks, rowwise
 from rollout.kernels.cuda.linear import Products
-from rollout.kernels.forwards import Projection, as_projection, lora_forward
+from rollout.kernels.forwards import Projection, SharedRotary, Weights, as_projection, lora_forward
 from rollout.kernels.modes import autocast_dtype
 from rollout.kernels.reference import rowwise as reference
 from rollout.models import structure
@@ -22,11 +21,11 @@ from rollout.models.structure import Rotary
 
 def tune_for_cuda(shadow: Shadow) -> None:
     """Tune from the outside in, as a module is tuned only while the ones it skips are plain."""
-    shared, fused = _SharedByLayers(), {}
+    rotary, fused = SharedRotary[Rotary](lambda tables: tables), {}
     for index in shadow.own_layers:
         module = shadow.layers[index]
         if (layer := shadow.describe_layer(module)) and _can_fuse(module, layer):
-            fused[index] = _FusedLayer(shadow, index, layer, shared)
+            fused[index] = _FusedLayer(shadow, module, layer, rotary)
     if shadow.can_be_replayed:  # so no unknown code can change what one layer hands to the next
         for before, after in pairwise(shadow.own_layers):
             if all(x in fused and is_plain(shadow.layers[x]) for x in (before, after)):
@@ -53,9 +52,9 @@ def _tuned_forward(shadow: Shadow, module: nn.Module) -> Callable[..., Tensor] |
         case structure.SwiGLU() as mlp if is_plain(mlp.silu):
             return lambda x: mlp.down(_activation(mlp, mlp.gate(x), mlp.up(x)))
         case structure.LoRA(weight, bias) as dora if has_plain_weight(module):
-            return lora_forward(dora, Products([Projection(Weights(weight, bias), None)]).only)
+            return lora_forward(dora, Products([Projection(Weights(weight, bias))]).only)
         case structure.TransposedLinear(weight, bias) if has_plain_weight(module):
-            return Products([Projection(Weights(weight, bias), None)]).only
+            return Products([Projection(Weights(weight, bias))]).only
     return None
 
 
@@ -64,34 +63,17 @@ def _plain_projection(shadow: Shadow, module: nn.Module) -> Projection | None:
     return projection if projection and has_plain_weights(module) else None
 
 
-class _SharedByLayers:
-    """What one layer of a forward works out, and later ones use."""
-
-    def __init__(self) -> None:
-        self.normed: dict[Tensor, Tensor] = {}  # a layer's output, with the next layer's norm of it
-        self._index = -1  # of the layer that asked last
-        self._rotary_at: Any = None
-        self._rotary: Rotary | None = None
-
-    def rotary(self, index: int, layer: structure.DecoderLayer, positions: Any) -> Rotary:
-        # A graph's positions are one tensor at every step, so only the order shows a new forward.
-        is_new_forward = index <= self._index
-        if self._rotary is None or is_new_forward or layer.rotary_at != self._rotary_at:
-            self._rotary_at, self._rotary = layer.rotary_at, layer.rotary_at(positions)
-        self._index = index
-        return self._rotary
-
-
 class _FusedLayer:
     """Seven matrix products, eleven more with LoRA, and at most seven kernels of ours."""
 
     following: "_FusedLayer | None" = None  # its first norm joins this layer's last sum
 
     def __init__(
-        self, shadow: Shadow, index: int, layer: structure.DecoderLayer, shared: _SharedByLayers
+        self, shadow: Shadow, module: nn.Module, layer: structure.DecoderLayer, rotary: SharedRotary
     ) -> None:
-        self._module, self._handler = shadow.layers[index], shadow.attention
-        self._index, self.layer, self._shared = index, layer, shared
+        self._module, self._handler = module, shadow.attention
+        self.layer, self._rotary = layer, rotary
+        self.normed: dict[Tensor, Tensor] = {}  # its next input, if the layer before has its norm
         q, k, v, output, gate, up, down = layer.all_projections
         products = [_products(shadow, x) for x in ([q, k, v], [output], [gate, up], [down])]
         self._qkv, self._output, self._gate_up, self._down = products
@@ -104,9 +86,9 @@ class _FusedLayer:
 
     def forward(self, x: Tensor, **others: Any) -> Tensor:
         """``x [1, t, e]``."""
-        layer, dtype, hidden = self.layer, self.input_dtype(x), self._shared.normed.pop(x, None)
-        rotary = self._shared.rotary(self._index, layer, others[layer.positions_argument])
-        if dtype is None or _rotated_features(rotary) != layer.head_size:
+        layer, dtype, hidden = self.layer, self.input_dtype(x), self.normed.pop(x, None)
+        rotary = self._rotary.tables(layer, others)
+        if dtype is None or rotary is None:
             return type(self._module).forward(self._module, x, **others)
         if hidden is None:
             hidden = rowwise.rms_norm(x, layer.attention_norm, dtype)
@@ -116,7 +98,7 @@ class _FusedLayer:
         if self.following is None or (dtype := self.following.input_dtype(x)) is None:
             return x + added
         x, hidden = rowwise.add_and_norm(x, added, self.following.layer.attention_norm, dtype)
-        self._shared.normed = {x: hidden}
+        self.following.normed = {x: hidden}
         return x
 
     def _attend(self, hidden: Tensor, rotary: Rotary) -> Tensor:
@@ -174,9 +156,3 @@ def _norm_suits(x: Tensor, norm: structure.RMSNorm, out_dtype: torch.dtype) -> b
     e = len(norm.weight)
     fits = x.shape[-1] == e and x.dtype == norm.weight.dtype and x.numel() > 0
     return fits and checks.norm_works(x.device, x.dtype, e, out_dtype)
-
-
-def _rotated_features(rotary: Rotary) -> int:
-    if isinstance(rotary, structure.SplitRotary):
-        return rotary.cos.shape[-1]
-    return 2 * rotary.table.shape[1]

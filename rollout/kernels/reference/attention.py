@@ -101,12 +101,23 @@ def causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Te
         k, v = (x[:, max(s - c - (spec.window or s) + 1, 0) :] for x in (k, v))
     if c <= QUERY_CHUNK:
         if q.requires_grad or v.requires_grad:
-            return checkpoint(_chunk, spec, q, k, v, use_reentrant=False)
-        return _chunk(spec, q, k, v)
+            return checkpoint(sequence_attention, spec, q, k, v, use_reentrant=False)
+        return sequence_attention(spec, q, k, v)
     # A slice's backward pass fills all of its source. So chunks are cut from halves, not the whole.
     early, late = q.split([c - c // 2, c // 2], dim=1)
     first = causal_attention(spec, early, k[:, : -(c // 2)], v[:, : -(c // 2)])
     return torch.cat([first, causal_attention(spec, late, k, v)])
+
+
+def sequence_attention(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = True
+) -> Tensor:
+    """One masked call, shaped as ``causal_attention``. A window hides only earlier keys."""
+    c, s = q.shape[1], k.shape[1]
+    mask = torch.ones(c, s, dtype=torch.bool, device=q.device).triu_(s - c - (spec.window or s) + 1)
+    if is_causal:
+        mask.tril_(s - c)
+    return masked_attention(spec, q[None], k[None], v[None], mask[None]).squeeze(0).transpose(0, 1)
 
 
 def _unmasked_causal_attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -145,10 +156,3 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, **options)
     with avoiding_cudnn():
         return F.scaled_dot_product_attention(q, k, v, **options)
-
-
-def _chunk(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    c, s = q.shape[1], k.shape[1]
-    mask = torch.ones(c, s, dtype=torch.bool, device=q.device)
-    mask = mask.tril_(s - c).triu_(s - c - (spec.window or s) + 1)
-    return masked_attention(spec, q[None], k[None], v[None], mask[None]).squeeze(0).transpose(0, 1)

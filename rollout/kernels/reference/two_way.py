@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rollout.kernels.reference.attention import masked_attention
+from rollout.kernels.reference.attention import sequence_attention
 from rollout.models.attention import Attend, AttentionSpec
 from rollout.models.layout import Block, ImageInput
 
@@ -25,15 +25,9 @@ def with_blocks(attend: Attend, images: ImageInput | None, context: Context) -> 
         parts, done = list[Tensor](), 0
         for block in images.blocks:
             start, stop = block.tokens.start, block.tokens.stop
-            own = _attend_to_all(spec, q[:, start:stop], *context(block, spec.layer, k, v))
+            keys, values = context(block, spec.layer, k, v)
+            own = sequence_attention(spec, q[:, start:stop], keys, values, is_causal=False)
             parts, done = [*parts, out[done:start], own.to(out.dtype)], stop
         return torch.cat([*parts, out[done:]])
 
     return attend_both_ways
-
-
-def _attend_to_all(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The last ``c`` of ``s`` tokens. A window hides earlier keys, and no later ones."""
-    c, s = q.shape[1], k.shape[1]
-    mask = torch.ones(c, s, dtype=torch.bool, device=q.device).triu_(s - c - (spec.window or s) + 1)
-    return masked_attention(spec, q[None], k[None], v[None], mask[None])[0].transpose(0, 1)

@@ -5,7 +5,6 @@ differently. Called by address, a kernel gives the same bits, whoever calls it.
 """
 
 import inspect
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -33,10 +32,9 @@ def caller_of(signature: Any) -> Any:
     @intrinsic
     def call(context: Any, address: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> None:
-            def function(kind: ir.FunctionType) -> ir.Value:
-                return builder.inttoptr(values[0], kind.as_pointer())
-
-            _emit_call(context, builder, function, kinds, values[1])
+            kind = context.call_conv.get_function_type(types.void, tuple(kinds))
+            callee = builder.inttoptr(values[0], kind.as_pointer())
+            _emit_call(context, builder, callee, kinds, values[1])
 
         return types.void(types.int64, kinds), generate
 
@@ -53,10 +51,9 @@ def linked(compiled: Any) -> Any:
     @intrinsic
     def call(context: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> None:
-            def function(kind: ir.FunctionType) -> ir.Value:
-                return cgutils.get_or_insert_function(builder.module, kind, symbol)
-
-            _emit_call(context, builder, function, kinds, values[0])
+            kind = context.call_conv.get_function_type(types.void, tuple(kinds))
+            callee = cgutils.get_or_insert_function(builder.module, kind, symbol)
+            _emit_call(context, builder, callee, kinds, values[0])
 
         return types.void(kinds), generate
 
@@ -69,16 +66,10 @@ def _dispatcher(compiled: Any) -> Any:
 
 
 def _emit_call(
-    context: Any,
-    builder: ir.IRBuilder,
-    function: Callable[[ir.FunctionType], ir.Value],
-    kinds: Any,
-    arguments: ir.Value,
+    context: Any, builder: ir.IRBuilder, callee: ir.Value, kinds: Any, arguments: ir.Value
 ) -> None:
     """Call a function that returns nothing, and pass on any exception that it raises."""
-    convention = context.call_conv
-    callee = function(convention.get_function_type(types.void, tuple(kinds)))
-    values = cgutils.unpack_tuple(builder, arguments)
+    convention, values = context.call_conv, cgutils.unpack_tuple(builder, arguments)
     status, _ = convention.call_function(builder, callee, types.void, tuple(kinds), values)
     with cgutils.if_unlikely(builder, status.is_error):
         convention.return_status_propagate(builder, status)

@@ -70,8 +70,7 @@ class _CompilationListener(event.Listener):
         return str(compile_event.data["dispatcher"].py_func.__module__).startswith(__package__)
 
 
-_LISTENER = _CompilationListener()
-event.register("numba:compile", _LISTENER)
+event.register("numba:compile", _CompilationListener())
 
 
 def kernel(

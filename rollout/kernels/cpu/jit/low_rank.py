@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -19,6 +20,7 @@ from rollout.kernels.cpu.jit.calls import caller_of, code_address
 from rollout.kernels.cpu.jit.compiler import Array, empty, kernel
 from rollout.kernels.cpu.jit.primitives import address, ceil_div
 from rollout.kernels.cpu.jit.tiles import Tile, emit_tile, float_pointer, i64
+from rollout.kernels.forwards import Projection
 
 _ROWS_AT_ONCE = 48
 # ``out += x @ panels``, from x, the panels' table, their numbers, and out. A line of the table has
@@ -26,14 +28,6 @@ _ROWS_AT_ONCE = 48
 # where its numbers start.
 _SIGNATURE = "void(f4[:, ::1], i8[:, ::1], f4[::1], f4[:, ::1])"
 _add_product = caller_of(_SIGNATURE)
-
-
-class Adapter(NamedTuple):
-    """``out[:, column : column + n] += x @ down.T @ up.T``."""
-
-    column: int
-    down: Array  # [rank, k]
-    up: Array  # [n, rank], with the scale
 
 
 class Packed(NamedTuple):
@@ -46,10 +40,14 @@ class Packed(NamedTuple):
     product: int  # the address of the kernel for these panels
 
 
-NO_ADAPTERS = Packed(np.empty((0, 5), "i8"), np.empty((0, 5), "i8"), np.empty(0, "f4"), 0, 0)
+_NO_ADAPTERS = Packed(np.empty((0, 5), "i8"), np.empty((0, 5), "i8"), np.empty(0, "f4"), 0, 0)
 
 
-def pack(adapters: Sequence[Adapter], tile: Tile) -> Packed:
+def pack(projections: Sequence[Projection], tile: Tile) -> Packed:
+    """A copy of the adapters of layers whose outputs lie side by side."""
+    downs = [each.adapter.down.float() for each in projections if each.adapter]
+    if not downs:
+        return _NO_ADAPTERS
     parts: list[Array] = []
 
     def padded(matrix: Array) -> Array:
@@ -65,11 +63,14 @@ def pack(adapters: Sequence[Adapter], tile: Tile) -> Packed:
             start += len(parts[-1])
         return lines
 
-    stacked = padded(np.concatenate([each.down for each in adapters]).T)
-    down, up, rank = panels(stacked, 0, 0), [], 0
-    for each in adapters:
-        up += panels(each.up.T, rank, each.column)
-        rank += len(each.down)
+    # Only copies become arrays. ``numpy()`` of a weight itself would keep FSDP2 from freeing it.
+    stacked = padded(torch.cat(downs).numpy(force=True).T)
+    down, up, rank, column = panels(stacked, 0, 0), [], 0, 0
+    for base, adapter in projections:
+        if adapter:
+            up += panels((adapter.up.float() * adapter.scale).numpy(force=True).T, rank, column)
+            rank += len(adapter.down)
+        column += len(base.weight)
     size = sum(map(len, parts))
     numbers = np.concatenate(parts, out=empty(size)[1])
     product = code_address(_product_for(*tile))

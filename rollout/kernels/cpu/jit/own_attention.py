@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from numpy import float32 as f32
 
-from rollout.kernels.cpu.jit import single_query
+from rollout.kernels.cpu.jit import shared_attention, single_query
 from rollout.kernels.cpu.jit.calls import caller_of
 from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, kernel
 from rollout.kernels.cpu.jit.many_queries import MASKED
@@ -56,11 +56,7 @@ def _merged_softmax(
     return earlier, total + earlier
 
 
-@kernel(
-    "void(f4[:, :, ::1], UniTuple(i8, 3), UniTuple(i8, 3), i8, i8[::1], i8[::1], i8[::1], "
-    "i8[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, ::1], f4, f4, i8, i8, UniTuple(i8, 3))",
-    parallel=True,
-)
+@kernel(shared_attention.SIGNATURE, parallel=True)
 def own_attention(  # type: ignore[no-untyped-def]
     q, keys, values, kv, slots, starts, ends, remainders, out, max_scores, weight_sums, scale,
     softcap, window, workers, loops,

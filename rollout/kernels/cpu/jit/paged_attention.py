@@ -20,11 +20,7 @@ from rollout.kernels.cpu.jit import many_queries, single_query
 from rollout.kernels.cpu.jit.calls import code_address, hold, linked
 from rollout.kernels.cpu.jit.compiler import Array, kernel, use_torch_threads
 from rollout.kernels.cpu.jit.own_attention import own_attention
-from rollout.kernels.cpu.jit.primitives import (
-    array_at,
-    read_floats,
-    write_floats,
-)
+from rollout.kernels.cpu.jit.primitives import array_at, read_floats, write_floats
 from rollout.kernels.cpu.jit.shared_attention import shared_attention
 from rollout.kernels.cpu.jit.tiles import Tile, multiplies_pairs
 from rollout.models.attention import AttentionSpec

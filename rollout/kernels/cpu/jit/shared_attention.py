@@ -14,6 +14,10 @@ from rollout.kernels.cpu.jit.compiler import OPTIONS, Array, kernel
 from rollout.kernels.cpu.jit.many_queries import CHUNK, MASKED, Group
 from rollout.kernels.cpu.jit.primitives import address, aligned, array_at, narrow, round_up
 
+SIGNATURE = (  # that of ``own_attention`` too
+    "void(f4[:, :, ::1], UniTuple(i8, 3), UniTuple(i8, 3), i8, i8[::1], i8[::1], i8[::1], "
+    "i8[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, ::1], f4, f4, i8, i8, UniTuple(i8, 3))"
+)
 _WIDEST = max(tile.lanes * tile.vectors for tile in many_queries.TILES.values())
 _SPARE_ROWS = max(tile.rows for tile in many_queries.TILES.values())
 _attend_chunk = caller_of(many_queries.SIGNATURE)
@@ -87,11 +91,7 @@ def _attend(group, task, inputs, outputs, rules, chunk_kernel):  # type: ignore[
     _end(group, w, out[tokens, heads], max_scores[tokens, heads], weight_sums[tokens, heads])
 
 
-@kernel(
-    "void(f4[:, :, ::1], UniTuple(i8, 3), UniTuple(i8, 3), i8, i8[::1], i8[::1], i8[::1], "
-    "i8[:, ::1], f4[:, :, ::1], f4[:, ::1], f4[:, ::1], f4, f4, i8, i8, UniTuple(i8, 3))",
-    parallel=True,
-)
+@kernel(SIGNATURE, parallel=True)
 def shared_attention(  # type: ignore[no-untyped-def]
     q, keys, values, kv, slots, starts, ends, groups, out, max_scores, weight_sums, scale,
     softcap, window, workers, chunk_kernel,

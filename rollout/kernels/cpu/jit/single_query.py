@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 
 from rollout.kernels.cpu.jit.compiler import kernel
 from rollout.kernels.cpu.jit.tiles import (
+    CACHE_LINE,
     emit_broadcast,
     emit_multiply_add,
     emit_prefetch,
@@ -32,7 +33,6 @@ MAX_HEADS = 3  # four sums for each of them fill AVX2's registers
 # of ``s`` slot numbers, and ``s``. Then come the address of ``[g, d]`` floats, that of the scores
 # or weights ``[g, s]``, and the floats from one head's scores to the next's.
 SIGNATURE = "void(UniTuple(i8, 3), UniTuple(i8, 3), i8, i8, i8)"
-_CACHE_LINE = 64
 
 
 @cache
@@ -81,7 +81,7 @@ class _Slots:
     def prefetch(self, index: ir.Value, features: range) -> None:
         builder, address = self._builder, self.address(index)
         first, end = features.start * self._itemsize, features.stop * self._itemsize
-        for offset in range(first, end, _CACHE_LINE):
+        for offset in range(first, end, CACHE_LINE):
             emit_prefetch(builder, float_pointer(builder, builder.add(address, i64(offset))))
 
 

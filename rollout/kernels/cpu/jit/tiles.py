@@ -67,7 +67,7 @@ def emit_bf16_multiply_add(
     builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value
 ) -> ir.Value:
     """Each lane of ``a`` and ``b`` holds two bf16 numbers. Add their two products to ``c``."""
-    pairs = ir.VectorType(_BFloatType(), 2 * c.type.count)
+    pairs = ir.VectorType(_BFLOAT, 2 * c.type.count)
     kind = ir.FunctionType(c.type, [c.type, pairs, pairs])
     name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * c.type.count}"
     function = cgutils.get_or_insert_function(builder.module, kind, name)
@@ -80,11 +80,8 @@ class _BFloatType(ir.Type):
     def _to_string(self) -> str:
         return "bfloat"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloatType)
 
-    def __hash__(self) -> int:
-        return hash(_BFloatType)
+_BFLOAT = _BFloatType()  # llvmlite compares types, so all uses share this one
 
 
 def emit_shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Any) -> ir.Value:

@@ -32,11 +32,10 @@ from rollout.models.tokenizers import TransformersTokenizer
 from rollout.scoring.head import head_bytes
 from rollout.scoring.passes import activation_bytes
 from rollout.trainer.lora import LoraOptions, with_adapters
-from tests import tiny
+from tests import marks, tiny
 from tests.gpu.replaying import use_recorder
 
 GPU = torch.device("cuda", 0)
-LAYERS = LLAMA_3_2_1B["num_hidden_layers"]
 STOP = 1
 _CUDA, _META = 1, 14  # in c10's DeviceType
 
@@ -202,7 +201,7 @@ def test_that_count_notices_another_sync(work):
         assert steady_step(work, model, 4).count("sync") == 2
 
 
-@pytest.mark.parametrize("lora", [None, "peft", "torchtune"])
+@pytest.mark.parametrize("lora", [marks.slow(None), "peft", marks.slow("torchtune")])
 def test_lora_takes_11_more_launches_and_autocast_none_and_no_weight_is_cast(work, lora):
     layers = []
     for dtype in (torch.bfloat16, torch.float32):
@@ -229,7 +228,9 @@ def test_a_padded_vocabulary_takes_no_more_copies_of_the_logits(work, monkeypatc
     assert any("index_copy_" in launches for launches, _ in work.recorded)  # it did ban them
 
 
-@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "top_k": 50, "keep_sampling_mask": True}])
+@pytest.mark.parametrize(
+    "options", [marks.slow({}), {"top_p": 0.9, "top_k": 50, "keep_sampling_mask": True}]
+)
 def test_graphs_for_2048_rows_hold_under_one_and_a_half_buffers_of_logits(work, options):
     """The last rows are admitted beside as much prefill as a replay can have."""
     with fake_qwen3() as model, work:
@@ -296,7 +297,7 @@ def test_scoring_makes_one_flash_call_a_layer_and_no_mask(work, backend, monkeyp
     treat_meta_as_gpu(monkeypatch)
     if backend == "masked":  # the control
         monkeypatch.setattr(checks, "flash_works", lambda *_: False)
-    model = build("meta", LLAMA_3_2_1B)
+    model = build("meta", LLAMA_3_2_1B | {"num_hidden_layers": 3})
     with work:
         rollout.score(model, out).sum().backward()
     calls = Counter(work.log)
@@ -308,6 +309,6 @@ def test_scoring_makes_one_flash_call_a_layer_and_no_mask(work, backend, monkeyp
     }
     assert bool(masks - {out.response_mask.shape}) == (backend == "masked")
     if backend == "flash":
-        assert calls["_varlen_attn"] == calls["_varlen_attn_backward"] == LAYERS
+        assert calls["_varlen_attn"] == calls["_varlen_attn_backward"] == 3
         assert not any("softmax" in name or "scaled_dot" in name for name in calls)
     assert all(weight.grad is not None for weight in model.parameters())

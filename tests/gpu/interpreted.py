@@ -13,7 +13,7 @@ from tests.engine.replies import OFTEN, reply_of
 from tests.gpu import twins
 from tests.gpu.replaying import Recording, noticing_waits, use_recorder
 from tests.scoring.test_routing_replay import assert_kept_what_the_model_chooses
-from tests.tiny import ALTERNATING, SETTINGS, nearly
+from tests.tiny import SETTINGS, nearly
 
 PROMPTS = [[5, 6, 7, 8, 9, 1], [5, 6, 7, 8, 2], [3]]
 OPTIONS = {"max_new_tokens": [3, 5, 5], "seed": 0}
@@ -69,7 +69,15 @@ def llama():
     return tiny.hf("llama", **ONE_KEY_HEAD)
 
 
-@pytest.mark.parametrize("case", twins.ATTENTION_CASES)
+@pytest.fixture
+def one_layer():
+    """For a test of the loop, and not of what one layer hands to the next."""
+    return tiny.hf("llama", num_hidden_layers=1, **ONE_KEY_HEAD)
+
+
+@pytest.mark.parametrize(
+    "case", [twins.ATTENTION_CASES[0], *map(marks.slow, twins.ATTENTION_CASES[1:])]
+)
 def test_attention_equals_its_twin(case):
     twins.assert_attention_equals_its_twin(*case, "cpu")
 
@@ -108,10 +116,10 @@ def test_replayed_steps_match_the_oracle(name, recordings, no_fallback):
     assert sorted(map(str, recordings)) == ["2", "4", "sampling", "sampling"]
 
 
-def test_prefill_chunks_and_replies_are_replayed(llama, recordings, small_prefill, no_fallback):
+def test_prefill_chunks_and_replies_are_replayed(one_layer, recordings, small_prefill, no_fallback):
     small_prefill(5)
     options = {"environment": reply_of, "stop_tokens": OFTEN, "max_new_tokens": 8, "n": 2}
-    out = run(llama, tiny.prompts(3, 14, 6), engine={"max_batch_size": 3}, **options)
+    out = run(one_layer, tiny.prompts(3, 14, 6), engine={"max_batch_size": 3}, **options)
     assert out.lengths.sum() > out.response_mask.sum()
     assert "prefill" in recordings
 
@@ -147,7 +155,7 @@ def test_autocast_is_as_close_to_fp32_as_the_models_own_forward(llama, has_lora,
 
 
 def test_rows_that_are_set_aside_under_a_window(small_pages, recordings, no_fallback):
-    model = tiny.hf("qwen2", **ALTERNATING, use_sliding_window=True, **ONE_KEY_HEAD)
+    model = tiny.hf("mistral", **SETTINGS["mistral"], num_hidden_layers=1, **ONE_KEY_HEAD)
     options = {"max_new_tokens": 7, "top_p": 0.9, "return_logits": True}
     out = run(model, engine={"max_cache_tokens": 18}, **options)
     assert out.stats.recomputed
@@ -166,18 +174,18 @@ def test_guidance_turns_and_drafts_together(llama, has_draft, small_pages, no_fa
     assert out.lengths.sum() > out.response_mask.sum()
 
 
-def test_a_session_records_once_until_it_pauses(llama, recordings, no_fallback):
-    with rollout.Engine(llama).session() as session:
+def test_a_session_records_once_until_it_pauses(one_layer, recordings, no_fallback):
+    with rollout.Engine(one_layer).session() as session:
         for prompts, expected in (([[1]], 1), (tiny.prompts(20, 3), 1), ([[2]], 2)):
             if expected == 2:
                 with session.paused():
-                    tiny.randomize(llama, seed=2)
+                    tiny.randomize(one_layer, seed=2)
             session.add(prompts, max_new_tokens=4)
             while session.unfinished:
                 session.step()
             out = session.take()
             out.prompt_index -= out.prompt_index[0].item()
-            oracle.assert_matches(llama, prompts, out)
+            oracle.assert_matches(one_layer, prompts, out)
             assert recordings.count(2) == expected
 
 
@@ -189,11 +197,21 @@ def test_a_model_with_a_hook_is_not_replayed_so_the_hook_runs_at_every_step(llam
     oracle.assert_matches(llama, PROMPTS[2:], out)
 
 
+def test_a_layer_whose_hook_changes_its_rotary_tables_rotates_by_those(llama):
+    def reverse(module, args, kwargs):
+        cos, sin = kwargs["position_embeddings"]
+        return args, kwargs | {"position_embeddings": (cos, -sin)}
+
+    llama.model.layers[1].register_forward_pre_hook(reverse, with_kwargs=True)
+    out = rollout.generate(llama, PROMPTS[:1], max_new_tokens=1)
+    oracle.assert_matches(llama, PROMPTS[:1], out)
+
+
 def test_a_step_that_waits_for_the_device_is_never_recorded(
-    llama, recordings, fresh_checks, caplog, monkeypatch
+    one_layer, recordings, fresh_checks, caplog, monkeypatch
 ):
     monkeypatch.setattr(rowwise, "swiglu", lambda a, b: a * a.sigmoid() * b + 0 * a.sum().item())
-    run(llama, PROMPTS[2:], max_new_tokens=5)
+    run(one_layer, PROMPTS[2:], max_new_tokens=5)
     (record,) = caplog.records
     assert "run without a CUDA graph" in record.message
     assert recordings == ["sampling"]

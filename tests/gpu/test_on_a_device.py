@@ -50,15 +50,16 @@ def test_the_runner_goes_on_after_a_failure_and_counts_it(capsys):
 
 
 @pytest.mark.parametrize(
-    ("ending", "outcome"),
-    [("exit 0", "passed"), ("exit 3", "FAILED"), ("sleep 99", "ran out of time")],
+    ("ending", "seconds", "outcome"),
+    [("exit 0", 30, "passed"), ("exit 3", 30, "FAILED"), ("sleep 99", 1, "ran out of time")],
 )
-def test_a_stage_keeps_its_results_however_it_ends(ending, outcome, tmp_path):
-    log = tmp_path / "log"
-    assert run_stage(["sh", "-c", f"echo first; {ending}; true"], os.environ, log, 3) == outcome
+def test_a_stage_keeps_its_results_however_it_ends(ending, seconds, outcome, tmp_path):
+    command, log = ["sh", "-c", f"echo first; {ending}; true"], tmp_path / "log"
+    assert run_stage(command, os.environ, log, seconds) == outcome
     assert log.read_text() == "first\n"
 
 
+@pytest.mark.slow
 def test_the_first_stages_import_with_torch_and_transformers_alone():
     absent = "pytest numba psutil torchtune torchao omegaconf datasets wandb accelerate peft"
     code = f"import sys; sys.modules |= dict.fromkeys({absent.split()}); "

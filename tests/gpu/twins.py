@@ -11,9 +11,9 @@ from rollout.kernels.reference import sampling as plain_sampling
 from rollout.models.attention import AttentionSpec
 
 ATTENTION_CASES = [
+    (AttentionSpec(0, 0.1, window=140, softcap=50), 7, 1, 16, torch.float32),
     (AttentionSpec(0, 0.3), 6, 2, 8, torch.float32),
     (AttentionSpec(0, 0.3, window=6, softcap=1.5), 2, 2, 40, torch.float32),
-    (AttentionSpec(0, 0.1, window=140, softcap=50), 7, 1, 16, torch.float32),
     (AttentionSpec(0, 0.1), 4, 1, 64, torch.float16),
 ]
 

@@ -3,10 +3,12 @@
 import base64
 import hashlib
 import io
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -20,6 +22,7 @@ from rollout.errors import InputError
 MAX_PIXELS = 80_000_000
 # Pillow knows many more, and starts another program for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_width", "resized_height")
 _QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 
 
@@ -44,11 +47,14 @@ class ImageFile:
     def of(cls, value: Any, folder: Path = Path(), where: str | None = None) -> "ImageFile":
         """From a PIL image, bytes, a ``data:`` URL, a path below ``folder``, or a dict of one."""
         if isinstance(value, Mapping):  # as datasets, verl, OpenAI and torchtune name it
-            if isinstance(encoded := value.get("base64") or value.get("data"), str):  # and MCP
-                return cls.of(f"data:,{encoded}", folder, where)
             keys = "bytes", "image", "image_url", "url", "path", "content"
             found = next((value[key] for key in keys if value.get(key) is not None), None)
-            return cls.of(found, folder, where)
+            if isinstance(encoded := value.get("base64") or value.get("data"), str):  # and MCP
+                found = f"data:,{encoded}"
+            file = cls.of(found, folder, where)
+            if (size := _asked_size(value, *file.size)) == file.size:
+                return file
+            return cls(lambda: _as_file(file.open().resize(size)), None, where)
         if isinstance(value, ImageFile):
             return value
         if isinstance(value, pil.Image):
@@ -182,6 +188,22 @@ def _checked_size(digest: str, data: bytes, decodes: bool) -> tuple[int, int]:
     else:
         image.verify()
     return (height, width) if is_turned in _QUARTER_TURNS else (width, height)
+
+
+def _asked_size(part: Mapping[str, Any], width: int, height: int) -> tuple[int, int]:
+    """An image's size under the keys beside it, which verl and Qwen's own loader obey."""
+    asked = {key: part[key] for key in _SIZE_KEYS if part.get(key) is not None}
+    if not all(isinstance(x, Real) and 1 <= float(x) < math.inf for x in asked.values()):
+        raise InputError(f"an image has {asked!r:.200}, and each must be a positive number")
+    if ("resized_width" in asked) != ("resized_height" in asked):
+        raise InputError("an image needs both resized_width and resized_height, or neither")
+    pixels = max(width * height, asked.get("min_pixels", 0))
+    scale = math.sqrt(min(pixels, asked.get("max_pixels", pixels)) / (width * height))
+    width = max(int(asked.get("resized_width", width * scale)), 1)
+    height = max(int(asked.get("resized_height", height * scale)), 1)
+    if width * height > MAX_PIXELS:
+        raise InputError(f"an image has {asked!r:.200}, and the limit is {MAX_PIXELS:,} pixels")
+    return width, height
 
 
 def _require_small(image: pil.Image) -> None:

@@ -83,3 +83,37 @@ def test_a_datasets_file_is_read_again_and_must_not_change(tmp_path):
 def test_a_url_is_refused():
     with pytest.raises(InputError, match="is a URL, and nothing is fetched"):
         ImageFile.of({"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}})
+
+
+@pytest.mark.parametrize(
+    ("keys", "size"),
+    [
+        ({"max_pixels": 240}, (20, 12)),
+        ({"min_pixels": 3840.0, "max_pixels": None}, (80, 48)),
+        ({"resized_width": 28, "resized_height": 56, "max_pixels": 240}, (28, 56)),
+        ({"min_pixels": 4, "max_pixels": 960}, (40, 24)),
+    ],
+)
+@pytest.mark.parametrize("where", [None, "row 1"])
+def test_an_image_has_the_size_that_verls_keys_ask_for(keys, size, where, tmp_path):
+    path = saved(tmp_path / "a.png")
+    file = ImageFile.of({"type": "image", "image": path, **keys}, where=where)
+    expected = load_image(str(path)).resize(size)
+    assert (file.size, file.open().tobytes()) == (size, expected.tobytes())
+    assert (file == ImageFile.of(path)) == (size == (40, 24))
+    assert pickle.loads(pickle.dumps(file)) == file == ImageFile.of(file.data())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"max_pixels": "many"},
+        {"max_pixels": 0},
+        {"min_pixels": 10**12},
+        {"resized_width": 28},
+        {"resized_width": 10**5, "resized_height": 10**5},
+    ],
+)
+def test_a_size_that_cannot_be_is_refused(keys):
+    with pytest.raises(InputError, match=next(iter(keys))):
+        ImageFile.of({"image": picture(0), **keys})

@@ -89,3 +89,16 @@ def test_attention_that_is_not_causal_is_refused():
     model.layers[1].attn.is_causal = False
     with pytest.raises(ValueError, match="layer 1"):
         rollout.Engine(model)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_the_export_merges_each_adapter_with_its_own_scale(use_dora, tmp_path):
+    from rollout.models.torchtune import export
+
+    model = tiny.tune("qwen2", lora=True, use_dora=use_dora)
+    layer = model.layers[1].attn.v_proj
+    layer.alpha = layer.scaling = 3.0
+    expected = oracle.logits(model, [1, 2, 3])
+    export.save(model, tmp_path, None)
+    with export.with_saved_weights(model, tmp_path):
+        torch.testing.assert_close(oracle.logits(model, [1, 2, 3]), expected, atol=2e-4, rtol=0)

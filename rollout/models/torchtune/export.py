@@ -44,19 +44,21 @@ def with_saved_weights(policy: nn.Module, folder: Path) -> Any:
 
 
 def _merged(policy: nn.Module) -> dict[str, Tensor]:
-    """A torchtune model's weights, with any adapters added to them."""
+    """The weights with any adapters added. torchtune's own merge gives all of them one scale."""
     weights = {name: weight.cpu() for name, weight in policy.state_dict().items()}
-    for name, layer in policy.named_modules():
-        if isinstance(layer, peft.DoRALinear) and layer.bias is not None:
-            # Its forward scales the bias as it does the weight, and torchtune's merge does not.
-            adapted = layer.weight + layer.scaling * layer.lora_b.weight @ layer.lora_a.weight
-            key = f"{name_without_checkpoint_wrappers(name)}.bias"
-            weights[key] = (layer.bias * layer.magnitude / adapted.norm(dim=1)).detach()
-    for layer in policy.modules():
-        if isinstance(layer, peft.LoRALinear | peft.DoRALinear):
-            is_dora = isinstance(layer, peft.DoRALinear)
-            scale = layer.scaling if is_dora else layer.alpha / layer.rank
-            return peft.get_merged_lora_ckpt(weights, rank=1, alpha=scale)
+    for path, layer in policy.named_modules():
+        if not isinstance(layer, peft.LoRALinear | peft.DoRALinear):
+            continue
+        name, is_dora = name_without_checkpoint_wrappers(path), isinstance(layer, peft.DoRALinear)
+        down, up = weights.pop(f"{name}.lora_a.weight"), weights.pop(f"{name}.lora_b.weight")
+        scale = layer.scaling if is_dora else layer.alpha / layer.rank
+        weight = weights[f"{name}.weight"] + scale * up @ down
+        if is_dora:
+            factors = weights.pop(f"{name}.magnitude") / weight.norm(dim=1)
+            weight *= factors[:, None]
+            if layer.bias is not None:  # its forward scales that too
+                weights[f"{name}.bias"] = weights[f"{name}.bias"] * factors
+        weights[f"{name}.weight"] = weight
     return weights
 
 

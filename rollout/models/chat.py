@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,16 @@ class ChatSettings:
     def tools(self) -> Sequence[dict[str, Any]]:
         return self.template_kwargs.get("tools") or ()
 
+    def continues(self, chat: Sequence[Message]) -> bool:
+        """Whether the policy goes on with the last message. The user's own arguments may say."""
+        by_default = ends_in_answer(chat) and not self.template_kwargs.get("add_generation_prompt")
+        return self.template_kwargs.get("continue_final_message", by_default)
+
+    def closing_the_last(self, *, opens: bool) -> "ChatSettings":
+        """These, for a chat whose last message is whole. With ``opens``, an answer follows it."""
+        ending = {"continue_final_message": False, "add_generation_prompt": opens}
+        return replace(self, template_kwargs={**self.template_kwargs, **ending})
+
 
 DEFAULT_SETTINGS = ChatSettings()
 
@@ -43,9 +53,13 @@ class Verbatim(str):
     """JSON text that is to reach the template as the text that it is."""
 
 
+class Arguments(dict[str, Any]):
+    """Those of a call that a model wrote. A null among them is meant, and no filler."""
+
+
 def call_message(name: str, arguments: Mapping[str, Any]) -> Message:
     """The assistant's message that calls one tool."""
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    call = {"type": "function", "function": {"name": name, "arguments": Arguments(arguments)}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
@@ -62,8 +76,10 @@ def with_arguments_as(kind: type, message: Message) -> Message:
             return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
         if kind is dict and type(arguments) is str:
             with suppress(ValueError, RecursionError):  # a model may have written anything
-                return call | {"arguments": json.loads(arguments or "{}")}
-        return call
+                arguments = json.loads(arguments or "{}")
+        if isinstance(arguments, dict):
+            arguments = Arguments(arguments)
+        return call | {"arguments": arguments} if "arguments" in call else call
 
     calls = message.get("tool_calls")
     if not isinstance(calls, list):
@@ -133,6 +149,8 @@ def without_nulls(value: Any) -> Any:
 
     Arrow, and so Parquet and ``datasets``, gives each dict in a column the keys of all the others.
     """
+    if isinstance(value, Arguments):
+        return copy.deepcopy(value)
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
@@ -243,7 +261,8 @@ def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
     """The whole chat. An answer that the prompt starts and the completion ends is one message."""
     if not ends_in_answer(prompt):
         return prompt + completion
-    answer = prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}
+    start, rest = prompt[-1], completion[0]
+    answer = start | rest | {"content": start["content"] + rest["content"]}
     return [*prompt[:-1], answer, *completion[1:]]
 
 

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from rollout.models.chat import ChatSettings, Message, joined, plain_messages
+from rollout.models.chat import ChatSettings, Message, plain_messages, text_of
 from rollout.models.images import ImageToken
 from rollout.models.parsing import Parsed, TurnParser
 from rollout.models.tokenizers import Tokenizer, any_of
 
 _MARK = "\ud800"  # no decoded text holds half a surrogate pair
-_HOW_THE_PROMPT_ENDS = {"continue_final_message": False, "add_generation_prompt": True}
 
 
 class Rendered(NamedTuple):
@@ -57,7 +56,8 @@ class ChatEncoder:
         self._marks = {index: f"<{index}>" for index in tokenizer.ids_without_text}
         self._marks |= {index: name for name, index in tokenizer.mark_ids.items()}
         self._any_mark = any_of(tokenizer.mark_ids)
-        self._header = self._text(tokenizer.encode_continuation(self.parser.header)).marked
+        self._header_ids = tokenizer.encode_continuation(self.parser.header)
+        self._header = self._text(self._header_ids).marked
 
     def prompt(
         self, messages: Sequence[Message], ids: Sequence[int], turns: Sequence[Written]
@@ -102,14 +102,16 @@ class ChatEncoder:
         self, chat: Chat, ids: list[int], turn: Parsed, reply: list[Message], settings: ChatSettings
     ) -> Chat:
         """The chat with a turn and its reply. ``settings`` are those of its first prompt."""
-        encode, first = self.tokenizer.encode_chat, plain_messages(chat.messages)
-        prompt = chat.prompt or self.prompt(first, encode(first, settings), ())
+        encode, messages = self.tokenizer.encode_chat, plain_messages(chat.messages)
+        prompt = chat.prompt or self.prompt(messages, encode(messages, settings), ())
+        if chat.prompt is None and settings.continues(messages):  # the two are read as one message
+            start = messages.pop()
+            started = self.tokenizer.encode_continuation(prompt.started or text_of(start))
+            turn = self.parser.read([*started, *ids], self._header_ids, settings.tools)
         turns = (*chat.turns, *self.written(prompt, ids, turn.content, ""))
-        messages = joined(first, [turn.message(), *plain_messages(reply)])
+        messages += [turn.message(), *plain_messages(reply)]
         is_risky = chat.has_control_text or bool(self.tokenizer.control_token_in(repr(reply)))
-        settings = replace(
-            settings, template_kwargs={**settings.template_kwargs, **_HOW_THE_PROMPT_ENDS}
-        )
+        settings = settings.closing_the_last(opens=True)
         if is_risky and (settings.special_tokens_as_text is None or reply[0]["role"] == "tool"):
             settings = replace(settings, special_tokens_as_text=True)
         prompt = self.prompt(messages, encode(messages, settings), turns)

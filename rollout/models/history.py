@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rollout.models.chat import ChatSettings, Message, plain_messages, text_of
 from rollout.models.images import ImageToken
 from rollout.models.parsing import Parsed, TurnParser
-from rollout.models.tokenizers import Tokenizer, any_of
+from rollout.models.tokenizers import Tokenizer
 
 _MARK = "\ud800"  # no decoded text holds half a surrogate pair
 
@@ -53,9 +53,8 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, tool_parser: Callable[[str], Any] | None = None):
         self.tokenizer = tokenizer
         self.parser = TurnParser(tokenizer, tool_parser=tool_parser, as_a_server=True)
-        self._marks = {index: f"<{index}>" for index in tokenizer.ids_without_text}
-        self._marks |= {index: name for name, index in tokenizer.mark_ids.items()}
-        self._any_mark = any_of(tokenizer.mark_ids)
+        unnamed = {index: f"<{index}>" for index in tokenizer.ids_without_text}
+        self._marks = unnamed | tokenizer.mark_names
         self._header_ids = tokenizer.encode_continuation(self.parser.header)
         self._header = self._text(self._header_ids).marked
 
@@ -139,8 +138,8 @@ class ChatEncoder:
             if start <= first and last <= end:
                 ids += run
             elif part := text.plain[max(start, first) : min(end, last)]:
-                with_broken_marks = self._any_mark.sub(lambda x: x[0][0] + _MARK + x[0][1:], part)
-                for piece in with_broken_marks.split(_MARK):
+                broken = self.tokenizer.any_mark.sub(lambda x: x[0][0] + _MARK + x[0][1:], part)
+                for piece in broken.split(_MARK):
                     ids += self.tokenizer.encode_continuation(piece)
         return ids
 

@@ -1,24 +1,31 @@
-"""The one parser from a turn's ids to a message, which rewards, tools and samples share.
-
-It works on *marked* text. There a mark such as ``<tool_call>`` is whole only where the policy
-sampled its token, or where the tokenizer has none. Spelled in ordinary tokens, it is only text.
-"""
+"""The one parser from a turn's ids to a message, which rewards, tools and samples share."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 from rollout.errors import InputError, OptionError, OptionName
-from rollout.models.call_formats import FORMATS, Call, CallFormat, Schema, call_from, call_with_json
+from rollout.models.call_formats import FORMATS, Call, Schema, call_from
 from rollout.models.chat import ChatSettings, Message, call_message
-from rollout.models.tokenizers import Tokenizer, TransformersTokenizer, any_of, common_prefix_length
+from rollout.models.tokenizers import Tokenizer, any_of, common_prefix_length
+from rollout.models.turn_formats import (
+    THINK,
+    Parsed,
+    RawTurn,
+    Reader,
+    Thinking,
+    plain_name,
+    read_by_template,
+    read_channels,
+    read_inline,
+)
 
-Thinking = tuple[str, str]  # the marks that open and close it
-THINK: Thinking = ("<think>", "</think>")
+__all__ = ["THINK", "Parsed", "TurnParser", "after_thinking", "plain_name"]
+
 _OTHER_THINKING = {  # by what a chat template that uses them holds
     "[THINK]": ("[THINK]", "[/THINK]"),
     "<|channel>": ("<|channel>thought", "<channel|>"),
@@ -26,53 +33,14 @@ _OTHER_THINKING = {  # by what a chat template that uses them holds
 }
 _NO_THINKING: Thinking = ("\ud800", "\ud801")  # no decoded text holds half a surrogate pair
 _BREAK = "\ufdd2"  # it goes inside a spelled mark. Unicode keeps this code for a program's own use
-_CHANNEL_MESSAGE = re.compile(r"(.*?)<\|message\|>(.*?)(?:<\|end\|>|<\|eom\|>|\Z)", re.DOTALL)
-# A template may put the name into a reply's header, and the policy may have written anything.
-_PLAIN_NAME = re.compile(r"[\w.-]{1,64}")
 _SPEAKER = re.compile(r"(\w+: *)?")  # such as "Assistant: "
 _QUESTION = [{"role": "user", "content": "Q7"}]
 _PROBE_CALL = Call("probe", {"text": "A7"})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parsed:
-    """One turn of the policy."""
-
-    content: str
-    reasoning: str | None = None  # if the turn has any, and it is not left in the content
-    calls: list[Call] = field(default_factory=list)
-    final_answer: str = ""  # what follows the thinking. Unfinished thinking has none
-    is_thinking: bool = False  # whether it ends in unfinished thinking
-    reasoning_key: str = "reasoning_content"  # TRL's name for it, in this format
-
-    def message(self) -> Message:
-        message: Message = {"role": "assistant", "content": self.content}
-        if self.reasoning:
-            message[self.reasoning_key] = self.reasoning
-        for call in self.calls:
-            entries = call_message(plain_name(call), call.arguments)["tool_calls"]
-            message.setdefault("tool_calls", []).extend(entries)
-        return message
-
-
-@dataclass(frozen=True)
-class _Turn:
-    text: str  # marked, and without the token that ends it
-    started: str | None = None  # what the prompt has of its message, if the header is there
-    is_thinking: bool = False  # at its start
-    schemas: Sequence[Schema] = ()
-
-
-_Reader = Callable[[_Turn], Parsed]
-
-
-def plain_name(call: Call) -> str:
-    return call.name if _PLAIN_NAME.fullmatch(call.name) else "unknown"
-
-
 def after_thinking(text: str) -> str:
     """The final answer in a text whose ids are not known."""
-    return _read_inline(THINK, None, _Turn(text)).final_answer
+    return read_inline(THINK, None, RawTurn(text)).final_answer
 
 
 class TurnParser:
@@ -94,21 +62,20 @@ class TurnParser:
         as_a_server: bool = False,
     ) -> None:
         self.tokenizer, self._tool_parser = tokenizer, tool_parser
-        self._inner = tokenizer.inner if isinstance(tokenizer, TransformersTokenizer) else None
-        template = str(getattr(self._inner, "chat_template", ""))
+        template = str(getattr(tokenizer.inner, "chat_template", ""))
         self._thinking = next((x for key, x in _OTHER_THINKING.items() if key in template), THINK)
         if as_a_server and self._thinking[1] not in template and self._thinking is THINK:
             self._thinking = _NO_THINKING
-        self._marks = {index: text for text, index in tokenizer.mark_ids.items()}
-        self._has_response_template = bool(getattr(self._inner, "response_template", None))
+        self._marks = tokenizer.mark_names
+        self._has_response_template = bool(getattr(tokenizer.inner, "response_template", None))
         self._sets_thinking_apart = reads_calls or as_a_server or self._has_response_template
-        self._inline: _Reader = partial(_read_inline, self._thinking, None)
+        self._inline: Reader = partial(read_inline, self._thinking, None)
         self._read = self._choose_reader(must_read_calls=reads_calls and tool_parser is None)
 
     @property
     def hides_thinking(self) -> bool:
         """Whether a turn's plain text would run its thinking and its answer together."""
-        return self._read is _read_channels or not self._plain(self._thinking[1])
+        return self._read is read_channels or not self._plain(self._thinking[1])
 
     def require_reads_reasoning(self) -> None:
         if not self._reads_reasoning(self._read):
@@ -171,7 +138,7 @@ class TurnParser:
     def written(self, message: Message, settings: ChatSettings) -> str:
         """The text with which the policy would write ``message`` after a prompt."""
         prompt, whole = (
-            self._rendered(chat, settings.template_kwargs, opens=len(chat) == 1)
+            self.tokenizer.try_chat(chat, settings, opens=len(chat) == 1)
             .rpartition("Q7")[2]
             .partition(self.header or "\0")[2]
             for chat in (_QUESTION, [*_QUESTION, message])
@@ -187,7 +154,7 @@ class TurnParser:
 
     def _turn(
         self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], thinks: bool
-    ) -> _Turn:
+    ) -> RawTurn:
         if ids and ids[-1] in self.tokenizer.ends_of_calls:
             ids = ids[:-1]
         started, text = self._started_message(before)
@@ -197,7 +164,7 @@ class TurnParser:
         if started is None:  # a raw prompt may only speak of the mark
             starts_line = _SPEAKER.fullmatch(head.rpartition("\n")[2]) is not None
             is_open = thinks or (is_open and (starts_line or not tail.strip()))
-        return _Turn(self._marked(ids), started, is_open, schemas)
+        return RawTurn(self._marked(ids), started, is_open, schemas)
 
     def _started_message(self, before: Sequence[int]) -> tuple[str | None, str]:
         """What follows the last header of an assistant's message, and the text searched for it."""
@@ -221,14 +188,10 @@ class TurnParser:
         return "".join(parts)
 
     def _broken(self, text: str) -> str:
-        return self._any_mark.sub(lambda mark: mark[0][0] + _BREAK + mark[0][1:], text)
+        return self.tokenizer.any_mark.sub(lambda mark: mark[0][0] + _BREAK + mark[0][1:], text)
 
     def _plain(self, marked: str) -> str:
         return self._any_special.sub("", marked).replace(_BREAK, "")
-
-    @cached_property
-    def _any_mark(self) -> re.Pattern[str]:
-        return any_of(self.tokenizer.mark_ids)
 
     @cached_property
     def _any_special(self) -> re.Pattern[str]:
@@ -247,14 +210,16 @@ class TurnParser:
 
     # The rest finds the format, by letting the template write turns.
 
-    def _choose_reader(self, *, must_read_calls: bool) -> _Reader:
-        by_library: list[_Reader] = (
-            [self._read_by_transformers] if self._has_response_template else []
-        )
+    def _choose_reader(self, *, must_read_calls: bool) -> Reader:
+        by_library: list[Reader] = []
+        if self._has_response_template:
+            by_library = [
+                partial(read_by_template, self.tokenizer.inner, self.header, self._thinking)
+            ]
         if self._sets_thinking_apart and self._tool_parser is None:
             call = self._written(call_message(_PROBE_CALL.name, _PROBE_CALL.arguments))
-            ours: list[_Reader] = [partial(_read_inline, self._thinking, each) for each in FORMATS]
-            for read in (*ours, _read_channels, *by_library):
+            ours: list[Reader] = [partial(read_inline, self._thinking, each) for each in FORMATS]
+            for read in (*ours, read_channels, *by_library):
                 if call and read(call).calls == [_PROBE_CALL] and self._reads_reasoning(read):
                     return read
         if must_read_calls:
@@ -267,10 +232,10 @@ class TurnParser:
                 OptionName("tool_parser"),
                 ".",
             )
-        readers: Iterable[_Reader] = (*by_library, self._inline, _read_channels)
+        readers: list[Reader] = [*by_library, self._inline, read_channels]
         return next(filter(self._reads_reasoning, readers), self._inline)
 
-    def _reads_reasoning(self, read: _Reader) -> bool:
+    def _reads_reasoning(self, read: Reader) -> bool:
         if (turn := self._thoughtful_turn) is None or "R7" not in turn.text:
             return True
         parsed = read(turn)
@@ -278,12 +243,12 @@ class TurnParser:
         return is_answer and "R7" in (parsed.reasoning or "")
 
     @cached_property
-    def _thoughtful_turn(self) -> _Turn | None:
+    def _thoughtful_turn(self) -> RawTurn | None:
         return self._written({"role": "assistant", "content": "A7", "reasoning_content": "R7"})
 
-    def _written(self, message: Message) -> _Turn | None:
+    def _written(self, message: Message) -> RawTurn | None:
         """The turn that the template writes for ``message``."""
-        asked, question, rest = self._rendered([*_QUESTION, message], opens=False).rpartition("Q7")
+        asked, question, rest = self.tokenizer.try_chat([*_QUESTION, message]).rpartition("Q7")
         if not (self.header and self.header in rest):
             return None
         closing, header, text = rest.partition(self.header)
@@ -295,122 +260,14 @@ class TurnParser:
     @cached_property
     def header(self) -> str:
         """What the template starts an assistant's message with, before any mark of thinking."""
-        closed, opened = (self._rendered(_QUESTION, opens=x) for x in (False, True))
+        closed, opened = (self.tokenizer.try_chat(_QUESTION, opens=x) for x in (False, True))
         header = opened[common_prefix_length(closed, opened) :] or opened.rpartition("Q7")[2]
         return any_of(self._thinking).split(header)[0].lstrip()
 
-    def _rendered(self, chat: list[Message], kwargs: Mapping[str, Any] = {}, *, opens: bool) -> str:
-        if self._inner is None or not self.tokenizer.has_chat_template:
-            return ""
-        ending = {"add_generation_prompt": opens, "continue_final_message": False}
-        try:
-            return self.tokenizer.chat_text(chat, ChatSettings({**kwargs, **ending}))
-        except Exception:  # a template raises whatever its author chose
-            return ""
-
     @property
     def _template_name(self) -> str:
-        return f"the chat template of {getattr(self._inner, 'name_or_path', '') or 'the tokenizer'}"
-
-    def _read_by_transformers(self, turn: _Turn) -> Parsed:
-        assert self._inner is not None
-        inline, (opening, closing) = self._inline(turn), self._thinking
-        if inline.is_thinking:
-            return inline
-        # It gets no thinking that we can tell, as a template may find drafted calls in that.
-        text, thought, prefix = turn.text, None, ""
-        if turn.is_thinking or text.lstrip().startswith(opening):
-            thought, _, text = text.lstrip().removeprefix(opening).partition(closing)
-        elif turn.started:
-            prefix = self.header + turn.started
-        try:
-            message = self._inner.parse_response(text, prefix=prefix, tools=list(turn.schemas))
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            return replace(inline, calls=[Call(problem=str(error))])
-        has_field = "thinking" in self._inner.response_template.get("fields", ())
-        key = "thinking" if has_field else "reasoning_content"
-        content = str(message.get("content") or "")
-        return Parsed(
-            content=content,
-            reasoning=message.get(key, thought),
-            calls=list(map(call_from, message.get("tool_calls") or ())),
-            final_answer=after_thinking(content),
-            reasoning_key=key,
-        )
-
-
-def _read_inline(thinking: Thinking, calls_format: CallFormat | None, turn: _Turn) -> Parsed:
-    """One text, in which marks set the thinking and the calls apart."""
-    text, (opening, closing) = turn.text, thinking
-    starts = any_of(thinking).pattern + (f"|{calls_format.opening.pattern}" if calls_format else "")
-    next_start = re.compile(starts).search
-    thoughts: list[str] = []
-    calls: list[Call] = []
-    earlier = answer = ""  # the content before the last thinking, and after it
-    place, is_thinking = 0, turn.is_thinking
-    while is_thinking or (found := next_start(text, place)):
-        if is_thinking:
-            end = text.find(closing, place)
-            thoughts.append(text[place:] if end < 0 else text[place:end])
-            earlier, answer = earlier + answer, ""
-            if end < 0:
-                break
-            place, is_thinking = end + len(closing), False
-            continue
-        assert found is not None
-        answer, place = answer + text[place : found.start()], found.end()
-        if found[0] == opening:
-            is_thinking = True
-        elif found[0] != closing and calls_format is not None:
-            more, place = calls_format.read(text, place, turn.schemas)
-            calls += more
-            answer += "" if more else text[found.start() : place]
-        elif not thoughts:  # nothing opened it, so all of the turn so far was thinking
-            thoughts, calls, answer = [text[: found.start()]], [], ""
-        else:
-            answer += closing
-    answer += "" if is_thinking else text[place:]
-    return Parsed(
-        content=earlier + answer,
-        reasoning="\n".join(thoughts) if thoughts else None,
-        calls=calls,
-        final_answer=answer,
-        is_thinking=is_thinking,
-    )
-
-
-def _read_channels(turn: _Turn) -> Parsed:
-    """GPT-OSS's: several messages, each with a header that says what it is and whom it is for."""
-    started = "".join((turn.started or "").partition("<|message|>")[:2])
-    text = ("to=self<|message|>" if turn.is_thinking else started) + turn.text
-    if "<|message|>" not in text and "<|channel|>" not in text:
-        return Parsed(content=turn.text, final_answer=turn.text)
-    thoughts, contents, calls, answer, is_thinking = [], [], [], "", False
-    for header, body in _channel_messages(text):
-        named = re.search(r"to=(functions\.)?([^\s<]*)", header)
-        is_thinking = named[0] == "to=self" if named else "analysis" in header
-        if is_thinking:
-            thoughts.append(body)
-            answer = ""
-        elif named and named[0] != "to=user":
-            calls.append(call_with_json(named[2], body))
-        else:
-            contents.append(answer := body)
-    return Parsed(
-        content="\n".join(contents),
-        reasoning="\n".join(thoughts) if thoughts else None,
-        calls=calls,
-        final_answer=answer,
-        is_thinking=is_thinking,
-        reasoning_key="thinking",
-    )
-
-
-def _channel_messages(text: str) -> Iterator[tuple[str, str]]:
-    place = 0
-    while found := _CHANNEL_MESSAGE.match(text, place):
-        yield found[1], found[2]
-        place = found.end()
+        name = getattr(self.tokenizer.inner, "name_or_path", "") or "the tokenizer"
+        return f"the chat template of {name}"
 
 
 def _unbroken(call: Call) -> Call:

@@ -78,6 +78,12 @@ class Tokenizer(ABC):
     def control_tokens(self) -> list[str]:
         """The texts that, inside a message, would be encoded as tokens of the chat's framing."""
 
+    def try_chat(
+        self, chat: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS, *, opens: bool = False
+    ) -> str:
+        """A stand-in chat's text, or "" if that fails. With ``opens``, an answer is to follow."""
+        return ""
+
     def end_of_turn_ids(self) -> list[int]:
         """The token with which the chat template ends an answer, if ``end_ids`` may lack it."""
         return []
@@ -112,6 +118,14 @@ class Tokenizer(ABC):
     def private_copy(self) -> "Tokenizer":
         """A tokenizer that the user's own threads cannot disturb."""
         return self
+
+    @cached_property
+    def mark_names(self) -> dict[int, str]:
+        return {index: text for text, index in self.mark_ids.items()}
+
+    @cached_property
+    def any_mark(self) -> re.Pattern[str]:
+        return any_of(self.mark_ids)
 
     @cached_property
     def _a_letter(self) -> tuple[int, int]:
@@ -191,22 +205,21 @@ class TransformersTokenizer(Tokenizer):
         ):
             inner, output["sanitize_control_tokens"] = copy.copy(inner), True
             inner.chat_control_tokens = []  # so only the special ones
-        files = list(files_in(chat))
         if self.processor is None:
             _require_no_image(chat)
-            return _apply_template(inner, chat, kwargs, **output)
+            return _apply_template(inner, chat, settings, **output)
+        files = list(files_in(chat))
         if is_marked := "sanitize_control_tokens" in output:
             chat, kwargs = with_marked_text(inner, chat, kwargs)
         try:
-            text = _apply_template(inner, chat, kwargs, tokenize=False)
+            text = _apply_template(inner, chat, ChatSettings(kwargs), tokenize=False)
         except TypeError as error:
             hint = ". Does the chat template take a message with an image?" if files else ""
             raise InputError(f"{error}{hint}") from error
         return self.processor.encode(text, files, is_marked)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
-        chat = self._for_template(messages)
-        return _apply_template(self.inner, chat, settings.template_kwargs, tokenize=False)
+        return _apply_template(self.inner, self._for_template(messages), settings, tokenize=False)
 
     def control_tokens(self) -> list[str]:
         template = str(self.inner.chat_template)
@@ -216,17 +229,17 @@ class TransformersTokenizer(Tokenizer):
             if token.special or (token.content in template and not token.content.isspace())
         ]
 
+    def try_chat(
+        self, chat: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS, *, opens: bool = False
+    ) -> str:
+        with suppress(Exception):  # it may be missing, and raises whatever its author chose
+            return self.chat_text(chat, settings.closing_the_last(opens=opens))
+        return ""
+
     def end_of_turn_ids(self) -> list[int]:
-        if not self.has_chat_template:
-            return []
-        closed = {"continue_final_message": False, "add_generation_prompt": False}
-        try:
-            first, second = (self.chat_text(one_exchange(x), ChatSettings(closed)) for x in "AZ")
-            question, answer = one_exchange("A7")
-            chat = [question, answer | {"reasoning_content": "R7"}]
-            thoughtful = self.chat_text(chat, ChatSettings(closed))
-        except Exception:  # a template may insist on arguments or messages that this chat lacks
-            return []
+        first, second = (self.try_chat(one_exchange(x)) for x in "AZ")
+        question, answer = one_exchange("A7")
+        thoughtful = self.try_chat([question, answer | {"reasoning_content": "R7"}])
         closing = common_end(first, second).lstrip()
         after_thinking = thoughtful.partition("R7")[2].partition("A7")[0]
         while token := self._control_token_pattern.match(closing):
@@ -254,21 +267,21 @@ class TransformersTokenizer(Tokenizer):
     @cached_property
     def _needs_parts(self) -> bool:
         """Some processors' templates render a content that is plain text as an empty turn."""
-        if self.processor is None:
-            return False
-        with suppress(Exception):  # a template raises whatever its author chose
-            return "A7" not in self.inner.apply_chat_template(one_exchange("A7"), tokenize=False)
-        return True
+        return self.processor is not None and not self._shows("A7", one_exchange("A7"))
 
     @cached_property
     def _type_of_arguments(self) -> type:
         """Most templates want a call's arguments as a dict. DeepSeek-V3's wants JSON text."""
-        for kind in (dict, str):
-            chat = [one_exchange("")[0], with_arguments_as(kind, call_message("f", {"a": "A7"}))]
-            with suppress(Exception):  # a template raises whatever its author chose
-                if "A7" in self.inner.apply_chat_template(chat, tokenize=False):
-                    return kind
-        return dict
+        question, call = one_exchange("")[0], call_message("f", {"a": "A7"})
+        kinds = (
+            x for x in (dict, str) if self._shows("A7", [question, with_arguments_as(x, call)])
+        )
+        return next(kinds, dict)
+
+    def _shows(self, text: str, chat: list[dict[str, Any]]) -> bool:
+        with suppress(Exception):  # a template raises whatever its author chose
+            return text in self.inner.apply_chat_template(chat, tokenize=False)
+        return False
 
 
 def _require_no_image(chat: list[dict[str, Any]]) -> None:
@@ -280,15 +293,10 @@ def _require_no_image(chat: list[dict[str, Any]]) -> None:
         )
 
 
-def _apply_template(
-    tokenizer: Any, chat: list[dict[str, Any]], template_kwargs: Mapping[str, Any], **output: Any
-) -> Any:
-    """The user's own arguments may say how the chat ends. Otherwise its last message does."""
-    arguments = dict(template_kwargs)
-    continues = ends_in_answer(chat) and not arguments.get("add_generation_prompt")
-    arguments.setdefault("continue_final_message", continues)
-    arguments.setdefault("add_generation_prompt", not arguments["continue_final_message"])
-    return tokenizer.apply_chat_template(chat, **arguments | output)
+def _apply_template(tokenizer: Any, chat: Any, settings: ChatSettings, **output: Any) -> Any:
+    continues = settings.continues(chat)
+    ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
+    return tokenizer.apply_chat_template(chat, **{**ending, **settings.template_kwargs, **output})
 
 
 class TorchtuneTokenizer(Tokenizer):

@@ -10,7 +10,8 @@ from typing import Any
 
 from rollout.errors import InputError
 from rollout.models.chat import ChatSettings, ToolResults, call_message, plain_messages
-from rollout.models.tokenizers import Tokenizer, common_end, one_exchange
+from rollout.models.chat_template import one_exchange
+from rollout.models.tokenizers import Tokenizer, common_end
 
 _HOW_THE_PROMPT_ENDS = ("continue_final_message", "add_generation_prompt")
 

@@ -12,15 +12,8 @@ from weakref import WeakKeyDictionary
 
 from rollout.errors import InputError, OptionName, OptionTypeError
 from rollout.internals.transformers import with_marked_text
-from rollout.models.chat import (
-    DEFAULT_SETTINGS,
-    ChatSettings,
-    call_message,
-    ends_in_answer,
-    plain_messages,
-    text_part,
-    with_arguments_as,
-)
+from rollout.models.chat import DEFAULT_SETTINGS, ChatSettings, ends_in_answer, plain_messages
+from rollout.models.chat_template import MessageAdapter, apply_template, one_exchange
 from rollout.models.image_files import files_in
 from rollout.models.processing import Processor, is_processor, text_tokenizer, wrap_processor
 
@@ -207,19 +200,19 @@ class TransformersTokenizer(Tokenizer):
             inner.chat_control_tokens = []  # so only the special ones
         if self.processor is None:
             _require_no_image(chat)
-            return _apply_template(inner, chat, settings, **output)
+            return apply_template(inner, chat, settings, **output)
         files = list(files_in(chat))
         if is_marked := "sanitize_control_tokens" in output:
             chat, kwargs = with_marked_text(inner, chat, kwargs)
         try:
-            text = _apply_template(inner, chat, ChatSettings(kwargs), tokenize=False)
+            text = apply_template(inner, chat, ChatSettings(kwargs), tokenize=False)
         except TypeError as error:
             hint = ". Does the chat template take a message with an image?" if files else ""
             raise InputError(f"{error}{hint}") from error
         return self.processor.encode(text, files, is_marked)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
-        return _apply_template(self.inner, self._for_template(messages), settings, tokenize=False)
+        return apply_template(self.inner, self._for_template(messages), settings, tokenize=False)
 
     def control_tokens(self) -> list[str]:
         template = str(self.inner.chat_template)
@@ -254,34 +247,9 @@ class TransformersTokenizer(Tokenizer):
     def _encode_plain(self, text: str, **options: Any) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _for_template(self, messages: Sequence[Any]) -> list[dict[str, Any]]:
-        chat = plain_messages(messages)
-        if self._needs_parts:
-            texts = (x for x in chat if isinstance(x.get("content"), str))
-            for message in texts:
-                message["content"] = [text_part(message["content"])]
-        if any("tool_calls" in message for message in chat):
-            return [with_arguments_as(self._type_of_arguments, message) for message in chat]
-        return chat
-
     @cached_property
-    def _needs_parts(self) -> bool:
-        """Some processors' templates render a content that is plain text as an empty turn."""
-        return self.processor is not None and not self._shows("A7", one_exchange("A7"))
-
-    @cached_property
-    def _type_of_arguments(self) -> type:
-        """Most templates want a call's arguments as a dict. DeepSeek-V3's wants JSON text."""
-        question, call = one_exchange("")[0], call_message("f", {"a": "A7"})
-        kinds = (
-            x for x in (dict, str) if self._shows("A7", [question, with_arguments_as(x, call)])
-        )
-        return next(kinds, dict)
-
-    def _shows(self, text: str, chat: list[dict[str, Any]]) -> bool:
-        with suppress(Exception):  # a template raises whatever its author chose
-            return text in self.inner.apply_chat_template(chat, tokenize=False)
-        return False
+    def _for_template(self) -> MessageAdapter:
+        return MessageAdapter(self.inner, self._control_token_pattern, self.processor is not None)
 
 
 def _require_no_image(chat: list[dict[str, Any]]) -> None:
@@ -291,12 +259,6 @@ def _require_no_image(chat: list[dict[str, Any]]) -> None:
             OptionName("tokenizer"),
             ": AutoProcessor.from_pretrained(...), or in a config rollout.hub.processor",
         )
-
-
-def _apply_template(tokenizer: Any, chat: Any, settings: ChatSettings, **output: Any) -> Any:
-    continues = settings.continues(chat)
-    ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
-    return tokenizer.apply_chat_template(chat, **{**ending, **settings.template_kwargs, **output})
 
 
 class TorchtuneTokenizer(Tokenizer):
@@ -379,11 +341,6 @@ class TorchtuneTokenizer(Tokenizer):
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     matches_nothing, longest_first = "(?!)", sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or matches_nothing)
-
-
-def one_exchange(answer: str) -> list[dict[str, str]]:
-    """A stand-in chat. Encoding two with different answers shows how the template frames one."""
-    return [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
 
 
 def common_end(a: Any, b: Any) -> Any:

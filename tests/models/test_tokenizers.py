@@ -3,7 +3,8 @@ import json
 import pytest
 
 import rollout
-from tests import oracle, tiny
+from rollout.models.tokenizers import wrap_tokenizer
+from tests import oracle, tiny, tiny_vision
 
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -105,3 +106,12 @@ def test_an_engine_sees_tokens_that_are_added_later():
     tokenizer.add_tokens(["<tool>"])
     out = engine.generate(["a"], max_new_tokens=1, logits_processors=[tiny.script([258])])
     assert out.texts == ["<tool>"]
+
+
+@pytest.mark.parametrize("texts", [("a</", "s>b"), ("a<", "/", "s>b")])
+def test_parts_beside_an_image_cannot_spell_a_special_token_between_them(texts):
+    _, processor = tiny_vision.build("idefics3")
+    chat, tokenizer = tiny_vision.user(tiny_vision.picture(0), *texts), wrap_tokenizer(processor)
+    ids = tokenizer.encode_chat([chat])
+    assert ids.count(processor.tokenizer.eos_token_id) == 1
+    assert "a</s>b" in tokenizer.decode(ids)

@@ -113,20 +113,6 @@ def extend_text_only_rule(mask_function: Any, length: int) -> None:
             cell.cell_contents = cell.cell_contents[:, :1].expand(-1, length)
 
 
-def new_state_layer() -> Any:
-    """An empty cache layer for a module that keeps a state."""
-    from transformers.cache_utils import LinearAttentionLayer
-
-    return LinearAttentionLayer()
-
-
-def cache_with_layer(layer: Any, index: int) -> Any:
-    """A cache for the one module that reads its layer ``index``."""
-    from transformers.cache_utils import Cache
-
-    return Cache(layers=[layer] * (index + 1))
-
-
 def states_of(layer: Any) -> dict[Any, Tensor]:
     """The states in a cache layer, each ``[b, ...]``."""
     return {

@@ -113,9 +113,8 @@ class Replay:
         # Some routers first choose groups of experts. A kept one's score must outlast that.
         for each in free.calls[: -len(final)]:
             if each.ndim == 2:
-                forced[each.number] = torch.arange(each.width, device=own.device).expand(
-                    len(own), -1
-                )
+                every = torch.arange(each.width, device=own.device)
+                forced[each.number] = every.expand(len(own), -1)
         return forced
 
 

@@ -146,10 +146,8 @@ class Shadow(ABC):
     def write_logits(self, inputs: ModelInput, attend: Attend, buffer: Tensor) -> Tensor:
         """``logits``, in the first lines of an fp32 ``buffer``."""
         self.logits_buffer = out = buffer[: len(inputs.logit_indices)]
-        try:
-            return out.copy_(
-                self.logits(inputs, attend)
-            )  # free, if the head has written them there
+        try:  # the copy is free, if the head has written them there
+            return out.copy_(self.logits(inputs, attend))
         finally:
             self.logits_buffer = None
 

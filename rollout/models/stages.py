@@ -56,7 +56,6 @@ class Stage:
     count: int
 
     def cut_layers(self, model: nn.Module) -> None:
-        """Remove the other stages' layers from ``model``, whose weights need not be loaded."""
         layers = layers_of(model)
         if len(own_layers(layers)) < len(layers):  # it has been cut already
             return
@@ -105,7 +104,7 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
 
 
 def is_tower(name: str) -> bool:
-    """Whether a module or a parameter of this name serves images or sound, and not text."""
+    """Whether the name says that it serves images or sound. ``towers`` also finds a projector."""
     return any(word in name for word in TOWER_WORDS)
 
 

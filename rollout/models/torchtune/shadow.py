@@ -93,8 +93,7 @@ class TorchtuneShadow(Shadow):
 
     def _take_over_attention(self, index: int, layer: Any) -> None:
         if not isinstance(layer, TransformerSelfAttentionLayer):
-            problem = f"layer {index}, a {type(layer).__name__}, is not supported"
-            raise ModelError(problem)
+            raise ModelError(f"layer {index}, a {type(layer).__name__}, is not supported")
         attention = inside_checkpoint_wrapper(layer.attn)
         if type(attention) is Gemma2Attention:
             window, softcap = attention.sliding_window_size, attention.softcapping

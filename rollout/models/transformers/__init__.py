@@ -50,7 +50,8 @@ def make_shadow(
     if isinstance(plan, GeneralPlan):
         if model not in _announced:
             _announced.add(model)
-            warnings.warn(f"{type(decoder).__name__} {plan.explanation}", stacklevel=2)
+            slower = f"{type(decoder).__name__} takes the general path, which is slower"
+            warnings.warn(f"{slower}, because {plan.reason}.{plan.cache_use.value}", stacklevel=2)
         shadow = GeneralShadow(model, plan, for_training=for_training, scalar=scalar)
     else:
         shadow = FastShadow(model, plan, for_training=for_training, scalar=scalar)

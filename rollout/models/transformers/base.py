@@ -17,7 +17,7 @@ from rollout.internals.torch import buffer_table, map_tensors
 from rollout.models import structure
 from rollout.models.copying import unwrap
 from rollout.models.shadow import Shadow
-from rollout.models.stages import Stage, is_tower, layers_of
+from rollout.models.stages import Stage, layers_of
 from rollout.models.transformers.describing import describe_per_token
 from rollout.models.transformers.listed import (
     VISION_TYPES,
@@ -62,15 +62,15 @@ class TransformersShadow(Shadow):
         if for_training:
             self._keep_checkpointing(find_decoder(model, scalar))
 
-    def read_images(self, model: nn.Module, most: float = math.inf) -> None:
-        """Set ``vision``. ``model`` is the one of which this is a shadow."""
+    def read_images(self, model: nn.Module, most: float = math.inf) -> TowerVision:
+        """Set ``vision``, and return it. ``model`` is the one of which this is a shadow."""
         original = find_decoder(model, self.scalar)
         # A run's reference shares the policy's frozen weights, and so its tower.
-        first = next((x for name, x in original.named_parameters() if is_tower(name)), None)
-        tower_id = id(first) if is_listed(original, VISION_TYPES) else None
+        tower_id = id(tower_weights(original)[0]) if is_listed(original, VISION_TYPES) else None
         self.vision = TowerVision(self.decoder, self.device, self.dtype, tower_id)
         reason = "is exact only with one, as it treats an image otherwise beside others"
         self.image_limits = ImageLimits(most, reason, self.decoder.config.image_token_id)
+        return self.vision
 
     def trained_tower_weights(self) -> list[Tensor]:
         weights = [] if are_towers_frozen() else tower_weights(self.decoder)
@@ -137,16 +137,14 @@ def find_decoder(model: Any, scalar: bool) -> Any:
         is_alora = getattr(peft_config, "alora_invocation_tokens", None)
         method = "aLoRA" if is_alora else peft_config.peft_type.value
         if method not in PEFT_TYPES:
-            problem = f"peft's {method} is not supported, only {', '.join(PEFT_TYPES)}"
-            raise ModelError(problem)
+            raise ModelError(f"peft's {method} is not supported, only {', '.join(PEFT_TYPES)}")
     if hasattr(type(model), "get_base_model"):
         model = unwrap(model.get_base_model())
     if not isinstance(model, PreTrainedModel) or find_head(model, scalar) is None:
         kind = "a sequence or token classifier" if scalar else "a causal language model"
         raise ModelTypeError(f"{name} is not {kind}")
     if model.config.is_encoder_decoder:
-        problem = f"{name} is an encoder-decoder, and not a causal language model"
-        raise ModelTypeError(problem)
+        raise ModelTypeError(f"{name} is an encoder-decoder, and not a causal language model")
     return model
 
 

@@ -7,7 +7,7 @@ of equal length, and with no cache. The first that gives the model's own outputs
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ from rollout.errors import ModelError
 from rollout.internals import torch as torch_internals
 from rollout.internals import transformers as transformers_internals
 from rollout.models.attention import AttentionSpec, Mixer
-from rollout.models.layout import ImageInput
+from rollout.models.images import has_images
+from rollout.models.layout import ImageInput, Piece
 from rollout.models.shadow import ModelInput
 from rollout.models.transformers.base import find_decoder, find_head
 from rollout.models.transformers.fast import FastPlan, FastShadow
@@ -31,7 +32,7 @@ from rollout.models.transformers.twin import make_twin
 
 _LENGTHS = (13, 9)  # of the two sequences that the checks run
 _DECODE_STEPS = 3
-WITHOUT_CACHE = GeneralPlan("", CacheUse.NONE)
+_WITHOUT_CACHE = GeneralPlan("", CacheUse.NONE)
 # As a share of the outputs' size. Rounding gives about 1e-6, and a wrong mask about 1e-1. A GPU's
 # fused kernels may multiply in TF32.
 _TOLERANCE_ON_A_CPU, _TOLERANCE_ELSEWHERE = 2e-4, 5e-3
@@ -61,7 +62,7 @@ class Checks:
     def __init__(self, model: nn.Module, scalar: bool) -> None:
         self._twin, self._scalar = make_twin(model, scalar), scalar
         self._decoder = find_decoder(self._twin, scalar)
-        self._shadow = self._general_shadow(WITHOUT_CACHE)
+        self._shadow = self._general_shadow(_WITHOUT_CACHE)
         self._config = text_config(self._decoder)
         self._sequences = list(map(self._random_tokens, _LENGTHS))
         try:
@@ -83,37 +84,32 @@ class Checks:
         if self._scalar:  # a value or reward model never decodes, so its cache needs no check
             return GeneralPlan(reason, CacheUse.MERGED)
         for cache_use in (CacheUse.MERGED, CacheUse.EQUAL_LENGTHS):
-            try:
+            with suppress(Exception):  # as above
                 if plan := self._plan_if_cache_works(GeneralPlan(reason, cache_use)):
                     return plan
-            except Exception:  # as above
-                continue
         return GeneralPlan(reason, CacheUse.NONE)
 
     def _fast_plan(self) -> FastPlan:
         if getattr(self._config, _SETTING_THAT_READS_COLUMNS, False):
             raise NeedsGeneralPath(f"it has {_SETTING_THAT_READS_COLUMNS}")
-        shadow = self._shadow
-        layers = read_masks(
-            self._twin, self._tensor(self._sequences[0]), shadow.context, self._scalar
-        )
-        if not (layers or find_mixers(shadow.layers, self._config)):
+        plan = read_masks(self._twin, self._shadow, self._tensor(self._sequences[0]))
+        if not (plan.windows or find_mixers(self._shadow.layers, self._config)):
             raise NeedsGeneralPath("its layers do not use transformers' attention interface")
-        plan = FastPlan(
-            windows={index: layer.window for index, layer in layers.items()},
-            kv_width=max(sum(each.kv_width for each in layers.values()) // len(shadow.layers), 1),
-        )
-        if not self._agrees(self._fast_outputs(plan), torch.cat(self._expected)):
+        if not self._agrees(self._fast_outputs(plan, self._sequences), torch.cat(self._expected)):
             raise NeedsGeneralPath(
                 "its tokens meet, or get their positions, outside of attention that we can cache"
             )
         return plan
 
-    def _fast_outputs(self, plan: FastPlan) -> Tensor:
-        """The two sequences' outputs, end to end, from one forward that interleaves them."""
+    def _fast_outputs(self, plan: FastPlan, sequences: list[list[int]]) -> Tensor:
+        """End to end, from one forward that interleaves them. One with images must be alone."""
         shadow = FastShadow(self._twin, plan, for_training=False, scalar=self._scalar)
         shadow.trust_unknown_code()  # this check is the stronger one
-        line = InterleavedLine(list(map(self._tensor, self._sequences)))
+        images = None
+        if has_images(tokens := sequences[0]):
+            vision = shadow.read_images(self._twin)
+            images = vision.inputs([Piece(vision.layout(tokens), 0, len(tokens))])
+        line = _InterleavedLine(list(map(self._tensor, sequences)), images)
         hidden, to_logits = shadow.hidden_states(line.inputs, line.attend)
         return hidden if self._scalar else to_logits(hidden)
 
@@ -134,7 +130,7 @@ class Checks:
         """End to end, from one forward of the general path."""
         width = max(map(len, rows))
         wanted = self._tensor([i * width + j for i, x in enumerate(rows) for j in range(len(x))])
-        hidden, to_logits = self._general_shadow(WITHOUT_CACHE).padded_hidden_states(rows, wanted)
+        hidden, to_logits = self._general_shadow(_WITHOUT_CACHE).padded_hidden_states(rows, wanted)
         return hidden if self._scalar else to_logits(hidden)
 
     def _plan_if_cache_works(self, plan: GeneralPlan) -> GeneralPlan | None:
@@ -205,28 +201,28 @@ class Checks:
         raise ModelError(f"{name} is not supported, because {problem}") from cause
 
 
-class InterleavedLine:
+class _InterleavedLine:
     """Sequences in one forward, a token of each in turn, with plain attention over each one's own.
 
     So a token that reads its neighbour or its place in the line gets another sequence's.
     """
 
-    images: ImageInput | None = None  # of a single sequence
-
-    def __init__(self, sequences: list[Tensor]) -> None:
-        device = sequences[0].device
+    def __init__(self, sequences: list[Tensor], images: ImageInput | None) -> None:
+        self._images, device = images, sequences[0].device
         positions = torch.cat([torch.arange(len(each), device=device) for each in sequences])
         owners = torch.cat([torch.full_like(each, i) for i, each in enumerate(sequences)])
         order = positions.argsort(stable=True)
         self._positions, self._owners = positions[order], owners[order]
-        tokens = torch.cat(sequences)[order]
-        self.inputs = ModelInput(tokens, self._positions, order.argsort(), mix=self._mix)
+        tokens, arguments = torch.cat(sequences)[order], images.arguments if images else {}
+        self.inputs = ModelInput(
+            tokens, self._positions, order.argsort(), mix=self._mix, arguments=arguments
+        )
 
     def attend(self, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         distance = self._positions[:, None] - self._positions
         is_seen = (self._owners[:, None] == self._owners) & (distance >= 0)
-        if self.images is not None and spec.layer in self.images.two_way_layers:
-            for own, *_ in self.images.blocks:
+        if self._images is not None and spec.layer in self._images.two_way_layers:
+            for own, *_ in self._images.blocks:
                 is_seen[own.start : own.stop, own.start : own.stop] = True
         if spec.window is not None:
             is_seen &= distance < spec.window
@@ -277,14 +273,10 @@ def _fingerprint(model: nn.Module, scalar: bool) -> tuple[Any, ...]:
     for module in model.modules():
         before, after = torch_internals.forward_hooks(module)
         patches = [vars(module).get("forward"), *before.values(), *after.values()]
-        code += [type(module), *(_code_of(patch) for patch in patches if patch is not None)]
+        # A hook itself would keep its model alive.
+        code += [type(module), *(getattr(x, "__code__", type(x)) for x in patches if x is not None)]
     config = find_decoder(model, scalar).config
     return transformers_internals.describe_config(config), *code
-
-
-def _code_of(function: Callable[..., Any]) -> Any:
-    """What stands for a hook in a fingerprint, which must not keep the hook's model alive."""
-    return getattr(function, "__code__", type(function))
 
 
 def _count_numbers(cache: Any) -> int:

@@ -15,7 +15,7 @@ from torch import nn
 from transformers.utils import cached_file
 
 from rollout.models.copying import named_weights
-from rollout.models.stages import is_tower
+from rollout.models.transformers.towers import towers
 
 _PROCESSOR_FILES = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
@@ -71,7 +71,7 @@ def _merge_peft(policy: Any) -> Any:
 
 def _copy_processor_files(model: Any, folder: Path) -> None:
     """A checkpoint with a vision tower needs them to read images."""
-    if model.name_or_path and any(is_tower(name) for name, _ in model.named_parameters()):
+    if model.name_or_path and towers(model):
         for name in _PROCESSOR_FILES:
             with suppress(OSError):  # the source has no such file
                 shutil.copyfile(cached_file(model.name_or_path, name), folder / name)

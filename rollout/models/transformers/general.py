@@ -33,12 +33,6 @@ class GeneralPlan:
     numbers_per_token: int = 1  # in its cache
     numbers_per_row: int = 0  # in its cache, whatever the row's length
 
-    @property
-    def explanation(self) -> str:
-        return (
-            f"takes the general path, which is slower, because {self.reason}.{self.cache_use.value}"
-        )
-
 
 @dataclass(eq=False)
 class OwnBatch:

@@ -4,16 +4,15 @@ If it is not, the model takes the general path. If that is wrong too, its images
 """
 
 import math
-from dataclasses import replace
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rollout.models.images import Probe, Sample, images_in
-from rollout.models.layout import Piece
-from rollout.models.transformers.evidence import Checks, InterleavedLine, checked_once, describe
-from rollout.models.transformers.fast import FastPlan, FastShadow
+from rollout.models.transformers.evidence import Checks, checked_once, describe
+from rollout.models.transformers.fast import FastPlan
 from rollout.models.transformers.general import GeneralPlan, GeneralShadow
 from rollout.models.transformers.vision import as_model_takes
 
@@ -40,47 +39,29 @@ def choose_image_path(
 
 class _ImageChecks(Checks):
     def plan(self, for_text: FastPlan | GeneralPlan, sample: Sample) -> ImagePlan:
-        one, text, most = images_in(sample.tokens)[0].sample(), self._sequences[1], math.inf
+        one, text = images_in(sample.tokens)[0].sample(), self._sequences[1]
         own, start = self._outputs_of(one), one.tokens[:-1]
         expected = torch.cat([own, self._expected[1], own[:-1]])
         if not self._agrees(self._padded_outputs([one.tokens, text, start]), expected):
             problem = "lets a token beside an image read later text, or the batch's other rows"
             return ImagePlan(for_text, problem=problem)
-        if not self._takes_several(sample):
-            most = 1
+        most: float = 1
+        with suppress(Exception):  # the model's code may do anything with another's inputs
+            if self._agrees(self._padded_outputs([sample.tokens]), self._outputs_of(sample)):
+                most = math.inf
         # Later, and twice, an image must still get its right positions.
         self._sequences = [text + one.tokens * int(min(most, 2)), one.tokens]
         self._expected = [self._padded_outputs(self._sequences[:1]), own]
         if isinstance(for_text, GeneralPlan):
             return ImagePlan(self._general_plan(for_text.reason), most)
-        return ImagePlan(for_text if self._is_fast(for_text) else self._general_plan(_REASON), most)
-
-    def _takes_several(self, sample: Sample) -> bool:
-        try:
-            return self._agrees(self._padded_outputs([sample.tokens]), self._outputs_of(sample))
-        except Exception:  # the model's code may do anything with another's inputs
-            return False
+        with suppress(Exception):  # as above
+            if self._agrees(self._fast_outputs(for_text, self._sequences[:1]), self._expected[0]):
+                return ImagePlan(for_text, most)
+        return ImagePlan(self._general_plan(_REASON), most)
 
     def _outputs_of(self, sample: Sample) -> Tensor:
         inputs = as_model_takes(sample.inputs, self._shadow.device, torch.float32)
         return self._own_forward(sample.tokens, **inputs)
-
-    def _is_fast(self, plan: FastPlan) -> bool:
-        shadow = FastShadow(self._twin, plan, for_training=False, scalar=self._scalar)
-        shadow.trust_unknown_code()
-        shadow.read_images(self._twin)
-        assert shadow.vision is not None
-        tokens = self._sequences[0]
-        line = InterleavedLine([self._tensor(tokens)])
-        try:
-            images = shadow.vision.inputs([Piece(shadow.vision.layout(tokens), 0, len(tokens))])
-            assert images is not None
-            line.images = images
-            inputs = replace(line.inputs, arguments=images.arguments)
-            hidden, to_logits = shadow.hidden_states(inputs, line.attend)
-            return self._agrees(hidden if self._scalar else to_logits(hidden), self._expected[0])
-        except Exception:  # as above
-            return False
 
     def _general_shadow(self, plan: GeneralPlan) -> GeneralShadow:
         shadow = super()._general_shadow(plan)

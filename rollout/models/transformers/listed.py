@@ -39,9 +39,7 @@ def is_listed(decoder: Any, model_types: tuple[str, ...]) -> bool:
     config = text_config(decoder)
     if decoder.config.model_type not in model_types or not getattr(config, "is_causal", True):
         return False
-    if any(
-        getattr(config, key, False) not in (False, None, "vision") for key in _UNTESTED_SETTINGS
-    ):
+    if any(getattr(config, x, False) not in (False, None, "vision") for x in _UNTESTED_SETTINGS):
         return False
     # Remote code may use a listed type's name for classes of its own.
     if any(type(module).__module__.startswith(REMOTE_CODE) for module in decoder.modules()):

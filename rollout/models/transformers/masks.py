@@ -14,8 +14,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollout.internals import transformers as transformers_internals
 from rollout.models.copying import copy_tree
+from rollout.models.shadow import Shadow
 from rollout.models.transformers.base import find_decoder, give_private_configs
-from rollout.models.transformers.fast import attention_spec
+from rollout.models.transformers.fast import FastPlan, attention_spec
 
 _IMPLEMENTATION = "rollout_masks"
 _FARTHEST_POSITION = 2**18
@@ -24,12 +25,6 @@ _QUERIES = 16  # how many positions are asked about
 
 class NeedsGeneralPath(Exception):
     """Its message completes the sentence "The model takes the general path, because ..."."""
-
-
-@dataclass(frozen=True)
-class LayerAttention:
-    window: int | None
-    kv_width: int
 
 
 @dataclass(frozen=True)
@@ -46,13 +41,11 @@ class _MaskRule:
         return self
 
 
-def read_masks(
-    twin: nn.Module, tokens: Tensor, context: int, scalar: bool
-) -> dict[int, LayerAttention]:
-    """How each layer attends that calls transformers' attention interface, by its index."""
+def read_masks(twin: nn.Module, shadow: Shadow, tokens: Tensor) -> FastPlan:
+    """From the layers that call transformers' attention interface. ``shadow`` is the twin's."""
     copy = copy_tree(twin, for_training=False)
     calls: list[tuple[int, Any, int | None, int]] = []
-    for config in give_private_configs(find_decoder(copy, scalar)):
+    for config in give_private_configs(find_decoder(copy, shadow.scalar)):
         transformers_internals.set_attention_implementation(config, _IMPLEMENTATION)
         config.rollout_calls = calls
     try:
@@ -61,20 +54,19 @@ def read_masks(
         if _MaskRule.__name__ not in str(error):
             raise
         raise NeedsGeneralPath("its layers apply their attention masks themselves") from error
-    layers: dict[int, LayerAttention] = {}
-    for layer, mask, stated_window, kv_width in calls:
-        if layer in layers:
+    windows: dict[int, int | None] = {}
+    for layer, mask, stated_window, _ in calls:
+        if layer in windows:
             raise NeedsGeneralPath(f"its layer {layer} attends more than once")
         if mask is not None and not isinstance(mask, _MaskRule):
             raise NeedsGeneralPath("it builds attention masks of its own")
-        window = stated_window if mask is None else _window(mask, context, tokens.device)
-        layers[layer] = LayerAttention(window, kv_width)
-    return layers
+        windows[layer] = stated_window if mask is None else _window(mask, shadow)
+    return FastPlan(windows, max(sum(width for *_, width in calls) // len(shadow.layers), 1))
 
 
-def _window(rule: _MaskRule, context: int, device: torch.device) -> int | None:
+def _window(rule: _MaskRule, shadow: Shadow) -> int | None:
     """The one window that explains all that ``rule`` says, or ``None`` if it is just causal."""
-    length = min(context, _FARTHEST_POSITION)
+    length, device = min(shadow.context, _FARTHEST_POSITION), shadow.device
     keys = torch.arange(length, device=device)
     queries = torch.linspace(0, length - 1, _QUERIES, device=device).long()[:, None]
     queries = torch.cat([(queries - 1).clamp(min=0), queries])

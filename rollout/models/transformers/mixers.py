@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from rollout.internals import transformers as transformers_internals
 from rollout.models.attention import State
@@ -36,10 +37,10 @@ class StateMixer:
 
     def advance(self, hidden: Tensor, state: State | None) -> tuple[Tensor, State]:
         if state is None:
-            holder = self._started = transformers_internals.new_state_layer()
+            holder = self._started = LinearAttentionLayer()
         else:
             holder = transformers_internals.with_states(self._started, state)
-        cache = transformers_internals.cache_with_layer(holder, self.layer)
+        cache = Cache(layers=[holder] * (self.layer + 1))  # the module reads only its own layer
         output = self._step(hidden, **{self._cache_argument: cache})
         new_state = transformers_internals.states_of(holder)
         for key, tensor in (state or {}).items():

@@ -121,9 +121,8 @@ class TowerVision:
         """What the processor would say of these rows' images, such as their grids and places."""
         per_token: Inputs = {}
         per_image: dict[str, list[Tensor]] = {}
-        for line, (image, indices) in (
-            (i, x) for i, row in enumerate(rows) for x in places_in(row)
-        ):
+        places = ((line, place) for line, row in enumerate(rows) for place in places_in(row))
+        for line, (image, indices) in places:
             inputs = dict(self._description(image))
             ids = inputs.pop("input_ids")
             first = int((ids[0] == image.token_id).nonzero()[0])

@@ -12,15 +12,8 @@ from weakref import WeakKeyDictionary
 
 from rollout.errors import InputError, OptionName, OptionTypeError
 from rollout.internals.transformers import with_marked_text
-from rollout.models.chat import (
-    DEFAULT_SETTINGS,
-    ChatSettings,
-    call_message,
-    ends_in_answer,
-    plain_messages,
-    text_part,
-    with_arguments_as,
-)
+from rollout.models.chat import DEFAULT_SETTINGS, ChatSettings, ends_in_answer, plain_messages
+from rollout.models.chat_template import MessageAdapter, apply_template, one_exchange
 from rollout.models.image_files import files_in
 from rollout.models.processing import Processor, is_processor, text_tokenizer, wrap_processor
 
@@ -78,6 +71,12 @@ class Tokenizer(ABC):
     def control_tokens(self) -> list[str]:
         """The texts that, inside a message, would be encoded as tokens of the chat's framing."""
 
+    def try_chat(
+        self, chat: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS, *, opens: bool = False
+    ) -> str:
+        """A stand-in chat's text, or "" if that fails. With ``opens``, an answer is to follow."""
+        return ""
+
     def end_of_turn_ids(self) -> list[int]:
         """The token with which the chat template ends an answer, if ``end_ids`` may lack it."""
         return []
@@ -112,6 +111,14 @@ class Tokenizer(ABC):
     def private_copy(self) -> "Tokenizer":
         """A tokenizer that the user's own threads cannot disturb."""
         return self
+
+    @cached_property
+    def mark_names(self) -> dict[int, str]:
+        return {index: text for text, index in self.mark_ids.items()}
+
+    @cached_property
+    def any_mark(self) -> re.Pattern[str]:
+        return any_of(self.mark_ids)
 
     @cached_property
     def _a_letter(self) -> tuple[int, int]:
@@ -191,22 +198,21 @@ class TransformersTokenizer(Tokenizer):
         ):
             inner, output["sanitize_control_tokens"] = copy.copy(inner), True
             inner.chat_control_tokens = []  # so only the special ones
-        files = list(files_in(chat))
         if self.processor is None:
             _require_no_image(chat)
-            return _apply_template(inner, chat, kwargs, **output)
+            return apply_template(inner, chat, settings, **output)
+        files = list(files_in(chat))
         if is_marked := "sanitize_control_tokens" in output:
             chat, kwargs = with_marked_text(inner, chat, kwargs)
         try:
-            text = _apply_template(inner, chat, kwargs, tokenize=False)
+            text = apply_template(inner, chat, ChatSettings(kwargs), tokenize=False)
         except TypeError as error:
             hint = ". Does the chat template take a message with an image?" if files else ""
             raise InputError(f"{error}{hint}") from error
         return self.processor.encode(text, files, is_marked)
 
     def chat_text(self, messages: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS) -> str:
-        chat = self._for_template(messages)
-        return _apply_template(self.inner, chat, settings.template_kwargs, tokenize=False)
+        return apply_template(self.inner, self._for_template(messages), settings, tokenize=False)
 
     def control_tokens(self) -> list[str]:
         template = str(self.inner.chat_template)
@@ -216,17 +222,17 @@ class TransformersTokenizer(Tokenizer):
             if token.special or (token.content in template and not token.content.isspace())
         ]
 
+    def try_chat(
+        self, chat: Sequence[Any], settings: ChatSettings = DEFAULT_SETTINGS, *, opens: bool = False
+    ) -> str:
+        with suppress(Exception):  # it may be missing, and raises whatever its author chose
+            return self.chat_text(chat, settings.closing_the_last(opens=opens))
+        return ""
+
     def end_of_turn_ids(self) -> list[int]:
-        if not self.has_chat_template:
-            return []
-        closed = {"continue_final_message": False, "add_generation_prompt": False}
-        try:
-            first, second = (self.chat_text(one_exchange(x), ChatSettings(closed)) for x in "AZ")
-            question, answer = one_exchange("A7")
-            chat = [question, answer | {"reasoning_content": "R7"}]
-            thoughtful = self.chat_text(chat, ChatSettings(closed))
-        except Exception:  # a template may insist on arguments or messages that this chat lacks
-            return []
+        first, second = (self.try_chat(one_exchange(x)) for x in "AZ")
+        question, answer = one_exchange("A7")
+        thoughtful = self.try_chat([question, answer | {"reasoning_content": "R7"}])
         closing = common_end(first, second).lstrip()
         after_thinking = thoughtful.partition("R7")[2].partition("A7")[0]
         while token := self._control_token_pattern.match(closing):
@@ -241,34 +247,9 @@ class TransformersTokenizer(Tokenizer):
     def _encode_plain(self, text: str, **options: Any) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _for_template(self, messages: Sequence[Any]) -> list[dict[str, Any]]:
-        chat = plain_messages(messages)
-        if self._needs_parts:
-            texts = (x for x in chat if isinstance(x.get("content"), str))
-            for message in texts:
-                message["content"] = [text_part(message["content"])]
-        if any("tool_calls" in message for message in chat):
-            return [with_arguments_as(self._type_of_arguments, message) for message in chat]
-        return chat
-
     @cached_property
-    def _needs_parts(self) -> bool:
-        """Some processors' templates render a content that is plain text as an empty turn."""
-        if self.processor is None:
-            return False
-        with suppress(Exception):  # a template raises whatever its author chose
-            return "A7" not in self.inner.apply_chat_template(one_exchange("A7"), tokenize=False)
-        return True
-
-    @cached_property
-    def _type_of_arguments(self) -> type:
-        """Most templates want a call's arguments as a dict. DeepSeek-V3's wants JSON text."""
-        for kind in (dict, str):
-            chat = [one_exchange("")[0], with_arguments_as(kind, call_message("f", {"a": "A7"}))]
-            with suppress(Exception):  # a template raises whatever its author chose
-                if "A7" in self.inner.apply_chat_template(chat, tokenize=False):
-                    return kind
-        return dict
+    def _for_template(self) -> MessageAdapter:
+        return MessageAdapter(self.inner, self._control_token_pattern, self.processor is not None)
 
 
 def _require_no_image(chat: list[dict[str, Any]]) -> None:
@@ -278,17 +259,6 @@ def _require_no_image(chat: list[dict[str, Any]]) -> None:
             OptionName("tokenizer"),
             ": AutoProcessor.from_pretrained(...), or in a config rollout.hub.processor",
         )
-
-
-def _apply_template(
-    tokenizer: Any, chat: list[dict[str, Any]], template_kwargs: Mapping[str, Any], **output: Any
-) -> Any:
-    """The user's own arguments may say how the chat ends. Otherwise its last message does."""
-    arguments = dict(template_kwargs)
-    continues = ends_in_answer(chat) and not arguments.get("add_generation_prompt")
-    arguments.setdefault("continue_final_message", continues)
-    arguments.setdefault("add_generation_prompt", not arguments["continue_final_message"])
-    return tokenizer.apply_chat_template(chat, **arguments | output)
 
 
 class TorchtuneTokenizer(Tokenizer):
@@ -371,11 +341,6 @@ class TorchtuneTokenizer(Tokenizer):
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     matches_nothing, longest_first = "(?!)", sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or matches_nothing)
-
-
-def one_exchange(answer: str) -> list[dict[str, str]]:
-    """A stand-in chat. Encoding two with different answers shows how the template frames one."""
-    return [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
 
 
 def common_end(a: Any, b: Any) -> Any:

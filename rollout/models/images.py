@@ -96,7 +96,7 @@ class Sample(NamedTuple):
     inputs: Inputs
 
 
-Probe = Callable[[], Sample]  # gives one for the checks of a model, if those have yet to run
+Probe = Callable[[], Sample]  # gives one for the checks of a model that needs them
 
 
 class Place(NamedTuple):

@@ -292,3 +292,11 @@ def test_what_cannot_be_read_is_refused_by_name(qwen, tmp_path):
     ]:
         with pytest.raises(InputError, match=f"prompt 1 .*{problem}"):
             generate(pair, [[1, 2], prompt])
+
+
+def test_the_check_with_another_processor_does_not_stand_for_the_models_own(monkeypatch):
+    monkeypatch.setattr("rollout.models.transformers.evidence._results", {})
+    pair = built("llava")
+    with pytest.raises(InputError, match="prompt 0"):
+        generate((pair[0], built("gemma3")[1]), CHATS[:1])
+    assert_matches(*pair, CHATS[:1], generate(pair, CHATS[:1]))

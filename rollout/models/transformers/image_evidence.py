@@ -28,13 +28,22 @@ class ImagePlan(NamedTuple):
 def choose_image_path(
     model: nn.Module, scalar: bool, for_text: FastPlan | GeneralPlan, probe: Probe
 ) -> ImagePlan:
+    def refused(error: Exception) -> ImagePlan:
+        return ImagePlan(for_text, problem=f"fails on encoded images ({describe(error)})")
+
     def check() -> ImagePlan:
         try:
-            return _ImageChecks(model, scalar).plan(for_text, probe())
-        except Exception as error:  # such as a processor that is not the model's
-            return ImagePlan(for_text, problem=f"fails on encoded images ({describe(error)})")
+            return _ImageChecks(model, scalar).plan(for_text, sample)
+        except Exception as error:  # such as with a processor that is not the model's
+            return refused(error)
 
-    return checked_once(model, scalar, "images", check)
+    try:
+        images = images_in((sample := probe()).tokens)
+        # A check vouches only for its processor, and for as many images as it had.
+        subject = f"{len(images)} images of {images[0].settings}"
+    except Exception as error:  # the processor's own. Text can still run
+        return refused(error)
+    return checked_once(model, scalar, subject, check)
 
 
 class _ImageChecks(Checks):

@@ -35,23 +35,8 @@ from rollout.rewards.episodes import Episode
 from rollout.schema import option
 from rollout.terminal import ProgressBar, say
 
-# What may change when a run resumes. The rows already written are checked against the dataset.
-FREE_KEYS = (
-    "dataset.source",
-    "dataset.limit",
-    "device",
-    "engine",
-    "attention_backend",
-    "stream",
-    "pipeline_stages",
-    "environment_timeout",
-    "episode_timeout",
-    "metric_logger",
-    "pass_threshold",
-    "pass_at",
-    "best_of_n",
-    "best_min_reward",
-)
+# What may change in a resume, beside ``saved.FREE_KEYS``.
+FREE_KEYS = ("dataset.limit", "stream", "pass_threshold", "pass_at", "best_of_n", "best_min_reward")
 
 
 @dataclass(kw_only=True)

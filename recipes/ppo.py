@@ -15,6 +15,7 @@ from rollout.config.keys import inline
 from rollout.config.torchtune_keys import TorchtunePPOKeys
 from rollout.config.train_config import TrainConfig
 from rollout.distributed.ranks import Ranks
+from rollout.errors import InputError
 from rollout.fitting import Run
 from rollout.schema import checked, option
 from rollout.trainer.collector import Collector
@@ -47,6 +48,11 @@ class Config(TrainConfig):
         if components.name_of(loss).endswith(".PPOLoss"):
             for name, value in components.arguments(loss).items():
                 checked(f"loss.{name}", value, float, also=(math.inf,))
+        if self.value_lr is not None and components.is_instance(self.optimizer):
+            raise InputError(
+                "value_lr cannot change an optimizer that is built. Give the value model a "
+                "parameter group with that rate, and set value_lr=None."
+            )
 
     @property
     def has_reference(self) -> bool:

@@ -227,7 +227,10 @@ class TrainBuilder(GenerationBuilder):
     def policy(self, mix: Mix) -> tuple[nn.Module, Mix]:
         """With the mix, encoded for it, so that a bad prompt does not wait for other models."""
         cfg, loader = self.cfg, self.loader
-        policy = loader.load(cfg.models["policy_model"], to_shard=True)
+        source = cfg.models["policy_model"]
+        for key in {"reference", "teacher_model"} & cfg.models.keys():
+            cfg.models[key] = cfg.models[key].apart_from(source)
+        policy = loader.load(source, to_shard=True)
         if cfg.training.train_vision_tower and self.run_tokenizer.processor is None:
             raise InputError("train_vision_tower needs a processor: see rollout.hub.processor")
         policy = with_adapters(policy, cfg.lora, cfg.training.train_vision_tower)

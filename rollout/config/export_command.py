@@ -13,6 +13,7 @@ from rollout.config.components import Node
 from rollout.config.devices import DTYPES
 from rollout.config.keys import instantiate
 from rollout.config.loader import Loader, ModelSource, seed_new_weights
+from rollout.config.overrides import apply_override
 from rollout.config.tokenizer import build_tokenizer
 from rollout.config.trees import read_tree
 from rollout.distributed.ranks import ALONE
@@ -94,7 +95,8 @@ def _read_keys(run: Path, overrides: Sequence[str]) -> _Keys:
         if key.partition(".")[0] not in names[:-1]:
             raise InputError(f"an export reads only {', '.join(names[:-1])}, and not {key}")
     tree = {key: value for key, value in read_tree(file).items() if key in names}
-    tree = reading.with_overrides(tree, overrides, _Keys, str(file))
+    for override in overrides:
+        apply_override(tree, override, _Keys)
     with reading.naming_the_key(str(file)):
         return instantiate(_Keys, reading.resolved(reading.with_defaults(_Keys, tree)))
 

@@ -23,7 +23,7 @@ from rollout.config.devices import DTYPES
 from rollout.config.keys import keys_of, plain_key
 from rollout.config.reading import check_config, read_config
 from rollout.config.torchtune_keys import are_components
-from rollout.config.trees import Tree
+from rollout.config.trees import Tree, select, set_key
 from rollout.data.dataset import Rows
 from rollout.data.tables import READERS
 from rollout.distributed.ranks import ALONE, Ranks, broadcast
@@ -63,7 +63,10 @@ def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) ->
     keys = dict(_in_our_terms(key, value, nodes) for key, value in keys.items())
     tree = _defaults_without_config(keys) if config_name is None else read_config(name, recipe)
     for key, value in (_following_live_models(keys, known) | keys).items():
-        _set(tree, key, _as_config(key, value, nodes))
+        value = _as_config(key, value, nodes)
+        if key == "dataset" and select(value, "source") and are_components(tree.get(key)):
+            del tree[key]  # torchtune's, which has other keys
+        set_key(tree, key, value, replaces_components=True)
     with _leaving_the_process_as_it_is():
         config = check_config(schema, tree, name, lambda _, value: broadcast(value, ranks))
         config.has_caller = True
@@ -154,27 +157,6 @@ def _defaults_without_config(keys: Mapping[str, Any]) -> Tree:
     if name and "tokenizer" not in keys:
         defaults["tokenizer"] = {COMPONENT: _LOADERS["tokenizer"], "name": saved.escape(str(name))}
     return defaults
-
-
-def _set(tree: Any, key: str, value: Any) -> None:
-    """A section is merged into the config's, unless it replaces a component or brings one."""
-    name, _, rest = key.partition(".")
-    if isinstance(tree, list) and not (name.isdecimal() and int(name) < len(tree)):
-        raise InputError(f"a list of {len(tree)} entries in the config has no entry {name}")
-    place: Any = int(name) if isinstance(tree, list) else name
-    old = tree[place] if isinstance(tree, list) else tree.get(place)
-    if rest:
-        tree[place] = old if isinstance(old, dict | list) else {}
-        _set(tree[place], rest, value)
-    else:
-        is_new_dataset = key == "dataset" and isinstance(value, dict) and "source" in value
-        tree[place] = _merged(None if is_new_dataset and are_components(old) else old, value)
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)) or COMPONENT in new:
-        return new
-    return old | {name: _merged(old.get(name), value) for name, value in new.items()}
 
 
 def _as_config(path: str, value: Any, nodes: set[str]) -> Any:

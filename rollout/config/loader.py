@@ -1,8 +1,9 @@
 """Loads a config's models, on its device and in its dtype."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -15,7 +16,7 @@ from transformers import set_seed
 
 from rollout import hub
 from rollout.config import components
-from rollout.config.components import Node, name_of
+from rollout.config.components import COMPONENT, Node, name_of
 from rollout.config.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
 from rollout.config.devices import DTYPES, choose_device
 from rollout.config.readers import Reader
@@ -29,6 +30,9 @@ from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
 from rollout.models.transformers.adapters import is_adapter_folder
+
+# Those of torchtune's checkpointers that do not change the weights which they read.
+_KEYS_FOR_SAVING = {"output_dir", "recipe_checkpoint", "safe_serialization"}
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,19 @@ class ModelSource:
                 f"config needs a {self.checkpointer_key}"
             )
 
+    def apart_from(self, policy: "ModelSource") -> "ModelSource":
+        """A model of ``fit``'s that shares the policy's weights would train with it, so copy it."""
+        if components.is_instance(self.node) and components.is_instance(policy.node):
+            model, trained = self.node[COMPONENT], policy.node[COMPONENT]
+            are_models = isinstance(model, nn.Module) and isinstance(trained, nn.Module)
+            if are_models and set(model.parameters()) & set(trained.parameters()):
+                return replace(self, node=self.node | {COMPONENT: copy.deepcopy(model)})
+        return self
+
     def has_same_files_as(self, other: "ModelSource") -> bool:
         """Whether the two checkpointers read the same weights."""
         ours, theirs = self.checkpointer or {}, other.checkpointer or {}
-        keys = "checkpoint_dir", "checkpoint_files"
+        keys = (ours | theirs).keys() - _KEYS_FOR_SAVING
         return all(ours.get(key) == theirs.get(key) for key in keys)
 
 

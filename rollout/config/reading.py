@@ -10,15 +10,8 @@ from typing import Any, TypeVar, cast
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rollout.config import components, saved, trees
+from rollout.config import components, keys, saved, trees
 from rollout.config.components import COMPONENT, is_object
-from rollout.config.keys import (
-    foreign_keys,
-    instantiate,
-    keys_of,
-    naming_engine_keys,
-    typed_defaults,
-)
 from rollout.config.overrides import apply_override
 from rollout.config.run_config import RunConfig
 from rollout.config.torchtune_keys import are_components
@@ -39,7 +32,9 @@ def load_config(
     schema: type[ConfigT], name: str, overrides: Sequence[str], agree: Agree | None = None
 ) -> ConfigT:
     """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
-    tree = with_overrides(read_config(name, schema.recipe), overrides, schema, name)
+    tree = read_config(name, schema.recipe)
+    for override in overrides:
+        apply_override(tree, override, schema)
     return check_config(schema, tree, name, agree)
 
 
@@ -53,14 +48,6 @@ def read_config(name: str, recipe: str) -> Tree:
             f"{', '.join(bundled)}."
         )
     return trees.read_tree(bundled[name.removesuffix(".yaml")])
-
-
-def with_overrides(tree: Tree, overrides: Sequence[str], schema: type, name: str) -> Tree:
-    with naming_the_key(name):
-        config = OmegaConf.create(tree)
-        for override in overrides:
-            apply_override(config, override, schema)
-    return trees.as_tree(config)
 
 
 def check_config(
@@ -93,9 +80,9 @@ def _checked_config(schema: type[ConfigT], tree: Tree, name: str, agree: Agree) 
         _fill_in_open_keys(merged, flatten(tree), schema, agree)
         values, saved_form = _with_objects(resolved(merged), objects), saved.saved_form(merged)
     nodes = {} if has_own_dataset else components.by_key("dataset", values.pop("dataset"))
-    config = instantiate(schema, values)
+    config = keys.instantiate(schema, values)
     config.saved_form, config.dataset_nodes = saved_form, nodes
-    with naming_engine_keys():
+    with keys.naming_engine_keys():
         config.check()
     return config
 
@@ -107,7 +94,7 @@ def with_defaults(schema: type, tree: Tree, unchecked: Sequence[str] = ()) -> Di
     for key, value in trees.leaves(tree):
         if isinstance(value, str):
             _require_real_value(key, value)
-    defaults = {k: x for k, x in typed_defaults(schema).items() if k not in unchecked}
+    defaults = {k: x for k, x in keys.typed_defaults(schema).items() if k not in unchecked}
     return cast(DictConfig, OmegaConf.merge(defaults, _written(tree, {})))
 
 
@@ -170,25 +157,25 @@ def _require_real_value(key: str, text: str) -> None:
 
 def _unknown_keys(tree: Tree, schema: type, prefix: str = "") -> dict[str, str]:
     """A message for each key that the schema lacks. It raises for a section of the wrong shape."""
-    keys, problems = keys_of(schema), {}
-    known = [*dict.fromkeys(key.partition(".")[0] for key in keys if "." in key), *keys]
+    declared, foreign_keys, problems = keys.keys_of(schema), keys.foreign_keys(), {}
+    known = [*dict.fromkeys(key.partition(".")[0] for key in declared if "." in key), *declared]
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        foreign = [foreign_keys()[x] for x in flatten({key: value}) if x in foreign_keys()]
+        foreign = [foreign_keys[x] for x in flatten({key: value}) if x in foreign_keys]
         messages = [text.strip() for ours, text in foreign if ours.partition(".")[0] in known]
-        if messages and (key not in keys or isinstance(value, dict)):
+        if messages and (key not in declared or isinstance(value, dict)):
             problems[key] = "\n".join(messages)
         elif key not in known or "." in str(name):
             # The arguments that the config gives its components are worth suggesting too.
             written = flatten({top: x for top, x in tree.items() if top in known})
-            arguments = [other for other in written if trees.is_in_component(other, written)]
+            arguments = [x for x in written if f"{x.partition('.')[0]}.{COMPONENT}" in written]
             problems[key] = components.unknown_key(key, [*known, *arguments])
-        elif key not in keys:  # a section
+        elif key not in declared:  # a section
             if not isinstance(value, dict):
-                example = next(other for other in keys if other.startswith(f"{key}."))
+                example = next(other for other in declared if other.startswith(f"{key}."))
                 raise InputError(f"config key {key} holds other keys, such as {example}")
             problems |= _unknown_keys(value, schema, f"{key}.")
-        elif keys[key].is_component and not isinstance(value, dict | str | None):
+        elif declared[key].is_component and not isinstance(value, dict | str | None):
             kind = type(value).__name__
             raise InputError(f"config key {key} holds the keys of one component, not a {kind}")
     return problems
@@ -198,58 +185,44 @@ def _fill_in_open_keys(
     config: DictConfig, written: Tree, schema: type[RunConfig], agree: Agree
 ) -> None:
     """Choose what the config leaves open, so that the saved config repeats the run."""
-    resume = _resume_value(config.resume_from_checkpoint, schema)
-    if isinstance(resume, str):
-        resume = _where_to_start(resume, config, agree)
-    config.resume_from_checkpoint = resume
+    config.resume_from_checkpoint = resume = _where_to_start(config, schema, agree)
     if not config.output_dir:
         if resume is True:
             raise InputError("resume_from_checkpoint needs the output_dir of the run to resume")
         dated = f"outputs/{schema.recipe}/{datetime.now():%Y-%m-%d_%H-%M-%S}"
         config.output_dir = agree("output_dir", dated)
-    new_values = {"seed": secrets.randbits(31), "chat_template_date": f"{datetime.now():%Y-%m-%d}"}
+    chosen = {"seed": secrets.randbits(31), "chat_template_date": f"{datetime.now():%Y-%m-%d}"}
     earlier_run = Path(config.output_dir).expanduser()
     if isinstance(resume, str):
         earlier_run = checkpoint.run_folder(Path(resume))
-        new_values["seed"] = checkpoint.read_progress(Path(resume)).seed
-    earlier_values = saved.saved_values(earlier_run) if resume else {}
-    for key, new_value in new_values.items():
-        if key in config and config[key] is None:
-            earlier_value = earlier_values.get(key)
-            config[key] = agree(key, new_value if earlier_value is None else earlier_value)
-    if resume:
-        _keep_earlier_values(config, written, earlier_values, agree)
-    if resume and config.budgets.made_for is None:
-        for name in list(config.budgets):
-            key = f"budgets.{name}"
-            config.budgets[name] = agree(key, earlier_values.get(key))
+        chosen["seed"] = checkpoint.read_progress(Path(resume)).seed
+    earlier = saved.saved_values(earlier_run) if resume else {}
+    for key, value in earlier.items():
+        if value is not None and (key in chosen or key.startswith("budgets.")):
+            chosen[key] = value
+    # A resume that leaves these keys out gets the run's own values, and not today's defaults.
+    # Without keep_best, its best checkpoint would be deleted.
+    old_defaults = saved.EARLIER_DEFAULTS | ({"keep_best": None} if resume is True else {})
+    kept = {key: earlier.get(key, old_defaults[key]) for key in old_defaults if earlier}
+    chosen, kept = agree("open_keys", [chosen, kept])
+    for key in flatten(trees.as_tree(config)):
+        if key in chosen and OmegaConf.select(config, key) is None:
+            OmegaConf.update(config, key, chosen[key])
+        elif key in kept and key not in written:
+            OmegaConf.update(config, key, kept[key])
 
 
-def _keep_earlier_values(config: DictConfig, written: Tree, earlier: Tree, agree: Agree) -> None:
-    """A resume that leaves these keys out gets the run's own values, and not today's defaults."""
-    kept = dict(saved.EARLIER_DEFAULTS)
-    if config.resume_from_checkpoint is True:  # or its best checkpoint would be deleted
-        kept["keep_best"] = None
-    for key, default in kept.items():
-        if key in flatten(trees.as_tree(config)) and key not in written:
-            value = earlier.get(key, default) if earlier else OmegaConf.select(config, key)
-            OmegaConf.update(config, key, agree(key, value))
+def _where_to_start(config: DictConfig, schema: type[RunConfig], agree: Agree) -> bool | str:
+    """Whether to go on with the run in ``output_dir``, or else another run's checkpoint.
 
-
-def _resume_value(value: Any, schema: type[RunConfig]) -> bool | str:
-    """A boolean in any of OmegaConf's spellings, or else ``auto`` or a path."""
-    if isinstance(value, int):
-        return bool(value)
-    if str(value).lower() in _BOOLEANS:
-        return _BOOLEANS[str(value).lower()]
+    ``auto`` and a path both go on with the run that the same command has begun there, if any.
+    """
+    value = config.resume_from_checkpoint
+    if isinstance(value, int) or str(value).lower() in _BOOLEANS:
+        return _BOOLEANS.get(str(value).lower(), True)
     if not (value == "auto" or (schema.trains and isinstance(value, str) and value)):
         values = "true, false or auto" + ", or the path of a checkpoint" * schema.trains
         raise InputError(f"resume_from_checkpoint must be {values}, not {value!r}")
-    return value
-
-
-def _where_to_start(value: str, config: DictConfig, agree: Agree) -> bool | str:
-    """Either goes on with the run that the same command has begun in ``output_dir``, if any."""
     if value == "auto" and not config.output_dir:
         raise InputError("resume_from_checkpoint=auto needs an output_dir, the same at each start")
     path, has_steps = Path(value).expanduser().absolute(), config.get("max_steps") != 0

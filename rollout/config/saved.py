@@ -13,15 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from rollout.config.components import is_object
 from rollout.config.keys import defaults_of, plain_key
 from rollout.config.secrets import changed_variables, save_hashes, secrets_in, without_secrets
-from rollout.config.trees import (
-    Tree,
-    as_tree,
-    flatten,
-    is_in_component,
-    looks_missing,
-    map_text,
-    read_tree,
-)
+from rollout.config.trees import Tree, as_tree, flatten, looks_missing, map_text, read_tree
 from rollout.distributed.ranks import Ranks, all_gather
 from rollout.errors import InputError
 from rollout.files import write_text
@@ -48,6 +40,11 @@ EARLIER_DEFAULTS: Tree = {
 _MAY_GO = ("dataset.split", "dataset.name", "dataset.system_prompt")
 _ALWAYS_FREE = (
     "output_dir", "resume_from_checkpoint", "rank_timeout", "collective_timeout", "budgets",
+)  # fmt: skip
+# What may change when any recipe resumes. The prompts themselves are checked against its results.
+FREE_KEYS = (
+    "dataset.source", "device", "engine", "attention_backend", "pipeline_stages", "metric_logger",
+    "environment_timeout", "episode_timeout",
 )  # fmt: skip
 
 
@@ -105,14 +102,13 @@ def changes(cfg: Any, folder: Path) -> dict[str, str]:
     path, tree = folder / FILE_NAME, cfg.saved_form
     if not path.exists():
         raise InputError(f"cannot resume: {path} is missing, so nothing says how the run began")
-    before, now = flatten(read_tree(path)), flatten(tree)
+    before, now = saved_values(folder), flatten(tree)
     # A key that the saved config lacks comes from a later release. The run had its default then.
-    defaults = defaults_of(type(cfg)) | EARLIER_DEFAULTS
-    before |= {key: x for key, x in defaults.items() if key in now and key not in (*before, _DATE)}
-    added = [key for key in now if key not in before and _is_in_open_section(key, now)]
+    defaults = defaults_of(type(cfg)) | EARLIER_DEFAULTS | {_DATE: now.get(_DATE)}
+    before |= {key: defaults.get(key) for key in now if key not in before}
     exempt = [*_ALWAYS_FREE, *(x for x in _MAY_GO if now.get(x) == defaults.get(x))]
     secrets, found = secrets_in(now) | secrets_in(before), {}
-    for key in (*before, *added):
+    for key in before:
         if now.get(key) != before.get(key):
             found[key] = without_secrets(f"{now.get(key)!r}, and was {before.get(key)!r}", secrets)
     for key in changed_variables(_values_from_environment(tree), folder):
@@ -124,15 +120,15 @@ def changes(cfg: Any, folder: Path) -> dict[str, str]:
 
 def is_among(key: str, keys: Collection[str]) -> bool:
     """Whether it or its section is one of ``keys``. A part's counts as the run's like key too."""
-    is_held_out_data = key.startswith("eval.") and key.endswith(".source")  # which has no hash
+    is_held_out_data = key.startswith("eval.") and ".source." in f"{key}."  # which has no hash
     forms = (key,) if is_held_out_data else (key, plain_key(key))
-    return any(x in keys or x.partition(".")[0] in keys for x in forms)
+    return any(f"{form}.".startswith(f"{each}.") for form in forms for each in keys)
 
 
-def require_as_saved(cfg: Any, folder: Path, free: Collection[str]) -> None:
-    """Refuse to resume with other values than the run began with, but for the ``free`` keys."""
+def require_as_saved(cfg: Any, folder: Path, also_free: Collection[str]) -> None:
+    """Refuse to resume with other values than the run began with, but for the free keys."""
     for key, text in changes(cfg, folder).items():
-        if not is_among(key, free):
+        if not is_among(key, (*FREE_KEYS, *also_free)):
             advice = f"To go on as before, use --config {folder / FILE_NAME}"
             raise InputError(f"cannot resume: {key} is {text}. {advice}")
 
@@ -148,15 +144,9 @@ def require_same_on_all_ranks(tree: Tree, resumes: bool, ranks: Ranks) -> None:
     for rank, other in enumerate(others, 1):
         for key in first | other:
             if first.get(key) != other.get(key):
-                raise InputError(
-                    f"{key} is {first.get(key)!r} on rank 0, and {other.get(key)!r} on rank {rank}"
-                )
-
-
-def _is_in_open_section(key: str, flat: Tree) -> bool:
-    """Whether the user chooses the keys of the section that ``key`` lies in."""
-    sections = ("chat_template_kwargs.", "datasets.", "eval.datasets.")
-    return is_in_component(key, flat) or key.startswith(sections)
+                values = f"{first.get(key)!r} on rank 0, and {other.get(key)!r} on rank {rank}"
+                secrets = secrets_in(first) | secrets_in(other)
+                raise InputError(f"{key} is {without_secrets(values, secrets)}")
 
 
 def _values_from_environment(tree: Tree) -> Tree:

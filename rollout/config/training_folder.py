@@ -23,15 +23,14 @@ from rollout.trainer.folder import (
 )
 
 _ORIGIN_KEY = "resume_from_checkpoint"  # the saved config keeps a path there
-# What may change when a run resumes. The prompts themselves are checked against the checkpoint.
-FREE_KEYS = (
-    "max_steps", "num_steps", "max_kl", "rewards", "dataset.source", "device", "engine",
-    "forward_batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing",
-    "save_every_n_steps", "keep_checkpoints", "eval.every_n_steps", "metric_logger", "profiler",
-    "log_every_n_steps", "log_samples_every_n_steps", "log_peak_memory_stats", "attention_backend",
-    "environment", "environment_timeout", "max_tokens_per_pass", "keep_best",
-    "pipeline_stages", "dynamic_sampling_tries", "environment_factory", "tools", "tool_parser",
-    "max_environments", "agent", "episode_timeout", "max_failed_share",
+# What may also change when a training run resumes.
+_FREE_KEYS = (
+    "max_steps", "num_steps", "max_kl", "keep_best", "rewards", "max_failed_share",
+    "environment", "environment_factory", "agent", "tools", "tool_parser", "max_environments",
+    "dynamic_sampling_tries", "forward_batch_size", "gradient_accumulation_steps",
+    "max_tokens_per_pass", "enable_activation_checkpointing", "save_every_n_steps",
+    "keep_checkpoints", "eval.every_n_steps", "log_every_n_steps", "log_samples_every_n_steps",
+    "log_peak_memory_stats", "profiler",
 )  # fmt: skip
 # All else may change when a new folder starts from another run's checkpoint.
 _KEYS_OF_THE_MODELS = (
@@ -41,7 +40,8 @@ _KEYS_OF_THE_MODELS = (
 )  # fmt: skip
 # If only these do, it is no new stage: groups in flight go on, and the last evaluation still holds.
 _KEYS_WITHIN_A_STAGE = {
-    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights", *FREE_KEYS,
+    "optimizer", "lr_scheduler", "value_lr", "clip_grad_norm", "fp32_master_weights",
+    *saved.FREE_KEYS, *_FREE_KEYS,
 } - {"dataset.source", "rewards"}  # fmt: skip
 
 
@@ -74,14 +74,14 @@ class TrainingFolder(RunFolder):
         output_dir.require_usable(self.metrics, self.checkpoints, self.policy, resume=self.resumes)
         if found := Checkpoints(self.checkpoints).saved():
             checkpoint.read_progress(found[-1])
-            saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
+            saved.require_as_saved(self._cfg, self.path, _FREE_KEYS)
             return found[-1]
         origin = self._origin()
         first_step = 0 if origin is None else checkpoint.read_progress(origin).step
         steps = count_rows(self.metrics)
         self._require_nothing_to_lose(steps - first_step)
         if steps > first_step:
-            saved.require_as_saved(self._cfg, self.path, FREE_KEYS)
+            saved.require_as_saved(self._cfg, self.path, _FREE_KEYS)
         if origin is not None:
             self._changes_from(origin)
         return origin

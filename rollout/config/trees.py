@@ -1,5 +1,6 @@
 """A config as plain nested dicts and lists."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -20,6 +21,7 @@ from rollout.files import read_text
 Tree = dict[str, Any]
 
 MAX_DEPTH = 32  # of a config's sections and lists
+_REFERENCE = re.compile(r"\$\{\s*([\w.-]+)\s*\}")
 
 
 def read_tree(path: Path) -> Tree:
@@ -99,23 +101,62 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that is no dict and no list, with its dotted key."""
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for name, item in _entries(value).items():
             yield from leaves(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
 
 
+def select(tree: Any, key: str) -> Any:
+    """The value under a dotted key, or ``None``."""
+    for name in key.split("."):
+        tree = _entries(tree).get(name)
+    return tree
+
+
+def set_key(tree: Tree, key: str, value: Any, *, replaces_components: bool = False) -> None:
+    """Set a dotted key. A dict is merged into the section that is there.
+
+    With ``replaces_components``, one that names a component takes that section's place instead.
+    """
+
+    def put(section: Any, name: str, new: Any, rest: list[str]) -> None:
+        if isinstance(section, list) and name not in _entries(section):
+            raise InputError(f"config key {key}: a list of {len(section)} has no entry {name}")
+        place = int(name) if isinstance(section, list) else name
+        old = _entries(section).get(name)
+        if isinstance(old, str) and (reference := _REFERENCE.fullmatch(old)):
+            # A copy, or after teacher_model: ${policy_model}, the policy would change too.
+            old = map_text(select(tree, reference[1]), str)
+        is_merged = isinstance(new, dict) and not (replaces_components and COMPONENT in new)
+        if rest:
+            section[place] = old if isinstance(old, dict | list) else {}
+            put(section[place], rest[0], new, rest[1:])
+        elif is_merged and isinstance(old, dict):
+            section[place] = old
+            for inner_name, item in new.items():
+                put(old, inner_name, item, [])
+        else:
+            section[place] = new
+
+    first, *others = key.split(".")
+    put(tree, first, value, others)
+
+
 def remove_key(tree: Any, key: str) -> bool:
     """Remove a dotted key, and say whether it was there."""
-    first, _, rest = key.partition(".")
-    if isinstance(tree, list):
-        return first.isdecimal() and int(first) < len(tree) and remove_key(tree[int(first)], rest)
-    if not isinstance(tree, dict):
-        return False
-    if key in tree:
-        del tree[key]
-        return True
-    return first in tree and remove_key(tree[first], rest)
+    entries, (first, _, rest) = _entries(tree), key.partition(".")
+    if key not in entries:
+        return first in entries and remove_key(entries[first], rest)
+    del tree[int(key) if isinstance(tree, list) else key]
+    return True
+
+
+def _entries(value: Any) -> Tree:
+    """What a section or a list holds, by the names that a dotted key gives it."""
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return value if isinstance(value, dict) else {}
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -125,8 +166,3 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [map_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
-
-
-def is_in_component(key: str, flat: Tree) -> bool:
-    """Whether the dotted ``key`` lies in a top-level section that names a component."""
-    return f"{key.partition('.')[0]}.{COMPONENT}" in flat

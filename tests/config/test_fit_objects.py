@@ -4,6 +4,7 @@ import functools
 import sys
 
 import pytest
+import torch
 import yaml
 
 import rollout
@@ -82,3 +83,19 @@ def test_each_run_logs_the_traceback_of_its_environment(fit, capsys):
     for folder in ("first", "second"):
         fit(environment=environment, max_steps=1, output_dir=folder)
         assert capsys.readouterr().err.count("The environment raised") == 1
+
+
+def test_a_reference_and_a_teacher_that_share_the_policys_weights_stay_as_they_were(fit):
+    base = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    models = {"policy_model": base, "reference_model": base, "teacher_model": base}
+    first, second = fit(**models, kl_coeff=0.1, max_steps=2, optimizer={"lr": 0.01}).metrics
+    for name in ("kl", "teacher_kl"):
+        assert abs(first[name]) < 1e-4
+        assert abs(second[name]) > 1e-2
+
+
+def test_value_lr_is_refused_beside_an_optimizer_that_is_built(fit):
+    policy, critic = tiny.llama(vocab=tiny.BYTE_VOCAB), tiny.scalar("sequence", tiny.BYTE_VOCAB)
+    optimizer = torch.optim.SGD([*policy.parameters(), *critic.parameters()], lr=0.1)
+    with pytest.raises(ValueError, match="value_lr cannot change an optimizer"):
+        fit("ppo", policy_model=policy, value_model=critic, optimizer=optimizer, value_lr=1e-3)

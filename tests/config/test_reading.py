@@ -3,7 +3,7 @@ from rollout.recipes.generate import Config, generate
 
 from rollout.config import cli
 from rollout.config.reading import load_config
-from rollout.config.saved import save
+from rollout.config.saved import changes, save
 from rollout.errors import BadInput, OptionError
 
 WANDB = "metric_logger=torchtune.training.metric_logging.WandBLogger"
@@ -154,3 +154,16 @@ def test_the_saved_config_repeats_the_run_and_holds_no_secret(tmp_path, monkeypa
     assert again.sampling.stop_strings == ["${x}"]
     assert (again.seed, again.tokenizer) == (config.seed, config.tokenizer)
     assert load("seed=null").seed != config.seed
+
+
+@pytest.mark.parametrize("override", ["engine.draft.name=small", "engine.draft={name: small}"])
+def test_an_override_of_a_reference_leaves_the_section_that_it_refers_to(override):
+    config = load("model.name=large", "engine.draft=null", "engine={draft: '${model}'}", override)
+    assert config.model["name"] == "large"
+    assert config.engine.draft == config.model | {"name": "small"}
+
+
+def test_a_resume_notices_a_key_that_has_become_a_section(tmp_path):
+    save(load("seed=0").saved_form, tmp_path)
+    changed = changes(load("seed=0", "json_schema={type: object}"), tmp_path)
+    assert changed == {"json_schema.type": "'object', and was None"}

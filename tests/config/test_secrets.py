@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rollout.config import saved
 from rollout.config.secrets import secrets_in, without_secrets
 
 
@@ -99,3 +100,11 @@ def test_environment_hashes_of_version_1_open():
     folder = FIXTURES / "env-hashes-v1"
     assert changed_variables({"a.b": "one"}, folder) == []
     assert changed_variables({"a.b": "two"}, folder) == ["a.b"]
+
+
+def test_a_difference_between_ranks_is_named_without_its_secrets(monkeypatch):
+    first, second = ({"rewards": [{"api_key": key}]} for key in ("hunter2", "hunter3"))
+    monkeypatch.setattr(saved, "all_gather", lambda own, _: [own, own | second])
+    with pytest.raises(ValueError, match=r"rewards is .* on rank 1") as refusal:
+        saved.require_same_on_all_ranks(first, False, None)
+    assert "hunter" not in str(refusal.value)

@@ -48,6 +48,17 @@ def test_every_key_of_that_config_is_known_without_overrides():
     assert cfg.sampling.min_new_tokens == 0
 
 
+def own_checkpointer(path, output_dir=None): ...
+
+
+@pytest.mark.parametrize(("path", "is_other"), [("sft", False), ("base", True)])
+def test_the_reference_is_the_policy_only_if_its_checkpointer_reads_the_same(path, is_other):
+    own = f"_component_: {__name__}.own_checkpointer"
+    keys = [f"checkpointer={{{own}, path: sft, output_dir: out}}"]
+    keys += [f"ref_policy_checkpointer={{{own}, path: {path}}}"]
+    assert bool(load_config(grpo.Config, "smollm2/grpo", keys).other_reference) == is_other
+
+
 @pytest.mark.parametrize(
     ("name", "billions"),
     [("llama3_2/grpo", 1.2), ("llama3_2/ppo", 3.3), ("qwen2_5/grpo", 1.5), ("qwen2_5/ppo", 1.5)],

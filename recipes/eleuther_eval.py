@@ -12,7 +12,6 @@ from numbers import Real
 from typing import Any
 
 from rollout.config import cli, output_dir, saved
-from rollout.config.budgets import TrainingNeeds
 from rollout.config.building import Builder
 from rollout.config.components import Node
 from rollout.config.run_config import RunConfig
@@ -146,7 +145,7 @@ def _load(cfg: Config) -> Any:
     return RolloutLM(
         model,
         build.tokenizer,
-        build.fitted_options(model, TrainingNeeds()),
+        build.fitted_options(model),
         max_length=cfg.max_seq_length,
         seed=int(cfg.seed or 0),
         stop_tokens=cfg.stop_token_ids,

@@ -12,7 +12,6 @@ from functools import partial
 import torch
 
 from rollout.config import cli, output_dir, saved
-from rollout.config.budgets import TrainingNeeds
 from rollout.config.building import GenerationBuilder
 from rollout.config.components import Node
 from rollout.config.keys import inline
@@ -63,12 +62,12 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
+    n, resume, (part,) = cfg.sampling.n, cfg.resume_from_checkpoint, cfg.parts
     with GenerationBuilder(cfg, ranks) as build:
-        rows = build.examples(cfg.plain)
+        rows = build.examples(part)
         if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
             require_writable(cfg.folder, len(rows) * n, resume=resume)
-        task = build.task(build.formatted(rows, cfg.plain), cfg.plain)
+        task = build.task(build.formatted(rows, part), part)
         if not ranks.is_first:
             for _ in _samples(cfg, *_open_session(cfg, build, task), build.link, task):
                 pass
@@ -109,7 +108,7 @@ def _open_session(cfg: Config, build: GenerationBuilder, task: Task) -> tuple[Se
     link = build.link
     stage = Stage(link.stage, link.stages) if link.stages > 1 else None
     model = build.loader.load(cfg.models["model"], stage=stage)
-    options = build.fitted_options(model, TrainingNeeds())
+    options = build.fitted_options(model)
     kinds = dict.fromkeys(("is_open_ended", "keeps_histories"), bool(cfg.agent))
     session = Session(model, build.run_tokenizer, options, link=link, **kinds)
     return session, task.request(session.checker, task.examples)

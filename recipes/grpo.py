@@ -11,7 +11,7 @@ from rollout.algorithms.advantage import Advantage
 from rollout.algorithms.grpo import GRPO, GRPOOptions
 from rollout.config import cli
 from rollout.config.building import TrainBuilder
-from rollout.config.components import COMPONENT, Node
+from rollout.config.components import COMPONENT, Node, name_of
 from rollout.config.functions import FunctionSource
 from rollout.config.keys import defaults_of, inline
 from rollout.config.train_config import TrainConfig
@@ -104,22 +104,19 @@ class Config(TrainConfig):
         )
         self.loss_source.check()
         self.advantage_source.check(takes_columns=True)
-        if self.sampling.n < 2 and self.has_rewards and self.advantage_source.is_ours:
+        is_ours = name_of(node).startswith("rollout.")
+        if self.sampling.n < 2 and is_ours and any(part.has_rewards for part in self.parts):
             raise OptionError("n", "must be at least 2, as a prompt's samples are compared")
         if self.epsilon_high and self.loss_source.component is losses.cispo:
             raise InputError("epsilon_high has no effect on CISPO. Its cap is cispo_cap.")
 
     @property
-    def has_reference(self) -> bool:
-        return self.grpo.kl_coeff > 0
+    def algorithm_options(self) -> GRPOOptions:
+        return self.grpo
 
     def keys_without_effect(self) -> list[str]:
         unused = [*self.loss_source.unused_keys(), *self.advantage_source.unused_keys()]
         unused += ["teacher_coeff"] * (self.teacher_model is None)
-        values = vars(self) | vars(self.grpo)
-        defaults = defaults_of(Config) | ALGORITHMS[self.algorithm]
-        unused = [x for x in unused if values[x] != defaults[x]]
-        unused += self.grpo.keys_without_effect(is_reweighed=self.sampling.reweighs)
         return super().keys_without_effect() + unused
 
     def notices(self) -> list[str]:
@@ -152,7 +149,7 @@ def grpo(cfg: Config, ranks: Ranks) -> Run:
             advantage,
             cfg.loss_source.build(),
             reference=build.reference(policy),
-            teacher=build.teacher(),
+            teacher=build.frozen("teacher_model"),
             batch_invariant=cfg.engine.batch_invariant,
         )
         engine = build.engine(algorithm, mix)

@@ -55,12 +55,8 @@ class Config(TrainConfig):
             )
 
     @property
-    def has_reference(self) -> bool:
-        return self.ppo.kl_coeff > 0
-
-    def keys_without_effect(self) -> list[str]:
-        unused = self.ppo.keys_without_effect(is_reweighed=self.sampling.reweighs)
-        return super().keys_without_effect() + unused
+    def algorithm_options(self) -> PPOOptions:
+        return self.ppo
 
 
 def ppo(cfg: Config, ranks: Ranks) -> Run:

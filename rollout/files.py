@@ -105,10 +105,6 @@ def bundled_configs(recipe: str) -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in paths}
 
 
-def recipe_of(config_name: str) -> str:
-    return next(recipe for recipe in RECIPES if config_name in bundled_configs(recipe))
-
-
 def json_lines(path: Path, newest_version: int, *keys: str) -> Iterator[tuple[bytes, Any]]:
     """Each line of a run's file, with its row, which must have ``keys``. The file may be absent."""
     with suppress(FileNotFoundError), path.open("rb") as file:

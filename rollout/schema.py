@@ -36,7 +36,7 @@ class Declaration:
     above: float | None = None
     at_most: float | None = None
     also: tuple[float, ...] = ()  # values that are allowed outside the range
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | int, ...] = ()
     # A check that replaces the one by type. It takes the name and the value, and returns the value.
     check: Callable[[str, Any], Any] | None = None
     # For the engine's options: whether configs get a key from it, and that key if its name differs.
@@ -149,7 +149,8 @@ def _checked(name: str, value: Any, kind: Any, declared: Declaration) -> Any:
         return declared.check(name, value)
     if declared.choices:
         if value not in declared.choices:
-            raise OptionError(name, f"must be one of {', '.join(declared.choices)}, not {value!r}")
+            listed = ", ".join(map(str, declared.choices))
+            raise OptionError(name, f"must be one of {listed}, not {value!r}")
         return value
     if Any in kinds:
         return value

@@ -12,14 +12,12 @@ from rollout.algorithms.algorithm import Algorithm
 from rollout.algorithms.reference import Frozen, OtherModel, Reference
 from rollout.api import Engine
 from rollout.config import components, optimizer, output_dir
-from rollout.config.budgets import TrainingNeeds, fix_budgets
 from rollout.config.devices import keep_freed_memory
-from rollout.config.loader import Loader, seed_new_weights
-from rollout.config.memory_plan import MemoryPlanner
+from rollout.config.loader import Loader, load_tokenizer, seed_new_weights
+from rollout.config.memory_plan import MemoryPlan, MemoryPlanner, fix_budgets
 from rollout.config.parts import Part, Players, naming_part
-from rollout.config.rewards import RewardSource, build_rewards, show_input
+from rollout.config.rewards import build_rewards, show_input
 from rollout.config.run_config import GenerationConfig, RunConfig
-from rollout.config.tokenizer import build_tokenizer
 from rollout.config.torchtune_keys import read_datasets
 from rollout.config.train_config import TrainConfig
 from rollout.config.training_folder import TrainingFolder
@@ -64,7 +62,12 @@ class Builder(ExitStack):
     @cached_property
     def processor(self) -> Any:
         """What the key ``tokenizer`` builds, which may be a plain tokenizer."""
-        return build_tokenizer(self.cfg.tokenizer, getattr(self.cfg, "chat_template", None))
+        return load_tokenizer(self.cfg.tokenizer, getattr(self.cfg, "chat_template", None))
+
+    @cached_property
+    def run_tokenizer(self) -> Tokenizer:
+        """Its template takes the run's date for today."""
+        return wrap_tokenizer(chats.with_fixed_date(self.processor, self.cfg.date))
 
     @cached_property
     def engine_options(self) -> EngineOptions:
@@ -73,15 +76,11 @@ class Builder(ExitStack):
         return self.cfg.engine.options(self.loader.load(draft) if draft else self.cfg.engine.draft)
 
     def fitted_options(
-        self, model: nn.Module, needs: TrainingNeeds, largest_row: int = 0, rows: int | None = None
+        self, model: nn.Module, plan: MemoryPlan | None = None, largest_row: int = 0
     ) -> EngineOptions:
         """The same, with the run's budgets for defaults. Those become part of the config."""
         cfg, options = self.cfg, self.engine_options
-        live = Session(model, self.processor, options, link=self.link).model
-        rows = rows or options.max_batch_size
-        budgets = fix_budgets(
-            cfg.budgets, live, self.link.ranks, needs, rows=rows, is_guided=cfg.is_guided
-        )
+        budgets = fix_budgets(cfg, self._session(model).model, self.link.ranks, plan)
         # Prompts that were checked before the other models were loaded must still fit.
         cache_tokens = max(budgets.max_cache_tokens or 0, largest_row) or None
         cfg.budgets = replace(budgets, max_cache_tokens=cache_tokens)
@@ -92,6 +91,10 @@ class Builder(ExitStack):
             max_cache_tokens=options.max_cache_tokens or cfg.budgets.max_cache_tokens,
         )
 
+    def _session(self, model: nn.Module) -> Session:
+        """One that is never run, to check prompts and to measure the model."""
+        return Session(model, self.run_tokenizer, self.engine_options, link=self.link)
+
 
 class GenerationBuilder(Builder):
     cfg: GenerationConfig
@@ -99,12 +102,6 @@ class GenerationBuilder(Builder):
     def __init__(self, cfg: GenerationConfig, ranks: Ranks = ALONE) -> None:
         super().__init__(cfg, ranks)
         self._environments: list[tuple[Players, Environments]] = []
-        self._reward_sources: dict[str, list[RewardSource]] = {}  # by the tasks' keys
-
-    @cached_property
-    def run_tokenizer(self) -> Tokenizer:
-        """Its template takes the run's date for today."""
-        return wrap_tokenizer(chats.with_fixed_date(self.processor, self.cfg.date))
 
     def environments(self, part: Part) -> Environments:
         """Parts with the same players have the same."""
@@ -142,14 +139,14 @@ class GenerationBuilder(Builder):
         """``rows`` must be formatted."""
         examples = [replace(row, part=part.key) for row in rows]
         named: Any = {"key": part.key, "weight": part.weight, "passing": part.passing}
-        self._reward_sources[part.key] = part.rewards
         return Task(examples, part.sampling, self.environments(part), **named)
 
     def rewards(self, tasks: Sequence[Task], loader: Loader | None = None) -> list[Reward]:
-        """Those of all the tasks that ``task`` has made."""
+        """Those of all the config's parts and sets, of which ``tasks`` must be made."""
         cfg, loader = self.cfg, loader or self.loader
         environments = {task.key: task.environments for task in tasks}
-        rewards = build_rewards(self._reward_sources, environments, loader, self)
+        sources = {part.key: part.rewards for part in cfg.parts + cfg.sets}
+        rewards = build_rewards(sources, environments, loader, self)
         for reader in loader.readers:
             reader.require_same_tokenizer(self.tokenizer)
         for task in tasks:
@@ -234,10 +231,9 @@ class TrainBuilder(GenerationBuilder):
         if cfg.training.train_vision_tower and self.run_tokenizer.processor is None:
             raise InputError("train_vision_tower needs a processor: see rollout.hub.processor")
         policy = with_adapters(policy, cfg.lora, cfg.training.train_vision_tower)
-        options, policy = self.engine_options, self.trained(policy)
-        checker = Session(policy, self.run_tokenizer, options, link=self.link).checker
-        mix = mix.encoded(checker, cfg.collecting.batch_size)
-        self._planner({"policy": policy}, mix, holds_reference=False).require_fit()
+        policy = self.trained(policy)
+        mix = mix.encoded(self._session(policy).checker, cfg.collecting.batch_size)
+        self._plan({"policy": policy}, mix, holds_reference=False)
         return policy, mix
 
     def trained(self, model: nn.Module) -> nn.Module:
@@ -253,16 +249,16 @@ class TrainBuilder(GenerationBuilder):
         if source is None:
             return Reference(policy, batch_invariant=cfg.engine.batch_invariant)
         if cfg.reference_model:
-            model = self.loader.load_reader(source, scalar=False, to_shard=True)
-            return OtherModel(self.loader.shard(model))
+            return self.frozen("reference")
         model = self.loader.shard(self.loader.load(source, to_shard=True).requires_grad_(False))
         reference = Frozen(model, batch_invariant=cfg.engine.batch_invariant)
         # A builder's adapters are random, and have no effect.
         reference.weights = {k: x for k, x in reference.weights.items() if ".lora_" not in k}
         return reference
 
-    def teacher(self) -> Frozen | None:
-        if (source := self.cfg.models.get("teacher_model")) is None:
+    def frozen(self, key: str) -> Frozen | None:
+        """A teacher or a reference of its own, if the config has one."""
+        if (source := self.cfg.models.get(key)) is None:
             return None
         model = self.loader.load_reader(source, scalar=False, to_shard=True)
         return OtherModel(self.loader.shard(model))
@@ -277,14 +273,11 @@ class TrainBuilder(GenerationBuilder):
             reader.require_sees(fullest)
             reader.require_fits(vocab_size, min(longest, shadow.context))
             reader.require_same_tokenizer(self.tokenizer)
-        planner = self._planner(algorithm.models, mix, holds_reference=True)
-        planner.require_fit()
-        plan, rows = planner.plan, self._rows_at_once
-        needs = TrainingNeeds(plan.copies + plan.optimizer, plan.gradients, planner.most_per_token)
-        options = self.fitted_options(algorithm.policy, needs, mix.largest_row, rows)
+        plan = self._plan(algorithm.models, mix, holds_reference=True)
+        options = self.fitted_options(algorithm.policy, plan, mix.largest_row)
         if training.max_tokens_per_pass is None:
             training.max_tokens_per_pass = cfg.budgets.max_tokens_per_pass
-        options.max_batch_size = max(options.max_batch_size or 0, rows or 0) or None
+        options.max_batch_size = max(options.max_batch_size or 0, cfg.rows_at_once or 0) or None
         tokens = options.max_cache_tokens or 0, training.max_tokens_per_pass or 0
         say(str(replace(plan, cache_tokens=tokens[0], pass_tokens=tokens[1])))
         if self.loader.device.type == "cpu" and not cfg.has_caller:  # it cannot be undone
@@ -303,21 +296,14 @@ class TrainBuilder(GenerationBuilder):
         is_as_loaded = cfg.models["policy_model"].is_whole_checkpoint
         return Exporter(self.processor, checkpointer, cfg.has_caller, is_as_loaded)
 
-    @property
-    def _rows_at_once(self) -> int | None:
-        """Those that generate side by side, if the config decides that and not the memory."""
-        cfg = self.cfg
-        if cfg.collecting.partial_rollouts and cfg.engine.max_batch_size is None:
-            # Rows that run ahead of those in the queue would sample tokens that are taken back.
-            return cfg.collecting.groups_at_once * cfg.sampling.n
-        return cfg.engine.max_batch_size
-
-    def _planner(self, models: dict[str, nn.Module], mix: Mix, **state: bool) -> MemoryPlanner:
-        live = Session(
-            models["policy"], self.run_tokenizer, self.engine_options, link=self.link
-        ).model
-        known: Any = {"state_share": self._state_share, "rows_at_once": self._rows_at_once, **state}
-        return MemoryPlanner(self.cfg, mix, self.link, models, live, **known)
+    def _plan(self, models: dict[str, nn.Module], mix: Mix, *, holds_reference: bool) -> MemoryPlan:
+        """It refuses a run that cannot fit."""
+        live = self._session(models["policy"]).model
+        planner = MemoryPlanner(
+            self.cfg, mix, self.link, models, live, self._state_share, holds_reference
+        )
+        planner.require_fit()
+        return planner.plan
 
     def _read(self, part: Part, **changes: Any) -> list[Example]:
         """Its formatted rows, from any other ``source`` or ``split``."""

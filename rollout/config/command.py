@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from rollout.errors import BadInput, InputError, printable
-from rollout.files import RECIPES, bundled_configs, recipe_of
+from rollout.files import RECIPES, bundled_configs
 
 _RUN_USAGE = "rollout run [TORCHRUN OPTIONS] RECIPE --config CONFIG [key=value ...]"
 
@@ -25,22 +25,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, others = parser.parse_known_args(words)
     if args.command == "run":
         parser.error(f"name one of the recipes {', '.join(RECIPES)}, as in: {_RUN_USAGE}")
-    if others and (args.command != "export" or any(x.startswith("-") for x in others)):
+    if args.command == "export" and not any(word.startswith("-") for word in others):
+        args.overrides += others  # those after --best
+    elif others:
         parser.error(f"unrecognized arguments: {printable(' '.join(others))}")
     try:
         if args.command == "ls":
             _list_configs()
         elif args.command == "cp":
             _copy_config(args.config, args.destination)
-        elif args.command == "report":
-            import_module("rollout.config.report_command").write_report(args.run, args.output)
-        elif args.command == "serve":
-            import_module("rollout.config.serve_command").serve(args)
-        else:
-            from rollout.config.export_command import export_checkpoint  # it is slow to import
-
-            overrides = [*args.overrides, *others]
-            export_checkpoint(args.checkpoint, args.output, overrides, best=args.best)
+        else:  # these are slow to import
+            getattr(import_module("rollout.config.saved_runs"), args.command)(args)
     except (BadInput, OSError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
@@ -113,15 +108,16 @@ def _list_configs() -> None:
 
 def _copy_config(name: str, destination: Path) -> None:
     name = name.removesuffix(".yaml")
-    known = {name: path for recipe in RECIPES for name, path in bundled_configs(recipe).items()}
-    if name not in known:
-        raise InputError(f"{name} is not a bundled config. Those are {', '.join(known)}.")
+    recipes = {each: recipe for recipe in RECIPES for each in bundled_configs(recipe)}
+    if name not in recipes:
+        raise InputError(f"{name} is not a bundled config. Those are {', '.join(recipes)}.")
+    source = bundled_configs(recipes[name])[name]
     if destination.is_dir():
-        destination /= known[name].name
+        destination /= source.name
     if destination.exists():
         raise InputError(f"{destination} exists already. Give another name for the copy.")
-    text = known[name].read_text(encoding="utf-8")
+    text = source.read_text(encoding="utf-8")
     destination.parent.mkdir(parents=True, exist_ok=True)
     option = f"--config {shlex.quote(str(destination))}"
     destination.write_text(text.replace(f"--config {name}", option), encoding="utf-8")
-    print(printable(f"Wrote {destination}. To run it: rollout run {recipe_of(name)} {option}"))
+    print(printable(f"Wrote {destination}. To run it: rollout run {recipes[name]} {option}"))

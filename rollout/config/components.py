@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher
-from functools import partial
 from pathlib import PurePath
 from pkgutil import resolve_name
 from typing import Any
@@ -56,13 +55,18 @@ def check(
         takes_any = False
         if target := _KWARGS_GO_TO[name]:
             known += named_parameters(resolve_name(target))
-    unknown = [f"{key}.{name}" for name in arguments(node) if name not in known]
-    if unknown and not takes_any:
-        known_keys = [f"{key}.{name}" for name in known]
-        takes = f"{name_of(node)} takes {', '.join(known) or 'nothing'}."
-        raise UnknownKeys({each: f"{unknown_key(each, known_keys)} {takes}" for each in unknown})
+    if not takes_any:
+        takes = f" {name_of(node)} takes {', '.join(known) or 'nothing'}."
+        require_known(key, arguments(node), known, takes)
     if missing := missing_arguments(component, given=[*node, *supplied]):
         raise InputError(f"config key {key}.{missing[0]} is missing, and {name_of(node)} needs it")
+
+
+def require_known(key: str, section: Node, known: Sequence[str], advice: str = "") -> None:
+    """Refuse any name in the section that is not ``known``."""
+    if unknown := [f"{key}.{name}" for name in section if name not in known]:
+        known_keys = [f"{key}.{name}" for name in known]
+        raise UnknownKeys({each: unknown_key(each, known_keys) + advice for each in unknown})
 
 
 def require_numbers(key: str, node: Node) -> None:
@@ -134,25 +138,6 @@ def resolve(key: str, node: Node) -> Callable[..., Any]:
     if not callable(component):
         raise InputError(f"{key}.{COMPONENT}: {name} is not a function or a class")
     return component
-
-
-def function(key: str, node: Node | str) -> Callable[..., Any]:
-    """What a node or a dotted name stands for, with the node's arguments bound to it."""
-    node = {COMPONENT: node} if isinstance(node, str) else node
-    component = resolve(key, node)
-    if is_instance(node):
-        return component()
-    check(key, node, supplied=list(named_parameters(component)))
-    return partial(component, **arguments(node)) if arguments(node) else component
-
-
-def function_or_instance(key: str, node: Node | str) -> Callable[..., Any]:
-    """The same, but a class is built from the node's arguments."""
-    node = {COMPONENT: node} if isinstance(node, str) else node
-    if not inspect.isclass(resolve(key, node)):
-        return function(key, node)
-    check(key, node)
-    return build(key, node)
 
 
 def arguments(node: Node) -> Node:

@@ -1,4 +1,8 @@
-"""A function that a config names and that a run calls: a loss, an environment or an agent."""
+"""Components that a run calls: tools, processors, losses, advantages, environments and agents.
+
+Such a component is the function itself, which gets the node's other keys at each call, or a class
+that is built from them. A dotted name alone stands for its node.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -7,16 +11,40 @@ from functools import partial
 from typing import Any
 
 from rollout.config import components
-from rollout.config.components import Node, name_of
+from rollout.config.components import COMPONENT, Node, name_of
 from rollout.errors import InputError, InputTypeError
 from rollout.usercode import kwargs_name, missing_arguments, named_parameters, signature
 
 _FIRST_ARGUMENTS = {"environment": "turn", "agent": "episode"}
 
 
+def as_node(value: Any) -> Any:
+    return {COMPONENT: value} if isinstance(value, str) else value
+
+
+def function(key: str, node: Node | str, **more: Any) -> Callable[..., Any]:
+    """What the node names, with the node's arguments and any ``more`` bound to it."""
+    component = _named(key, node := as_node(node))
+    components.check(key, node, supplied=list(named_parameters(components.resolve(key, node))))
+    bound = more | components.arguments(node)
+    return partial(component, **bound) if bound else component
+
+
+def function_or_instance(key: str, node: Node | str, **more: Any) -> Callable[..., Any]:
+    """The same, but a class is built from those arguments."""
+    if not inspect.isclass(_named(key, node := as_node(node))):
+        return function(key, node, **more)
+    components.check(key, node, supplied=list(more))
+    return components.build(key, node, **more)
+
+
+def _named(key: str, node: Node) -> Callable[..., Any]:
+    return node[COMPONENT] if components.is_instance(node) else components.resolve(key, node)
+
+
 @dataclass(frozen=True)
 class FunctionSource:
-    """The component is the function itself, or a class whose instance is."""
+    """A loss or an advantage. It is checked at once, and built once the run has its seed."""
 
     key: str
     node: Node
@@ -26,34 +54,26 @@ class FunctionSource:
 
     @property
     def component(self) -> Callable[..., Any]:
-        component = components.resolve(self.key, self.node)
-        return component() if components.is_instance(self.node) else component
-
-    @property
-    def is_ours(self) -> bool:
-        return name_of(self.node).startswith("rollout.")
+        return _named(self.key, self.node)
 
     def check(self, *, takes_columns: bool = False) -> None:
         """With ``takes_columns``, the dataset may hold any other argument of a function."""
-        supplied = list(self.offered)
+        supplied, names = list(self.offered), list(named_parameters(self.component))
         if not inspect.isclass(self.component):
             self._require_takes_inputs(self.component)
-            first_names = list(named_parameters(self.component))[: len(self.positional)]
-            if clashes := [name for name in (*first_names, *self.keywords) if name in self.node]:
+            inputs = [*names[: len(self.positional)], *self.keywords]
+            if clashes := [name for name in inputs if name in self.node]:
                 raise InputError(f"{self.key}.{clashes[0]} comes from the trainer, not the config")
-            supplied += [*first_names, *self.keywords]
-            supplied += named_parameters(self.component) if takes_columns else ()
+            supplied += names if takes_columns else inputs
         is_swallowed = takes_columns and kwargs_name(self.component) == "columns"
         components.check(self.key, self.node, supplied=supplied, named_only=is_swallowed)
         components.require_numbers(self.key, self.node)
 
     def build(self) -> Callable[..., Any]:
         offered = {key: x for key, x in self.offered.items() if key not in self.unused_keys()}
-        if not inspect.isclass(self.component):
-            return partial(self.component, **offered | components.arguments(self.node))
-        function = components.build(self.key, self.node, **offered)
-        self._require_takes_inputs(function)
-        return function
+        built = function_or_instance(self.key, self.node, **offered)
+        self._require_takes_inputs(built)
+        return built
 
     def unused_keys(self) -> list[str]:
         """Those of ``offered`` that it does not take, or that its own node sets."""
@@ -61,9 +81,9 @@ class FunctionSource:
         taken = named_parameters(self.component).keys() - already_set
         return [key for key in self.offered if key not in taken]
 
-    def _require_takes_inputs(self, function: Callable[..., Any]) -> None:
+    def _require_takes_inputs(self, called: Callable[..., Any]) -> None:
         try:
-            signature(function).bind_partial(*self.positional, **dict.fromkeys(self.keywords))
+            signature(called).bind_partial(*self.positional, **dict.fromkeys(self.keywords))
         except TypeError as error:
             call = ", ".join([*self.positional, *(f"{name}=..." for name in self.keywords)])
             raise InputError(

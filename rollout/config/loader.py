@@ -1,8 +1,8 @@
-"""Loads a config's models, on its device and in its dtype."""
+"""Loads a config's tokenizer, and its models on its device and in its dtype."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -20,6 +20,7 @@ from rollout.config.components import COMPONENT, Node, name_of
 from rollout.config.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
 from rollout.config.devices import DTYPES, choose_device
 from rollout.config.readers import Reader
+from rollout.data.chats import with_template
 from rollout.data.examples import derive_seed
 from rollout.distributed import fsdp
 from rollout.distributed.ranks import ALONE, Ranks, all_gather
@@ -29,6 +30,7 @@ from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
+from rollout.models.tokenizers import one_exchange, wrap_tokenizer
 from rollout.models.transformers.adapters import is_adapter_folder
 
 # Those of torchtune's checkpointers that do not change the weights which they read.
@@ -220,6 +222,23 @@ class Loader:
             load_weights(model, checkpointer, new_head=new_head)
         except Exception as error:  # from the files, or from converting their keys
             raise InputError(f"{key}: its weights do not fit {source.key}: {error}") from error
+
+
+def load_tokenizer(node: Node, template: str | None, key: str = "tokenizer") -> Any:
+    """``rollout.hub.tokenizer`` gives a checkpoint's processor, if that changes no text's ids."""
+    tokenizer = with_template(components.build(key, node), template)
+    if components.resolve(key, node) is not hub.tokenizer:
+        return tokenizer
+    with components.blamed(key, node):
+        processor = hub.processor_if_any(**components.arguments(node))
+    if processor is None:
+        return tokenizer
+    processor, chat = with_template(processor, template), one_exchange("A")
+    with suppress(Exception):  # a template raises whatever its author chose
+        first, second = (wrap_tokenizer(x).encode_chat(chat) for x in (tokenizer, processor))
+        if first == second and tokenizer.chat_template == processor.chat_template:
+            return processor
+    return tokenizer
 
 
 def seed_new_weights(run_seed: int) -> None:

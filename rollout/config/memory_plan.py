@@ -1,4 +1,4 @@
-"""What a training run will hold on its device, and the refusal of one that cannot fit."""
+"""What a run will hold on its device, the refusal of one that cannot fit, and its budgets."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.config.run_config import Budgets, RunConfig
 from rollout.config.train_config import TrainConfig
 from rollout.data.mix import Mix
 from rollout.distributed.pipeline import StageLink
+from rollout.distributed.ranks import Ranks, all_gather
 from rollout.engine import budget
 from rollout.engine.live_model import LiveModel
+from rollout.engine.options import EngineOptions
 from rollout.errors import InputError
 from rollout.kernels.device import free_memory, tensor_bytes, total_memory
 from rollout.models import library_of
@@ -44,6 +47,7 @@ class MemoryPlan:
     gradients: int
     per_pass: int  # the head's logits, and the layers that FSDP2 has gathered
     per_token: int
+    most_per_token: int  # with a margin, for the budget of a pass
     # The cache and a pass hold at least the longest row, and at most all of a step's rows.
     longest: int
     rows: int
@@ -88,7 +92,6 @@ class MemoryPlanner:
 
     Args:
         state_share: The optimizer's state for a weight, as a multiple of that weight's bytes.
-        rows_at_once: How many rows generate side by side, unless memory is to decide that.
         holds_reference: Whether any reference is on the device already.
     """
 
@@ -99,9 +102,7 @@ class MemoryPlanner:
         link: StageLink,
         models: Mapping[str, nn.Module],
         live: LiveModel,
-        *,
         state_share: float,
-        rows_at_once: int | None,
         holds_reference: bool,
     ) -> None:
         self._cfg, self._link, self._models, self._live = cfg, link, models, live
@@ -121,8 +122,7 @@ class MemoryPlanner:
         self._prompt = max(len(x.tokens) for x in mix.examples + mix.held_out)
         largest_layer = max(_bytes(layer.parameters()) for layer in policy.layers)
         rows = cfg.collecting.groups_at_once * cfg.sampling.n
-        rows_at_once = min(rows, rows_at_once or budget.plan_budget(live, live.options).rows)
-        self.most_per_token = self._per_token(options.enable_activation_checkpointing, margin=2)
+        rows_at_once = min(rows, cfg.rows_at_once or budget.plan_budget(live, live.options).rows)
         self.plan = MemoryPlan(
             device=policy.device,
             total=total,
@@ -138,6 +138,7 @@ class MemoryPlanner:
             # Two layers are gathered at a time, and one has its gradients in fp32.
             per_pass=head_bytes(policy) + (5 * largest_layer if ranks > 1 else 0),
             per_token=self._per_token(options.enable_activation_checkpointing),
+            most_per_token=self._per_token(options.enable_activation_checkpointing, margin=2),
             longest=min(self._prompt + self._new_tokens, policy.context),
             # An agent's rows have any number and length.
             rows=rows * (policy.context if any(x.players.agent for x in cfg.parts) else 1),
@@ -212,6 +213,33 @@ class MemoryPlanner:
             for name, model in self._models.items()
             if not isinstance(model, nn.Linear)  # a value head keeps nothing of its own
         )
+
+
+def fix_budgets(cfg: RunConfig, model: LiveModel, ranks: Ranks, plan: MemoryPlan | None) -> Budgets:
+    """The config's, if they were made for this set-up, and else new ones that every rank can hold.
+
+    Call it when every model is loaded, and before there is an optimizer. Training has a ``plan``.
+    """
+    policy, draft = model.policy, model.draft
+    weight_bytes = policy.weight_bytes + (draft.weight_bytes if draft else 0)
+    device = f"{policy.device.type} with {total_memory(policy.device) / 1e9:.0f} GB"
+    made_for = f"{ranks.size} x {device}, {weight_bytes:,} bytes of weights"
+    made_for += ", guidance" if cfg.is_guided else ""
+    state, tokens_per_pass = 0, None
+    if plan is not None:
+        state = plan.copies + plan.optimizer  # yet to be allocated, and held in generation too
+        made_for += f", {state:,} of optimizer state, {plan.most_per_token:,} per trained token"
+        # The other half is for the head's logits, the backward pass and fragmentation.
+        for_activations = budget.memory_to_plan_with(model, state + plan.gradients) // 2
+        tokens_per_pass = max(for_activations // plan.most_per_token, 1)
+    rows = budget.plan_budget(model, EngineOptions(), state).rows_with(2 if cfg.is_guided else 1)
+    with_chosen_rows = EngineOptions(max_batch_size=cfg.rows_at_once)
+    cache_tokens = budget.plan_budget(model, with_chosen_rows, state).cache_tokens
+    by_rank = all_gather((made_for, rows, cache_tokens, tokens_per_pass), ranks)
+    set_ups, *limits = zip(*by_rank, strict=True)
+    if cfg.budgets.made_for == set_ups[0]:
+        return cfg.budgets
+    return Budgets(set_ups[0], *(min(filter(None, each), default=None) for each in limits))
 
 
 def _trained(model: nn.Module) -> list[nn.Parameter]:

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from rollout.config import components
+from rollout.config import components, functions
 from rollout.config.components import COMPONENT, Node
-from rollout.config.functions import build_player, check_player
 from rollout.config.keys import DATASET_KEYS, keys_of, with_keys
-from rollout.config.rewards import RewardSource, require_distinct_names, reward_sources
+from rollout.config.rewards import EXAMPLE_REWARD, RewardSource, reward_sources
 from rollout.data.dataset import DatasetOptions
 from rollout.data.task import EvalOptions
 from rollout.engine.options import Options
@@ -37,33 +36,31 @@ class Players:
     agent: Any = None
     tools: Any = None
 
-    def check(self, is_in_pipeline: bool) -> None:
-        """It also resolves ``functions`` and ``factories``."""
+    def __post_init__(self) -> None:
+        """Check them, and import the tools' ``functions`` and the ``factories``."""
         self.functions = [
             node
             if isinstance(node, dict) and COMPONENT not in node
-            else components.function(key, node)
+            else functions.function(key, node)
             for key, node in components.list_by_key("tools", self.tools).items()
         ]
         schemas_of(self.functions)  # which refuses a tool that has none
         key, node = "environment_factory", self.environment_factory
         self.factories: dict[Any, Any] = {}
         if isinstance(node, dict) and COMPONENT not in node:
-            self.factories = {x: components.function(f"{key}.{x}", node[x]) for x in node}
+            self.factories = {x: functions.function(f"{key}.{x}", node[x]) for x in node}
         elif node:
-            self.factories = {None: components.function(key, node)}
+            self.factories = {None: functions.function(key, node)}
         for key in ("environment", "agent"):
             if (node := getattr(self, key)) is not None:
-                setattr(self, key, node := {COMPONENT: node} if isinstance(node, str) else node)
-                check_player(key, node)
+                setattr(self, key, node := functions.as_node(node))
+                functions.check_player(key, node)
         if self.environment and self.factories:
             raise InputError("set environment or environment_factory, and not both")
         for key in ("environment", "environment_factory", "tools"):
             if self.agent and getattr(self, key):
                 problem = "cannot be used with agent, which runs its own conversation"
                 raise InputError(f"{key} {problem}")
-        if self.agent and is_in_pipeline:  # all stages would have to get each call in one step
-            raise InputError("agent does not work with pipeline_stages")
 
     @property
     def has_tools(self) -> bool:
@@ -80,9 +77,9 @@ class Players:
             tokenizer,
             sampling,
             tools=self.functions,
-            tool_parser=components.function_or_instance("tool_parser", parser) if parser else None,
-            function=build_player("environment", self.environment),
-            agent=build_player("agent", self.agent),
+            tool_parser=functions.function_or_instance("tool_parser", parser) if parser else None,
+            function=functions.build_player("environment", self.environment),
+            agent=functions.build_player("agent", self.agent),
             episode_options=limits,
             factories=self.factories,
         )
@@ -113,38 +110,37 @@ class Part:
         return replace(self, sampling=sampling, passing=options)
 
 
-def read_parts(plain: Part, datasets: Any, is_in_pipeline: bool) -> list[Part]:
-    """The key ``datasets``. ``plain`` has the run's own keys."""
+def read_mix(plain: Part, datasets: Any, options: EvalOptions) -> tuple[list[Part], list[Part]]:
+    """The parts of ``datasets``, or else ``plain``, and the sets of ``eval.datasets``."""
     nodes = _named_nodes("datasets", datasets, ["weight"])
-    return [_part(f"datasets.{x}", plain, nodes[x], is_in_pipeline) for x in nodes]
-
-
-def read_sets(plain: Part, datasets: Any, options: EvalOptions, is_in_pipeline: bool) -> list[Part]:
-    """The key ``eval.datasets``. A set starts from the part of its name, or from what all share."""
+    parts = [_part(f"datasets.{name}", plain, node) for name, node in nodes.items()]
+    if parts and options.source:
+        raise InputError("eval.source serves one dataset. With datasets, use eval.datasets.")
     sampling_keys = [key for key in keys_of(Options) if key not in _NOT_FOR_ONE_SET]
-    nodes = _named_nodes("eval.datasets", options.datasets, [*sampling_keys, *keys_of(PassOptions)])
-    parts = _named_nodes("datasets", datasets, ["weight"]) or {"": vars(plain.dataset)}
-    sets, evaluated = [], plain.evaluated(options)
-    for name, node in nodes.items():
-        key = f"eval.datasets.{name}"
-        if not node.keys() & {"source", "split", "name"}:
-            raise InputError(f"{key} needs a source, or another split of the training data")
-        first, *others = [parts[name]] if name in parts else parts.values()
-        dropped = ("weight", "limit", *(("name", "split") if "source" in node else ()))
-        shared = {k: x for k, x in first.items() if all(each.get(k) == x for each in others)}
-        shared = {k: x for k, x in shared.items() if k not in dropped}
-        part = _part(key, evaluated, {"limit": options.limit} | shared | node, is_in_pipeline)
-        with naming_part(key):
-            part.sampling = with_keys(evaluated.sampling, node)
-            passing = PassOptions(pass_threshold=options.pass_threshold, pass_at=options.pass_at)
-            part.passing = with_keys(
-                replace(passing, pass_at=None) if "n" in node else passing, node
-            )
-            part.passing.require_enough_samples(part.sampling.n)
-            if part.sampling.temperature == 0 and part.sampling.n > 1:
-                raise InputError("temperature is 0, so all of the n samples would be alike")
-        sets.append(part)
-    return sets
+    sets = _named_nodes("eval.datasets", options.datasets, [*sampling_keys, *keys_of(PassOptions)])
+    trained_on = nodes or {"": vars(plain.dataset)}
+    return parts or [plain], [_set(x, sets[x], trained_on, plain, options) for x in sets]
+
+
+def _set(name: str, node: Node, parts: dict[str, Node], plain: Part, options: EvalOptions) -> Part:
+    """A set starts from the part of its name, or from the keys that all parts share."""
+    key = f"eval.datasets.{name}"
+    if not node.keys() & {"source", "split", "name"}:
+        raise InputError(f"{key} needs a source, or another split of the training data")
+    first, *others = [parts[name]] if name in parts else parts.values()
+    dropped = ("weight", "limit", *(("name", "split") if "source" in node else ()))
+    shared = {k: x for k, x in first.items() if all(each.get(k) == x for each in others)}
+    shared = {k: x for k, x in shared.items() if k not in dropped}
+    part = _part(key, plain.evaluated(options), {"limit": options.limit} | shared | node)
+    with naming_part(key):
+        part.sampling = with_keys(part.sampling, node)
+        pass_at = None if "n" in node else options.pass_at
+        passing = PassOptions(pass_threshold=options.pass_threshold, pass_at=pass_at)
+        part.passing = with_keys(passing, node)
+        part.passing.require_enough_samples(part.sampling.n)
+        if part.sampling.temperature == 0 and part.sampling.n > 1:
+            raise InputError("temperature is 0, so all of the n samples would be alike")
+    return part
 
 
 def _named_nodes(key: str, nodes: Any, more_keys: Sequence[str]) -> dict[str, Node]:
@@ -160,25 +156,15 @@ def _named_nodes(key: str, nodes: Any, more_keys: Sequence[str]) -> dict[str, No
             )
         if node is not None:
             found[str(name)] = node if isinstance(node, dict) else {"source": node}
-    unknown = {
-        f"{key}.{name}.{x}": components.unknown_key(
-            f"{key}.{name}.{x}", [f"{key}.{name}.{each}" for each in known]
-        )
-        for name, node in found.items()
-        for x in node
-        if x not in known
-    }
-    if unknown:
-        raise UnknownKeys(unknown)
+            components.require_known(f"{key}.{name}", found[str(name)], known)
     return found
 
 
-def _part(key: str, plain: Part, node: Mapping[str, Any], is_in_pipeline: bool) -> Part:
-    listed = components.list_by_key(f"{key}.rewards", node.get("rewards"), "{_component_: my.f}")
-    require_distinct_names(rewards := [*plain.rewards, *reward_sources(listed)])
+def _part(key: str, plain: Part, node: Mapping[str, Any]) -> Part:
+    listed = components.list_by_key(f"{key}.rewards", node.get("rewards"), EXAMPLE_REWARD)
+    rewards = reward_sources(listed, plain.rewards)
     with naming_part(key):
         players = replace(plain.players, **{x: node[x] for x in PLAYER_KEYS if x in node})
-        players.check(is_in_pipeline)
         if node.get("source") is None and not players.may_give_rewards:
             raise InputError("dataset.source is missing")
         return replace(

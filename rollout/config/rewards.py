@@ -25,6 +25,7 @@ from rollout.terminal import say
 from rollout.usercode import kwargs_name, named_parameters
 from rollout.usercode.background import result_of
 
+EXAMPLE_REWARD = "{_component_: my.function}"
 # Keys of a reward's node that are no arguments of its function, unless it names one of the second.
 _ALWAYS_OURS = ("name", "weight")
 _USUALLY_OURS = ("columns", "workers", "time_limit", "timeout_score")
@@ -137,16 +138,17 @@ class RewardSource:
         return function
 
 
-def reward_sources(nodes: Mapping[str, Any]) -> list[RewardSource]:
-    """The nodes come by their config keys."""
-    require_distinct_names(sources := [RewardSource(key, node) for key, node in nodes.items()])
+def reward_sources(
+    nodes: Mapping[str, Any], inherited: Sequence[RewardSource] = ()
+) -> list[RewardSource]:
+    """The nodes come by their config keys. A part's follow those that it inherits from the run."""
+    sources = list(inherited)
+    for key, node in nodes.items():
+        source = RewardSource(key, node)
+        if any(source.name == other.name for other in sources):
+            raise InputError(f"two rewards are named {source.name}, so set {key}.name")
+        sources.append(source)
     return sources
-
-
-def require_distinct_names(sources: Sequence[RewardSource]) -> None:
-    for index, source in enumerate(sources):
-        if any(source.name == other.name for other in sources[:index]):
-            raise InputError(f"two rewards are named {source.name}, so set {source.key}.name")
 
 
 def build_rewards(

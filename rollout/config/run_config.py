@@ -7,13 +7,12 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rollout.config import components, devices
-from rollout.config.budgets import Budgets
+from rollout.config import components, devices, functions
 from rollout.config.components import COMPONENT, Node
 from rollout.config.keys import inline
 from rollout.config.loader import ModelSource
 from rollout.config.parts import PLAYER_KEYS, Part, Players
-from rollout.config.rewards import reward_sources
+from rollout.config.rewards import EXAMPLE_REWARD, reward_sources
 from rollout.config.trees import Tree
 from rollout.data.dataset import DatasetOptions
 from rollout.distributed.watchdog import RANK_TIMEOUT, process_count
@@ -43,6 +42,22 @@ class EngineConfig(EngineOptions):
     def options(self, draft: Any) -> EngineOptions:
         values = {field.name: getattr(self, field.name) for field in fields(EngineOptions)}
         return EngineOptions(**values | {"draft": draft})
+
+
+@dataclass
+class Budgets(Checked):
+    """The section ``budgets``: the limits that a run works out from memory, once.
+
+    They decide which rows share a forward, and so the rounding. A GPU's free memory differs from
+    run to run, so they are saved with the config, for a rerun or a resume to use again.
+    """
+
+    made_for: str | None = option(
+        None, help="The device and the model that these suit. For others, they are made again."
+    )
+    max_batch_size: int | None = option(None, at_least=1, help="The default of the engine's key.")
+    max_cache_tokens: int | None = option(None, at_least=1, help="The default of the engine's key.")
+    max_tokens_per_pass: int | None = option(None, at_least=1, help="The default of that key.")
 
 
 @dataclass(kw_only=True)
@@ -86,6 +101,7 @@ class RunConfig(Checked):
         self.first_rewards: dict[str, Node] = {}  # those that other keys than ``rewards`` give
         self.dataset_nodes: dict[str, Node] = {}  # if ``dataset`` names torchtune's components
         self.saved_form: Tree = {}  # what goes into config.yaml
+        self.date = datetime.now()  # which a chat template takes for today
         self.has_caller = False  # whether ``rollout.fit`` runs it, and hands the policy back
 
     @classmethod
@@ -125,6 +141,11 @@ class RunConfig(Checked):
     @property
     def is_guided(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def rows_at_once(self) -> int | None:
+        """Those that generate side by side, if the config decides that and not the memory."""
+        return self.engine.max_batch_size
 
     @property
     def folder(self) -> Path:
@@ -168,7 +189,6 @@ class GenerationConfig(RunConfig):
     )
 
     def check(self) -> None:
-        """``plain`` then has the dataset, with its players and its rewards."""
         super().check()
         sampling, self.date = self.sampling, _as_date(self.chat_template_date)
         if isinstance(sampling.chat_template_kwargs, list):
@@ -177,14 +197,14 @@ class GenerationConfig(RunConfig):
                 "chat_template_kwargs.enable_thinking=false"
             )
         nodes = components.list_by_key("logits_processors", self.logits_processors)
-        processors = [components.function_or_instance(key, node) for key, node in nodes.items()]
+        processors = [functions.function_or_instance(key, node) for key, node in nodes.items()]
         sampling.seed, sampling.logits_processors = self.seed, processors or None
         players = Players(**{key: getattr(self, key, None) for key in PLAYER_KEYS})
-        players.check(self.pipeline_stages > 1)
-        listed = components.list_by_key("rewards", self.rewards, "{_component_: my.function}")
+        listed = components.list_by_key("rewards", self.rewards, EXAMPLE_REWARD)
         rewards = reward_sources(self.first_rewards | listed)
-        self.plain = Part(dataset=self.dataset, players=players, sampling=sampling, rewards=rewards)
-        self._check_players([part.players for part in self.read_parts()])
+        plain = Part(dataset=self.dataset, players=players, sampling=sampling, rewards=rewards)
+        self.parts, self.sets = self.read_parts(plain)
+        self._check_players([part.players for part in self.parts + self.sets])
         if process_count() % self.pipeline_stages:
             raise InputError(
                 f"pipeline_stages ({self.pipeline_stages}) must divide the number of processes "
@@ -194,9 +214,9 @@ class GenerationConfig(RunConfig):
             if getattr(self.engine, key) and self.pipeline_stages > 1:
                 raise InputError(f"engine.{key} does not work with pipeline_stages")
 
-    def read_parts(self) -> list[Part]:
-        """All that the run samples for."""
-        return [self.plain]
+    def read_parts(self, plain: Part) -> tuple[list[Part], list[Part]]:
+        """Those to sample for, and the sets to evaluate on. ``plain`` has the run's own keys."""
+        return [plain], []
 
     def _check_players(self, players: list[Players]) -> None:
         sampling, has_agent = self.sampling, any(x.agent for x in players)
@@ -208,12 +228,13 @@ class GenerationConfig(RunConfig):
             raise InputError("tool_parser has no effect with no function in tools")
         if self.episodes != EpisodeOptions() and not has_agent:
             raise InputError("episode_tokens and episode_timeout have no effect with no agent")
-        others = {
-            "environment_timeout": sampling.environment_timeout and not has_turns,
-            "negative_prompts": self.negative_prompts,
-        }
-        for key in filter(others.get, others if has_agent else ()):
-            raise InputError(f"{key} cannot be used with agent, which runs its own conversation")
+        problem = "cannot be used with agent, which runs its own conversation"
+        if has_agent and sampling.environment_timeout and not has_turns:
+            raise InputError(f"environment_timeout {problem}")
+        if has_agent and self.negative_prompts:
+            raise InputError(f"negative_prompts {problem}")
+        if has_agent and self.pipeline_stages > 1:  # all would have to get each call in one step
+            raise InputError("agent does not work with pipeline_stages")
 
     @property
     def is_guided(self) -> bool:

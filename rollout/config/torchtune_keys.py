@@ -10,23 +10,19 @@ from rollout.config import components
 from rollout.config.components import COMPONENT, Node
 from rollout.config.loader import ModelSource
 from rollout.data.examples import Example
-from rollout.errors import InputError, OptionError
+from rollout.errors import InputError
 from rollout.models.tokenizers import TransformersTokenizer, wrap_tokenizer
 from rollout.schema import Checked, option
 
 NO_EFFECT = "A key of torchtune's, with no effect here."
-
-
-def _check_cudnn_mode(name: str, value: Any) -> Any:
-    if value not in (0, 1, 2, "default", "warn", "error"):
-        raise OptionError(name, f"must be default, warn or error, or 0, 1 or 2, not {value!r}")
-    return value
+IGNORED_KEYS = ("optimizer_in_bwd", "enable_kv_cache", "compile")
+_CUDNN_MODES = ("default", "warn", "error", 0, 1, 2)
 
 
 @dataclass(kw_only=True)
 class TorchtuneKeys(Checked):
     num_steps: int | None = option(None, at_least=1, help="The run's length in samples.")
-    cudnn_deterministic_mode: Any = option(None, check=_check_cudnn_mode, help="As in torchtune.")
+    cudnn_deterministic_mode: Any = option(None, choices=_CUDNN_MODES, help="As in torchtune.")
     profiler: Node | None = option(None, help="As in torchtune.")
     optimizer_in_bwd: bool | None = option(None, help=NO_EFFECT)
     enable_kv_cache: bool | None = option(None, help=NO_EFFECT)
@@ -46,10 +42,6 @@ class TorchtuneKeys(Checked):
         if self.profiler is not None:
             self.profiler = {COMPONENT: "torchtune.training.setup_torch_profiler", **self.profiler}
             components.check("profiler", self.profiler)
-
-    def without_effect(self) -> list[str]:
-        keys = ("optimizer_in_bwd", "enable_kv_cache", "compile")
-        return [key for key in keys if getattr(self, key) is not None]
 
     def set_cudnn_mode(self) -> None:
         if self.cudnn_deterministic_mode is not None:

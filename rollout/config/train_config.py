@@ -5,11 +5,12 @@ from typing import Any, ClassVar, cast
 
 from rollout.config import components
 from rollout.config.components import Node
-from rollout.config.keys import inline
+from rollout.config.keys import defaults_of, inline
 from rollout.config.loader import ModelSource
-from rollout.config.parts import Part, read_parts, read_sets
+from rollout.config.parts import Part, read_mix
+from rollout.config.rewards import EXAMPLE_REWARD
 from rollout.config.run_config import GenerationConfig
-from rollout.config.torchtune_keys import TorchtuneKeys
+from rollout.config.torchtune_keys import IGNORED_KEYS, TorchtuneKeys
 from rollout.errors import InputError
 from rollout.schema import option
 from rollout.trainer.lora import LoraOptions
@@ -54,9 +55,8 @@ class TrainConfig(GenerationConfig):
         super().check()
         training = self.training
         self.engine.max_batch_size = self.engine.max_batch_size or training.forward_batch_size
-        if training.keep_best == "reward" and not any(
-            x.has_rewards for x in self.parts + self.sets
-        ):
+        has_rewards = any(part.has_rewards for part in self.parts + self.sets)
+        if training.keep_best == "reward" and not has_rewards:
             training.keep_best = "teacher_kl"
         self.saved_form["keep_best"] = training.keep_best  # ``rollout export`` reads it there
         self._check_combinations()
@@ -69,8 +69,12 @@ class TrainConfig(GenerationConfig):
             components.check("lr_scheduler", self.lr_scheduler, supplied=supplied)
 
     @property
-    def has_reference(self) -> bool:
+    def algorithm_options(self) -> Any:
         raise NotImplementedError
+
+    @property
+    def has_reference(self) -> bool:
+        return self.algorithm_options.kl_coeff > 0
 
     @property
     def other_reference(self) -> ModelSource | None:
@@ -81,40 +85,36 @@ class TrainConfig(GenerationConfig):
         )
         return None if is_policy else source
 
-    def read_parts(self) -> list[Part]:
-        """It sets ``parts``, which are trained on, and ``sets``, which are ``eval.datasets``."""
-        options, is_in_pipeline = self.training.eval, self.pipeline_stages > 1
-        self.parts = read_parts(self.plain, self.datasets, is_in_pipeline) or [self.plain]
-        self.sets = read_sets(self.plain, self.datasets, options, is_in_pipeline)
-        if self.is_mix and options.source:
-            raise InputError("eval.source serves one dataset. With datasets, use eval.datasets.")
-        return [*self.parts, *self.sets]
+    def read_parts(self, plain: Part) -> tuple[list[Part], list[Part]]:
+        return read_mix(plain, self.datasets, self.training.eval)
 
     @property
-    def is_mix(self) -> bool:
-        return bool(self.parts[0].key)
-
-    @property
-    def has_rewards(self) -> bool:
-        return any(part.has_rewards for part in self.parts)
+    def rows_at_once(self) -> int | None:
+        if self.collecting.partial_rollouts and self.engine.max_batch_size is None:
+            # Rows that run ahead of those in the queue would sample tokens that are taken back.
+            return self.collecting.groups_at_once * self.sampling.n
+        return self.engine.max_batch_size
 
     def keys_without_effect(self) -> list[str]:
-        collecting = self.collecting
+        """Those that this run does not read, whether or not the config sets them."""
+        collecting, is_mix = self.collecting, bool(self.parts[0].key)
         is_used = {
             "dynamic_sampling_tries": collecting.dynamic_sampling,
             "groups_in_flight": collecting.partial_rollouts,
             "max_staleness": collecting.partial_rollouts,
             "max_environments": any(x.players.may_give_rewards for x in self.parts + self.sets),
+            "dataset": not (is_mix and (self.dataset_nodes or self.dataset.source)),
+            "reference_model": self.has_reference,
         }
-        unused = [key for key in is_used if not is_used[key]]
-        chosen = [key for key in unused if getattr(collecting, key) != getattr(CollectOptions, key)]
-        chosen += ["dataset"] * bool(self.is_mix and (self.dataset_nodes or self.dataset.source))
-        chosen += ["reference_model"] * bool(self.reference_model and not self.has_reference)
-        return self.torchtune.without_effect() + chosen
+        unused = [*IGNORED_KEYS, *(key for key in is_used if not is_used[key])]
+        is_reweighed = self.sampling.reweighs
+        return unused + self.algorithm_options.keys_without_effect(is_reweighed=is_reweighed)
 
     def notices(self) -> list[str]:
         """What a run says about its config when it starts."""
-        ignored = self.keys_without_effect()
+        values = self.saved_form
+        defaults = defaults_of(type(self)) | self.defaults_for(values)
+        ignored = [key for key in self.keys_without_effect() if values[key] != defaults.get(key)]
         return [f"These keys have no effect here: {', '.join(ignored)}"] if ignored else []
 
     def _check_combinations(self) -> None:
@@ -144,8 +144,7 @@ class TrainConfig(GenerationConfig):
         for part in (*self.parts, *self.sets):
             if not (part.has_rewards or "teacher_model" in self.models):
                 key = f"{part.key}.rewards".lstrip(".")
-                example = f"{key}=[{{_component_: my.function}}]"
-                raise InputError(f"{key} is empty. Give one, as in {example}")
+                raise InputError(f"{key} is empty. Give one, as in {key}=[{EXAMPLE_REWARD}]")
         if collecting.partial_rollouts and len({bool(x.players.agent) for x in self.parts}) > 1:
             raise InputError(
                 "partial_rollouts needs an agent in every part of datasets, or in none"

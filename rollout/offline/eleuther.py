@@ -110,7 +110,7 @@ def engine_arguments(gen_kwargs: dict[str, Any], model_config: Any = None) -> di
 
 
 class RolloutLM(TemplateLM):
-    """Answers the harness's requests. The last three arguments apply to all generation."""
+    """Answers the harness's requests. ``options_for_all`` go to each call of ``generate``."""
 
     def __init__(
         self,
@@ -120,16 +120,14 @@ class RolloutLM(TemplateLM):
         *,
         max_length: int | None,
         seed: int,
-        stop_tokens: Sequence[int] | None = None,
-        guidance_scale: float = 1.0,
         negative_prompt: Any = None,
+        **options_for_all: Any,
     ) -> None:
         super().__init__()
         self.model, self.tokenizer, self._wrapped = model, tokenizer, wrap_tokenizer(tokenizer)
         self._engine = Engine(model, tokenizer=tokenizer, **vars(options))
-        self._batch_invariant = options.batch_invariant
-        self._seed, self._stop_tokens = seed, stop_tokens
-        self._guidance_scale, self._negative_prompt = guidance_scale, negative_prompt
+        self._batch_invariant, self._seed = options.batch_invariant, seed
+        self._negative_prompt, self._options_for_all = negative_prompt, options_for_all
         context = make_shadow(model).context
         self.max_length = min(max_length or context, context)
 
@@ -184,8 +182,7 @@ class RolloutLM(TemplateLM):
                 [ids[-longest_prompt:] or [self.prefix_token_id] for ids in contexts],
                 seed=[self._seed * 2**32 + index for index in indices],
                 progress=not disable_tqdm,
-                stop_tokens=self._stop_tokens,
-                guidance_scale=self._guidance_scale,
+                **self._options_for_all,
                 **arguments,
             )
             texts |= zip(indices, out.texts or (), strict=True)

@@ -51,7 +51,7 @@ def plan_for(monkeypatch):
         live = LiveModel(model, EngineOptions(), Stage(0, stages) if stages > 1 else None)
         task = SimpleNamespace(examples=[SimpleNamespace(tokens=[0] * 256)], held_out=[])
         link = SimpleNamespace(stages=stages, ranks=SimpleNamespace(size=ranks))
-        state = {"state_share": 2, "rows_at_once": None, "holds_reference": False}
+        state = {"state_share": 2, "holds_reference": False}
         return MemoryPlanner(cfg, task, link, {"policy": model}, live, **state)
 
     monkeypatch.setattr("rollout.models._unsupported_set_up", lambda model: None)

@@ -16,7 +16,7 @@ from transformers import (
 
 import rollout
 from rollout.config import command
-from rollout.config.tokenizer import build_tokenizer
+from rollout.config.loader import load_tokenizer
 from rollout.errors import InputError
 from tests import runs, tiny, tiny_vision
 from tests.distributed import launch
@@ -184,9 +184,9 @@ def test_pictures_that_the_policy_would_not_see_are_refused(fit, folder, rows, p
 
 def test_a_processor_that_would_change_the_ids_of_text_is_not_chosen(folder):
     node = {"_component_": "rollout.hub.tokenizer", "name": str(folder)}
-    assert hasattr(build_tokenizer(node, None), "image_processor")
+    assert hasattr(load_tokenizer(node, None), "image_processor")
     without_bos = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    assert not hasattr(build_tokenizer(node, without_bos), "image_processor")
+    assert not hasattr(load_tokenizer(node, without_bos), "image_processor")
 
 
 @pytest.mark.slow

@@ -1,35 +1,44 @@
-"""``rollout export``: the policy of any checkpoint, without the run's data or rewards."""
+"""The commands that read what a run has saved: ``rollout export``, ``serve`` and ``report``."""
 
+import os
+import shlex
+import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
+from omegaconf import OmegaConf
 from torch import nn
 
+from rollout.api import Engine
 from rollout.config import reading, saved
-from rollout.config.components import Node
+from rollout.config.components import COMPONENT, Node
 from rollout.config.devices import DTYPES
 from rollout.config.keys import instantiate
-from rollout.config.loader import Loader, ModelSource, seed_new_weights
+from rollout.config.loader import Loader, ModelSource, load_tokenizer, seed_new_weights
 from rollout.config.overrides import apply_override
-from rollout.config.tokenizer import build_tokenizer
+from rollout.config.secrets import secrets_in, without_secrets
 from rollout.config.trees import read_tree
 from rollout.distributed.ranks import ALONE
 from rollout.engine.options import Options
 from rollout.engine.stopping import resolve_stop_tokens
 from rollout.errors import InputError
+from rollout.files import write_text
 from rollout.models.copying import named_weights
 from rollout.models.tokenizers import wrap_tokenizer
 from rollout.schema import Checked, option
 from rollout.terminal import say
-from rollout.trainer import checkpoint, first_weights
-from rollout.trainer.checkpoint import Checkpoints
+from rollout.trainer import checkpoint, first_weights, folder
 from rollout.trainer.export import Exporter
-from rollout.trainer.folder import CHECKPOINTS, EVALUATIONS, best_checkpoint, read_rows
 from rollout.trainer.lora import LoraOptions, with_adapters
+from rollout.trainer.report import report as report_page
 
+KEY_VARIABLE = "ROLLOUT_API_KEY"
 _SAMPLE_TEXT = "The export is compared with the trained policy on this sentence, 1 token at a time."
 
 
@@ -50,17 +59,18 @@ class _Keys(Checked):
     output_dir: str | None = None  # to which another may refer
 
 
-def export_checkpoint(path: Path, output: Path, overrides: Sequence[str], *, best: bool) -> None:
-    """``path`` is a checkpoint or a run's folder. ``overrides`` change the run's saved config."""
+def export(args: Namespace) -> None:
+    """The policy of any checkpoint, without the run's data or rewards."""
+    output, overrides = args.output, args.overrides
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise InputError(f"{output} exists already. Give a new folder to export to.")
-    run = checkpoint.run_folder(path := checkpoint.find(path, "cannot export"))
+    run = checkpoint.run_folder(path := checkpoint.find(args.checkpoint, "cannot export"))
     cfg = _read_keys(run, overrides)
-    path = _best_of(run, cfg.keep_best) if best else path
+    path = _best_of(run, cfg.keep_best) if args.best else path
     checkpoint.verify(path)
     source = ModelSource("policy_model", cfg.policy_model, cfg.checkpointer)
     source.check()
-    tokenizer = build_tokenizer(cfg.tokenizer, cfg.chat_template)
+    tokenizer = load_tokenizer(cfg.tokenizer, cfg.chat_template)
     output, progress = output.resolve(), checkpoint.read_progress(path)
 
     def load(dtype: str) -> tuple[nn.Module, Loader]:
@@ -104,8 +114,43 @@ def _read_keys(run: Path, overrides: Sequence[str]) -> _Keys:
 def _best_of(run: Path, metric: Any) -> Path:
     if not metric:
         raise InputError(f"--best needs a run with keep_best, and {run} had none")
-    rows = read_rows(run / EVALUATIONS)
-    found = best_checkpoint(rows, metric, Checkpoints(run / CHECKPOINTS))
+    rows = folder.read_rows(run / folder.EVALUATIONS)
+    found = folder.best_checkpoint(rows, metric, checkpoint.Checkpoints(run / folder.CHECKPOINTS))
     if found is None:
         raise InputError(f"--best: no checkpoint in {run} has been evaluated")
     return found
+
+
+def serve(args: Namespace) -> None:
+    name = os.path.expanduser(args.model)
+    node = {COMPONENT: "rollout.hub.tokenizer", "name": name}
+    tokenizer = load_tokenizer(node, args.chat_template, "MODEL")
+    if not tokenizer.chat_template:
+        raise InputError(f"{name} has no chat template. Give one with --chat-template.")
+    source = ModelSource("MODEL", {COMPONENT: "rollout.hub.transformers_model", "name": name})
+    engine = Engine(Loader(args.device, args.dtype, Path()).load(source), tokenizer=tokenizer)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with (
+        suppress(KeyboardInterrupt),
+        engine.serve(max_new_tokens=args.max_new_tokens, host=args.host, port=args.port) as server,
+        NamedTemporaryFile("w", prefix="rollout-", suffix=".env") as file,  # for its owner alone
+    ):
+        episode = server.open_to_all(os.environ.get(KEY_VARIABLE))
+        file.writelines(f"export {key}={shlex.quote(x)}\n" for key, x in episode.env.items())
+        file.flush()
+        say(f"Serving {name} at {episode.base_url}")
+        say(f"For its URL and its key in another shell: . {shlex.quote(file.name)}")
+        server.wait()
+
+
+def report(args: Namespace) -> None:
+    run, output = args.run, args.output or args.run / "report.html"
+    if not any(folder.count_rows(run / name) for name in (folder.METRICS, folder.EVALUATIONS)):
+        problem = f"has no steps in {folder.METRICS}. Give a training run's output_dir."
+        raise InputError(f"{run} {problem}")
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the report's name must end in .html, and is {output}")
+    tree = read_tree(path) if (path := run / saved.FILE_NAME).exists() else {}
+    config = OmegaConf.to_yaml(without_secrets(tree, secrets_in(tree))) if tree else ""
+    write_text(output, report_page(run, config))
+    say(f"The report is in {output}")

@@ -12,7 +12,6 @@ from functools import partial
 import torch
 
 from rollout.config import cli, output_dir, saved
-from rollout.config.budgets import TrainingNeeds
 from rollout.config.building import GenerationBuilder
 from rollout.config.components import Node
 from rollout.config.keys import inline
@@ -35,23 +34,8 @@ from rollout.rewards.episodes import Episode
 from rollout.schema import option
 from rollout.terminal import ProgressBar, say
 
-# What may change when a run resumes. The rows already written are checked against the dataset.
-FREE_KEYS = (
-    "dataset.source",
-    "dataset.limit",
-    "device",
-    "engine",
-    "attention_backend",
-    "stream",
-    "pipeline_stages",
-    "environment_timeout",
-    "episode_timeout",
-    "metric_logger",
-    "pass_threshold",
-    "pass_at",
-    "best_of_n",
-    "best_min_reward",
-)
+# What may change in a resume, beside ``saved.FREE_KEYS``.
+FREE_KEYS = ("dataset.limit", "stream", "pass_threshold", "pass_at", "best_of_n", "best_min_reward")
 
 
 @dataclass(kw_only=True)
@@ -78,12 +62,12 @@ class Config(GenerationConfig):
 
 def generate(cfg: Config, ranks: Ranks) -> None:
     """Generate rollouts with logprobs for a dataset of prompts."""
-    n, resume = cfg.sampling.n, cfg.resume_from_checkpoint
+    n, resume, (part,) = cfg.sampling.n, cfg.resume_from_checkpoint, cfg.parts
     with GenerationBuilder(cfg, ranks) as build:
-        rows = build.examples(cfg.plain)
+        rows = build.examples(part)
         if ranks.is_first:  # it alone reads and writes output_dir, and has the rewards
             require_writable(cfg.folder, len(rows) * n, resume=resume)
-        task = build.task(build.formatted(rows, cfg.plain), cfg.plain)
+        task = build.task(build.formatted(rows, part), part)
         if not ranks.is_first:
             for _ in _samples(cfg, *_open_session(cfg, build, task), build.link, task):
                 pass
@@ -124,7 +108,7 @@ def _open_session(cfg: Config, build: GenerationBuilder, task: Task) -> tuple[Se
     link = build.link
     stage = Stage(link.stage, link.stages) if link.stages > 1 else None
     model = build.loader.load(cfg.models["model"], stage=stage)
-    options = build.fitted_options(model, TrainingNeeds())
+    options = build.fitted_options(model)
     kinds = dict.fromkeys(("is_open_ended", "keeps_histories"), bool(cfg.agent))
     session = Session(model, build.run_tokenizer, options, link=link, **kinds)
     return session, task.request(session.checker, task.examples)

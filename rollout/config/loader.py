@@ -1,8 +1,9 @@
-"""Loads a config's models, on its device and in its dtype."""
+"""Loads a config's tokenizer, and its models on its device and in its dtype."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -15,10 +16,11 @@ from transformers import set_seed
 
 from rollout import hub
 from rollout.config import components
-from rollout.config.components import Node, name_of
+from rollout.config.components import COMPONENT, Node, name_of
 from rollout.config.deferred_layers import DeferredLayers, defer_mapped_layers, load_in_parts
 from rollout.config.devices import DTYPES, choose_device
 from rollout.config.readers import Reader
+from rollout.data.chats import with_template
 from rollout.data.examples import derive_seed
 from rollout.distributed import fsdp
 from rollout.distributed.ranks import ALONE, Ranks, all_gather
@@ -28,7 +30,11 @@ from rollout.internals.transformers import weights_kept_in_fp32
 from rollout.kernels.device import free_memory, tensor_bytes
 from rollout.kernels.modes import default_dtype
 from rollout.models.stages import LayerChoice, Stage, is_dropped, layers_of
+from rollout.models.tokenizers import one_exchange, wrap_tokenizer
 from rollout.models.transformers.adapters import is_adapter_folder
+
+# Those of torchtune's checkpointers that do not change the weights which they read.
+_KEYS_FOR_SAVING = {"output_dir", "recipe_checkpoint", "safe_serialization"}
 
 
 @dataclass(frozen=True)
@@ -68,10 +74,19 @@ class ModelSource:
                 f"config needs a {self.checkpointer_key}"
             )
 
+    def apart_from(self, policy: "ModelSource") -> "ModelSource":
+        """A model of ``fit``'s that shares the policy's weights would train with it, so copy it."""
+        if components.is_instance(self.node) and components.is_instance(policy.node):
+            model, trained = self.node[COMPONENT], policy.node[COMPONENT]
+            are_models = isinstance(model, nn.Module) and isinstance(trained, nn.Module)
+            if are_models and set(model.parameters()) & set(trained.parameters()):
+                return replace(self, node=self.node | {COMPONENT: copy.deepcopy(model)})
+        return self
+
     def has_same_files_as(self, other: "ModelSource") -> bool:
         """Whether the two checkpointers read the same weights."""
         ours, theirs = self.checkpointer or {}, other.checkpointer or {}
-        keys = "checkpoint_dir", "checkpoint_files"
+        keys = (ours | theirs).keys() - _KEYS_FOR_SAVING
         return all(ours.get(key) == theirs.get(key) for key in keys)
 
 
@@ -207,6 +222,23 @@ class Loader:
             load_weights(model, checkpointer, new_head=new_head)
         except Exception as error:  # from the files, or from converting their keys
             raise InputError(f"{key}: its weights do not fit {source.key}: {error}") from error
+
+
+def load_tokenizer(node: Node, template: str | None, key: str = "tokenizer") -> Any:
+    """``rollout.hub.tokenizer`` gives a checkpoint's processor, if that changes no text's ids."""
+    tokenizer = with_template(components.build(key, node), template)
+    if components.resolve(key, node) is not hub.tokenizer:
+        return tokenizer
+    with components.blamed(key, node):
+        processor = hub.processor_if_any(**components.arguments(node))
+    if processor is None:
+        return tokenizer
+    processor, chat = with_template(processor, template), one_exchange("A")
+    with suppress(Exception):  # a template raises whatever its author chose
+        first, second = (wrap_tokenizer(x).encode_chat(chat) for x in (tokenizer, processor))
+        if first == second and tokenizer.chat_template == processor.chat_template:
+            return processor
+    return tokenizer
 
 
 def seed_new_weights(run_seed: int) -> None:

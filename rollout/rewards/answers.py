@@ -192,9 +192,7 @@ class math_answer:
 
     def check_row(self, row: Mapping[str, Any]) -> None:
         """Refuse a row without a usable answer. A recipe calls this before training starts."""
-        text = _answer_text(cell_at(row, self.column), self.column)
-        if not _parse_answer(_last_marked(text) or text):
-            raise InputError(f"math-verify cannot read the answer {text!r:.200}")
+        _parse_cell(_answer_text(cell_at(row, self.column), self.column))
 
     def __call__(
         self, *, completions: Sequence[Text], final_answers: Sequence[str] = (), **columns: Any
@@ -216,10 +214,14 @@ class math_answer:
 def _are_equal(texts: Sequence[str], answers: Sequence[str]) -> list[float]:
     from math_verify import verify
 
-    expected = [_parse_answer(_last_marked(answer) or answer) for answer in answers]
-    if [] in expected:
-        raise InputError(f"math-verify cannot read the answer {answers[expected.index([])]!r:.200}")
-    return [float(verify(a, _parse_completion(b))) for a, b in zip(expected, texts, strict=True)]
+    pairs = zip(answers, texts, strict=True)
+    return [float(verify(_parse_cell(cell), _parse_completion(text))) for cell, text in pairs]
+
+
+def _parse_cell(cell: str) -> list[Any]:
+    if not (parsed := _parse_answer(_last_marked(cell) or cell)):
+        raise InputError(f"math-verify cannot read the answer {cell!r:.200}")
+    return parsed
 
 
 def _parse_completion(text: str) -> list[Any]:

@@ -48,7 +48,8 @@ class ByName(ColumnFunction):
         super().__init__(label, function, [*SAMPLE_ARGUMENTS, *further], bindings)
         self.columns = [column for column in self.columns if column not in _TRAINER_ARGUMENTS]
         inner = without_partial(function)
-        self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
+        is_declared = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
+        self.is_async = is_declared or getattr(inner, "returns_coroutine", False)
         annotation = getattr(self.parameters.get("completions"), "annotation", "")
         self._wants_messages = bool(_LIST_OF_CHATS.fullmatch(str(annotation)))
 
@@ -76,7 +77,7 @@ class ByName(ColumnFunction):
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
         """The function may write to them. An environment or a result is the object itself."""
-        wanted = {name: x for name, x in self._offered(episode).items() if self.takes(name)}
+        wanted = self.taken_from(self._offered(episode))
         copied = copy.deepcopy(wanted, {id(x): x for x in (episode.environment, episode.result)})
         return {k: x if k in (ENVIRONMENTS, RESULTS) else with_pixels(x) for k, x in copied.items()}
 

@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -17,7 +19,8 @@ from rollout import hub
 from rollout.api import Engine
 from rollout.errors import InputError, OptionError, PromptTooLong, literal
 from rollout.kernels.modes import default_dtype
-from rollout.models.chat import Message, Text, as_messages, text_of
+from rollout.models.chat import Message, Text, text_of
+from rollout.models.image_files import ImageFile, is_image
 from rollout.rewards.results import Answer
 from rollout.schema import checked
 
@@ -113,15 +116,16 @@ class Grading:
         """As a JSON string, the policy's text cannot end its own part of the message."""
         sample = {"prompt": _as_text(prompt), "reference": reference, "response": response}
         sample = {key: x for key, x in sample.items() if x is not None}
-        data = json.dumps(sample, ensure_ascii=False, default=lambda _: "<image>")
+        data = json.dumps(sample, ensure_ascii=False, default=_shown)
         data = _CONTROL_TOKEN.sub(lambda start: f"\\u{ord(start[0]):04x}", data)
         rubrics = "\n\n".join(str(x) for x in (self.rubric, rubric) if x)
         instructions = _INSTRUCTIONS.format(rubric=rubrics, max_score=self.max_score)
         return [{"role": "system", "content": instructions}, {"role": "user", "content": data}]
 
-    def answer(self, reply: str, *, is_cut_off: bool) -> Answer:
+    def answer(self, reply: str | None, finish_reason: str | None) -> Answer:
+        reply = reply or ""
         last_line, shown = reply.strip().rpartition("\n")[2], {"verdict": reply}
-        if is_cut_off:
+        if finish_reason == "length":
             problem = f"reached max_new_tokens ({self.max_new_tokens})"
             return Answer(others=shown, failure=f"the judge {problem}")
         found = _VERDICT.fullmatch(last_line)
@@ -131,7 +135,9 @@ class Grading:
         return Answer(float(found[1]) / self.max_score, shown)
 
 
-class Judge:
+class Judge(ABC):
+    """The reward. Its two kinds differ in how they get the replies."""
+
     def __init__(self, grading: Grading) -> None:
         self.grading = grading
 
@@ -139,11 +145,23 @@ class Judge:
         if not (self.grading.rubric or row.get("rubric")):
             raise ValueError("there is no rubric. Give one in the config, or in a column rubric.")
 
-    def _chats(
-        self, prompts: Sequence[Text], responses: Any, rubric: Any, reference: Any
-    ) -> list[list[Message]]:
-        columns = (x or [None] * len(prompts) for x in (rubric, reference))
-        return [self.grading.chat(*x) for x in zip(prompts, responses, *columns, strict=True)]
+    def __call__(
+        self,
+        *,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        final_answers: Sequence[str],
+        conversations: Sequence[Text] = (),
+        rubric: Sequence[Any] = (),
+        reference: Sequence[Any] = (),
+    ) -> Any:
+        responses = (conversations or completions) if self.grading.transcript else final_answers
+        none = [None] * len(prompts)
+        samples = zip(prompts, responses, rubric or none, reference or none, strict=True)
+        return self._grade([self.grading.chat(*sample) for sample in samples])
+
+    @abstractmethod
+    def _grade(self, chats: list[list[Message]]) -> list[Answer] | Awaitable[list[Answer]]: ...
 
 
 class LocalJudge(Judge):
@@ -159,50 +177,28 @@ class LocalJudge(Judge):
             raise OptionError("model", "has no chat template. A judge is a chat model.")
         self._engine = Engine(model, tokenizer=tokenizer)
 
-    def __call__(  # type: ignore[no-untyped-def]
-        self,
-        *,
-        prompts,
-        completions,
-        final_answers,
-        conversations=None,
-        rubric=None,
-        reference=None,
-    ) -> list[Answer]:
-        responses = (conversations or completions) if self.grading.transcript else final_answers
+    def _grade(self, chats: list[list[Message]]) -> list[Answer]:
         options = {"max_new_tokens": self.grading.max_new_tokens, "temperature": 0}
-        answers, ids = dict[int, Answer](), dict[int, int]()
+        answers = [Answer(failure="the sample is too long for the judge")] * len(chats)
+        places: dict[int, int] = {}  # in chats, by the ids of their rows
         with self._engine.session() as session:
-            for index, chat in enumerate(self._chats(prompts, responses, rubric, reference)):
-                try:
-                    (ids[index],) = session.add([chat], **options)
-                except PromptTooLong:
-                    answers[index] = Answer(failure="the sample is too long for the judge")
+            for place, chat in enumerate(chats):
+                with suppress(PromptTooLong):
+                    places[session.add([chat], **options)[0]] = place
             while session.unfinished:
-                session.advance()
-            for index, row in zip(ids, map(session.snapshot, ids.values()), strict=True):
-                is_cut_off = row.finish_reason == "length"
-                answers[index] = self.grading.answer(row.text or "", is_cut_off=is_cut_off)
-        return [answers[index] for index in range(len(prompts))]
+                for row in map(session.pop, session.advance()):
+                    answers[places[row.id]] = self.grading.answer(row.text, row.finish_reason)
+        return answers
 
 
 class RemoteJudge(Judge):
+    returns_coroutine = True  # so it is called for each group, beside the decode loop
+
     def __init__(self, grading: Grading, client: Any, options: dict[str, Any], most: int) -> None:
         super().__init__(grading)
         self._client, self._options, self._turns = client, options, asyncio.Semaphore(most)
 
-    async def __call__(  # type: ignore[no-untyped-def]
-        self,
-        *,
-        prompts,
-        completions,
-        final_answers,
-        conversations=None,
-        rubric=None,
-        reference=None,
-    ) -> list[Answer]:
-        responses = (conversations or completions) if self.grading.transcript else final_answers
-        chats = self._chats(prompts, responses, rubric, reference)
+    async def _grade(self, chats: list[list[Message]]) -> list[Answer]:
         return await asyncio.gather(*map(self._ask, chats))
 
     async def _ask(self, chat: list[Message]) -> Answer:
@@ -220,11 +216,15 @@ class RemoteJudge(Judge):
             return Answer(outage=f"the judge is out of reach, with {text:.300}")
         if not getattr(reply, "choices", None):
             return Answer(outage="the judge's server did not send a chat completion")
-        text, ending = reply.choices[0].message.content, reply.choices[0].finish_reason
-        return self.grading.answer(text or "", is_cut_off=ending == "length")
+        return self.grading.answer(reply.choices[0].message.content, reply.choices[0].finish_reason)
 
 
 def _as_text(prompt: Text) -> Any:
     if isinstance(prompt, str):
         return prompt
-    return [x | {"content": text_of(x, "<image>")} for x in as_messages(prompt, "user")]
+    return [x | {"content": text_of(x, "<image>")} for x in prompt]
+
+
+def _shown(cell: Any) -> str:
+    """What JSON has no type for, such as a decimal or a date."""
+    return "<image>" if is_image(cell) or isinstance(cell, ImageFile) else str(cell)

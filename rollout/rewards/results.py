@@ -9,8 +9,6 @@ from rollout.errors import InputError, literal
 from rollout.rewards.episodes import Episode
 from rollout.schema import as_python
 
-_LARGEST = 1e18  # a reward's square must be finite in fp32
-
 
 class Answer(NamedTuple):
     """What one reward says of one episode."""
@@ -65,6 +63,11 @@ def read_answers(
     return answers
 
 
+def is_in_range(value: Any) -> bool:
+    """Whether it is a number whose square is finite in fp32, as a reward's must be."""
+    return -1e18 < value < 1e18 if isinstance(value, Real) else False  # type: ignore[operator]
+
+
 def describe(episode: Episode) -> str:
     example = episode.example
     return (
@@ -84,7 +87,7 @@ def _score(label: str, value: Any, episode: Episode) -> float | None:
     value = as_python(value)
     if value is None:
         return None
-    if not isinstance(value, Real) or not -_LARGEST < value < _LARGEST:  # type: ignore[operator]
+    if not is_in_range(value):
         raise InputError(
             f"{label} must be a finite number, and is {value!r:.200} for {describe(episode)}"
         )
@@ -95,5 +98,5 @@ def _as_cell(value: Any) -> float | str | None:
     """A finite number, a text or nothing, which any table and any rank can take."""
     value = as_python(value)
     if isinstance(value, Real):
-        return float(value) if -_LARGEST < value < _LARGEST else None  # type: ignore[operator]
+        return float(value) if is_in_range(value) else None
     return None if value is None else str(value)

@@ -24,7 +24,7 @@ class ColumnFunction:
         self,
         label: str,
         function: Callable[..., Any],
-        provided: Sequence[str],
+        provided: Sequence[str] = (),
         bindings: Mapping[str, str] | None = None,
     ) -> None:
         self.label, self.function, self.provided = label, function, provided
@@ -41,6 +41,9 @@ class ColumnFunction:
 
     def takes(self, name: str) -> bool:
         return name in self.parameters or self.kwargs_name is not None
+
+    def taken_from(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: cell for name, cell in row.items() if self.takes(name)}
 
     def bind(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The row's cells, and those that the bindings pick under their arguments' names."""
@@ -59,20 +62,14 @@ class ColumnFunction:
             raise UserCodeError(f"{where}: {self.label} raised {summarise(error)}") from error
 
     def explain_missing(self, name: str, row: Mapping[str, Any]) -> str:
-        return (
-            f"there is no column {name!r}, and the config sets no such argument. The other columns "
-            f"are {list(paths_in(row))!r:.500}."
-        )
+        return f"there is no column {name!r}, and the config sets no such argument. {_others(row)}"
 
     def _problem_with_columns(self, row: Mapping[str, Any]) -> str | None:
         if clashes := [name for name in row if name in self.provided]:
             return f"{clashes[0]!r} is an argument of its own, so rename that column"
         for name, path in self.bindings.items():
             if not has_cell(row, path):
-                return (
-                    f"columns.{name} is {path!r}, and there is no such column. The other columns "
-                    f"are {list(paths_in(row))!r:.500}."
-                )
+                return f"columns.{name} is {path!r}, and there is no such column. {_others(row)}"
         row = self.bind(row)
         for name in self.columns:
             parameter = self.parameters.get(name)
@@ -83,6 +80,10 @@ class ColumnFunction:
         if clashes := [name for name in row if name in from_config]:
             return f"{clashes[0]} comes from both the config and a column. Rename one."
         return None
+
+
+def _others(row: Mapping[str, Any]) -> str:
+    return f"The other columns are {list(paths_in(row))!r:.500}."
 
 
 def cell_at(row: Mapping[str, Any], path: str) -> Any:

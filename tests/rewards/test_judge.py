@@ -1,15 +1,19 @@
 import json
 import time
 from collections import Counter
+from datetime import date
+from decimal import Decimal
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForCausalLM
 
 from rollout.rewards import judge
+from rollout.rewards.conventions import ByName
 from rollout.rewards.judging import Grading
 from rollout.usercode.background import result_of
 from tests import tiny
@@ -42,9 +46,9 @@ def ask(reward, *texts, **columns):
     ],
 )
 def test_only_a_whole_last_line_is_a_verdict(reply, score):
-    answer = GRADING.answer(reply, is_cut_off=False)
+    answer = GRADING.answer(reply, "stop")
     assert (answer.score, answer.failure is None) == (score, score is not None)
-    assert GRADING.answer(reply, is_cut_off=True).score is None
+    assert GRADING.answer(reply, "length").score is None
 
 
 def test_the_policys_text_stays_data():
@@ -55,6 +59,17 @@ def test_the_policys_text_stays_data():
     assert "Be {kind}.\n\nBe brief." in system
     assert json.loads(user) == {"prompt": "Hi", "reference": "Yo", "response": text}
     assert not any(x in user for x in ("\n", "<|", "</s>", "[INST]"))
+
+
+def test_a_remote_judge_is_called_beside_the_decode_loop():
+    with judging() as server:
+        assert ByName("the judge", judge("grader", "Any.", server.url)).is_async
+
+
+def test_only_an_image_is_hidden_from_the_judge():
+    reference = [Decimal("1.5"), date(2020, 1, 2), Image.new("RGB", (1, 1))]
+    _, user = GRADING.chat("Hi", "Hello", None, reference)
+    assert json.loads(user["content"])["reference"] == ["1.5", "2020-01-02", "<image>"]
 
 
 def test_openais_key_goes_to_no_other_server_and_no_key_into_a_message(monkeypatch):

@@ -255,6 +255,20 @@ def test_generate_writes_each_episode_with_its_rows(run, arguments):
     assert [x["calls"] for x in lines("two/rollouts.jsonl")] == [x["calls"] for x in records]
 
 
+def shows_its_key(episode):
+    with agents.connect(episode) as client:
+        for text in ("Hi", episode.api_key):
+            agents.ask(client, [{"role": "user", "content": text}])
+    return 1
+
+
+def test_generate_writes_no_key_that_an_agent_shows_the_policy(run):
+    run(f"agent={__name__}.shows_its_key", "n=1")
+    records = lines("out/rollouts.jsonl")
+    assert {x["conversation"][0]["content"] for x in records} == {"KEY"}
+    assert "sk-" not in str(records)
+
+
 def test_generate_gives_no_agent_an_empty_prompt_in_place_of_a_missing_one(fails):
     Path("rows.jsonl").write_text('{"first": "a", "second": "b"}')
     assert "rows.jsonl" in fails(TALK[0], "dataset.source=rows.jsonl")

@@ -9,12 +9,12 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollout.environments.frames import with_frames_as_images
 from rollout.environments.toolbox import Answerer, Toolbox, schemas_of
 from rollout.errors import (
     USER_EXCEPTIONS,
@@ -39,10 +39,9 @@ from rollout.models.image_files import with_pixels
 from rollout.models.parsing import TurnParser
 from rollout.models.tokenizers import Tokenizer
 from rollout.schema import Checked, option
-from rollout.usercode import kwargs_name, missing_arguments, named_parameters
-from rollout.usercode.background import future_of
+from rollout.usercode import missing_arguments, named_parameters
 from rollout.usercode.columns import ColumnFunction
-from rollout.usercode.deadlines import Deadline, TimedOut
+from rollout.usercode.deadlines import TimedCall, TimedOut
 
 KEY = "environment_factory"
 CHOICE_COLUMN = "environment"  # with several factories, it names each row's
@@ -145,9 +144,9 @@ class Environments:
     def cells_read(self, columns: Cells, where: str) -> dict[str, Any]:
         """Those of a row's other cells that choose its environment, or that this gets."""
         if not self.factories:
-            return {k: x for k, x in columns.items() if self.function and self.function.takes(k)}
+            return self.function.taken_from(columns) if self.function else {}
         name = self._name_for(columns, where)
-        cells = _taken_by(self._kinds[name].reset, columns)
+        cells = _reset_of(self._kinds[name]).taken_from(columns)
         return cells | dict.fromkeys(self.choice_columns, name)
 
     def answerer(self, prompt: Any, columns: Cells, value: Any = None) -> Answerer | None:
@@ -173,25 +172,24 @@ class Environments:
         """
         if not self.factories:
             return [Environment(answer=self.answerer(prompt, cells)) for prompt, cells, _ in rows]
-        started, resets = [], list[tuple[Environment, Deadline, Future[Any], str]]()
+        started, resets = [], list[tuple[Environment, TimedCall, str]]()
         try:
             for prompt, columns, where in rows:
                 started.append(own := self._make(self._name_for(columns, where)))
                 own.answer = self.answerer(prompt, columns, own.value)
                 cells = {key: x for key, x in columns.items() if key not in self.choice_columns}
-                cells = copy.deepcopy(_taken_by(own.value.reset, cells | {"prompt": prompt}))
-                deadline, cells = Deadline(self.seconds), with_pixels(cells)
+                cells = _arguments(_reset_of(own.value), cells | {"prompt": prompt})
                 with self._resetting(own, where):
-                    reset = future_of(deadline.call(partial(own.value.reset, **cells)))
-                    resets.append((own, deadline, reset, where))
-            for own, deadline, reset, where in resets:
+                    reset = TimedCall(partial(own.value.reset, **cells), self.seconds)
+                    resets.append((own, reset, where))
+            for own, reset, where in resets:
                 with self._resetting(own, where):
-                    own.observation = deadline.result(reset)
+                    own.observation = with_frames_as_images(reset.result())
                 own.observation = _checked_observation(own.observation, where)
         except InputError:
-            for _, deadline, reset, _ in resets:  # or a close could come before its reset has ended
+            for _, reset, _ in resets:  # or a close could come before its reset has ended
                 with suppress(*USER_EXCEPTIONS, TimedOut):
-                    deadline.result(reset)
+                    reset.result()
             raise
         return started
 
@@ -201,8 +199,7 @@ class Environments:
             del self._open[own]
             try:
                 if _is_close(own.value, "close"):
-                    deadline = Deadline(self.seconds)
-                    deadline.result(future_of(deadline.call(own.value.close)))
+                    TimedCall(own.value.close, self.seconds).result()
             except (*USER_EXCEPTIONS, TimedOut) as error:
                 message = f"The environment's close raised {summarise(error)}"
                 log_once(message, message, user_faults)
@@ -237,7 +234,7 @@ class Environments:
     def _make(self, name: Any) -> Environment:
         try:
             with user_code(KEY):
-                own = Environment(value=Deadline(self.seconds).call(self.factories[name]))
+                own = Environment(value=TimedCall(self.factories[name], self.seconds).result())
         except TimedOut:
             raise InputError(f"{KEY} {self._too_late}") from None
         self._open[own] = None
@@ -246,13 +243,15 @@ class Environments:
         return own
 
 
+def _arguments(function: ColumnFunction, row: Cells) -> dict[str, Any]:
+    return with_pixels(copy.deepcopy(function.taken_from(row)))  # it may write to them
+
+
 def _call(function: ColumnFunction, row: Cells, first: Any) -> Any:
     """``first`` is the turn, or an agent's episode."""
-    cells = copy.deepcopy({k: x for k, x in row.items() if function.takes(k)})  # it may write
-    cells = with_pixels(cells)
     if function.parameters[name := function.provided[0]].kind is inspect.Parameter.KEYWORD_ONLY:
-        return function.function(**{name: first}, **cells)
-    return function.function(first, **cells)
+        return function.function(**{name: first}, **_arguments(function, row))
+    return function.function(first, **_arguments(function, row))
 
 
 def with_observation(prompt: Any, observation: Any) -> Any:
@@ -289,9 +288,8 @@ def _checked_observation(value: Any, where: str) -> Any:
     )
 
 
-def _taken_by(reset: Callable[..., Any], cells: Mapping[str, Any]) -> dict[str, Any]:
-    takes_all, named = kwargs_name(reset), named_parameters(reset)
-    return {name: cell for name, cell in cells.items() if takes_all or name in named}
+def _reset_of(value: Any) -> ColumnFunction:
+    return ColumnFunction("the environment's reset", value.reset)
 
 
 def _tools_of(value: Any) -> list[Any]:

@@ -5,15 +5,18 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from rollout.environments.frames import replaced, with_frames_as_images
 from rollout.environments.pending import Turn
 from rollout.errors import USER_EXCEPTIONS, OptionError, format_traceback, log_once, user_faults
 from rollout.models.call_formats import Call, Schema
 from rollout.models.chat import ToolResults, as_parts, is_part, plain_content, tool_schema
+from rollout.models.image_files import is_image
 from rollout.models.parsing import TurnParser, plain_name
-from rollout.usercode.background import call_beside_loop
+from rollout.usercode import background
 
 Answerer = Callable[[Turn], Any]
 Content = str | list[dict[str, Any]]
@@ -89,8 +92,10 @@ class Toolbox:
             return f"Error: there is no tool {call.name!r:.80}. The tools are: {names}", True
         if fixed := call.arguments.keys() & getattr(function, "keywords", ()):  # of a partial
             return f"Error: {call.name} takes no argument {min(fixed)}", True
+        running = background.Call(partial(function, **call.arguments), _as_content)
+        await running.wait()
         try:
-            return _as_content(await call_beside_loop(partial(function, **call.arguments))), False
+            return running.result(), False
         except USER_EXCEPTIONS as error:
             # The policy's wrong arguments are usual, so a traceback is for those who ask.
             message = f"The tool {call.name} raised:\n{format_traceback(error)}"
@@ -107,22 +112,25 @@ class Toolbox:
 
 
 def _as_content(result: Any) -> Content:
-    inner: list[Any] = []
+    """An image among its items keeps its place. Those deeper get a number, and follow the text."""
+    result, deeper = with_frames_as_images(result), list[Any]()
+
+    def numbered(value: Any) -> Any:
+        is_mcps = isinstance(value, dict) and isinstance(value.get("data"), str)
+        if not ((is_mcps or is_image(value)) and (parts := as_parts(value))):
+            return value
+        deeper.extend(parts)
+        return f"image {len(deeper)}"
+
     items = as_parts(result)
-    parts = [x if is_part(x) else _as_text(x, inner) for x in items or ()]
-    return plain_content((parts or [_as_text(result, inner)]) + inner)
+    if items is None:
+        return plain_content([_as_text(replaced(result, numbered)), *deeper])
+    parts = [x if is_part(x) else _as_text(replaced(x, numbered)) for x in items]
+    return plain_content(parts + deeper)
 
 
-def _as_text(result: Any, parts: list[Any]) -> str:
-    """``parts`` gains each image inside it."""
-
-    def describe(value: Any) -> str:
-        parts.extend(own := as_parts(value) or ())
-        return f"image {len(parts)}" if own else str(value)
-
+def _as_text(result: Any) -> str:
     if isinstance(result, dict | list):
-        try:
-            return json.dumps(result, ensure_ascii=False, default=describe)
-        except TypeError:  # its keys are no text
-            pass
+        with suppress(TypeError):  # its keys are no text
+            return json.dumps(result, ensure_ascii=False, default=str)
     return str(result)

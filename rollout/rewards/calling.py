@@ -7,7 +7,6 @@ Coroutines and workers run beside them, beside each other, and beside the decode
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,7 +24,7 @@ from rollout.rewards.models import is_sharded
 from rollout.rewards.results import Answer, RewardLog, describe, read_answers
 from rollout.rewards.workers import NoAnswer, WorkerPool
 from rollout.usercode import background
-from rollout.usercode.deadlines import Deadline, TimedOut
+from rollout.usercode.deadlines import TimedCall, TimedOut
 
 AGENT = "agent"  # the name of the reward that is the number which an agent returns
 NO_RESULT = "the agent was cut off by max_turns, episode_tokens or the context, and raised"
@@ -80,7 +79,7 @@ class RewardCalls:
     def are_ready(self, episodes: Sequence[Episode]) -> bool:
         """Whether ``finish`` would not have to wait."""
         every = self._calls.values()
-        return all(calls[x].is_done for calls in every for x in episodes if x in calls)
+        return all(calls[x].timed.is_done for calls in every for x in episodes if x in calls)
 
     def finish(self, episodes: Sequence[Episode]) -> None:
         """Wait for the calls, and give each episode its ``score``."""
@@ -113,7 +112,7 @@ class RewardCalls:
         """Cancel the calls that still run."""
         for calls in self._calls.values():
             for call in calls.values():
-                call.future.cancel()
+                call.timed.future.cancel()
 
     def _start(self, reward: Reward, episodes: Sequence[Episode]) -> bool:
         """Call the reward on those episodes that it has not seen. Returns whether there are any."""
@@ -153,24 +152,16 @@ class _Call:
 
     def __init__(self, reward: Reward, episodes: Sequence[Episode], position: Position) -> None:
         self._reward, self._episodes, self._position = reward, episodes, position
-        self._deadline, self.log, self._was_late = Deadline(reward.seconds), RewardLog(), False
+        self.log, self._was_late = RewardLog(), False
         from_trainer = {
             "trainer_state": self._trainer_state,
             "log_metric": lambda: self.log.log_metric,
             "log_extra": lambda: self.log.log_extra,
         }
         function = reward.workers or reward.adapter.function
-        self.future: Future[Any] = Future()
-        try:
-            with self._watched():
-                run = partial(reward.adapter.call, function, episodes, from_trainer)
-                self.future = background.future_of(self._deadline.call(run))
-        except TimedOut as error:
-            self.future.set_exception(error)
-
-    @property
-    def is_done(self) -> bool:
-        return self.future.done() or not self._deadline.seconds_left
+        with self._watched():
+            run = partial(reward.adapter.call, function, episodes, from_trainer)
+            self.timed = TimedCall(run, reward.seconds)
 
     @cached_property
     def answers(self) -> dict[Episode, Answer]:
@@ -196,7 +187,7 @@ class _Call:
         reward, label = self._reward, self._reward.adapter.label
         with self._watched():
             try:
-                result = self._deadline.result(self.future)
+                result = self.timed.result()
             except (NoAnswer, TimedOut) as error:
                 cause = str(error) or f"took more than its time_limit of {reward.seconds:g} s"
                 self.log, self._was_late = RewardLog(), True

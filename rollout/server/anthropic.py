@@ -5,18 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from rollout.models.chat import Message, plain_content, text_part
-from rollout.server.call import (
-    Answer,
-    Call,
-    Fields,
-    Json,
-    Piece,
-    Protocol,
-    Refusal,
-    effort_kwargs,
-    tool_call,
-    tool_schema,
-)
+from rollout.server.call import Answer, Call, Fields, Json, Piece, Protocol, Refusal, tool_call
 
 _HARMLESS = "cache_control inference_geo metadata service_tier speed user_profile_id workspace_id"
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -27,11 +16,12 @@ _BLOCKS = {"content": "text", "reasoning": "thinking"}  # each type is also its 
 
 class Messages(Protocol):
     def __init__(self, body: Fields) -> None:
+        super().__init__(body)
         choice, output, tools = body.object("tool_choice"), body.object("output_config"), []
         for tool in body.objects("tools"):
             tool.choice("type", "custom", default="custom")
-            tools.append(tool_schema(tool, "input_schema"))
-        kwargs = effort_kwargs(output.get("effort", str, default=None))
+            tools.append(tool.tool("input_schema"))
+        kwargs = output.effort("effort")
         modes = "enabled", "adaptive", "disabled"
         if thinking := body.object("thinking").choice("type", *modes, default=None):
             kwargs["enable_thinking"] = thinking != "disabled"
@@ -51,9 +41,8 @@ class Messages(Protocol):
             template_kwargs=kwargs,
             sampling=body.given(temperature=float, top_p=float, top_k=int),
         )
-        self.streams = body.get("stream", bool, default=False)
         self._head: Json = {"id": f"msg_{secrets.token_hex(12)}", "type": "message"}
-        self._head |= {"role": "assistant", "model": body.get("model", str, default="policy")}
+        self._head |= {"role": "assistant", "model": self.model}
         output.refuse_the_rest()
         body.refuse_the_rest(_HARMLESS)
         self._blocks: list[Json] = []
@@ -65,9 +54,8 @@ class Messages(Protocol):
 
     def add(self, piece: Piece) -> list[Json]:
         if piece.kind == "call":
-            events = self._begin(
-                {"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}}
-            )
+            block = {"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}}
+            events = self._begin(block)
             self._blocks[-1]["input"] = json.loads(piece.text)
             delta = {"type": "input_json_delta", "partial_json": piece.text}
         else:
@@ -122,9 +110,8 @@ def _messages(fields: Fields) -> Iterator[Message]:
             call = tool_call(block.get("id", str), block.get("name", str), block.get("input", dict))
             message.setdefault("tool_calls", []).append(call)
         elif kind == "thinking":
-            message["reasoning_content"] = message.get("reasoning_content", "") + block.get(
-                kind, str
-            )
+            so_far = message.get("reasoning_content", "")
+            message["reasoning_content"] = so_far + block.get(kind, str)
         else:
             parts.append(block.image() if kind == "image" else text_part(block.get(kind, str)))
     message["content"] = plain_content(parts)

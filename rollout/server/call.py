@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field
 from typing import Any, NamedTuple
 
+from rollout.engine.snapshot import Snapshot
 from rollout.errors import InputError, OptionError, OptionTypeError
 from rollout.models.call_formats import Schema
 from rollout.models.chat import Message, image_part, plain_content, text_part
+from rollout.models.history import Written
 from rollout.models.image_files import ImageFile
 
 Json = dict[str, Any]
@@ -44,13 +46,18 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
+    row: Snapshot  # without its prompt, which a call's answers share
     message: Message
+    final_answer: str
+    written: list[Written]  # the forms in which a later call may hold it
     ending: str  # stop, length or tool_calls
     stop_string: str | None
     prompt_tokens: int
-    cached_tokens: int
-    tokens: int
     reasoning_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.row.completion)
 
 
 class Refusal(InputError):
@@ -65,10 +72,10 @@ class Protocol(ABC):
     """One request in one API. It gets each piece of the answers, whether or not it streams."""
 
     call: Call
-    streams: bool
 
-    @abstractmethod
-    def __init__(self, body: "Fields") -> None: ...
+    def __init__(self, body: "Fields") -> None:
+        self.streams = body.get("stream", bool, default=False)
+        self.model = body.get("model", str, default="policy")  # it is only echoed
 
     @abstractmethod
     def start(self, prompt_tokens: int) -> list[Json]:
@@ -168,13 +175,25 @@ class Fields:
         except InputError as error:
             raise OptionError(self.path, f"is broken: {error}") from None
 
+    def tool(self, parameters: str = "parameters") -> Schema:
+        """This tool's schema in one form, so that each protocol gives the same prompt."""
+        function = {"name": self.get("name", str), **self.given(description=str)}
+        takes_none = {"type": "object", "properties": {}}
+        function["parameters"] = self.get(parameters, dict, default=takes_none)
+        return {"type": "function", "function": function}
+
+    def effort(self, name: str) -> Json:
+        """The template's arguments for so much reasoning."""
+        if (effort := self.get(name, str, default=None)) == "none":
+            return {"enable_thinking": False}
+        return {"reasoning_effort": effort} if effort else {}
+
     def strings(self, name: str) -> list[str]:
         value = self.get(name, str, list, default=[])
         texts = [value] if isinstance(value, str) else value
         if len(texts) > 64 or not all(isinstance(x, str) and 0 < len(x) <= 1000 for x in texts):
-            raise OptionError(
-                self.name_of(name), "must be up to 64 strings of 1 to 1,000 characters"
-            )
+            problem = "must be up to 64 strings of 1 to 1,000 characters"
+            raise OptionError(self.name_of(name), problem)
         return texts
 
     def is_text(self, name: str) -> bool:
@@ -194,29 +213,5 @@ class Fields:
         return f"{self.path}.{name}" if self.path else name
 
 
-def tool_schema(tool: Fields, parameters: str = "parameters") -> Schema:
-    """In one form, so that each protocol gives the same prompt."""
-    function = {"name": tool.get("name", str), **tool.given(description=str)}
-    function["parameters"] = tool.get(
-        parameters, dict, default={"type": "object", "properties": {}}
-    )
-    return {"type": "function", "function": function}
-
-
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def output_schema(form: Fields, details: Fields) -> Json | None:
-    """Of OpenAI's formats of a response. ``details`` has any schema."""
-    kind = form.choice("type", "text", "json_object", "json_schema", default="text")
-    if kind == "json_schema":
-        return details.get("schema", dict)
-    return {"type": "object"} if kind == "json_object" else None
-
-
-def effort_kwargs(effort: str | None) -> Json:
-    """The template's arguments for so much reasoning."""
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"reasoning_effort": effort} if effort else {}

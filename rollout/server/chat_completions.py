@@ -1,25 +1,13 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions, and the fields that its Responses share with them."""
 
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from rollout.models.chat import Message
-from rollout.server.call import (
-    Answer,
-    Call,
-    Fields,
-    Json,
-    Piece,
-    Protocol,
-    effort_kwargs,
-    output_schema,
-    tool_call,
-    tool_schema,
-)
+from rollout.server.call import Answer, Call, Fields, Json, Piece, Protocol, tool_call
 
 MOST_CHOICES = 128
 HARMLESS = """metadata prompt_cache_key prompt_cache_options prompt_cache_retention
@@ -31,12 +19,11 @@ _DONE: Json = {}  # the last event, which is no JSON
 
 class ChatCompletions(Protocol):
     def __init__(self, body: Fields) -> None:
+        super().__init__(body)
         form, kwargs = body.object("response_format"), body.object("chat_template_kwargs")
-        effort = effort_kwargs(body.get("reasoning_effort", str, default=None))
+        effort = body.effort("reasoning_effort")
         self.call = call = Call(
             messages=list(map(_message, body.objects("messages"))),
-            tools=[tool_schema(_function_of(tool)) for tool in body.objects("tools")],
-            is_one_call=not body.get("parallel_tool_calls", bool, default=True),
             json_schema=output_schema(form, form.object("json_schema")),
             max_tokens=body.count("max_completion_tokens", default=body.count("max_tokens")),
             stop=body.strings("stop"),
@@ -44,15 +31,10 @@ class ChatCompletions(Protocol):
             template_kwargs=effort | kwargs.given(enable_thinking=bool, reasoning_effort=str),
             sampling=body.given(temperature=float, top_p=float, seed=int),
         )
-        if body.is_text("tool_choice"):
-            call.tool_choice = body.choice("tool_choice", "auto", "none", "required")
-        elif choice := body.get("tool_choice", dict, default=None):
-            function = _function_of(Fields(choice, "tool_choice"))
-            call.tool_choice, call.tool_name = "required", function.get("name", str)
-        self.streams = body.get("stream", bool, default=False)
+        read_tools(call, body, _function_of)
         self._has_usage = body.object("stream_options").get("include_usage", bool, default=False)
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
-        self._head["model"] = body.get("model", str, default="policy")
+        self._head["model"] = self.model
         kwargs.refuse_the_rest()
         body.refuse_the_rest(HARMLESS + " prediction", _NEUTRAL)
         self._messages: list[Json] = [{"role": "assistant", "content": ""} for _ in range(call.n)]
@@ -83,7 +65,7 @@ class ChatCompletions(Protocol):
             "prompt_tokens": first.prompt_tokens,
             "completion_tokens": tokens,
             "total_tokens": first.prompt_tokens + tokens,
-            "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": first.row.reused},
             "completion_tokens_details": {"reasoning_tokens": thought},
         }
         if self._has_usage:
@@ -99,6 +81,25 @@ class ChatCompletions(Protocol):
         return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
 
 
+def read_tools(call: Call, body: Fields, function_of: Callable[[Fields], Fields]) -> None:
+    """Fill in the call's fields on tools. ``function_of`` finds that of a tool, or of a choice."""
+    call.tools = [function_of(tool).tool() for tool in body.objects("tools")]
+    call.is_one_call = not body.get("parallel_tool_calls", bool, default=True)
+    if body.is_text("tool_choice"):
+        call.tool_choice = body.choice("tool_choice", "auto", "none", "required")
+    elif choice := body.get("tool_choice", dict, default=None):
+        function = function_of(Fields(choice, "tool_choice"))
+        call.tool_choice, call.tool_name = "required", function.get("name", str)
+
+
+def output_schema(form: Fields, details: Fields) -> Json | None:
+    """Of the format of a response. ``details`` has any schema."""
+    kind = form.choice("type", "text", "json_object", "json_schema", default="text")
+    if kind == "json_schema":
+        return details.get("schema", dict)
+    return {"type": "object"} if kind == "json_object" else None
+
+
 def _function_of(holder: Fields) -> Fields:
     holder.choice("type", "function", default="function")
     return holder.object("function")
@@ -108,7 +109,7 @@ def _message(fields: Fields) -> Message:
     fields.refuse("audio", "function_call")
     role = fields.choice("role", "system", "developer", "user", "assistant", "tool")
     read = fields.text if role == "assistant" else partial(fields.content, image_type="image_url")
-    message: dict[str, Any] = {"role": role, "content": read("content", "text")}
+    message: Message = {"role": role, "content": read("content", "text")}
     message |= fields.given(name=str, tool_call_id=str, reasoning_content=str)
     if reasoning := fields.get("reasoning", str, default=""):
         message["reasoning_content"] = reasoning

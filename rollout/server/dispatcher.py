@@ -1,8 +1,7 @@
 """Runs calls in a session. Any thread hands them in, and the session's own thread takes steps."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -35,7 +34,6 @@ class Dispatcher:
     def __init__(self) -> None:
         self._inbox: SimpleQueue[Callable[[Session], None]] = SimpleQueue()
         self._jobs: dict[int, Job] = {}  # by the ids of their rows
-        self._clock: tuple[float, float | None] = (0.0, None)
 
     def submit(self, job: Job, saved: Sequence[Snapshot] = ()) -> None:
         self._inbox.put(partial(self._start, job, saved))
@@ -46,19 +44,6 @@ class Dispatcher:
 
     def forget(self, tokens: Sequence[int]) -> None:
         self._inbox.put(lambda session: session.forget(tokens))
-
-    def seconds(self) -> float:
-        """A clock that runs only in ``running``."""
-        total, since = self._clock
-        return total if since is None else total + time.monotonic() - since
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._clock = self.seconds(), time.monotonic()
-        try:
-            yield
-        finally:
-            self._clock = self.seconds(), None
 
     def step(self, session: Session) -> list[int]:
         """Take in what has come, and run one forward. With no work, it waits a moment for some.

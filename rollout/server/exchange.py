@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 from rollout.engine.checker import RequestChecker
@@ -29,9 +29,13 @@ class Prompter:
     def __init__(self, checker: RequestChecker, options: Options) -> None:
         if checker.tokenizer is None or not checker.tokenizer.has_chat_template:
             raise OptionError("tokenizer", "must be given, with a chat template, to serve chats")
-        self._checker, self._tool_parser = checker, options.tool_parser
+        self._checker = checker
         self.tokenizer, self.decode = checker.tokenizer.private_copy(), checker.tokenizer.decode
         self.history = ChatEncoder(self.tokenizer, options.tool_parser)
+        # Making such a parser refuses a template whose calls cannot be read.
+        self._require_calls_can_be_read = cache(
+            partial(TurnParser, self.tokenizer, reads_calls=True, tool_parser=options.tool_parser)
+        )
         self._template = str(getattr(self.tokenizer.inner, "chat_template", ""))
         self._options = replace(options, tool_parser=None, max_turns=None, n=1, seed=0)
         self._encoder = replace(checker.encoder(self._options), tokenizer=self.tokenizer)
@@ -42,7 +46,8 @@ class Prompter:
         kwargs = (self._options.chat_template_kwargs or {}) | template_kwargs | call.template_kwargs
         kwargs.pop("tools", None)
         if call.tools:
-            kwargs["tools"], _ = call.tools, self._reader_of_calls
+            self._require_calls_can_be_read()
+            kwargs["tools"] = call.tools
         if not call.continues:
             kwargs["add_generation_prompt"] = True
         return ChatSettings(kwargs, self._options.special_tokens_as_text is not False)
@@ -75,9 +80,8 @@ class Prompter:
         own["min_new_tokens"] = min(self._options.min_new_tokens, own["max_new_tokens"])
         if grammar := grammar_for(call, self.history.parser, settings):
             if call.continues and call.messages[-1]["role"] == "assistant":
-                raise OptionError(
-                    "messages", "cannot end with the assistant's if a tool or a schema is required"
-                )
+                problem = "cannot end with the assistant's if a tool or a schema is required"
+                raise OptionError("messages", problem)
             own |= {"regex": grammar, "json_schema": None, "min_new_tokens": 0}
         try:
             return self._checker.check([prompt.ids], replace(self._options, **own))
@@ -87,17 +91,11 @@ class Prompter:
             error.rename({"regex": "the schema of the response or of a tool"})
             raise
 
-    @cached_property
-    def _reader_of_calls(self) -> TurnParser:
-        """Making it refuses a template whose calls cannot be read."""
-        return TurnParser(self.tokenizer, reads_calls=True, tool_parser=self._tool_parser)
-
     def _for_template(self, messages: Sequence[Message]) -> Iterator[Message]:
         names: dict[str, str] = {}  # of the tools, by the ids of their calls
         for message in map(dict, messages):
-            names |= {
-                x["id"]: x["function"]["name"] for x in message.get("tool_calls", ()) if x["id"]
-            }
+            calls = message.get("tool_calls", ())
+            names |= {call["id"]: call["function"]["name"] for call in calls if call["id"]}
             if message["role"] == "developer" and "developer" not in self._template:
                 message["role"] = "system"
             if name := names.get(message.get("tool_call_id", "")):
@@ -122,8 +120,6 @@ class Exchange:
         self._told = [{"reasoning": "", "content": ""} for _ in range(call.n)]
         self._held_back = max([_HELD_BACK, *map(len, request.settings.options.stop_strings or ())])
         self.answers: list[Answer] = []
-        self.written: list[Written] = []
-        self.final_answer = ""
 
     def pieces_so_far(self, rows: Sequence[Snapshot]) -> Iterator[Piece]:
         """What the rows have gained that no later token is likely to change."""
@@ -155,21 +151,20 @@ class Exchange:
                 arguments = json.dumps(each.arguments, ensure_ascii=False, default=str)
                 yield Piece(choice, "call", arguments, plain_name(each), call_id)
             self.answers.append(self._answer(row, parsed, calls, cut))
-            self.written += history.written(self.prompt, row.completion, parsed.content, cut)
-            self.final_answer = parsed.final_answer
 
     def _answer(self, row: Snapshot, parsed: Parsed, calls: list[Any], cut: str) -> Answer:
         message: Message = {"role": "assistant", "content": parsed.content}
         extras = {"reasoning_content": parsed.reasoning, "tool_calls": calls}
-        thought = self._prompter.tokenizer.encode_continuation(parsed.reasoning or "")
-        reason = str(row.finish_reason)
+        history, reason = self._prompter.history, str(row.finish_reason)
+        thought = history.tokenizer.encode_continuation(parsed.reasoning or "")
         return Answer(
+            row=replace(row, prompt=[]),
             message=message | {name: x for name, x in extras.items() if x},
+            final_answer=parsed.final_answer,
+            written=history.written(self.prompt, row.completion, parsed.content, cut),
             ending="tool_calls" if calls and reason == "stop" else reason,
             stop_string=next(filter(cut.startswith, self.call.stop), None),
             prompt_tokens=len(row.prompt),
-            cached_tokens=row.reused,
-            tokens=len(row.completion),
             reasoning_tokens=min(len(thought), len(row.completion)),
         )
 

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import math
 import resource
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from itertools import count
 from threading import Thread
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -45,9 +47,16 @@ class Endpoint:
     """Answers the calls of its episodes, as long as a thread takes its ``dispatcher``'s steps."""
 
     def __init__(
-        self, checker: RequestChecker, options: Options, host: str = "127.0.0.1", port: int = 0
+        self,
+        checker: RequestChecker,
+        options: Options,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        episode_tokens: float = math.inf,
     ) -> None:
         self.prompter, self.dispatcher = Prompter(checker, options), Dispatcher()
+        per_call = cast(int, options.max_new_tokens)
+        self._limits = Limits(per_call, options.max_turns or math.inf, episode_tokens)
         self._episodes: dict[str, ServedEpisode] = {}  # by key
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
@@ -64,7 +73,8 @@ class Endpoint:
             routes.append(Route(f"/v1/{path}", partial(self._answer, protocol), methods=["POST"]))
         # Anthropic's client adds /v1 to its base URL, which may be OpenAI's.
         routes.append(Route("/v1/v1/messages", partial(self._answer, Messages), methods=["POST"]))
-        app = Starlette(routes=routes, exception_handlers={404: _not_found, 405: _not_found})
+        handlers: Any = {404: _refuse, 405: _refuse, BadInput: _refuse}
+        app = Starlette(routes=routes, exception_handlers=handlers)
         # An idle connection must outlast a client's own limit, or the two would race to close it.
         settings: Any = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 1, "backlog": 4096}
         config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none", **settings)
@@ -73,11 +83,10 @@ class Endpoint:
         self._thread.start()
 
     def open(
-        self, limits: Limits, seed: int | None, template_kwargs: Json, key: str | None = None
+        self, seed: int | None, template_kwargs: Json, key: str | None = None
     ) -> ServedEpisode:
-        episode = ServedEpisode(
-            self.url, self.prompter, self.dispatcher, limits, seed, template_kwargs
-        )
+        shared = self.url, self.prompter, self.dispatcher, self._limits
+        episode = ServedEpisode(*shared, seed, template_kwargs)
         episode.api_key = key or episode.api_key
         self._episodes[episode.api_key] = episode
         return episode
@@ -107,10 +116,7 @@ class Endpoint:
         raise Refusal(401, "invalid_api_key", "The API key is not that of an open episode.")
 
     async def _models(self, request: Request) -> Response:
-        try:
-            self._episode_of(request)
-        except Refusal as refusal:
-            return _error(_protocol_of(request), refusal)
+        self._episode_of(request)
         # The fields of both APIs.
         model: Json = {"id": "policy", "object": "model", "created": 0, "owned_by": "rollout"}
         model |= {"type": "model", "display_name": "policy", "created_at": "1970-01-01T00:00:00Z"}
@@ -118,16 +124,10 @@ class Endpoint:
         return JSONResponse(model if request.path_params else listed)
 
     async def _answer(self, kind: type[Protocol], request: Request) -> Any:
-        try:
-            episode = self._episode_of(request)
-            protocol = kind(Fields(await _body_of(request)))
-            is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            return _Reply(episode, protocol, is_retry)
-        except Refusal as refusal:
-            return _error(kind, refusal)
-        except BadInput as error:
-            param = getattr(error, "option", None)
-            return _error(kind, Refusal(400, "invalid_request", str(error), param))
+        request.state.protocol = kind
+        episode = self._episode_of(request)
+        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+        return _Reply(episode, kind(Fields(await _body_of(request))), is_retry)
 
 
 class _Reply:
@@ -145,31 +145,31 @@ class _Reply:
         self._exchange, self._job = episode.begin(protocol.call, report, protocol.streams, is_retry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        protocol, write = self._protocol, partial(self._write, send)
+        protocol = self._protocol
         left = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         left.add_done_callback(lambda _: self._news.put_nowait(None))
         try:
-            await self._run(write, left)
+            await self._run(send, left)
         except Refusal as refusal:
             if not self._has_started:
-                return await _error(type(protocol), refusal)(scope, receive, send)
+                raise
             error = protocol.error(refusal)
-            await write(protocol.frame(error) if protocol.streams else json.dumps(error), True)
+            await self._end(send, [error], error)
         finally:
             self._episode.close(self._job)
             left.cancel()
 
-    async def _run(self, write: Callable[..., Awaitable[None]], left: asyncio.Future[Any]) -> None:
+    async def _run(self, send: Send, left: asyncio.Future[Any]) -> None:
         protocol, exchange = self._protocol, self._exchange
         events = protocol.start(len(exchange.prompt.ids))
         while not left.done():
             try:
                 news = await asyncio.wait_for(self._news.get(), KEEP_ALIVE_SECONDS)
             except TimeoutError:
-                await write(": waiting\n\n" if protocol.streams else " ")
+                await self._write(send, ": waiting\n\n" if protocol.streams else " ")
                 continue
             if isinstance(news, Refusal):
-                raise Refusal(news.status, news.code, str(news))
+                raise copy(news)  # other calls get it too
             if news is None or left.done() or not (news.is_last or self._news.empty()):
                 continue
             read = exchange.last_pieces if news.is_last else exchange.pieces_so_far
@@ -177,14 +177,16 @@ class _Reply:
             if news.is_last:
                 last_events, response = protocol.finish(exchange.answers)
                 # Before the client can have it, as its episode may end right afterwards.
-                self._episode.receive(exchange, self._job, news.rows)
-                frames = map(protocol.frame, events + last_events)
-                return await write(
-                    "".join(frames) if protocol.streams else json.dumps(response), True
-                )
+                self._episode.receive(self._job, exchange.answers)
+                return await self._end(send, events + last_events, response)
             if events:
-                await write("".join(map(protocol.frame, events)))
+                await self._write(send, "".join(map(protocol.frame, events)))
                 events = []
+
+    async def _end(self, send: Send, events: list[Json], whole: Json) -> None:
+        protocol = self._protocol
+        text = "".join(map(protocol.frame, events)) if protocol.streams else json.dumps(whole)
+        await self._write(send, text, is_last=True)
 
     async def _write(self, send: Send, text: str, is_last: bool = False) -> None:
         if not self._has_started:
@@ -223,17 +225,14 @@ async def _body_of(request: Request) -> Any:
     return value
 
 
-def _protocol_of(request: Request) -> type[Protocol]:
-    return Messages if "anthropic-version" in request.headers else ChatCompletions
-
-
-def _not_found(request: Request, _: Exception) -> Response:
-    paths = ", ".join(f"POST /v1/{path}" for path in _PROTOCOLS)
-    message = f"There is no such endpoint. These are {paths} and GET /v1/models."
-    return _error(_protocol_of(request), Refusal(404, "not_found", message))
-
-
-def _error(kind: type[Protocol], refusal: Refusal) -> Response:
-    """No error here goes away by trying again."""
-    text = json.dumps(kind.error(refusal))
-    return Response(text, refusal.status, {"x-should-retry": "false"}, "application/json")
+async def _refuse(request: Request, error: Exception) -> Response:
+    """In the words of the request's API. No error here goes away by trying again."""
+    if isinstance(error, HTTPException):
+        paths = ", ".join(f"POST /v1/{path}" for path in _PROTOCOLS)
+        message = f"There is no such endpoint. These are {paths} and GET /v1/models."
+        error = Refusal(404, "not_found", message)
+    elif not isinstance(error, Refusal):
+        error = Refusal(400, "invalid_request", str(error), getattr(error, "option", None))
+    by_header = Messages if "anthropic-version" in request.headers else ChatCompletions
+    text = json.dumps(getattr(request.state, "protocol", by_header).error(error))
+    return Response(text, error.status, {"x-should-retry": "false"}, "application/json")

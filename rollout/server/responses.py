@@ -7,20 +7,10 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
+from rollout.errors import OptionError
 from rollout.models.chat import Message
-from rollout.server.call import (
-    Answer,
-    Call,
-    Fields,
-    Json,
-    Piece,
-    Protocol,
-    effort_kwargs,
-    output_schema,
-    tool_call,
-    tool_schema,
-)
-from rollout.server.chat_completions import HARMLESS
+from rollout.server.call import Answer, Call, Fields, Json, Piece, Protocol, tool_call
+from rollout.server.chat_completions import HARMLESS, output_schema, read_tools
 
 _TEXT_TYPES = ("input_text", "output_text")
 _NEUTRAL = {"background": False, "truncation": "disabled", "top_logprobs": 0}
@@ -29,43 +19,32 @@ _PART_TYPES = {"content": "output_text", "reasoning": "reasoning_text"}
 
 class Responses(Protocol):
     def __init__(self, body: Fields) -> None:
-        text, reasoning, tools = body.object("text"), body.object("reasoning"), []
+        super().__init__(body)
+        text, reasoning = body.object("text"), body.object("reasoning")
         form, instructions = text.object("format"), body.get("instructions", str, default=None)
-        for tool in body.objects("tools"):
-            tool.choice("type", "function")
-            tools.append(tool_schema(tool))
         system = [{"role": "system", "content": instructions}] if instructions else []
         self.call = call = Call(
             messages=system + _messages(body.objects("input", "content")),
-            tools=tools,
-            is_one_call=not body.get("parallel_tool_calls", bool, default=True),
             json_schema=output_schema(form, form),
             max_tokens=body.count("max_output_tokens"),
-            template_kwargs=effort_kwargs(reasoning.get("effort", str, default=None)),
+            template_kwargs=reasoning.effort("effort"),
             sampling=body.given(temperature=float, top_p=float),
         )
-        if body.is_text("tool_choice"):
-            call.tool_choice = body.choice("tool_choice", "auto", "none", "required")
-        elif value := body.get("tool_choice", dict, default=None):
-            choice = Fields(value, "tool_choice")
-            choice.choice("type", "function")
-            call.tool_choice, call.tool_name = "required", choice.get("name", str)
-        self.streams = body.get("stream", bool, default=False)
+        read_tools(call, body, _function_of)
+        named_choice = call.tool_name and {"type": "function", "name": call.tool_name}
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": body.get("model", str, default="policy"),
+            "model": self.model,
             "status": "in_progress",
             "output": [],
-            "tools": [{"type": "function", **tool["function"]} for tool in tools],
-            "tool_choice": {"type": "function", "name": x}
-            if (x := call.tool_name)
-            else call.tool_choice,
+            "tools": [{"type": "function", **tool["function"]} for tool in call.tools],
+            "tool_choice": named_choice or call.tool_choice,
             "parallel_tool_calls": not call.is_one_call,
         }
         if "message.output_text.logprobs" in body.strings("include"):
-            Fields({"include": True}).refuse("include")
+            raise OptionError("include", "is not supported")
         text.refuse_the_rest(neutral={"verbosity": "medium"})
         reasoning.refuse_the_rest("summary generate_summary")
         body.refuse_the_rest(HARMLESS, _NEUTRAL)
@@ -93,10 +72,7 @@ class Responses(Protocol):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         response["usage"] = {
             "input_tokens": answer.prompt_tokens,
-            "input_tokens_details": {
-                "cached_tokens": answer.cached_tokens,
-                "cache_write_tokens": 0,
-            },
+            "input_tokens_details": {"cached_tokens": answer.row.reused, "cache_write_tokens": 0},
             "output_tokens": answer.tokens,
             "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
             "total_tokens": answer.prompt_tokens + answer.tokens,
@@ -108,12 +84,7 @@ class Responses(Protocol):
         self._response["output"].append(item)
         self._open = piece.kind
         if piece.kind == "call":
-            item |= {
-                "type": "function_call",
-                "call_id": piece.id,
-                "name": piece.name,
-                "arguments": "",
-            }
+            item.update(type="function_call", call_id=piece.id, name=piece.name, arguments="")
             return [self._of_item("output_item.added", item=item)]
         part: Json = {"type": _PART_TYPES[piece.kind], "text": ""}
         if piece.kind == "content":
@@ -150,6 +121,11 @@ class Responses(Protocol):
     def _event(self, kind: str, **values: Any) -> Json:
         number = next(self._numbers)
         return {"type": f"response.{kind}", "sequence_number": number, **copy.deepcopy(values)}
+
+
+def _function_of(holder: Fields) -> Fields:
+    holder.choice("type", "function")
+    return holder
 
 
 def _messages(items: Sequence[Fields]) -> list[Message]:

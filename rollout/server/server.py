@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from itertools import count
 from threading import Event, Thread
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -18,7 +18,7 @@ from rollout.internals.torch import release_idle_threads
 from rollout.result import Rollouts, Stats, stats_since
 from rollout.schema import checked, option
 from rollout.server.call import Refusal
-from rollout.server.episode import Limits, ServedEpisode
+from rollout.server.episode import ServedEpisode
 
 if TYPE_CHECKING:
     from rollout.server.http import Endpoint
@@ -56,7 +56,6 @@ class Server:
 
     def __init__(self, session: Session, options: ServeOptions) -> None:
         self._session, self._options = session, options
-        self._limits = Limits(cast(int, options.max_new_tokens), options.max_turns or float("inf"))
         self._seeds = count(prompt_seeds(options.seed, 1)[0])
         self._stats_taken, self._stack = Stats(), ExitStack()
         self._endpoint: Endpoint | None = None
@@ -87,7 +86,7 @@ class Server:
         """One attempt at one task, with a random key of its own."""
         release_idle_threads()  # the caller may have computed something since the last pause
         seed = next(self._seeds) if seed is None else checked("seed", seed, int)
-        return self._open_endpoint("episode").open(self._limits, seed, {})
+        return self._open_endpoint("episode").open(seed, {})
 
     def take(self, episodes: Sequence[ServedEpisode]) -> Rollouts:
         """End these episodes, and return their rows in that order, each one's by its first call.
@@ -122,7 +121,7 @@ class Server:
 
     def open_to_all(self, key: str | None) -> ServedEpisode:
         """For ``rollout serve``: its calls choose how they are sampled, and are not kept."""
-        return self._open_endpoint("episode").open(self._limits, None, {}, key)
+        return self._open_endpoint("episode").open(None, {}, key)
 
     def wait(self) -> None:
         """Until a step fails."""

@@ -1,12 +1,14 @@
-"""Runs the coroutines of environments and rewards beside the main thread."""
+"""Runs the user's functions and coroutines beside the main thread."""
 
 import asyncio
 import ctypes
 import inspect
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from threading import Lock, Thread
 from typing import Any
 
@@ -21,6 +23,69 @@ _ASKED_AT: dict[asyncio.AbstractEventLoop, float] = {}  # until the loop answers
 
 class TimedOut(BaseException):
     """It is raised inside the user's code, whose ``except Exception`` must not swallow it."""
+
+
+class Call(Future[Any]):
+    """A call of an environment, a tool or an agent. Its daemon thread holds up nothing else.
+
+    Cancelling it cancels a coroutine. A thread cannot be, and its result goes nowhere.
+
+    Args:
+        convert: It is applied to the result at once, on that thread.
+        has_own_loop: Await what ``function`` returns on that thread, and not on the shared loop.
+    """
+
+    def __init__(
+        self, function: Callable[[], Any], convert: Callable[[Any], Any], has_own_loop: bool = False
+    ) -> None:
+        super().__init__()
+        self.started_at, self.ended_at = time.monotonic(), math.inf
+        self.loop: asyncio.AbstractEventLoop | None = None  # that of its coroutine
+        self.has_own_loop, self._convert = has_own_loop, convert
+        self._thread = Thread(target=self._run, args=(function,), daemon=True)
+        self._thread.start()
+
+    def interrupt(self, grace_seconds: float) -> None:
+        """Cancel it, and raise in its thread. A coroutine first gets time to clean up."""
+        self.cancel()
+        _interrupt(self._thread, after=grace_seconds if self.loop else 0)
+
+    async def wait(self) -> None:
+        """Until it has ended. ``asyncio.wrap_future`` cannot carry a ``StopIteration``."""
+        loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
+        self.add_done_callback(lambda _: loop.call_soon_threadsafe(has_ended.set))
+        try:
+            await has_ended.wait()
+        finally:
+            self.cancel()
+
+    def _run(self, function: Callable[[], Any]) -> None:
+        # The first may come at any moment. The second comes if it has been cancelled, or has ended.
+        with suppress(TimedOut, InvalidStateError):
+            try:
+                result = function()
+                if not inspect.isawaitable(result):
+                    self._return(result)
+                elif self.has_own_loop:
+                    asyncio.run(self._await(result))
+                else:
+                    self.loop, task = event_loop(), run_in_background(result)
+                    self.add_done_callback(lambda _: task.cancel())
+                    self._return(task.result())
+            except BaseException as error:  # it is any code at all
+                self.ended_at = time.monotonic()
+                self.set_exception(error)
+
+    async def _await(self, awaitable: Awaitable[Any]) -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
+        self.loop = loop
+        loop.set_default_executor(DaemonThreads())
+        self.add_done_callback(lambda _: task.done() or loop.call_soon_threadsafe(task.cancel))
+        self._return(await task)  # now, as the loop may wait for other tasks to close
+
+    def _return(self, result: Any) -> None:
+        self.ended_at = time.monotonic()
+        self.set_result(self._convert(result))
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -64,21 +129,6 @@ def result_of(value: Any) -> Any:
     return future_of(value).result()
 
 
-async def call_beside_loop(function: Callable[[], Any]) -> Any:
-    """Call ``function`` on a thread of its own, and await what it returns if that is awaitable."""
-
-    def run() -> tuple[Any, BaseException | None]:
-        try:
-            return function(), None
-        except BaseException as error:  # asyncio cannot carry some, such as StopIteration
-            return None, error
-
-    result, error = await asyncio.to_thread(run)
-    if error is not None:
-        raise error
-    return await result if inspect.isawaitable(result) else result
-
-
 def event_loop() -> asyncio.AbstractEventLoop:
     """The process's one event loop. Clients and locks are tied to the loop that they began on."""
     with _EVENT_LOOPS_LOCK:
@@ -104,10 +154,10 @@ def abandon(loop: asyncio.AbstractEventLoop) -> None:
     with _EVENT_LOOPS_LOCK:
         if thread := _THREADS.pop(loop, None):
             del _EVENT_LOOPS[os.getpid()]
-            interrupt(thread, after=0)
+            _interrupt(thread, after=0)
 
 
-def interrupt(thread: Thread, *, after: float) -> None:
+def _interrupt(thread: Thread, *, after: float) -> None:
     """If it outlives so many seconds, raise ``TimedOut`` in it as soon as it runs Python."""
 
     def run() -> None:

@@ -8,41 +8,56 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from rollout.usercode import background
 from rollout.usercode.background import TimedOut
-
-T = TypeVar("T")
 
 GRACE_SECONDS = 30.0  # for a call to give way, once it has been interrupted
 _last_resort: ContextVar[Callable[[], object] | None] = ContextVar("last resort", default=None)
 
 
-class Deadline:
-    def __init__(self, seconds: float) -> None:
+class TimedCall:
+    """Making one runs a plain function to its end, and starts any coroutine that it returns.
+
+    What the function raises comes at once, and a ``TimedOut`` only from ``result``.
+    """
+
+    def __init__(self, function: Callable[[], Any], seconds: float) -> None:
         self._end = time.monotonic() + seconds
+        self.future: Future[Any] = Future()
+        try:
+            self.future = background.future_of(self._call(function))
+        except TimedOut as error:
+            self.future.set_exception(error)
 
     @property
     def seconds_left(self) -> float:
         return max(self._end - time.monotonic(), 0)
 
-    def call(self, function: Callable[[], T]) -> T:
-        """``function()``. It stays on the main thread, because checkers use ``signal.alarm``."""
+    @property
+    def is_done(self) -> bool:
+        return self.future.done() or not self.seconds_left
+
+    def result(self) -> Any:
+        return self._wait_for(self.future)
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """It stays on the main thread, because checkers use ``signal.alarm``."""
         if self._end == math.inf:
             return function()
         if threading.current_thread() is threading.main_thread():
             return self._call_with_interrupt(function)
-        return self.result(background.DaemonThreads().submit(function))
+        return self._wait_for(background.DaemonThreads().submit(function))
 
-    def result(self, future: Future[T]) -> T:
+    def _wait_for(self, future: Future[Any]) -> Any:
         """A late coroutine is cancelled, and a late thread is left behind."""
         if wait([future], None if self._end == math.inf else self.seconds_left).not_done:
             future.cancel()
             raise TimedOut
         return future.result()
 
-    def _call_with_interrupt(self, function: Callable[[], T]) -> T:
+    def _call_with_interrupt(self, function: Callable[[], Any]) -> Any:
         """A thread sends the signal. So does a timer of CPU time, for code that holds the GIL."""
         is_running, has_ended, give_up = True, threading.Event(), _last_resort.get()
         main_thread, was_interrupted = threading.get_ident(), False

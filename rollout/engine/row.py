@@ -136,7 +136,8 @@ class Row(Snapshot):
         saved = snapshot.copy()
         self.completion += saved.completion  # in place, as its branches share it
         if saved.earlier:
-            self.prompt[:] = saved.prompt
+            # Not in place, as the samples of a prompt share one list.
+            self.prompt = self.branches[0].prompt = saved.prompt
             for branch in self.branches:
                 branch.max_new_tokens = saved.max_new_tokens
         for name in (each.name for each in fields(Snapshot)):

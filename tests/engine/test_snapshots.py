@@ -1,13 +1,14 @@
 """A row leaves a session as a snapshot, and goes on from it in another."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
 
 import rollout
 from rollout.engine.options import Options
-from tests import oracle, tiny
+from tests import oracle, templates, tiny
 from tests.engine.calls import add, call, qwen_turn, tokenizer_for
 
 PROMPTS = tiny.prompts(9, 2, 5)
@@ -78,3 +79,31 @@ def test_a_row_that_is_resumed_in_the_midst_of_thinking_runs_no_drafted_call():
                 session.advance()
             snapshots = [session.snapshot(row)]
     assert (seen, snapshots[0].tool_calls, snapshots[0].finish_reason) == ([False, True], 0, "stop")
+
+
+def test_a_sample_that_is_resumed_in_a_later_row_leaves_the_others_their_prompt():
+    """The template shows no earlier answer, so each reply starts a row with another prompt."""
+    model, tokenizer = tiny.llama(vocab=tiny.BYTE_VOCAB), tiny.byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content if m.role == 'user' }}</s>{% endfor %}"
+    )
+    engine, chat = rollout.Engine(model, tokenizer=tokenizer), [{"role": "user", "content": "?"}]
+    options = Options(
+        max_new_tokens=40,
+        n=2,
+        logits_processors=[templates.scripted(tokenizer, "ab</s>", "cd</s>")],
+        environment=lambda turn: None if turn.number else {"role": "user", "content": "More"},
+    )
+
+    def submit(session, resume):
+        return session.submit(replace(session.checker.check([chat], options), chats=[chat]), resume)
+
+    with engine.session() as session:
+        first, _ = submit(session, ())
+        while not session.snapshot(first).earlier:
+            session.advance()
+        snapshots = [session.snapshot(first), None]
+    with engine.session() as session:
+        first, second = map(session.snapshot, submit(session, snapshots))
+    assert tokenizer.decode(first.prompt) == "?</s></s>More</s>"
+    assert tokenizer.decode(second.prompt) == "?</s>"

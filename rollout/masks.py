@@ -13,9 +13,9 @@ def length_mask(lengths: Sequence[int], width: int, *, left: bool = False) -> Te
     return columns < torch.tensor(lengths, dtype=torch.long)[:, None]
 
 
-def pad(rows: Sequence[Sequence[float]], width: int, fill: float, *, left: bool = False) -> Tensor:
-    """``[b, width]``: int64 if ``fill`` is an int, else fp32."""
-    out = np.full((len(rows), width), fill, np.int64 if isinstance(fill, int) else np.float32)
+def pad(rows: Sequence[Sequence[int]], width: int, fill: int, *, left: bool = False) -> Tensor:
+    """``[b, width]``, in int64."""
+    out = np.full((len(rows), width), fill, np.int64)
     for line, row in zip(out, rows, strict=True):
         start = width - len(row) if left else 0
         line[start : start + len(row)] = row

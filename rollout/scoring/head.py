@@ -62,7 +62,8 @@ class _GradientSums:
             table = parameter_table(each)
             for name, weight in table.items():
                 if _needs_fp32_sum(weight):
-                    self._places.append((table, name, weight, _StandIn.apply(weight)))
+                    zeros = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+                    self._places.append((table, name, weight, _GradientTo.apply(weight, zeros)))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -70,7 +71,7 @@ class _GradientSums:
         originals = [table[name] for table, name, _, _ in self._places]
         try:
             for table, name, weight, stand_in in self._places:
-                table[name] = _Borrow.apply(stand_in, weight.detach())
+                table[name] = _GradientTo.apply(stand_in, weight.detach())
             yield
         finally:
             for (table, name, _, _), original in zip(self._places, originals, strict=True):
@@ -84,26 +85,13 @@ def _needs_fp32_sum(weight: Tensor | None) -> bool:
     return weight.dtype != torch.float32 or torch.is_autocast_enabled(weight.device.type)
 
 
-class _StandIn(torch.autograd.Function):
-    """fp32 zeros of the weight's shape. Their gradient becomes the weight's."""
+class _GradientTo(torch.autograd.Function):
+    """``values``, whose gradient goes to ``target``. Autograd casts it to that tensor's dtype."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.dtype = weight.dtype
-        return weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.to(ctx.dtype)
-
-
-class _Borrow(torch.autograd.Function):
-    """The weight's values. Their gradient becomes the stand-in's."""
-
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, values: Tensor) -> Tensor:
+    def forward(ctx: Any, target: Tensor, values: Tensor) -> Tensor:
         return values.view_as(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.float(), None
+        return grad, None

@@ -10,7 +10,7 @@ from rollout.models import make_shadow
 from rollout.models.tokenizers import common_prefix_length
 from rollout.result import Rollouts
 from rollout.scoring.passes import padded_cuts
-from rollout.scoring.score import logprobs_and_greedy
+from rollout.scoring.score import replayed_scores
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and its continuation
 # A forward takes no further context once it has this many distinct tokens, or this many pairs.
@@ -30,8 +30,10 @@ def likelihoods(
     for batch in batches:
         out = Rollouts.from_tokens(*zip(*(pairs[index] for index in batch), strict=True))
         with torch.no_grad():
-            logprobs, greedy = logprobs_and_greedy(model, out, batch_invariant=batch_invariant)
-        totals, are_greedy = logprobs.double().sum(1), greedy.sum(1).cpu() == out.lengths
+            scores = replayed_scores(model, out, greedy=True, batch_invariant=batch_invariant)
+        assert scores.is_greedy is not None
+        totals = scores.logprobs.double().sum(1)
+        are_greedy = scores.is_greedy.sum(1).cpu() == out.lengths
         yield from zip(batch, totals.tolist(), are_greedy.tolist(), strict=True)
 
 

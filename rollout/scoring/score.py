@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
@@ -23,7 +23,7 @@ from rollout.kernels.softmax import chosen_logprobs
 from rollout.kernels.tuning import tune
 from rollout.models import make_shadow
 from rollout.models.copying import unwrap, wrappers
-from rollout.models.images import Image, with_images
+from rollout.models.images import with_images
 from rollout.models.routing import other_model
 from rollout.models.shadow import Head, ModelInput, Shadow
 from rollout.result import Rollouts, padded
@@ -33,8 +33,15 @@ from rollout.scoring.packing import Packing, with_image_keys
 from rollout.scoring.replay import SampledSets, replay_of, with_routing_keys
 
 
-@dataclass(frozen=True)
-class _States:
+class _Row(NamedTuple):
+    """The first ``s`` tokens of a row, which a forward reads."""
+
+    sequence: np.ndarray  # [s, 2]: ids and positions
+    tokens: list[int]  # the same ids, with their images
+    wanted: np.ndarray  # the places whose output is needed
+
+
+class _States(NamedTuple):
     """What a forward gives for the ``k`` sampled tokens of a batch, end to end."""
 
     shadow: Shadow
@@ -76,6 +83,7 @@ class Scores(NamedTuple):
     entropy: Tensor | None = None
     values: Tensor | None = None
     rerouted: Tensor | None = None  # 1 where a token's own routing is not the one that it replayed
+    is_greedy: Tensor | None = None  # 1 where a token is the model's likeliest
 
 
 @overload
@@ -118,7 +126,7 @@ def score(
     """
     batch_invariant = checked("batch_invariant", batch_invariant, bool)
     if not checked("replay", replay, bool):
-        out = without_replay(out)
+        out = _without_replay(out)
     scores = replayed_scores(model, out, entropy=return_entropy, batch_invariant=batch_invariant)
     return (scores.logprobs, scores.entropy) if return_entropy else scores.logprobs
 
@@ -129,7 +137,7 @@ def values(value_model: nn.Module, out: Rollouts) -> Tensor:
     ``value_model`` has one output: a torchtune classifier, or a transformers decoder for sequence
     or token classification. The result and its backward pass are like those of ``score``.
     """
-    return _per_token(value_model, without_replay(out), _values, scalar=True)["values"]
+    return _per_token(value_model, _without_replay(out), _values, scalar=True)["values"]
 
 
 def replayed_scores(
@@ -137,30 +145,31 @@ def replayed_scores(
     out: Rollouts,
     *,
     entropy: bool = False,
+    greedy: bool = False,
     head: Head | None = None,
     batch_invariant: bool = False,
 ) -> Scores:
     """``score(replay=True)`` and more. ``head`` reads values from the same hidden states."""
 
     def read(states: _States) -> dict[str, Tensor]:
-        results = _logprobs(states, out, entropy)
+        results = _logprobs(states, out, entropy, greedy)
         if head is not None:
             results["values"] = head(states.hidden)
         if states.rerouted is not None:
             results["rerouted"] = states.rerouted.float()
         return results
 
-    results = _per_token(model, out, read, scalar=False, invariant=batch_invariant)
+    results = _per_token(model, out, read, invariant=batch_invariant)
     whole_logprobs = results.pop("whole_logprobs", results["logprobs"]).detach()
     return Scores(whole_logprobs=whole_logprobs, **results)
 
 
 def head_values(model: nn.Module, head: Head, out: Rollouts) -> Tensor:
     """The values of ``replayed_scores``, without the work of the logprobs."""
-    return _per_token(model, out, lambda x: {"values": head(x.hidden)}, scalar=False)["values"]
+    return _per_token(model, out, lambda x: {"values": head(x.hidden)})["values"]
 
 
-def without_replay(out: Rollouts) -> Rollouts:
+def _without_replay(out: Rollouts) -> Rollouts:
     if not isinstance(out, Rollouts):
         raise OptionTypeError("out", f"must be a Rollouts, not {type(out).__name__}")
     return replace(out, sampling_mask=None, routing=None)
@@ -172,51 +181,27 @@ def final_values(model: nn.Module, rows: list[list[int]]) -> Tensor:
     return values(unwrap(model), out).flatten()
 
 
-def logprobs_and_greedy(model: nn.Module, out: Rollouts, *, batch_invariant: bool) -> list[Tensor]:
-    """``score``, and 1 for each token that is the model's likeliest."""
-
-    def read(states: _States) -> dict[str, Tensor]:
-        def of_chunk(hidden: Tensor, part: slice) -> Tensor:
-            logits, tokens = states.to_logits(hidden).float(), states.tokens[part]
-            logprobs = chosen_logprobs(logits, tokens, out.temperature, entropy=False)
-            return torch.column_stack([logprobs, logits.argmax(-1) == tokens])
-
-        both = in_chunks(states.shadow, of_chunk, states.hidden)
-        return {"logprobs": both[:, 0], "is_greedy": both[:, 1]}
-
-    return list(_per_token(model, out, read, scalar=False, invariant=batch_invariant).values())
-
-
 @keeping_grad_mode
 def _per_token(
-    model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool, invariant: bool = False
+    model: nn.Module, out: Rollouts, read: Reader, *, scalar: bool = False, invariant: bool = False
 ) -> dict[str, Tensor]:
     """Run ``model`` with any kept routing, and spread each result of ``read`` over ``[b, r]``."""
     probe = next((image.sample for images in out.images for image in images), None)
     shadow = make_shadow(model, for_training=True, scalar=scalar, probe=probe)
     if invariant:
         require_invariance(shadow)
-    real = out.attention_mask.numpy(force=True)
-    pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
-    is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
-    rows = [row[mask] for row, mask in zip(pairs, real, strict=True)]
-    # The token before a sampled one gives its logprob, and nothing after the last such is needed.
-    wanted = [np.flatnonzero(row[mask]) - 1 for row, mask in zip(is_target, real, strict=True)]
-    sequences = [row[: at.max(initial=0) + 1] for row, at in zip(rows, wanted, strict=True)]
-    if shadow.balances_experts and not scalar:  # whose loss counts the last token too, if that fits
-        sequences = [x if len(x) <= shadow.context else x[:-1] for x in rows]
-    tokens = _readable_tokens(shadow, rows, sequences, out.images)
+    # A balancing loss counts the last token too.
+    rows = _rows_to_read(shadow, out, to_the_end=shadow.balances_experts and not scalar)
     routings = None if scalar else _routings.get()
     mask, sampled = out.response_mask.to(shadow.device), out.responses[out.response_mask]
-
     kept = out.routing if out.routing and any(map(len, out.routing)) else None
     if kept and not shadow.has_routers:
         raise other_model()
 
     def run() -> dict[str, Tensor]:
-        hidden, to_logits, rerouted = _hidden_states(
-            shadow, sequences, tokens, wanted, invariant, routings, kept
-        )
+        shadow.follow_gathered_weights()
+        tune(shadow, invariant=invariant)
+        hidden, to_logits, rerouted = _hidden_states(shadow, rows, routings, kept)
         hidden = shadow.sharding.reaching(hidden, shadow.trained_tower_weights, probe is not None)
         results = read(_States(shadow, hidden, to_logits, sampled.to(shadow.device), rerouted))
         return {k: x.new_zeros(mask.shape).masked_scatter(mask, x) for k, x in results.items()}
@@ -224,33 +209,46 @@ def _per_token(
     return _through_ddp(model, partial(shadow.sharding.run_forward, run))
 
 
-def _hidden_states(
-    shadow: Any,
-    sequences: list[np.ndarray],
-    tokens: list[list[int]],
-    wanted: list[np.ndarray],
-    invariant: bool,
-    routings: list[Routing] | None,
-    kept: list[Tensor] | None,
-) -> tuple[Tensor, Head, Tensor | None]:
-    """The head's input at the ``wanted`` places of each sequence, end to end, and the head.
+def _rows_to_read(shadow: Shadow, out: Rollouts, *, to_the_end: bool) -> list[_Row]:
+    """The rows without padding, checked against the model. Another may have sampled them."""
+    pairs = torch.stack([out.tokens, out.position_ids], dim=2).numpy(force=True)
+    is_target = F.pad(out.response_mask, (out.prompt_length, 0)).numpy(force=True)
+    rows = []
+    for index, is_real in enumerate(out.attention_mask.numpy(force=True)):
+        # The token before a sampled one gives its logprob, and none after the last such is needed.
+        whole, wanted = pairs[index, is_real], np.flatnonzero(is_target[index, is_real]) - 1
+        length = wanted.max(initial=0) + 1
+        if to_the_end:
+            length = len(whole) if len(whole) <= shadow.context else len(whole) - 1
+        try:
+            tokens = with_images(whole[:, 0].tolist(), out.images[index])
+            shadow.vocabulary.require_has(tokens)
+            if length > shadow.context:
+                raise InputError(f"is longer than the model's context of {shadow.context}")
+        except InputError as error:
+            error.prefix(f"out: row {index} ")
+            raise
+        rows.append(_Row(whole[:length], tokens[:length], wanted))
+    return rows
 
-    ``tokens`` are the same sequences with their images. With each row's ``kept`` routing, it
-    replays that, and tells which of those places it rerouted.
+
+def _hidden_states(
+    shadow: Any, rows: list[_Row], routings: list[Routing] | None, kept: list[Tensor] | None
+) -> tuple[Tensor, Head, Tensor | None]:
+    """The head's input at the wanted places of each row, end to end, and the head.
+
+    With each row's ``kept`` routing, it replays that, and tells which of those places it rerouted.
     """
-    has_rows, rerouted = bool(sequences), None
-    if not has_rows:  # a rank with no rows must still reach every parameter
-        sequences, tokens, wanted = [np.zeros((1, 2), np.int64)], [[0]], [np.arange(0)]
-    shadow.follow_gathered_weights()
-    tune(shadow, invariant=invariant)
+    # A rank with no rows must still reach every parameter.
+    stand_in = _Row(np.zeros((1, 2), np.int64), [0], np.arange(0))
+    sequences, tokens, wanted = map(list, zip(*(rows or [stand_in]), strict=True))
+    rerouted = None
     if routings is not None:
         shadow.keep_router_logits()
     if shadow.general_reason:
-        width = max(map(len, sequences))
-        t, paths = (
-            width * len(tokens),
-            [i * width + np.arange(len(x)) for i, x in enumerate(tokens)],
-        )
+        width = max(map(len, tokens))
+        t = width * len(tokens)
+        paths = [i * width + np.arange(len(x)) for i, x in enumerate(tokens)]
         hidden, head = shadow.padded_hidden_states(tokens, _indices(paths, wanted, shadow))
     else:
         keyed = with_image_keys(sequences, tokens) if shadow.vision else sequences
@@ -269,7 +267,7 @@ def _hidden_states(
     if routings is not None:
         if not shadow.router_logits:
             raise InputError(f"{shadow.name} returns no router_logits for its balancing loss")
-        in_rows = np.bincount(np.concatenate(paths), minlength=t) * has_rows
+        in_rows = np.bincount(np.concatenate(paths), minlength=t) * bool(rows)
         counts = to_device(in_rows, shadow.device).float()
         routings += [Routing(x.reshape(len(counts), -1), counts) for x in shadow.router_logits]
     return hidden, head, rerouted
@@ -281,44 +279,28 @@ def _indices(paths: list[np.ndarray], wanted: list[np.ndarray], shadow: Shadow) 
     return to_device(np.concatenate(places), shadow.device)
 
 
-def _logprobs(states: _States, out: Rollouts, entropy: bool) -> dict[str, Tensor]:
-    """The tokens' logprobs, and perhaps the entropy. The head runs on a chunk at a time."""
-    sampled, to_logits, temperature = states.tokens, states.to_logits, out.temperature
-    has_mask = bool(out.sampling_mask) and len(sampled) > 0
+def _logprobs(states: _States, out: Rollouts, entropy: bool, greedy: bool) -> dict[str, Tensor]:
+    """The fields of ``Scores`` that come from the head, which runs on a chunk at a time."""
+    has_mask, temperature = bool(out.sampling_mask) and len(states.tokens) > 0, out.temperature
     sets = SampledSets(out, states.shadow.vocab_size) if has_mask else None
 
     def read(hidden: Tensor, part: slice) -> Tensor:
-        logits, tokens = to_logits(hidden).float(), sampled[part]
-        if sets is None:
-            return chosen_logprobs(logits, tokens, temperature, entropy)
-        masked = chosen_logprobs(
-            logits, tokens, temperature, entropy, partial(sets.mask, part=part)
-        )
-        return torch.cat([masked, chosen_logprobs(logits.detach(), tokens, temperature, False)], 1)
+        logits, tokens = states.to_logits(hidden).float(), states.tokens[part]
+        mask = partial(sets.mask, part=part) if sets else None
+        columns = [chosen_logprobs(logits, tokens, temperature, entropy, mask)]
+        if has_mask:
+            columns.append(chosen_logprobs(logits.detach(), tokens, temperature, False))
+        if greedy:
+            columns.append(logits.argmax(-1) == tokens)
+        return torch.column_stack(columns)
 
     names = ["logprobs", *["entropy"] * entropy, *["whole_logprobs"] * has_mask]
+    names += ["is_greedy"] * greedy
     return dict(zip(names, in_chunks(states.shadow, read, states.hidden).unbind(1), strict=True))
 
 
 def _values(states: _States) -> dict[str, Tensor]:
     return {"values": states.shadow.head(states.hidden).float()[:, 0]}
-
-
-def _readable_tokens(
-    shadow: Shadow, rows: list[np.ndarray], read: list[np.ndarray], images: list[list[Image]]
-) -> list[list[int]]:
-    """Those of each row's ``read`` part, with its images. Another model may have sampled them."""
-    tokens, vocabulary = [], shadow.vocabulary
-    for index, (row, part) in enumerate(zip(rows, read, strict=True)):
-        try:
-            vocabulary.require_has(whole := with_images(row[:, 0].tolist(), images[index]))
-            if len(part) > shadow.context:
-                raise InputError(f"is longer than the model's context of {shadow.context}")
-        except InputError as error:
-            error.prefix(f"out: row {index} ")
-            raise
-        tokens.append(whole[: len(part)])
-    return tokens
 
 
 def _through_ddp(model: nn.Module, run: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:

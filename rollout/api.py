@@ -37,10 +37,7 @@ class Engine:
 
     def session(self) -> Session:
         """A decode loop that rows can join and leave at any step. Use it in a ``with`` block."""
-        user_faults.clear()
-        return Session(
-            self.model, self.tokenizer, self.options, starts_later=True, is_open_ended=True
-        )
+        return self._open(starts_later=True, is_open_ended=True)
 
     @accepts(ServeOptions)
     def serve(self, **options: Any) -> Server:
@@ -50,9 +47,7 @@ class Engine:
 
         Args:
         """
-        user_faults.clear()
-        kinds: Any = {"starts_later": True, "is_open_ended": True, "keeps_histories": True}
-        session = Session(self.model, self.tokenizer, self.options, **kinds)
+        session = self._open(starts_later=True, is_open_ended=True, keeps_histories=True)
         return Server(session, from_arguments(ServeOptions, options))
 
     @accepts(Options)
@@ -65,7 +60,7 @@ class Engine:
             prompts: A list of token-id lists, 1-D tensors, strings or chat message lists, or one
                 ``[b, s]`` tensor.
         """
-        return _generate(Session(self.model, self.tokenizer, self.options), prompts, options)
+        return _generate(self._open(), prompts, options)
 
     def stream(
         self,
@@ -80,9 +75,8 @@ class Engine:
         An event has ``index`` (the row), ``token``, ``logprob``, ``text`` and ``finish_reason``.
         The arguments are checked now. Weights must not change until the stream ends or is dropped.
         """
-        user_faults.clear()
         options |= {"attention_mask": attention_mask, "progress": progress}
-        session = Session(self.model, self.tokenizer, self.options, starts_later=True)
+        session = self._open(starts_later=True)
         checked = from_arguments(Options, options)
         records = [option for _, option in RECORDS.values() if option]
         for name in ("return_logits", "keep_sampling_mask", "keep_routing", *records):
@@ -90,6 +84,10 @@ class Engine:
                 raise OptionError(name, "needs generate or a session, as events do not hold that")
         updates = session.stream(session.checker.check(prompts, checked), with_events=True)
         return _events_of(updates)
+
+    def _open(self, **kinds: Any) -> Session:
+        user_faults.clear()  # each call tells of its own
+        return Session(self.model, self.tokenizer, self.options, **kinds)
 
 
 @accepts(EngineOptions, and_others=True)
@@ -103,11 +101,11 @@ def generate(
     """
     engine_names = {field.name for field in fields(EngineOptions)} & options.keys()
     engine_options = EngineOptions(**{name: options.pop(name) for name in engine_names})
+    user_faults.clear()
     return _generate(Session(model, tokenizer, engine_options), prompts, options)
 
 
 def _generate(session: Session, prompts: Prompts, options: dict[str, Any]) -> Rollouts:
-    user_faults.clear()
     with session:
         ids = session.add(prompts, **options)
         while session.unfinished:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from rollout.models.shadow import ModelInput, Shadow
 
 ROUTING = -1  # the number of the layer whose keys are the tokens' routing
 Fill = Callable[[Tensor], None]  # writes sampled tokens over their placeholders, on the device
+Leaders = Sequence[Branch] | None
 
 
 class Cache(ABC):
@@ -27,18 +29,20 @@ class Cache(ABC):
     can_run_ahead = False  # whether ``forward`` takes placeholders for tokens
     graphs: Graphs | None = None  # those that hold its logits. They make it costly to enlarge
     max_tokens: int
+    layers: dict[int, tuple[Tensor, Tensor]]  # any keys and values of our own
     histories = 0  # above 0, all finished branches are kept. A hybrid model's hold so many
     keeps_routing = False  # set it only while the cache is clear
     routing: Tensor | None = None  # with that, the latest forward's
     _routing_shape = torch.Size()  # of one token's
 
     @abstractmethod
-    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+    def admit(self, branches: Sequence[Branch], leaders: Leaders, growth: int = 0) -> bool:
         """Make room for the tokens that one row's branches have, or return false.
 
         It sets each branch's ``capacity``, and its ``cached`` to the tokens that it can reuse.
         ``leaders`` are the branches of a row that has the same prompts and is still in its prefill.
         That row's logits will serve both, so the whole prompt may then count as cached.
+        ``growth`` is a hint at the tokens by which the branches that it holds may soon grow.
         """
 
     @abstractmethod
@@ -70,7 +74,10 @@ class Cache(ABC):
 
     def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
         """That of the branch's first ``tokens``, on the CPU. Reading it waits for the device."""
-        raise NotImplementedError
+        if ROUTING not in self.layers:
+            return None
+        kept = self.context(branch, tokens, ROUTING)[0][0]
+        return kept.to("cpu", copy=True).unflatten(1, self._routing_shape)
 
     def keep(self, branch: Branch) -> None:  # noqa: B027
         """A hint before ``release``, that a later prompt may start with this finished branch."""
@@ -81,9 +88,6 @@ class Cache(ABC):
     def expect(self, demand: Demand) -> None:  # noqa: B027
         """A hint, so that it need not enlarge its buffers in small steps."""
 
-    def leave_room(self, tokens: int) -> None:  # noqa: B027
-        """A hint for ``admit``, that the branches which it holds may soon grow by so many."""
-
     def limit(self, max_tokens: int) -> None:  # noqa: B027
         """A hint, while it is clear, that only so many tokens now fit in memory."""
 
@@ -91,11 +95,14 @@ class Cache(ABC):
         """The tokens that a decode step computes for so many branches, padding included."""
         return branches
 
-    def _with_blocks(self, attend: Attend, spans: Spans) -> Attend:
+    def _logits(self, model: Shadow, spans: Spans, inputs: ModelInput, attend: Attend) -> Tensor:
+        """Run a prepared forward, in which an image's tokens may attend in both directions."""
+
         def context(block: Block, layer: int, *_: Tensor) -> Sequence[Tensor]:
             return self.context(spans.branches[block.piece], block.end, layer)
 
-        return with_blocks(attend, spans.images, context)
+        attend = with_blocks(attend, spans.images, context)
+        return self._run(model, inputs, partial(model.logits, attend=attend))
 
     def _run(
         self, model: Shadow, inputs: ModelInput, forward: Callable[[ModelInput], Tensor]

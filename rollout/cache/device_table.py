@@ -5,6 +5,7 @@ work on *tiles*: runs of one branch's tokens. ``kernels/cuda/paged_attention.py`
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -149,15 +150,11 @@ class DeviceTable:
             self.graphs.forget()
         if not self._unsent:
             return
-        firsts: list[int] = []
-        counts: list[int] = []
-        all_slots: list[int] = []
-        for line, (position, slots) in self._unsent.items():
-            firsts.append(line * self._shape[1] + position)
-            counts.append(len(slots))
-            all_slots += slots
+        positions, slots = zip(*self._unsent.values(), strict=True)
+        firsts = np.array(list(self._unsent)) * self._shape[1] + positions
+        places = ranges(firsts, np.array(list(map(len, slots))))
         self._unsent.clear()
-        sent = to_device([ranges(np.array(firsts), np.array(counts)), all_slots], self._device)
+        sent = to_device([places, list(chain.from_iterable(slots))], self._device)
         self.slots.view(-1).index_copy_(0, sent[0], sent[1].int())
 
     def _find_groups(self, t: int) -> np.ndarray | None:

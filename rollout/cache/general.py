@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.cache import Cache, Fill
+from rollout.cache import Cache, Fill, Leaders
 from rollout.cache.branch import PAGE, Branch, Span, Spans
 from rollout.kernels.device import to_device
 
@@ -35,7 +35,7 @@ class GeneralCache(Cache):
         self._followers: dict[Branch, list[Branch]] = {}  # every admitted branch has an entry
         self._places: dict[Branch, _Place] = {}
 
-    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+    def admit(self, branches: Sequence[Branch], leaders: Leaders, growth: int = 0) -> bool:
         longest = max(branch.likely_cached for branch in branches)
         if self._followers and not self._fits(len(self._followers) + len(branches), longest):
             return False

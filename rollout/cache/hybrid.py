@@ -14,6 +14,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from rollout.cache import Leaders
 from rollout.cache.branch import Branch, Span, Spans
 from rollout.cache.paged import PagedCache
 from rollout.cache.prefix_tree import Need
@@ -64,13 +65,13 @@ class HybridCache(PagedCache):
         self._copies: list[tuple[Branch, _SharedPrompt]] = []  # for single tokens to start from
         self._single_tokens = torch.arange(0)  # in the order of their branches' lines
 
-    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+    def admit(self, branches: Sequence[Branch], leaders: Leaders, growth: int = 0) -> bool:
         prompts = [self._find_prompt(branch) or self._new_prompt(branch) for branch in branches]
         needs = [
             Need([shared.tree_key[0], *branch.prompt[1:]], branch.likely_cached, shared.length)
             for branch, shared in zip(branches, prompts, strict=True)
         ]
-        if not self._reserve(branches, needs):
+        if not self._reserve(branches, needs, growth):
             return False
         for branch, shared in zip(branches, prompts, strict=True):
             # A copied state is right only beside all the keys and values of the same tokens.

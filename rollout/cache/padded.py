@@ -5,13 +5,12 @@ Shapes: ``b`` lines in the batch, ``s`` columns, ``c`` tokens per line in a deco
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.cache import ROUTING, Cache, Fill
+from rollout.cache import ROUTING, Cache, Fill, Leaders
 from rollout.cache.branch import Branch, Span, Spans
 from rollout.kernels.cuda.graphs import Graphs
 from rollout.kernels.reference.attention import causal_attention, masked_attention
@@ -90,10 +89,9 @@ class PaddedCache(Cache):
         self._lines: dict[Branch, int] = {}
         self._prompt_sources: dict[Branch, int] = {}  # the line from which to copy its prompt
         self._prompt_width = self._response_width = 0
-        self._prefill_spans: Sequence[Span] = ()
-        self._spans, self._logit_indices = Spans.of([]), torch.arange(0)  # of the latest forward
+        self._spans, self._logit_indices = list[Span](), torch.arange(0)  # of the latest forward
 
-    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
+    def admit(self, branches: Sequence[Branch], leaders: Leaders, growth: int = 0) -> bool:
         p = max(self._prompt_width, *(len(branch.prompt) for branch in branches))
         r = max(self._response_width, branches[0].likely_cached - len(branches[0].prompt))
         is_under_way = self.mask is not None
@@ -142,9 +140,8 @@ class PaddedCache(Cache):
         inputs = self.prepare(spans)
         if self._compiled is not None and self.step is not None:
             return self._compiled(inputs, self)
-        self._spans, self._logit_indices = spans, inputs.logit_indices
-        attend = self._with_blocks(self.attend, spans)
-        return self._run(model, inputs, partial(model.logits, attend=attend))
+        self._logit_indices = inputs.logit_indices
+        return self._logits(model, spans, inputs, self.attend)
 
     def prepare(self, spans: Spans) -> ModelInput:
         if self.mask is None:
@@ -153,10 +150,10 @@ class PaddedCache(Cache):
         ready = [branch for branch in self._prompt_sources if branch.completion]
         source_of = {self._lines[branch]: self._prompt_sources.pop(branch) for branch in ready}
         self._copy_lines(source_of, self.mask)
+        self.step, self._spans = None, list(spans)
         if spans.is_decode:
-            return self._prepare_decode(list(spans), self.mask)
-        self.step, self._prefill_spans = None, list(spans)
-        for span in self._prefill_spans:
+            return self._prepare_decode(self._spans, self.mask)
+        for span in self._spans:
             if span.branch.completion:  # the mask has only the prompt so far
                 first, line = self._column(span.branch, 0), self._lines[span.branch]
                 self.mask[line, first + span.start : first + span.end] = True
@@ -172,7 +169,7 @@ class PaddedCache(Cache):
         return self.step.attend(spec, q, k, v)
 
     def context(self, branch: Branch, end: int, layer: int) -> Sequence[Tensor]:
-        line, first = self._lines[branch], self._column(branch, 0)
+        line, first = self._prompt_sources.get(branch, self._lines[branch]), self._column(branch, 0)
         return [each[line, :, first : first + end] for each in self.layers[layer]]
 
     def store_routing(self, routing: Tensor) -> None:
@@ -181,19 +178,12 @@ class PaddedCache(Cache):
             pool = routing.new_zeros(len(self.mask), 1, self.mask.shape[1], routing[0].numel())
             self.layers[ROUTING], self._routing_shape = (pool, pool), routing.shape[1:]
         own = routing if self.step is None else routing[self._logit_indices]  # without the idle
-        for span, part in zip(self._spans, own.split(self._spans.counts.tolist()), strict=True):
+        for span, part in zip(self._spans, own.split(list(map(len, self._spans))), strict=True):
             first, line = self._column(span.branch, span.start), self._lines[span.branch]
             self.layers[ROUTING][0][line, 0, first : first + len(span)] = part.flatten(1)
 
-    def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
-        if ROUTING not in self.layers:
-            return None
-        first, line = self._column(branch, 0), self._prompt_sources.get(branch, self._lines[branch])
-        kept = self.layers[ROUTING][0][line, 0, first : first + tokens]
-        return kept.to("cpu", copy=True).unflatten(1, self._routing_shape)
-
     def clear(self) -> None:
-        self.mask, self.step, self._prefill_spans = None, None, ()
+        self.mask, self.step, self._spans = None, None, []
         self._prompt_width = self._response_width = 0
         self.compiled_graphs.clear()
         for table in (self._steps, self.layers, self._lines, self._prompt_sources):
@@ -293,7 +283,7 @@ class PaddedCache(Cache):
         """Each span runs unpadded in its own line, so prefill needs no ``[b, p, p]`` mask."""
         keys, values = self.layers[spec.layer]
         parts, done = [], 0
-        for span in self._prefill_spans:
+        for span in self._spans:
             new = slice(done, done + len(span))
             line, first = self._lines[span.branch], self._column(span.branch, 0)
             context = slice(first, first + span.end)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.cache import ROUTING, Cache, Fill
+from rollout.cache import ROUTING, Cache, Fill, Leaders
 from rollout.cache.branch import PAGE, Branch, Demand, Spans
 from rollout.cache.device_table import DeviceTable
 from rollout.cache.prefix_tree import Need, PrefixTree, Reservation
@@ -40,12 +40,11 @@ class PagedCache(Cache):
     def __init__(self, max_tokens: int, device: torch.device) -> None:
         self.max_tokens, self.device = max_tokens, device
         self.tree = PrefixTree(capacity=0)
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # the pools, made on first use
+        self.layers = {}  # the pools, made on first use
         self.device_table = DeviceTable(device) if cuda.runs_triton(device) else None
         self.graphs = self.device_table.graphs if self.device_table else None
         self._pool_size = 0
         self._reservations: dict[Branch, Reservation] = {}
-        self._likely_growth = 0  # of the running branches
         self._spans = Spans.of([])
         self._block_table: BlockTable | None = None
 
@@ -54,20 +53,17 @@ class PagedCache(Cache):
         if self.device_table is not None:
             self.device_table.expect(demand)
 
-    def leave_room(self, tokens: int) -> None:
-        self._likely_growth = tokens
+    def admit(self, branches: Sequence[Branch], leaders: Leaders, growth: int = 0) -> bool:
+        needs = [_need(each, has_leader=leaders is not None) for each in branches]
+        return self._reserve(branches, needs, growth)
 
-    def admit(self, branches: Sequence[Branch], leaders: Sequence[Branch] | None) -> bool:
-        has_leader = leaders is not None
-        return self._reserve(branches, [_need(each, has_leader=has_leader) for each in branches])
-
-    def _reserve(self, branches: Sequence[Branch], needs: Sequence[Need]) -> bool:
+    def _reserve(self, branches: Sequence[Branch], needs: Sequence[Need], growth: int) -> bool:
         """Reserve the slots of one row's branches, or return false.
 
         It leaves room for the running rows to grow, or the new row would soon be set aside.
         """
         cost = sum(map(self.tree.cost, needs))
-        if cost + self._likely_growth > self._room():
+        if cost + growth > self._room():
             return False
         self._make_available(cost)
         # A guided row's first branch must not evict the prefix that its second is about to reuse.
@@ -117,8 +113,7 @@ class PagedCache(Cache):
         inputs = self.prepare(spans)
         if fill is not None:
             fill(inputs.tokens)
-        attend = self._with_blocks(self.attend, spans)
-        return self._run(model, inputs, partial(model.logits, attend=attend))
+        return self._logits(model, spans, inputs, self.attend)
 
     def prepare(self, spans: Spans) -> ModelInput:
         """The next forward's input. Its logits are those that the spans ask for, in order."""
@@ -151,15 +146,9 @@ class PagedCache(Cache):
         else:
             self.layers[ROUTING][0][:, self._own_block_table().own_slots] = k
 
-    def routing_of(self, branch: Branch, tokens: int) -> Tensor | None:
-        if ROUTING not in self.layers:
-            return None
-        slots = to_device(self._reservations[branch].slots[:tokens], self.device)
-        return self.layers[ROUTING][0][0, slots].cpu().unflatten(1, self._routing_shape)
-
     def clear(self) -> None:
         self.tree = PrefixTree(self.tree.capacity)
-        self._spans, self._block_table, self._likely_growth = Spans.of([]), None, 0
+        self._spans, self._block_table = Spans.of([]), None
         for table in (self.layers, self._reservations):
             table.clear()
         if self.device_table is not None:

@@ -34,6 +34,8 @@ class Budget:
     can_copy_weights: bool  # whether there is memory for prepacked copies of the weights
     can_run_ahead: bool  # whether a second forward may be queued behind the one that runs
     prefills_first: bool = False  # whether no row decodes while another is in its prefill
+    is_open_ended: bool = False  # whether requests of any size may come at any time
+    keeps_histories: bool = False  # whether finished rows stay in the cache
 
     def rows_with(self, branches_per_row: int) -> int:
         """How many rows can run at once, if each has so many branches."""

@@ -53,7 +53,7 @@ class RequestChecker:
 
     def check(self, prompts: Prompts, options: Options) -> Request:
         tokenizer = self._tokenizer_for(options)
-        options = with_tools(options, tokenizer, prompts)
+        options = _with_tools(options, tokenizer, prompts)
         if options.top_logprobs > self._vocab_size:
             raise OptionError("top_logprobs", f"is above the model's {self._vocab_size} tokens")
         if options.keep_routing and self.routing_problem:
@@ -68,7 +68,14 @@ class RequestChecker:
         seeds = prompt_seeds(options.seed, len(ids))
         require_one_per_prompt("seed", seeds, len(ids))
         default_pad_id = (tokenizer.pad_id if tokenizer else None) or 0
-        sampling = sampling_settings(options, stop_tokens, self._grammar(options, stop_tokens))
+        grammar = make_mask = None
+        if name := options.grammar_name:
+            value = getattr(options, name)
+            grammar = Grammar(name, value, tokenizer, self._vocab_size, stop_tokens)
+        if options.keep_sampling_mask:
+            banned = self.never_sampled(), stop_tokens
+            make_mask = MaskMaker(options, self._vocab_size, *banned, grammar)
+        sampling = sampling_settings(options, stop_tokens, grammar)
         form = Form(
             layout=sampling.layout,
             temperature=sampling.logprob_temperature,
@@ -77,19 +84,8 @@ class RequestChecker:
             logits=self._vocab_size if options.return_logits else 0,
             for_replay=tuple(name for name in FOR_REPLAY if getattr(options, f"keep_{name}")),
         )
-        make_mask = None
-        if options.keep_sampling_mask:
-            banned = self.never_sampled(), stop_tokens
-            make_mask = MaskMaker(options, self._vocab_size, *banned, sampling.grammar)
         settings = RowSettings(options, sampling, tokenizer, form, None, make_mask)
-        request = Request(
-            prompts=ids,
-            negatives=negatives,
-            max_new_tokens=max_new_tokens,
-            seeds=seeds,
-            settings=settings,
-            selected=range(len(ids)),
-        )
+        request = Request(ids, negatives, max_new_tokens, seeds, settings, range(len(ids)))
         self._require_step_fits(request)
         if not options.return_logits:
             return request
@@ -124,11 +120,6 @@ class RequestChecker:
         if self.tokenizer and has_threads and self.tokenizer is self._first_tokenizer:
             self.tokenizer = self.tokenizer.private_copy()
         return self.tokenizer
-
-    def _grammar(self, options: Options, stop_tokens: frozenset[int]) -> Grammar | None:
-        if (name := options.grammar_name) is None:
-            return None
-        return Grammar(name, getattr(options, name), self.tokenizer, self._vocab_size, stop_tokens)
 
     def _negatives(
         self, encoder: PromptEncoder, prompts: list[TokenIds], options: Options
@@ -192,7 +183,7 @@ def _expected_length(request: Request) -> int:
     return min(limit, max(LIKELY_LENGTH, request.settings.options.min_new_tokens))
 
 
-def with_tools(options: Options, tokenizer: Tokenizer | None, prompts: Any) -> Options:
+def _with_tools(options: Options, tokenizer: Tokenizer | None, prompts: Any) -> Options:
     """Options in which the tools' schemas reach the template, and an environment calls them."""
     tools, environment = options.tools or [], options.environment
     has_functions = any(map(callable, tools))

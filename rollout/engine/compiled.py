@@ -2,45 +2,38 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rollout.cache.padded import PaddedStep
+from rollout.cache.padded import PaddedCache, PaddedStep
 from rollout.errors import InputError, OptionName
 from rollout.internals import torch as torch_internals
 from rollout.kernels.reference.attention import attention_backends
 from rollout.models.shadow import ModelInput, Shadow
 
 
-class CompiledDecode:
-    """Runs decode steps on a shadow of its own, which is not tuned so that it can be traced."""
+def compiled_logits(shadow: Shadow, inputs: ModelInput, cache: PaddedCache) -> Tensor:
+    """``[k, v]``, for the decode step that the cache has prepared. ``shadow`` must not be tuned."""
+    step = cache.step
+    assert step is not None
+    _mark_dynamic(step)
+    run = partial(_run, shadow, step, attention_backends())
+    # Indexing copies, so the next replay cannot change the result.
+    return cache.compiled_graphs.run(step.inputs.shape, run)[inputs.logit_indices]
 
-    def __init__(self, shadow: Shadow) -> None:
-        shadow.prepare_to_compile()
-        self.shadow = shadow
 
-    def logits(self, inputs: ModelInput, cache: Any) -> Tensor:
-        """``[k, v]``, for the decode step that a padded cache has prepared."""
-        step = cache.step
-        _mark_dynamic(step)
-        run = partial(self._run, step, attention_backends())
-        # Indexing copies, so the next replay cannot change the result.
-        return cache.compiled_graphs.run(step.inputs.shape, run)[inputs.logit_indices]
-
-    def _run(self, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:
-        try:
-            with torch_internals.compiler_settings():
-                return _compiled()(self.shadow, step, backends)
-        except torch_internals.compile_error_type() as error:
-            cause = str(error).strip().partition("\n\n")[0]
-            raise InputError(
-                OptionName("compile"),
-                f"=True: the decode step of this {self.shadow.name} does not compile as one graph: "
-                f"{cause}",
-            ) from error
+def _run(shadow: Shadow, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:
+    try:
+        with torch_internals.compiler_settings():
+            return _compiled()(shadow, step, backends)
+    except torch_internals.compile_error_type() as error:
+        cause = str(error).strip().partition("\n\n")[0]
+        raise InputError(
+            OptionName("compile"),
+            f"=True: the decode step of this {shadow.name} does not compile as one graph: {cause}",
+        ) from error
 
 
 def decode(shadow: Shadow, step: PaddedStep, backends: list[SDPBackend]) -> Tensor:

@@ -8,14 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from rollout.cache.padded import PaddedCache
-from rollout.engine.compiled import CompiledDecode
+from rollout.engine.compiled import compiled_logits
 from rollout.engine.options import EngineOptions
-from rollout.errors import (
-    ModelError,
-    OptionError,
-    OptionName,
-    model_named,
-)
+from rollout.errors import ModelError, OptionError, OptionName, model_named
 from rollout.kernels import cuda
 from rollout.kernels.invariance import require_invariance
 from rollout.kernels.reference.attention import require_masked_kernel
@@ -37,7 +32,7 @@ class LiveModel:
     layout: str  # "packed", "padded", or "general" on the general path
     policy: Shadow
     draft: Shadow | None
-    compiled: CompiledDecode | None
+    compiled: Shadow | None  # for the compiled decode step. It is not tuned, so it can be traced
 
     def __init__(
         self,
@@ -59,8 +54,8 @@ class LiveModel:
         if self._is_stale:
             self._remake_shadows()
         torch.clear_autocast_cache()  # it may hold casts of earlier weights
-        # The compiled step has a shadow of its own, which shares the policy's gathered weights.
-        policies = [self.policy, self.compiled.shadow] if self.compiled else [self.policy]
+        # The compiled step's shadow shares the policy's gathered weights.
+        policies = [self.policy, self.compiled] if self.compiled else [self.policy]
         with ExitStack() as stack, torch.no_grad():
             _gather_weights(policies, stack)
             if self.draft is not None:
@@ -85,7 +80,7 @@ class LiveModel:
 
     def compiled_logits(self, inputs: ModelInput, cache: PaddedCache) -> Tensor:
         assert self.compiled is not None
-        return self.compiled.logits(inputs, cache)
+        return compiled_logits(self.compiled, inputs, cache)
 
     def release(self) -> None:
         """Free the copies of the weights. The model may change before the next ``load``."""
@@ -103,10 +98,12 @@ class LiveModel:
         _require_possible_modes(options, self.policy)
         require_compilable(options, self.policy.device)
         self.layout = _choose_layout(options, self.policy)
-        is_compiled = options.compile and self.layout == "padded"
-        self.compiled = CompiledDecode(make_shadow(self._model)) if is_compiled else None
-        is_model = isinstance(options.draft, nn.Module)
-        self.draft = _draft_shadow(options.draft, self.policy) if is_model else None
+        self.compiled = self.draft = None
+        if options.compile and self.layout == "padded":
+            self.compiled = make_shadow(self._model)
+            self.compiled.prepare_to_compile()
+        if isinstance(options.draft, nn.Module):
+            self.draft = _draft_shadow(options.draft, self.policy)
 
     def _remake_shadows(self) -> None:
         """The session's rows were checked against the first shadow, so the sizes must stay."""
@@ -175,9 +172,9 @@ def require_compilable(options: EngineOptions, device: torch.device) -> None:
         raise OptionError("compile", "needs CUDA and Triton, or else ", *advice)
 
 
-def _draft_shadow(draft: object, policy: Shadow) -> Shadow:
+def _draft_shadow(draft: nn.Module, policy: Shadow) -> Shadow:
     with model_named("draft"):
-        shadow = make_shadow(draft)  # type: ignore[arg-type]
+        shadow = make_shadow(draft)
     _require_rewinding(shadow)
     if shadow.vocab_size != policy.vocab_size:
         raise OptionError(

@@ -16,7 +16,7 @@ from rollout.engine.row_table import NextTokens
 from rollout.engine.runner import ModelRunner
 from rollout.engine.sampling import NOT_FINITE, Sampled, Sampler, Sampling
 from rollout.engine.scheduler import Scheduler
-from rollout.engine.stopping import Stopper
+from rollout.engine.stopping import finish, stop_if_ended
 from rollout.engine.turns import Outcome, Turns
 from rollout.errors import NonFiniteLogits, PromptError
 from rollout.kernels.device import work_clock
@@ -33,9 +33,9 @@ class _Forward(NamedTuple):
 class Changes(NamedTuple):
     """What a step has done to the rows."""
 
-    rows: list[Row]  # those that gained a token or a reply, or finished. A row may stand twice
+    rows: list[Row]  # those that gained a token or a reply, or finished. A row may recur
     finished: list[Row]
-    successors: Sequence[Row] = ()  # new rows, each with the id of one that it replaces
+    successors: list[Row]  # new rows, each with the id of one that it replaces
 
 
 class DecodeLoop:
@@ -49,18 +49,10 @@ class DecodeLoop:
         self.unfinished = 0
         self._runner = ModelRunner(model, budget, sampler)
         self._scheduler = Scheduler(self._runner, budget, stats)
-        self._sampler, self._stats, vocab_size = sampler, stats, model.policy.vocab_size
-        self._stopper, self._turns = Stopper(vocab_size), Turns(model.policy.vocabulary, stats)
+        self._sampler, self._stats = sampler, stats
+        self._turns = Turns(model.policy.vocabulary, stats)
+        self._is_stop_token = np.zeros(model.policy.vocab_size, bool)  # of any request
         self._ahead: _Forward | None = None  # the next step's forward, if it has been started
-        self._finished: list[Row] = []  # in this step
-        self._successors: list[Row] = []  # likewise
-
-    def expect_anything(self) -> None:
-        """Prepare for an open session, in which requests of any size may come at any time."""
-        self._runner.expect_anything()
-
-    def keep_histories(self, count: int) -> None:
-        self._runner.cache.histories = count
 
     def forget(self, tokens: Sequence[int]) -> None:
         self._scheduler.release_finished()
@@ -74,7 +66,7 @@ class DecodeLoop:
         """Queue these unfinished rows of ``request``. They may have tokens from another loop."""
         for row in rows:
             if row.turn_start < len(row.completion):  # its last token may have ended a turn
-                self._stopper.check(row)
+                stop_if_ended(row)
                 self._turns.wait_if_stopped(row)
         self._add(request, rows, len(rows))
 
@@ -88,34 +80,31 @@ class DecodeLoop:
             self._scheduler.set_all_aside()
             self._runner.keep_routing()
         self._runner.expect(request, self.unfinished)
-        self._stopper.expect(request.settings.sampling.stop_tokens)
+        self._is_stop_token[list(request.settings.sampling.stop_tokens)] = True
         self._scheduler.add(rows)
         self.unfinished += count
 
     def step(self) -> Changes:
         """Run one forward."""
+        changes = Changes([], [], [])
         with timed(self._stats), self._runner.ready(), torch.no_grad():
-            rows = self._decode()
-        finished, self._finished = self._finished, []
-        self.unfinished -= len(finished)
-        successors, self._successors = self._successors, []
-        return Changes(rows, finished, successors)
+            self._decode(changes)
+        self.unfinished -= len(changes.finished)
+        return changes
 
-    def _decode(self) -> list[Row]:
+    def _decode(self, changes: Changes) -> None:
         """Schedule and run a forward, sample from it, and record the tokens and any replies."""
         forward = self._ahead or self._schedule_and_forward()
         self._ahead = None
-        changed = []
         if forward is not None:
             wanted = self._scheduler.still_wanted(forward.next_tokens)
-            changed = wanted.table.rows.tolist()
             while wanted:  # one round, and another for the rows whose draft was right
                 sampling = self._sampler.start(wanted, forward.logits, self._runner.cache.graphs)
                 if self._runner.runs_ahead:
                     self._scheduler.advance(wanted, sampling.placeholders())
                     self._ahead = self._schedule_and_forward(sampling)
-                wanted = self._record(wanted, sampling.wait(), forward.logits)
-        return changed + self._apply(self._turns.outcomes(wait=forward is None))
+                wanted = self._record(wanted, sampling.wait(), forward.logits, changes)
+        self._apply(self._turns.outcomes(wait=forward is None), changes)
 
     def _schedule_and_forward(self, sampling: Sampling | None = None) -> _Forward | None:
         """Start a forward, if there is anything to compute. It may read ``sampling``'s tokens."""
@@ -124,7 +113,9 @@ class DecodeLoop:
             return None
         return _Forward(batch.next_tokens, self._runner.forward(batch.spans, sampling))
 
-    def _record(self, wanted: NextTokens, sampled: Sampled, logits: Tensor | None) -> NextTokens:
+    def _record(
+        self, wanted: NextTokens, sampled: Sampled, logits: Tensor | None, changes: Changes
+    ) -> NextTokens:
         """Add each token to its row. Returns the further tokens that these logits can give."""
         rows, goes_on = wanted.table.rows, np.ones(len(wanted), bool)
         for line, problem in sampled.problems.items():
@@ -132,36 +123,37 @@ class DecodeLoop:
             error = NonFiniteLogits if problem == NOT_FINITE else PromptError
             raise error(rows[line].prompt_id, problem, where)
         wanted.append_to_rows(sampled.tokens, sampled.records)
-        for line in self._stopper.may_stop(wanted.table, sampled.tokens):
+        for line in wanted.table.may_stop(self._is_stop_token[sampled.tokens]):
             row = rows[line]
             if logits is not None and row.settings.logits_limit is not None:
                 row.logits.append(logits[wanted.logit_indices.item(line, 0)].clone())
                 row.settings.logits_limit.count_token(len(row.completion))
-            self._stopper.check(row)
+            stop_if_ended(row)
             self._turns.wait_if_stopped(row)
             goes_on[line] = not (row.finish_reason or row.is_waiting)
         stopped = rows[~goes_on].tolist()
         self._scheduler.advance(wanted, sampled.tokens, stopped)
-        self._finished += [row for row in stopped if row.finish_reason]
+        changes.rows.extend(rows.tolist())
+        changes.finished.extend(row for row in stopped if row.finish_reason)
         is_accepted = wanted.are_drafted(sampled.tokens)
         self._stats.generated += len(wanted)
         self._stats.accepted += int(is_accepted.sum())
         return wanted.following(np.flatnonzero(is_accepted & goes_on))
 
-    def _apply(self, outcomes: Sequence[Outcome]) -> list[Row]:
-        """Give rows their environments' answers, and return those rows."""
+    def _apply(self, outcomes: Sequence[Outcome], changes: Changes) -> None:
+        """Give rows their environments' answers."""
         rows = list(map(self._turns.apply, outcomes))
         self._scheduler.resume(rows)
-        self._finished += [row for row in rows if row.finish_reason and not row.successor]
-        self._successors += [row.successor for row in rows if row.successor]
-        return rows
+        changes.rows.extend(rows)
+        changes.finished.extend(row for row in rows if row.finish_reason and not row.successor)
+        changes.successors.extend(row.successor for row in rows if row.successor)
 
     def abort(self, rows: Sequence[Row]) -> None:
         """End these unfinished rows, and free their cache."""
         self._scheduler.save_routing(rows)
         for row in rows:
             self._turns.cancel(row)
-            self._stopper.finish(row, "abort")
+            finish(row, "abort")
         self._scheduler.release_finished()
         self.unfinished -= len(rows)
 

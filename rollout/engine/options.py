@@ -320,14 +320,16 @@ class Options(Checked):
         return self.guidance_scale != 1
 
     @property
-    def has_filters(self) -> bool:
-        return any(getattr(self, name) not in (None, x.off) for name, x in FILTERS.items())
+    def filters(self) -> tuple[tuple[Callable[[Tensor, Any], Tensor], Any], ...]:
+        """The function and the value of each filter that is on."""
+        values = ((each, getattr(self, name)) for name, each in FILTERS.items())
+        return tuple((each.apply, value) for each, value in values if value not in (None, each.off))
 
     @property
     def narrows_by_scores(self) -> bool:
         """Whether which tokens are left to sample shows only in a step's final scores."""
         return bool(
-            self.has_filters or self.grammar_name or self.logits_processors or not self.temperature
+            self.filters or self.grammar_name or self.logits_processors or not self.temperature
         )
 
     @property

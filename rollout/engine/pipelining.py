@@ -40,13 +40,8 @@ class _StepResult(NamedTuple):
 def common_budget(budget: Budget, ranks: Ranks) -> Budget:
     """The largest budget that every rank can hold. Stages must schedule alike."""
     budgets = all_gather(budget, ranks)
-    return replace(
-        budget,
-        rows=min(each.rows for each in budgets),
-        branches=min(each.branches for each in budgets),
-        cache_tokens=min(each.cache_tokens for each in budgets),
-        upfront_cache_tokens=min(each.upfront_cache_tokens for each in budgets),
-    )
+    limits = "rows", "branches", "cache_tokens", "upfront_cache_tokens"
+    return replace(budget, **{name: min(getattr(x, name) for x in budgets) for name in limits})
 
 
 class Pipeline:
@@ -149,13 +144,11 @@ class _StageLoop(DecodeLoop):
         result = self._own_result if link.is_last else link.receive_value(link.stages - 1)
         return awaited, result
 
-    def _decode(self) -> list[Row]:
+    def _decode(self, changes: Changes) -> None:
         awaited, result = self.receive_result()
-        changed = []
         if awaited and result.sampled:
-            self._record(awaited, result.sampled, logits=None)
-            changed = awaited.table.rows.tolist()
-        changed += self._apply(result.outcomes)
+            self._record(awaited, result.sampled, None, changes)
+        self._apply(result.outcomes, changes)
         batch = self._scheduler.schedule()
         self.is_busy = bool(batch.spans)
         output = self._runner.forward(batch.spans) if batch.spans else None
@@ -167,7 +160,6 @@ class _StageLoop(DecodeLoop):
             self._awaited = batch.next_tokens
             if self._link.is_last:
                 self._send_result(batch.next_tokens, output)
-        return changed
 
     def _routing_so_far(self, like: Tensor) -> Tensor | None:
         """The forward's routing in this stage and the earlier ones, which the cache then keeps."""

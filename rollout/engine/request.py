@@ -13,7 +13,7 @@ from rollout.models.chat import Message
 from rollout.models.history import Chat
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     """Each list has one entry per prompt. ``RequestChecker`` makes it."""
 

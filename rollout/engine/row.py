@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.cache.branch import Branch
 from rollout.engine.budget import LogitsLimit
+from rollout.engine.detokenizer import Detokenizer
 from rollout.engine.noise import noise_key
 from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.sampling_mask import MaskMaker
@@ -77,7 +78,9 @@ class Row(Snapshot):
     first_key: int  # of its noise
     branches: list[Branch]  # its own, and with guidance that of the negative prompt
 
-    turn_text_start: int = 0  # where the latest turn begins in ``text``, with an environment
+    detokenizer: Detokenizer | None = None  # with stop strings or an environment
+    cut_text: str = ""  # what a stop string has taken off ``text``
+    turn_text_start: int | None = None  # where the latest turn begins in ``text``, once it is read
     is_thinking: bool = False  # whether that turn has ended in the midst of thinking
     is_waiting: bool = False  # for its environment
     # If a turn ends with at least so many sampled tokens, the environment is not called until this
@@ -105,6 +108,10 @@ class Row(Snapshot):
         return self.replies[-1].place.stop if self.replies else 0
 
     @property
+    def turn(self) -> list[int]:
+        return self.completion[self.turn_start :]
+
+    @property
     def turn_number(self) -> int:
         return len(self.replies) + sum(len(each.row.replies) + 1 for each in self.earlier)
 
@@ -124,11 +131,9 @@ class Row(Snapshot):
 
     def make_mask_if_finished(self) -> None:
         if self.finish_reason and self.settings.make_mask and self.sampling_mask is None:
-            edges = [
-                0,
-                *(x for reply in self.replies for x in (reply.place.start, reply.place.stop)),
-            ]
-            turns = list(map(range, edges[::2], [*edges[1::2], len(self.completion)]))
+            starts = [0, *(reply.place.stop for reply in self.replies)]
+            ends = [*(reply.place.start for reply in self.replies), len(self.completion)]
+            turns = list(map(slice, starts, ends))
             self.sampling_mask = self.settings.make_mask(self.completion, self.records, turns)
 
     def resume(self, snapshot: Snapshot) -> None:
@@ -167,4 +172,4 @@ class Row(Snapshot):
         self.packed_records += bytes(len(tokens) * self.form.layout.itemsize)
         if self.logits:
             self.logits += [torch.zeros_like(self.logits[-1])] * len(tokens)
-        self.text = None
+        self.text = self.turn_text_start = None

@@ -76,6 +76,10 @@ class RowTable:
         is_short = self.prompt_lengths + stored[:, None] > self.capacities
         return np.flatnonzero((is_short & self.has_branch).any(1))
 
+    def may_stop(self, has_stop_token: np.ndarray) -> list[int]:
+        """The lines of the rows that must be looked at once they have gained their next token."""
+        return np.flatnonzero(has_stop_token | (self.lengths + 1 >= self.watched_from)).tolist()
+
     def likely_growth(self) -> int:
         """The tokens by which the rows' caches may soon grow."""
         likely = self.prompt_lengths + likely_completion(self.lengths, self.limits)[:, None]

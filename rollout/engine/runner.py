@@ -41,13 +41,20 @@ class ModelRunner:
     def __init__(self, model: LiveModel, budget: Budget, sampler: Sampler) -> None:
         self._model, self._budget = model, budget
         self.cache = _make_cache(model, budget)
+        self.cache.histories = budget.rows if budget.keeps_histories else 0
         self.drafter = _make_drafter(model, budget, sampler, lockstep=self.cache.lockstep)
+        self._caches = [self.cache, *(self.drafter.caches if self.drafter else ())]
         # Whether a forward may start before the tokens of the one before it have been read.
         self.runs_ahead = budget.can_run_ahead and self.cache.can_run_ahead and not self.drafter
         self._expected_steps = self._largest_row = 0
         self._keeps_logits = self._was_released = False
         self._modes: _TorchModes | None = None  # those in which the cache was made
         self._may_change_modes = False
+        if budget.is_open_ended and self.cache.graphs is not None:
+            # A GPU's cache takes its whole budget, as growing it would invalidate the graphs.
+            branches = min(budget.branches, _LIKELY_BRANCHES)
+            longest = min(model.policy.context, budget.cache_tokens, _LIKELY_LONGEST_BRANCH)
+            self._expect(min(budget.cache_tokens, branches * longest), branches, longest)
 
     def expect(self, request: Request, unfinished: int) -> None:
         """Size the cache for a request beside ``unfinished`` rows, and note how long it may run."""
@@ -61,14 +68,6 @@ class ModelRunner:
         limits = [request.max_new_tokens[index] for index in request.selected]
         steps_if_always_full = sum(limits) * request.n // rows
         self._expected_steps += max([*limits, steps_if_always_full])
-
-    def expect_anything(self) -> None:
-        """Size a GPU's cache for its whole budget, as growing it would invalidate the graphs."""
-        if self.cache.graphs is not None:
-            tokens = self._budget.cache_tokens
-            branches = min(self._budget.branches, _LIKELY_BRANCHES)
-            longest = min(self._model.policy.context, tokens, _LIKELY_LONGEST_BRANCH)
-            self._expect(min(tokens, branches * longest), branches, longest)
 
     def keep_routing(self) -> None:
         """Clear the caches, and keep the routing of every token from now on."""
@@ -144,18 +143,16 @@ class ModelRunner:
         """Pass the hint on, with a cap: the user's limits may be far above the memory."""
         tokens = min(tokens, self._budget.upfront_cache_tokens)
         demand = Demand(tokens, branches, longest, most_logits(branches, self._model.options))
-        self.cache.expect(demand)
-        if self.drafter is not None:
-            self.drafter.expect(demand)
+        for cache in self._caches:
+            cache.expect(demand)
 
     def _fit_cache_to_memory(self) -> None:
         """Plan the cache again after a pause, in which an optimizer may have taken memory."""
         self._was_released = False
         affordable = plan_budget(self._model, self._model.options).cache_tokens
         tokens = min(affordable, self._budget.cache_tokens)
-        self.cache.limit(max(tokens, self._largest_row))
-        if self.drafter is not None:
-            self.drafter.limit(tokens)
+        for cache in self._caches:
+            cache.limit(max(tokens, self._largest_row))
 
     def _clear_caches(self) -> None:
         self.cache.clear()

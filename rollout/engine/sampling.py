@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from rollout.cache.device_table import SAMPLED_AT_ONCE
-from rollout.engine.filters import FILTERS
 from rollout.engine.noise import gumbel
 from rollout.engine.options import LogitsProcessor, Options
 from rollout.engine.processors import apply_penalties, as_row_processor
@@ -39,15 +38,10 @@ _NO_TOKEN_LEFT = (
 def sampling_settings(
     options: Options, stop_tokens: frozenset[int], grammar: LogitsProcessor | None
 ) -> SamplingSettings:
-    filters = [
-        (each.apply, getattr(options, name))
-        for name, each in FILTERS.items()
-        if getattr(options, name) not in (None, each.off)
-    ]
     processors = tuple(options.logits_processors or ())
     return SamplingSettings(
         temperature=options.temperature,
-        filters=tuple(filters),
+        filters=options.filters,
         guidance_scale=options.guidance_scale,
         penalties=Penalties(
             options.repetition_penalty, options.presence_penalty, options.frequency_penalty
@@ -140,9 +134,8 @@ class Sampler:
             lines = np.flatnonzero(ids == each)
             own = wanted if len(lines) == len(wanted) else wanted[lines]
             settings = own.table.rows[0].settings.sampling
-            groups.append(
-                _Group(lines, settings.layout, self._table(settings, own, logits, graphs))
-            )
+            table = self._table(settings, own, logits, graphs)
+            groups.append(_Group(lines, settings.layout, table))
         return Sampling(groups)
 
     def _table(
@@ -155,9 +148,8 @@ class Sampler:
         if graphs is None or settings.reads_rows:
             keys, positions = to_device([table.noise_keys, table.lengths], self._device)
             selected, rows = [_select(logits, x) for x in indices], table.rows.tolist()
-            return self._sample_as_table(
-                settings, _Inputs(selected, keys, positions, banned_ids, rows)
-            )
+            inputs = _Inputs(selected, keys, positions, banned_ids, rows)
+            return self._sample_as_table(settings, inputs)
         numbers = np.zeros((2 + len(indices), bucket(b)), np.int64)
         numbers[:, :b] = table.noise_keys, table.lengths, *indices
         step = partial(self._sample_in_chunks, settings, logits, graphs.load(numbers), banned_ids)
@@ -199,13 +191,10 @@ class Sampler:
                 tokens = draw(distribution, inputs.keys, inputs.positions)
                 sampling_logprobs = distribution.logprobs(tokens)
                 scores = distribution.scores
-            keeps_sets = "set_size" in (settings.layout.names or ())
-            sets = (
-                set_records(scores, tokens if not settings.temperature else None)
-                if keeps_sets
-                else {}
-            )
-        records = sets | {
+            records = {}
+            if "set_size" in (settings.layout.names or ()):
+                records = set_records(scores, None if settings.temperature else tokens)
+        records |= {
             "logprobs": policy.logprobs(tokens),
             "sampling_logprobs": sampling_logprobs,
             "entropy": policy.entropy(),

@@ -3,12 +3,12 @@
 import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.grammar import Grammar
 from rollout.engine.options import Options
 from rollout.kernels.softmax import likeliest_tokens
 from rollout.result import SamplingMask, record_layout
@@ -49,7 +49,7 @@ class MaskMaker:
         vocab_size: int,
         never_sampled: Iterable[int],
         stop_tokens: Iterable[int],
-        grammar: Any,
+        grammar: Grammar | None,
     ) -> None:
         self._options, self._grammar = options, grammar
         self._always = np.ones(vocab_size, bool)
@@ -61,7 +61,7 @@ class MaskMaker:
         self._usual, self._early = self._packed(self._always), self._packed(early)
 
     def __call__(
-        self, completion: list[int], records: np.ndarray, turns: list[range]
+        self, completion: list[int], records: np.ndarray, turns: list[slice]
     ) -> SamplingMask:
         """``turns`` are the places of what the policy wrote."""
         early, r = min(self._options.min_new_tokens, len(completion)), len(completion)
@@ -72,12 +72,13 @@ class MaskMaker:
             counts = np.where(sizes <= MOST_LISTED, sizes, 0)
             listed = records["set_tokens"][np.arange(MOST_LISTED) < counts[:, None]]
         is_listed = (sizes > 0) & (sizes <= MOST_LISTED)
-        for turn in turns if self._grammar else ():
-            unlisted = np.flatnonzero(~is_listed[turn.start : turn.stop]).tolist()
-            tokens = completion[turn.start : turn.stop]
-            for place, is_banned in self._grammar.bans_at(tokens, unlisted, len(self._always)):
-                allowed[turn.start + place] = self._packed(self._always & ~is_banned)
-        if not self._options.has_filters:  # so a large set is not the likeliest tokens
+        if self._grammar is not None:
+            for turn in turns:
+                unlisted = np.flatnonzero(~is_listed[turn]).tolist()
+                bans = self._grammar.bans_at(completion[turn], unlisted, len(self._always))
+                for place, is_banned in bans:
+                    allowed[turn.start + place] = self._packed(self._always & ~is_banned)
+        if not self._options.filters:  # so a large set is not the likeliest tokens
             sizes *= is_listed
         return SamplingMask(allowed, *map(torch.from_numpy, (sizes, is_listed, listed)))
 

@@ -29,21 +29,6 @@ class Batch(NamedTuple):
     next_tokens: NextTokens
 
 
-@dataclass
-class _Chunks:
-    """The prefill that one forward takes."""
-
-    logit_count: int  # of the forward so far
-    spans: list[Span] = field(default_factory=list)
-    logit_indices: dict[Row, list[int]] = field(default_factory=dict)  # of the rows that it ends
-
-    def add(self, span: Span) -> int:
-        """Add a span, and return the index of its first logits among the forward's."""
-        self.spans.append(span)
-        self.logit_count += span.logits
-        return self.logit_count - span.logits
-
-
 @dataclass(eq=False)
 class _Prefill:
     """A row that is reading its prompt, a reply, or all of its tokens again."""
@@ -201,13 +186,13 @@ class Scheduler:
         if len(self._running) >= self._budget.rows or self._waiting.peek() is None:
             return
         branches, new = int(self._table.has_branch.sum()), list[Row]()
-        self._cache.leave_room(self._table.likely_growth())
+        growth = self._table.likely_growth()
         while (row := self._waiting.peek()) is not None:
             branches += len(row.branches)
             if len(self._running) >= self._budget.rows or branches > self._budget.branches:
                 break
             leader = self._leader_for(row)
-            if not self._cache.admit(row.branches, leader.row.branches if leader else None):
+            if not self._cache.admit(row.branches, leader.row.branches if leader else None, growth):
                 break
             self._waiting.pop()
             self._running[row] = self._admitted + len(new)
@@ -251,39 +236,42 @@ class Scheduler:
         return as_drafts(drafts)
 
     def _with_prefill(self, batch: Batch) -> Batch:
-        chunks = _Chunks(len(batch.spans.tokens))
+        """The batch with as much of the oldest prefills as one forward takes."""
+        spans: list[Span] = []
+        logit_indices: dict[Row, list[int]] = {}  # of the rows whose prefill ends
+        next_logits = len(batch.spans.tokens)
         # Without rewinding, the last tokens of a guided row's two branches must run together.
         tokens_left = max(self._budget.prefill_tokens, 1 if self._cache.can_rewind else 2)
         while tokens_left and self._prefilling:
-            tokens_left = self._add_prefill(chunks, tokens_left)
-        lines = list(map(self._line, chunks.logit_indices))
+            row = self._prefilling[0].row
+            unread = sum(branch.length - branch.cached for branch in row.branches)
+            spans += self._next_chunk(row, tokens_left, is_last=unread <= tokens_left)
+            if unread > tokens_left:
+                break
+            own = [next_logits, next_logits + 1 if len(row.branches) > 1 else 0]
+            logit_indices |= dict.fromkeys(self._prefilling.popleft().rows, own)
+            next_logits, tokens_left = next_logits + len(row.branches), tokens_left - unread
+        lines = list(map(self._line, logit_indices))
         self._table.is_decoding[lines] = True
-        logit_indices = np.array([[*x, 0][:2] for x in chunks.logit_indices.values()], np.int64)
-        first = NextTokens(self._table[lines], logit_indices.reshape(-1, 2), as_drafts([]))
-        return Batch(batch.spans + Spans.of(chunks.spans), batch.next_tokens + first)
+        indices = np.array(list(logit_indices.values()), np.int64).reshape(-1, 2)
+        first = NextTokens(self._table[lines], indices, as_drafts([]))
+        return Batch(batch.spans + Spans.of(spans), batch.next_tokens + first)
 
-    def _add_prefill(self, chunks: _Chunks, tokens_left: int) -> int:
-        """Add up to ``tokens_left`` tokens of the oldest prefill, and return how many are left."""
-        prefill, logit_indices = self._prefilling[0], []
-        branches = prefill.row.branches
-        is_last_chunk = sum(branch.length - branch.cached for branch in branches) <= tokens_left
+    def _next_chunk(self, row: Row, tokens_left: int, *, is_last: bool) -> Iterator[Span]:
+        """Spans with the next ``tokens_left`` tokens of a row's prefill, or with all the rest."""
         # The logits come from each branch's last token. If that cannot run twice, it has to wait.
-        held_back = 0 if is_last_chunk or self._cache.can_rewind else 1
-        for branch in branches:
+        held_back = 0 if is_last or self._cache.can_rewind else 1
+        for branch in row.branches:
             start = branch.cached
             end = min(branch.length - held_back, start + tokens_left)
             if branch.layout and start < end:
                 end = branch.layout.end_of_chunk(end)
             branch.cached, tokens_left = end, max(tokens_left - (end - start), 0)
-            self._count_prefill(prefill.row, branch, start, end)
-            if is_last_chunk:  # a branch that ended in an earlier chunk runs its last token again
-                logit_indices.append(chunks.add(branch.span(min(start, end - 1), end, logits=1)))
+            self._count_prefill(row, branch, start, end)
+            if is_last:  # a branch that ended in an earlier chunk runs its last token again
+                yield branch.span(min(start, end - 1), end, logits=1)
             elif start < end:
-                chunks.add(branch.span(start, end, logits=0))
-        if is_last_chunk:
-            self._prefilling.popleft()
-            chunks.logit_indices |= dict.fromkeys(prefill.rows, logit_indices)
-        return tokens_left if is_last_chunk else 0
+                yield branch.span(start, end, logits=0)
 
     def _count_prefill(self, row: Row, branch: Branch, start: int, end: int) -> None:
         """Add the positions from ``start`` to ``end`` to the stats, as recomputed or prefilled."""

@@ -11,7 +11,7 @@ from rollout.distributed.pipeline import StageLink
 from rollout.distributed.ranks import require_equal
 from rollout.engine.budget import plan_budget
 from rollout.engine.checker import RequestChecker
-from rollout.engine.events import Event, EventMaker
+from rollout.engine.events import Event, Reporter
 from rollout.engine.live_model import LiveModel
 from rollout.engine.loop import Changes, DecodeLoop, timed
 from rollout.engine.options import EngineOptions, Options
@@ -89,7 +89,12 @@ class Session:
             probe = wrapped.processor.probe if wrapped and wrapped.processor else None
             self.model = LiveModel(model, options, stage, probe)
             policy, layout = self.model.policy, self.model.layout
-            budget = replace(plan_budget(self.model, options), prefills_first=side_by_side)
+            budget = replace(
+                plan_budget(self.model, options),
+                prefills_first=side_by_side,
+                is_open_ended=is_open_ended,
+                keeps_histories=keeps_histories,
+            )
             if link is not None:
                 budget = common_budget(budget, link.ranks)
                 require_equal("engine.layout", layout, link.ranks)
@@ -103,11 +108,8 @@ class Session:
         self._watch: WeightWatch | None = None
         if starts_later:
             self.model.mark_stale()
-        if is_open_ended:
-            self._loop.expect_anything()
-        if keeps_histories:
-            self._loop.keep_histories(budget.rows)
-        self._events, self._progress = EventMaker(), ProgressBar(self.stats)
+        self._progress = ProgressBar(self.stats)
+        self._reporters: dict[Row, Reporter] = {}  # of the unfinished rows that have had events
         self._rows: dict[int, Row] = {}  # by id, until they are taken
         self._row_count = self._prompt_count = 0
         self._last_form = Form()  # even an empty result has a temperature and a pad id
@@ -169,7 +171,7 @@ class Session:
             self._note_added(request)
             while self.unfinished:
                 rows, finished, _ = self._advance()
-                events = list(self._events.events(rows)) if with_events else []
+                events = self._events(rows) if with_events else []
                 yield Update(events, [row.copy() for row in finished])
 
     def step(self) -> list[Event]:
@@ -177,7 +179,7 @@ class Session:
 
         If all unfinished rows wait for an environment, it waits briefly for a reply instead.
         """
-        return list(self._events.events(self._advance().rows))
+        return self._events(self._advance().rows)
 
     def advance(self) -> list[int]:
         """``step``, with no events, whose text takes time. Returns the ids of the rows it ended."""
@@ -212,7 +214,8 @@ class Session:
         rows = [self._rows[each] for each in set(self._known_ids(ids)) if each in self._rows]
         rows = [row for row in rows if not row.finish_reason]
         self._loop.abort(rows)
-        self._events.forget(rows)
+        for row in rows:
+            self._reporters.pop(row, None)
         self._count_in_progress(rows)
 
     @keeping_grad_mode
@@ -277,7 +280,7 @@ class Session:
     def _advance(self) -> Changes:
         self._require_running("step")
         if not self.unfinished:
-            return Changes([], [])
+            return Changes([], [], [])
         if self._watch is not None and self._watch.has_changed:
             raise RuntimeError(
                 "step: the weights have changed, and the cache holds the old ones' keys and "
@@ -296,6 +299,16 @@ class Session:
         self._rows |= {row.id: row for row in changes.successors if row.id in self._rows}
         self._count_in_progress(changes.finished)
         return changes
+
+    def _events(self, rows: Sequence[Row]) -> list[Event]:
+        """An event for each sampled token of these rows that has had none yet."""
+        events: list[Event] = []
+        for row in dict.fromkeys(rows):
+            reporter = self._reporters.pop(row, None) or Reporter(row.settings.tokenizer)
+            events += reporter.new_events(row)
+            if not row.finish_reason:
+                self._reporters[row] = reporter
+        return events
 
     def _count_in_progress(self, finished: Sequence[Row]) -> None:
         self._progress.update(sum(row.settings.options.progress for row in finished))

@@ -1,6 +1,7 @@
 """Multi-turn rollouts: a row that stops waits for its environment, while the others go on."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +14,7 @@ from rollout.errors import BadInput, log_once, user_faults
 from rollout.models.chat import Message, ToolResults, as_parts
 from rollout.models.history import Chat, ChatEncoder
 from rollout.models.images import images_in
-from rollout.models.parsing import TurnParser
+from rollout.models.parsing import Parsed, TurnParser
 from rollout.models.vocabulary import Vocabulary
 from rollout.result import Stats
 
@@ -21,7 +22,7 @@ from rollout.result import Stats
 _WAIT_SECONDS = 0.05
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Outcome:
     """What an environment's answer means for its row. Pipeline stages send these to each other."""
 
@@ -88,15 +89,15 @@ class Turns:
 
     def _outcome(self, row: Row, answer: Answer) -> Outcome:
         if answer.error is not None:
-            return Outcome(row_id=row.id, finish_reason="error", error=answer.error)
+            return Outcome(row.id, finish_reason="error", error=answer.error)
         if (reply := answer.reply) is None:
-            return Outcome(row_id=row.id, finish_reason="stop")
+            return Outcome(row.id, finish_reason="stop")
         if parts := as_parts(reply):
             reply = [{"role": "user", "content": parts}]
         try:
             outcome = self._encoded(row, [reply] if isinstance(reply, Mapping) else reply)
         except BadInput as error:
-            outcome = Outcome(row_id=row.id, finish_reason="error", error=f"the reply {error}")
+            outcome = Outcome(row.id, finish_reason="error", error=f"the reply {error}")
         if isinstance(reply, ToolResults):
             outcome = replace(outcome, tool_calls=len(reply), tool_errors=reply.failures)
         return outcome
@@ -106,37 +107,34 @@ class Turns:
         tokenizer = row.settings.tokenizer
         settings = row.settings.options.chat_settings(row.prompt_index)
         if is_surely_longer(reply, tokenizer, settings, row.branches[0].length + row.tokens_left):
-            return Outcome(row_id=row.id, finish_reason="length")
-        turn = row.completion[row.turn_start :]
+            return Outcome(row.id, finish_reason="length")
         reply = read_images(reply) if is_chat(reply) else reply
-        tokens = encode(reply, tokenizer, settings, after_turn=turn)
+        tokens = encode(reply, tokenizer, settings, after_turn=row.turn)
         self._vocabulary.require_has(tokens, len(images_in(row.prompt + row.completion)))
         if row.is_in_last_turn or len(tokens) >= row.tokens_left:
-            return Outcome(row_id=row.id, finish_reason="length")
+            return Outcome(row.id, finish_reason="length")
         are_messages = is_chat(reply) and isinstance(reply[0], Mapping)
         messages = copy.deepcopy(reply) if are_messages else None  # the environment may reuse them
-        outcome = Outcome(row_id=row.id, tokens=tokens, messages=messages)
+        outcome = Outcome(row.id, tokens=tokens, messages=messages)
         return self._as_rendered(row, row.chat, outcome) if row.chat and messages else outcome
 
     def _as_rendered(self, row: Row, chat: Chat, outcome: Outcome) -> Outcome:
         """The outcome under which the policy next sees what the template makes of the chat."""
-        encoder, tokens = (
-            self._encoder_for(row.settings.tokenizer),
-            row.completion[row.turn_start :],
-        )
+        encoder = self._encoder_for(row.settings.tokenizer)
         settings = row.settings.options.chat_settings(row.prompt_index)
-        # An environment has seen any stop string, so the message keeps it.
-        parsed = encoder.parser.read(tokens, _before_turn(row), settings.tools)
+        parsed = self._as_message(row, cut="")  # the reply may answer a stop string, so that stays
         try:
-            chat = encoder.after_turn(chat, tokens, parsed, outcome.messages or [], settings)
-        except Exception as error:  # whatever its author chose, as after a malformed call
+            chat = encoder.after_turn(chat, row.turn, parsed, outcome.messages or [], settings)
+        except Exception as error:  # a template raises whatever its author chose
+            # It has taken the prompt and the reply, so it refuses what the policy wrote, such as a
+            # malformed call. That is usual, and the policy must get to read the reply.
             problem = "The chat template refuses a conversation, which so goes on as it was sampled"
-            log_once(problem, f"{problem}: {error}", user_faults)
+            log_once(problem, f"{problem}: {error}", user_faults, logging.INFO)
             return outcome
         so_far = row.prompt + row.completion
         prompt = list(chat.prompt.ids) if chat.prompt else []
         if (room := len(so_far) + row.tokens_left - len(prompt)) <= 0:
-            return Outcome(row_id=row.id, finish_reason="length")
+            return Outcome(row.id, finish_reason="length")
         if prompt[: len(so_far)] == so_far:
             return replace(outcome, chat=chat, tokens=prompt[len(so_far) :])
         limit = min(room, row.tokens_left - len(outcome.tokens))
@@ -144,25 +142,34 @@ class Turns:
 
     def _turn(self, row: Row) -> Turn:
         """The turn that the row has just ended."""
-        tokenizer, tokens = row.settings.tokenizer, row.completion[row.turn_start :]
-        before = _before_turn(row)
-        was_thinking = bool(row.replies) and row.replies[-1].interrupts_thinking
-        text = None if row.text is None else row.text[row.turn_text_start :]
-        options, message = row.settings.options, None
-        if tokenizer is not None:
-            parser, cut = self._parser_for(tokenizer), tokenizer.decode(tokens)[len(text or "") :]
-            if options.has_tool_schemas or parser.hides_thinking:
-                parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=cut)
+        tokens, before, was_thinking = row.turn, _before_turn(row), _was_thinking(row)
+        text = message = None
+        if row.text is not None:  # given a tokenizer
+            text, parser = row.text[row.turn_text_start :], self._parser_for(row.settings.tokenizer)
+            # This is how tools and rewards read it. They know thinking that a template does not.
+            if row.settings.options.has_tool_schemas or parser.hides_thinking:
+                parsed = parser.parse(tokens, before, was_thinking=was_thinking, cut=row.cut_text)
                 text = parsed.content if parser.hides_thinking else text
                 row.is_thinking = parsed.is_thinking
-            tools = options.chat_settings(row.prompt_index).tools
-            message = self._encoder_for(tokenizer).parser.read(tokens, before, tools, cut).message()
+            message = self._as_message(row, row.cut_text).message()
         numbers = row.index, row.prompt_index, row.turn_number
         return Turn(*numbers, tokens, text, before, row.is_in_last_turn, was_thinking, message)
+
+    def _as_message(self, row: Row, cut: str) -> Parsed:
+        """The row's latest turn as a server reads it, so that the template can write it back."""
+        parser = self._encoder_for(row.settings.tokenizer).parser
+        tools = row.settings.options.chat_settings(row.prompt_index).tools
+        if _was_thinking(row) and row.is_thinking:  # no mark in the turn need show that
+            return parser.parse(row.turn, _before_turn(row), tools, was_thinking=True, cut=cut)
+        return parser.read(row.turn, _before_turn(row), tools, cut)
+
+
+def _was_thinking(row: Row) -> bool:
+    return bool(row.replies) and row.replies[-1].interrupts_thinking
 
 
 def _before_turn(row: Row) -> list[int]:
     """The ids of the reply that the row's latest turn answers, or else of its prompt."""
-    return (
-        row.completion[row.replies[-1].place.start : row.turn_start] if row.replies else row.prompt
-    )
+    if not row.replies:
+        return row.prompt
+    return row.completion[row.replies[-1].place.start : row.turn_start]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rollout.engine.stopping import Detokenizer
+from rollout.engine.detokenizer import Detokenizer
 from rollout.models.tokenizers import wrap_tokenizer
 from tests import tiny
 

@@ -5,13 +5,17 @@ import random
 import threading
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers import decoders
 
 import rollout
+from rollout.engine.options import Options
 from rollout.models.shadow import Shadow
-from tests import marks, oracle, tiny
+from tests import marks, oracle, templates, tiny
+from tests.engine.calls import call, qwen_turn
 from tests.engine.cases import random_case
 from tests.engine.replies import OFTEN, PATIENCE, reply_of
 
@@ -330,3 +334,56 @@ def test_a_draft_that_ran_past_a_stop_string_goes_on_after_an_empty_reply(tokeni
     out = scripted(model, lambda turn: [], ids, **options)
     assert out.completions[0][:6] == ids
     oracle.assert_matches(model, PROMPTS[:1], out)
+
+
+def turns_seen(tokenizer, texts, reply, **options):
+    """What the environment gets, if the policy writes these two turns."""
+    seen = []
+    rollout.generate(
+        tiny.llama(vocab=len(tokenizer), context=4096),
+        [[{"role": "user", "content": "?"}]],
+        tokenizer=tokenizer,
+        environment=lambda turn: seen.append(turn) or (None if turn.number else reply),
+        logits_processors=[templates.scripted(tokenizer, *texts)],
+        max_new_tokens=200,
+        **options,
+    )
+    return seen
+
+
+def test_thinking_that_goes_on_after_a_reply_is_no_content_and_has_no_calls():
+    drafted = qwen_turn(call("add", a=1, b=2))
+    texts, tools = ["<think>Hm<|im_end|>", drafted], [{"name": "add"}]
+    _, turn = turns_seen(templates.tokenizer_for("qwen3"), texts, " go on ", tools=tools)
+    thought = drafted.removesuffix("<|im_end|>")
+    assert turn.message == {"role": "assistant", "content": "", "reasoning_content": thought}
+
+
+def test_a_later_turns_message_is_cut_before_its_whole_stop_string():
+    tokenizer = tiny.byte_tokenizer()  # as SentencePiece's, it drops a text's first space
+    steps = [decoders.ByteLevel(), decoders.Strip(" ", left=1)]
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    seen = turns_seen(tokenizer, ["a</go>", " b</go>"], "=", stop_strings=["</go>"])
+    assert [turn.message["content"].strip() for turn in seen] == ["a", "b"]
+
+
+def test_a_row_goes_on_as_sampled_if_the_template_refuses_what_the_policy_wrote(caplog):
+    tokenizer, chat = tiny.byte_tokenizer(), [{"role": "user", "content": "?"}]
+    tokenizer.chat_template = (
+        "{% for m in messages %}"
+        "{{ raise_exception('No.') if m.content == 'bad' else m.content }}</s>{% endfor %}"
+    )
+    options = Options(
+        max_new_tokens=40,
+        logits_processors=[templates.scripted(tokenizer, "bad</s>", "good</s>")],
+        environment=lambda turn: None if turn.number else {"role": "user", "content": "More"},
+    )
+    model = tiny.llama(vocab=tiny.BYTE_VOCAB)
+    with rollout.Engine(model, tokenizer=tokenizer).session() as session:
+        session.submit(replace(session.checker.check([chat], options), chats=[chat]))
+        while session.unfinished:
+            session.advance()
+        out = session.take()
+    assert tokenizer.decode(out.completions[0]) == "bad</s>More</s>good</s>"
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

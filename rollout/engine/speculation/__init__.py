@@ -6,23 +6,19 @@ not on a clock, so a rerun makes the same ones.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
-from rollout.cache.branch import Demand
+from rollout.cache import Cache
 from rollout.engine.row import Row
 
 
-class Drafter:
-    def expect(self, demand: Demand) -> None:
-        """A hint at how many tokens the rows may soon have."""
-
-    def limit(self, max_tokens: int) -> None:
-        """Cache at most so many tokens from now on. Call it only after ``clear``."""
+class Drafter(Protocol):
+    caches: Sequence[Cache]  # any of its own, which the runner sizes as it does the policy's
 
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         """A draft for each decoding row. Without drafts, the forward has ``width`` tokens."""
-        raise NotImplementedError
 
     def clear(self) -> None:
         """Free what it holds. It can be used again afterwards."""

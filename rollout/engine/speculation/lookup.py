@@ -63,6 +63,8 @@ class LookupDrafter(Drafter):
         lockstep: Whether the cache pads every row to the longest draft.
     """
 
+    caches = ()
+
     def __init__(self, max_tokens: int, overhead: int, lockstep: bool) -> None:
         self._max_tokens, self._overhead, self._lockstep = max_tokens, overhead, lockstep
         self._indexes: dict[int, _NgramIndex] = {}  # by prompt

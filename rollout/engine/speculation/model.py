@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from rollout.cache.branch import Branch, Demand, Span, Spans
+from rollout.cache.branch import Branch, Span, Spans
 from rollout.cache.paged import PagedCache
 from rollout.engine.budget import Budget
 from rollout.engine.live_model import LiveModel
@@ -36,6 +36,7 @@ class ModelDrafter(Drafter):
         self._model, self._sampler, self._max_tokens = model, sampler, max_tokens
         self._prefill_tokens, self._context = budget.prefill_tokens, model.draft.context
         self._cache = PagedCache(budget.cache_tokens, model.draft.device)
+        self.caches = [self._cache]
         self._overhead = step_overhead(model.draft.device)
         relative_size = model.draft.weight_bytes / model.policy.weight_bytes
         self._relative_cost = min(relative_size, _MAX_RELATIVE_COST)
@@ -44,19 +45,12 @@ class ModelDrafter(Drafter):
         self._drafts: dict[Row, tuple[int, list[int]]] = {}
         self._hits = self._tries = 0.0
 
-    def expect(self, demand: Demand) -> None:
-        self._cache.expect(demand)
-
-    def limit(self, max_tokens: int) -> None:
-        self._cache.limit(max_tokens)
-
     def propose(self, rows: Sequence[Row], width: int) -> list[list[int]]:
         self._take_back_misses()
         longest = min(self._max_tokens, _LONGEST_DRAFT, max(row.tokens_left for row in rows))
         if length := self._best_length(width, longest):
-            mirrors = RowTable.of(list(self._mirrors.values()))
-            self._cache.leave_room(mirrors.likely_growth())
-            self._draft([row for row in rows if self._catch_up(row, length)], length)
+            growth = RowTable.of(list(self._mirrors.values())).likely_growth()
+            self._draft([row for row in rows if self._catch_up(row, length, growth)], length)
         return [self._drafts[row][1] if row in self._drafts else [] for row in rows]
 
     def clear(self) -> None:
@@ -98,7 +92,7 @@ class ModelDrafter(Drafter):
                     going_on.append(row)
             rows = going_on
 
-    def _catch_up(self, row: Row, draft_length: int) -> bool:
+    def _catch_up(self, row: Row, draft_length: int, growth: int) -> bool:
         """Give the row's mirror its tokens, and room for a draft. Returns whether it can draft."""
         # The row's last token needs no draft, and the draft model's context may be the shorter one.
         limit = min(row.branches[0].max_new_tokens - 1, self._context - len(row.prompt))
@@ -106,7 +100,7 @@ class ModelDrafter(Drafter):
             return False
         if row not in self._mirrors:
             branch = Branch(row.prompt, list(row.completion), limit)
-            if not self._cache.admit([branch], leaders=None):
+            if not self._cache.admit([branch], None, growth):
                 return False
             self._mirrors[row] = replace(row, branches=[branch])
         branch = self._mirrors[row].branches[0]

@@ -16,6 +16,7 @@ from rollout.errors import InputError
 from rollout.evaluation import PassOptions
 from rollout.models.chat import as_messages, without_nulls
 from rollout.schema import option
+from rollout.usercode import without_partial
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Task:
     @property
     def name(self) -> str:
         return self.key.rpartition(".")[2]
+
+    @property
+    def agent_name(self) -> str:
+        """That of its agent's function or class, if it has an agent."""
+        if not (self.environments.has_agent and self.environments.function):
+            return ""
+        agent = without_partial(self.environments.function.function)
+        return getattr(agent, "__qualname__", type(agent).__qualname__)
 
     @property
     def longest_row(self) -> int:

@@ -57,6 +57,8 @@ class Progress:
     # when ``place`` was 0, and have been ``drawn`` now.
     parts: list[dict[str, Any]] = field(default_factory=list)
     planned_updates: int | None = None  # so far, had no step lost any samples
+    # The names of the agents that have returned a number, by the keys of their parts and sets.
+    agents_with_numbers: dict[str, str] = field(default_factory=dict)
 
     def planned_updates_at(self, step: int, per_step: int) -> int:
         """An earlier stage may have had another number of updates in a step."""

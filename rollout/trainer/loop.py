@@ -214,6 +214,9 @@ class Trainer:
         checkpoint.load(path, self.updater, keep_settings=not is_own)
         checkpoint.load_reference(path, self._reference)
         self.step, self._start = progress.step, progress
+        for task in () if self._folder.is_new_stage else self._mix.tasks:
+            if progress.agents_with_numbers.get(task.key) == task.agent_name:  # it may be another
+                task.environments.parts_with_numbers.add(task.key)
         say(f"Resuming from {path}")
         if self._steps:
             self._resume_data(progress, checkpoint.read_unfinished(path))
@@ -289,26 +292,26 @@ class Trainer:
             return
         with self._signals.deferred():
             self._saved_step = self.step  # a save that fails is not tried again
-            mix, order = self._mix, self.collector.order
-            parts = zip(
-                mix.fingerprints, order.firsts, order.drawn(self._backlog.place), strict=True
-            )
-            per_step = self._options.updates_per_step(
-                self.collector.options.batch_size * mix.sampling.n
-            )
-            progress = Progress(
-                step=self.step,
-                seed=self.collector.seed,
-                prompts=mix.fingerprint,
-                place=self._backlog.place,
-                first_weights=self._first_weights,
-                stop_tokens=mix.stop_tokens,
-                left_out=mix.left_out,
-                parts=[{"prompts": x, "first": first, "drawn": drawn} for x, first, drawn in parts],
-                planned_updates=self._start.planned_updates_at(self.step, per_step),
-            )
             unfinished = self._backlog.to_json(self._ranks, with_rows=self._can_save_rows)
-            self._checkpoints.save(progress, self.updater, unfinished, self._reference)
+            self._checkpoints.save(self._progress(), self.updater, unfinished, self._reference)
+
+    def _progress(self) -> Progress:
+        mix, order, place = self._mix, self.collector.order, self._backlog.place
+        parts = zip(mix.fingerprints, order.firsts, order.drawn(place), strict=True)
+        updates = self._options.updates_per_step(self.collector.options.batch_size * mix.sampling.n)
+        with_numbers = [x for x in mix.tasks if x.key in x.environments.parts_with_numbers]
+        return Progress(
+            step=self.step,
+            seed=self.collector.seed,
+            prompts=mix.fingerprint,
+            place=place,
+            first_weights=self._first_weights,
+            stop_tokens=mix.stop_tokens,
+            left_out=mix.left_out,
+            parts=[{"prompts": x, "first": first, "drawn": drawn} for x, first, drawn in parts],
+            planned_updates=self._start.planned_updates_at(self.step, updates),
+            agents_with_numbers={task.key: task.agent_name for task in with_numbers},
+        )
 
     def _save_and_exit(self) -> None:
         """Another thread calls this, while the main one is stuck in a reward or an environment."""

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from rollout.trainer.updater import Updater
 from tests import marks, tiny
+from tests.recipes import agents
 from tests.runs import history, last_checkpoint, rewards, weights
 
 SCHEDULE = "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
@@ -167,3 +168,19 @@ def test_a_run_stored_in_format_1_resumes(train, tokenizer):
     assert history()[:2] == before
     assert [row["step"] for row in history(name="eval")] == [0, 2, 3]
     torch.testing.assert_close(weights(), load_file("next.safetensors"), atol=1e-5, rtol=1e-4)
+
+
+def test_a_resume_knows_that_the_agent_returns_numbers(fit):
+    def agent(episode, prompt):
+        agents.talk(episode, prompt, calls=1)
+        return -5 if prompt == "first" else None
+
+    def without_numbers(episode, prompt):
+        agents.talk(episode, prompt, calls=1)
+
+    keys = {"dataset": ["first", "second"], "shuffle": False, "batch_size": 1}
+    fit(agent=agent, max_steps=1, **keys)
+    keys |= {"max_steps": 2, "resume_from_checkpoint": True}
+    with pytest.raises(ValueError, match="all 2 samples: the agent returned no number"):
+        fit(agent=agent, **keys)
+    assert fit(agent=without_numbers, **keys).metrics[1]["failed_samples"] == 0

@@ -34,6 +34,7 @@ class Batch:
     teacher: Tensor | None  # [b, r], the teacher's
     epochs: list[list[Tensor]]  # for each epoch, the rows of each of its updates
     passes: Passes
+    step: int = 0  # the steps done
     is_reweighed: bool = False  # by penalties, processors or guidance
     examples: Sequence[Example] = ()  # [e]
     rewards_by_name: Mapping[str, Tensor] = field(default_factory=dict)  # [e], NaN without one
@@ -89,10 +90,6 @@ class Algorithm(ABC):
 
     def score(self, out: Rollouts) -> Tensor:
         return self.scores(out).logprobs
-
-    def waiting_models(self, step: int) -> Sequence[str]:
-        """The names of those that do not learn after so many steps."""
-        return ()
 
     def describe(self, batch: Batch, targets: Targets) -> Metrics:
         """Metrics of a whole step."""

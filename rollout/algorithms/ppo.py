@@ -1,6 +1,6 @@
 """PPO: values give each token an advantage, and the KL from a reference is part of its reward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,10 +73,8 @@ class PPO(Algorithm):
             "advantages": whiten(advantages, mask),
             "values": values,
             "returns": advantages + values,
+            "is_warmup": torch.full((len(mask),), batch.step < options.critic_warmup_steps),
         }
-
-    def waiting_models(self, step: int) -> Sequence[str]:
-        return ["policy"] * (step < self._options.critic_warmup_steps)
 
     def describe(self, batch: Batch, targets: Targets) -> Metrics:
         returns, values = (targets[x][batch.out.response_mask] for x in ("returns", "values"))
@@ -84,7 +82,8 @@ class PPO(Algorithm):
         return {"explained_variance": 1 - error / spread if spread else None}
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
-        (scores, values), mask = self._scores_and_values(out), out.response_mask
+        forward = self._in_warmup if targets["is_warmup"].any() else self._scores_and_values
+        (scores, values), mask = forward(out), out.response_mask
         logprobs, is_reweighed = scores.logprobs, bool(targets["is_reweighed"].any())
         trainers = targets.get("logprobs", logprobs.detach())
         drawn = importance(self._options, out, trainers, is_reweighed=is_reweighed)
@@ -124,6 +123,21 @@ class PPO(Algorithm):
         """A head shares the policy's forward."""
         scores = self.scores(out, head=self._head if isinstance(self._critic, nn.Linear) else None)
         return scores, values(self._critic, out) if scores.values is None else scores.values
+
+    def _in_warmup(self, out: Rollouts) -> tuple[Scores, Tensor]:
+        """The same with no gradients for the policy, so the optimizer leaves it as it is."""
+        states = []
+
+        def keep_states(hidden: Tensor) -> Tensor:
+            states.append(hidden)
+            return hidden[:, 0]
+
+        with torch.no_grad():
+            scores = self.scores(out, head=keep_states)
+        if not isinstance(self._critic, nn.Linear):
+            return scores, values(self._critic, out)
+        zeros = torch.zeros_like(scores.logprobs)
+        return scores, zeros.masked_scatter(out.response_mask, self._head(torch.cat(states)))
 
     def _logprobs_and_values(self, out: Rollouts) -> Tensor:
         scores, estimates = self._scores_and_values(out)

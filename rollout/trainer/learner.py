@@ -23,7 +23,7 @@ from rollout.evaluation import Metrics
 from rollout.kernels.device import peak_memory
 from rollout.models import make_shadow
 from rollout.result import Rollouts
-from rollout.rewards.episodes import rewards_by_name
+from rollout.rewards.episodes import Episode, rewards_by_name
 from rollout.scoring.passes import Passes, key_copy_cost
 from rollout.trainer.experience import Experience, divergences, shares_of_flat_groups, timed
 from rollout.trainer.options import TrainOptions
@@ -47,7 +47,6 @@ class Learner:
             pads_rows=shadow.scores_padded_rows,
         )
         self._loss = with_balancing(algorithm, self._passes)
-        self._waiting: Sequence[str] = ()  # the models that this step leaves as they are
 
     def learn(
         self,
@@ -62,16 +61,15 @@ class Learner:
         No weight changes until ``before_update`` has been called.
         """
         metrics: Metrics = {"score_seconds": 0.0, "update_seconds": 0.0}
-        self._waiting = self._algorithm.waiting_models(step)
         for episode in experience.episodes:
             episode.advantage = 0.0
         pairs = zip(experience.episodes, rewards, strict=True)
-        kept = [episode for episode, reward in pairs if reward is not None]
-        if not kept:
+        rewarded = {episode: reward for episode, reward in pairs if reward is not None}
+        if not (kept := list(rewarded)):
             before_update()
             return metrics
         with timed("score", metrics), torch.no_grad():
-            batch = self._batch(experience, rewards, seed)
+            batch = self._batch(experience, rewarded, seed, step)
             targets = self._algorithm.targets(batch)
         before_update()
         with timed("update", metrics):
@@ -97,27 +95,29 @@ class Learner:
             return {}
         return divergences(out, run(algorithm.score), reference, teacher)
 
-    def _batch(self, experience: Experience, rewards: Sequence[float | None], seed: int) -> Batch:
-        pairs, algorithm = list(zip(experience.episodes, rewards, strict=True)), self._algorithm
-        is_kept = experience.out.lengths.new_tensor([reward is not None for reward in rewards])
+    def _batch(
+        self, experience: Experience, rewards: dict[Episode, float], seed: int, step: int
+    ) -> Batch:
+        algorithm, kept = self._algorithm, list(rewards)
+        is_kept = experience.out.lengths.new_tensor([x in rewards for x in experience.episodes])
         out = experience.out[is_kept[experience.out.episode_index].bool()]
-        kept = [(episode, reward) for episode, reward in pairs if reward is not None]
         out.episode_index = is_kept.cumsum(0)[out.episode_index] - 1
         epochs = [self._minibatches(out, seed, epoch) for epoch in range(self._options.ppo_epochs)]
         run = partial(self._passes.run_as_in_updates, out=out, updates=epochs[0])
         return Batch(
             out=out,
-            rewards=out.logprobs.new_tensor([reward for _, reward in kept]),
-            groups=out.lengths.new_tensor([episode.group for episode, _ in kept]),
+            rewards=out.logprobs.new_tensor(list(rewards.values())),
+            groups=out.lengths.new_tensor([episode.group for episode in kept]),
             reference=run(algorithm.reference) if algorithm.reference else None,
             teacher=run(algorithm.teacher) if algorithm.teacher else None,
             epochs=epochs,
             passes=self._passes,
+            step=step,
             is_reweighed=experience.is_reweighed,
-            examples=[episode.example for episode, _ in kept],
+            examples=[episode.example for episode in kept],
             rewards_by_name={
                 name: out.logprobs.new_tensor([math.nan if x is None else x for x in scores])
-                for name, scores in rewards_by_name([episode for episode, _ in kept]).items()
+                for name, scores in rewards_by_name(kept).items()
             },
         )
 
@@ -172,7 +172,6 @@ class Learner:
         all_shares, all_gaps = zip(*all_gather((shares, largest_gap), self._ranks), strict=True)
         keys = dict.fromkeys(key for each in all_shares for key in each)
         sums = {key: sum(each[key] for each in all_shares) for key in keys}
-        self._updater.drop_gradients(self._waiting)
         return sums | {"logprob_gap": max(all_gaps)} | self._updater.update()
 
 

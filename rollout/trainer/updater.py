@@ -1,7 +1,7 @@
 """From gradients to new weights: clipping, the optimizer and its schedule."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -63,12 +63,6 @@ class Updater:
         for weight, copy in self._copies:
             if (grad := weight.grad) is not None:
                 copy.grad = grad.float() if copy.grad is None else copy.grad.add_(grad)
-                weight.grad = None
-
-    def drop_gradients(self, models: Collection[str]) -> None:
-        """The next update leaves these models as they are, and the optimizer's state of them."""
-        for name, weight in self.weights.items() if models else ():
-            if name.partition(".")[0] in models:
                 weight.grad = None
 
     def update(self) -> dict[str, float]:

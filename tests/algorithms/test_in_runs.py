@@ -200,3 +200,14 @@ def listed_advantage(*, rewards, groups):
 )
 def test_bad_input_is_named(train, keys, message):
     assert message in train.fails("grpo", *keys.replace("HERE", __name__).split())
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_a_critics_warm_up_runs_no_backward_pass_of_the_policy(fit, has_head):
+    policy, gradients = tiny.llama(vocab=tiny.BYTE_VOCAB), []
+    policy.model.norm.weight.register_hook(gradients.append)
+    critic = {"value_model": None if has_head else tiny.scalar("sequence", vocab=tiny.BYTE_VOCAB)}
+    keys = {"critic_warmup_steps": 1, "max_steps": 2, "ppo_epochs": 1, "ppo_batch_size": None}
+    run = fit("ppo", policy_model=policy, **critic, **keys)
+    assert run.metrics[0]["grad_norm"] > 0
+    assert len(gradients) == 1

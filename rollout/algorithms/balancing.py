@@ -5,7 +5,7 @@ probability. Both are means over all the layers and tokens of a minibatch. So if
 passes, a forward without gradients counts the choices first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,6 @@ from rollout.result import Rollouts
 from rollout.scoring.passes import Passes
 from rollout.scoring.score import Routing, head_values, noting_routing
 
-LossFunction = Callable[[Rollouts, Targets, Rollouts], Loss]  # as ``Algorithm.loss``
-
 
 def balancing_weight(policy: Any) -> float:
     config = policy.config.get_text_config() if hasattr(policy, "config") else None
@@ -28,22 +26,18 @@ def balancing_weight(policy: Any) -> float:
     return getattr(config, "router_aux_loss_coef", 0) if is_asked_for else 0
 
 
-def with_balancing(algorithm: Algorithm, passes: Passes) -> LossFunction:
-    """The algorithm's loss with this one added, if the policy's config asks for it."""
-    if not (weight := balancing_weight(algorithm.policy)):
-        return algorithm.loss
-    config = algorithm.policy.config.get_text_config()  # type: ignore[union-attr, operator]
-    if not getattr(config, "num_experts_per_tok", None):
-        raise InputError(
-            "policy_model asks for a balancing loss, and its config has no num_experts_per_tok. "
-            "Set its output_router_logits to false."
-        )
-    return _Balanced(algorithm, passes, weight, config.num_experts_per_tok)
+class BalancedLoss:
+    """The algorithm's ``loss`` with this one added."""
 
-
-class _Balanced:
-    def __init__(self, inner: Algorithm, passes: Passes, weight: float, top_k: int) -> None:
-        self._inner, self._passes, self._weight, self._top_k = inner, passes, weight, top_k
+    def __init__(self, inner: Algorithm, passes: Passes) -> None:
+        policy: Any = inner.policy
+        self._inner, self._passes, self._weight = inner, passes, balancing_weight(policy)
+        self._top_k: int = getattr(policy.config.get_text_config(), "num_experts_per_tok", 0)
+        if not self._top_k:
+            raise InputError(
+                "policy_model asks for a balancing loss, and its config has no "
+                "num_experts_per_tok. Set its output_router_logits to false."
+            )
         self._counted: tuple[Rollouts, Tensor] | None = None  # a minibatch, and its choices
 
     def __call__(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:

@@ -23,7 +23,6 @@ from rollout.errors import InputError, user_code
 from rollout.losses import LossInputs, cispo, clipped, gspo, kl_estimate
 from rollout.result import Rollouts
 from rollout.schema import option
-from rollout.scoring.score import Scores
 from rollout.usercode import without_partial
 
 
@@ -84,20 +83,34 @@ class GRPO(Algorithm):
 
     def loss(self, out: Rollouts, targets: Targets, minibatch: Rollouts) -> Loss:
         options, scores = self._options, self.scores(out, entropy=self._needs_entropy)
-        trainers = targets.get("logprobs", scores.logprobs.detach())
+        logprobs, mask = scores.logprobs, self._mask(out)
+        entropy = out.entropy if scores.entropy is None else scores.entropy
+        for each in (logprobs, entropy):
+            if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
+                each.register_hook(lambda grad: grad.where(mask, 0))
+        trainers = targets.get("logprobs", logprobs.detach())
         drawn = importance(options, out, trainers, is_reweighed=bool(targets["is_reweighed"].any()))
-        inputs = self._loss_inputs(out, targets, scores, drawn.old_logprobs)
-        share = _Share(out, inputs.mask, minibatch, self._mask(minibatch))
+        inputs = LossInputs(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=drawn.old_logprobs,
+            sampler_logprobs=out.sampling_logprobs,
+            reference_logprobs=targets.get("reference"),
+            advantages=targets["advantages"],
+            mask=mask,
+            rollouts=out,
+        )
         losses, logged = self._token_losses(inputs)
 
-        loss = policy_loss = self._loss_share(losses * drawn.weights, share)
-        if inputs.reference_logprobs is not None:
-            kl = kl_estimate(inputs.logprobs, inputs.reference_logprobs)
-            loss = loss + options.kl_coeff * self._loss_share(kl, share)
+        share = _Share(out, mask, minibatch, self._mask(minibatch), options.loss_normalisation)
+        loss = policy_loss = share.of_loss(losses * drawn.weights, self._max_new_tokens)
+        if "reference" in targets:
+            kl = kl_estimate(logprobs, targets["reference"])
+            loss = loss + options.kl_coeff * share.of_loss(kl, self._max_new_tokens)
         if options.entropy_coef:
-            loss = loss - options.entropy_coef * share.of_token_mean(inputs.entropy)
+            loss = loss - options.entropy_coef * share.of_token_mean(entropy)
 
-        metrics = {LOGGED + x: self._metric_share(logged[x], share) for x in logged}
+        metrics = {LOGGED + name: share.of_metric(x) for name, x in logged.items()}
         metrics |= {name: share.of_token_mean(x) for name, x in drawn.metrics.items()}
         return Loss(loss, scores, metrics | {"policy_loss": policy_loss})
 
@@ -107,26 +120,6 @@ class GRPO(Algorithm):
             return out.response_mask
         is_whole = out.response_mask.new_tensor([x != "length" for x in out.finish_reasons])
         return out.response_mask & is_whole[:, None]
-
-    def _loss_inputs(
-        self, out: Rollouts, targets: Targets, scores: Scores, old_logprobs: Tensor
-    ) -> LossInputs:
-        logprobs = scores.logprobs
-        entropy = out.entropy if scores.entropy is None else scores.entropy
-        mask = self._mask(out)
-        for each in (logprobs, entropy):
-            if each.requires_grad:  # a loss may well be 0 / 0 where the mask is false
-                each.register_hook(lambda grad: grad.where(mask, 0))
-        return LossInputs(
-            logprobs=logprobs,
-            entropy=entropy,
-            old_logprobs=old_logprobs,
-            sampler_logprobs=out.sampling_logprobs,
-            reference_logprobs=targets.get("reference"),
-            advantages=targets["advantages"],
-            mask=mask,
-            rollouts=out,
-        )
 
     def _token_losses(self, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Call the loss. Its result and each of its metrics are ``[b, r]``."""
@@ -143,37 +136,37 @@ class GRPO(Algorithm):
             raise InputError(f"the loss must return its metrics as a dict, not {metrics!r:.100}")
         return losses, {str(x): _per_token(str(x), metrics[x], inputs.mask) for x in metrics}
 
-    def _loss_share(self, x: Tensor, share: "_Share") -> Tensor:
-        """An episode that is masked still counts as one."""
-        if self._options.loss_normalisation == "token":
-            return share.of_token_mean(x)
-        if self._options.loss_normalisation == "sequence":
-            return share.of_episode_means(x) / share.episodes
-        return x.where(share.mask, 0).sum() / (share.episodes * self._max_new_tokens)
-
-    def _metric_share(self, x: Tensor, share: "_Share") -> Tensor:
-        """Of a true mean: over the episodes that count if the loss is, and else over tokens."""
-        if self._options.loss_normalisation == "sequence":
-            return share.of_episode_means(x) / share.tokens.count_nonzero().clamp(min=1)
-        return share.of_token_mean(x)
-
 
 class _Share:
-    """What some rows of a minibatch add to a mean or a sum over all of it."""
+    """What some rows of a minibatch add to a mean over all of it."""
 
     def __init__(
-        self, out: Rollouts, mask: Tensor, minibatch: Rollouts, whole_mask: Tensor
+        self, out: Rollouts, mask: Tensor, minibatch: Rollouts, whole_mask: Tensor, kind: str
     ) -> None:
-        self.mask, self._own = mask, out.episode_index
+        self._mask, self._own, self._kind = mask, out.episode_index, kind
         index = minibatch.episode_index
-        self.episodes = len(index.unique())
-        self.tokens = index.new_zeros(int(index.max()) + 1).index_add(0, index, whole_mask.sum(1))
+        self._episodes = len(index.unique())
+        self._tokens = index.new_zeros(int(index.max()) + 1).index_add(0, index, whole_mask.sum(1))
+
+    def of_loss(self, x: Tensor, max_new_tokens: int) -> Tensor:
+        """An episode that is masked still counts as one."""
+        if self._kind == "token":
+            return self.of_token_mean(x)
+        if self._kind == "sequence":
+            return self._of_episode_means(x) / self._episodes
+        return x.where(self._mask, 0).sum() / (self._episodes * max_new_tokens)
+
+    def of_metric(self, x: Tensor) -> Tensor:
+        """Of a true mean: over the episodes that count if the loss is, and else over tokens."""
+        if self._kind == "sequence":
+            return self._of_episode_means(x) / self._tokens.count_nonzero().clamp(min=1)
+        return self.of_token_mean(x)
 
     def of_token_mean(self, x: Tensor) -> Tensor:
-        return x.where(self.mask, 0).sum() / self.tokens.sum().clamp(min=1)
+        return x.where(self._mask, 0).sum() / self._tokens.sum().clamp(min=1)
 
-    def of_episode_means(self, x: Tensor) -> Tensor:
-        return (x.where(self.mask, 0).sum(1) / self.tokens[self._own].clamp(min=1)).sum()
+    def _of_episode_means(self, x: Tensor) -> Tensor:
+        return (x.where(self._mask, 0).sum(1) / self._tokens[self._own].clamp(min=1)).sum()
 
 
 def _per_token(name: str, metric: Any, mask: Tensor) -> Tensor:

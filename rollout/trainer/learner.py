@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rollout.advantages import group_sizes
 from rollout.algorithms.algorithm import Algorithm, Batch, Targets, rows_to_run
-from rollout.algorithms.balancing import with_balancing
+from rollout.algorithms.balancing import BalancedLoss, balancing_weight
 from rollout.data.examples import derive_seed, permutation
 from rollout.distributed.ranks import Ranks, all_gather, sum_over_ranks
 from rollout.evaluation import Metrics
@@ -46,7 +46,8 @@ class Learner:
             key_copy_cost=key_copy_cost(policy, shadow.device, is_checkpointed=is_checkpointed),
             pads_rows=shadow.scores_padded_rows,
         )
-        self._loss = with_balancing(algorithm, self._passes)
+        is_balanced = balancing_weight(policy)
+        self._loss = BalancedLoss(algorithm, self._passes) if is_balanced else algorithm.loss
 
     def learn(
         self,
@@ -88,9 +89,8 @@ class Learner:
     def divergences(self, out: Rollouts) -> Metrics:
         """For an evaluation: the KL from any reference and any teacher."""
         algorithm, run = self._algorithm, partial(self._passes.run, out=out)
-        reference, teacher = (
-            run(x) if x else None for x in (algorithm.reference, algorithm.teacher)
-        )
+        reference = run(algorithm.reference) if algorithm.reference else None
+        teacher = run(algorithm.teacher) if algorithm.teacher else None
         if reference is None and teacher is None:
             return {}
         return divergences(out, run(algorithm.score), reference, teacher)

@@ -1,4 +1,4 @@
-"""A dataset's rows, and the order in which a run draws them.
+"""A dataset's rows, and a run's seeds.
 
 All randomness is a function of the seed and the step, so a resumed run needs no random state.
 """
@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -94,12 +93,6 @@ def permutation(count: int, seed: int) -> torch.Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
-def example_at(examples: Sequence[Example], seed: int | None, place: int) -> Example:
-    """The run's prompt at ``place``. Epochs run end to end, and a ``seed`` shuffles each."""
-    epoch, index = divmod(place, len(examples))
-    return examples[_order(len(examples), seed, epoch)[index]]
-
-
 def fingerprint(examples: Sequence[Example]) -> str:
     """A hash of the prompts' tokens and images, and their order."""
     digest = hashlib.sha256()
@@ -108,10 +101,3 @@ def fingerprint(examples: Sequence[Example]) -> str:
         for image in images_in(example.tokens):
             digest.update(image.file.digest.encode())
     return digest.hexdigest()
-
-
-@lru_cache(maxsize=256)  # each part of a mix is in an epoch of its own
-def _order(count: int, seed: int | None, epoch: int) -> Sequence[int]:
-    if seed is None:
-        return range(count)
-    return permutation(count, derive_seed(seed, "epoch", epoch)).tolist()

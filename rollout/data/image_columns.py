@@ -97,10 +97,10 @@ def require_none_forgotten(examples: Sequence[Example]) -> None:
 
 
 def _looks_like_an_image(cell: Any) -> bool:
-    if isinstance(cell, list | dict):
-        return any(
-            map(_looks_like_an_image, cell if isinstance(cell, list) else [cell.get("bytes")])
-        )
+    if isinstance(cell, list):
+        return any(map(_looks_like_an_image, cell))
+    if isinstance(cell, dict):
+        return _looks_like_an_image(cell.get("bytes"))
     return is_image(cell) or (isinstance(cell, str) and cell.lower().endswith(_SUFFIXES))
 
 

@@ -3,11 +3,11 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from rollout.data.examples import Example, example_at, fingerprint
+from rollout.data.examples import Example, derive_seed, fingerprint, permutation
 from rollout.data.task import Task
 from rollout.engine.checker import RequestChecker
 from rollout.engine.options import Options
@@ -73,9 +73,6 @@ class Mix:
             [task.encoded(checker, len(task.examples), advice[1]) for task in self.evaluations],
         )
 
-    def with_sampling(self, sampling: Options) -> "Mix":
-        return replace(self, parts=[replace(part, sampling=sampling) for part in self.parts])
-
     @cached_property
     def fingerprints(self) -> list[str]:
         """Of each part's prompts. Those that are left out count, as a stage may hold out others."""
@@ -105,7 +102,9 @@ class Order:
     def example_at(self, place: int) -> Example:
         before, after = self.drawn(place), self.drawn(place + 1)
         part = next(index for index, count in enumerate(before) if after[index] > count)
-        return example_at(self.examples[part], self._seed, before[part])
+        examples = self.examples[part]
+        epoch, index = divmod(before[part], len(examples))
+        return examples[_order_in_epoch(len(examples), self._seed, epoch)[index]]
 
     def drawn(self, place: int) -> list[int]:
         """How many prompts each part has given before this place."""
@@ -118,6 +117,13 @@ class Order:
             self._counts.append(counts)
         each = zip(self.firsts, shares, self._counts[rest], strict=True)
         return [first + rounds * share + count for first, share, count in each]
+
+
+@lru_cache(maxsize=256)  # each part is in an epoch of its own
+def _order_in_epoch(count: int, seed: int | None, epoch: int) -> Sequence[int]:
+    if seed is None:
+        return range(count)
+    return permutation(count, derive_seed(seed, "epoch", epoch)).tolist()
 
 
 def _shares(parts: Sequence[Task]) -> list[int]:

@@ -12,7 +12,6 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ from rollout.distributed.ranks import (
 from rollout.errors import BadInput, InputError, require_version
 from rollout.files import new_folder, remove_folder, sync, writing
 from rollout.trainer.optimizer_state import decode_optimizer, encode_optimizer
-from rollout.trainer.tensor_files import file_name, open_tensors, own_part
+from rollout.trainer.tensor_files import TensorFiles, file_name, own_part
 from rollout.trainer.updater import Updater
 
 # Version 2 says nothing of the weights that it lacks, and has no reference and no stop tokens.
@@ -97,7 +96,7 @@ class Checkpoints:
     ) -> None:
         """``unfinished`` has the groups of partial rollouts, and ``reference`` its own adapters."""
         ranks = self._ranks
-        optimizer, moments = encode_optimizer(updater, partial(own_part, ranks=ranks))
+        optimizer, moments = encode_optimizer(updater, ranks)
         tensors = {_WEIGHTS: _own_parts(updater.weights, ranks), _OPTIMIZER: moments}
         if reference:
             tensors[_REFERENCE] = _own_parts(reference, ranks)
@@ -115,10 +114,8 @@ class Checkpoints:
             with writing(path):
                 checksums = _write_on_each_rank(files, draft, ranks)
             if ranks.is_first:
-                checksums |= {
-                    _STATE: _state_checksum(state),
-                    _UNFINISHED: _checksum(draft / _UNFINISHED),
-                }
+                checksums[_STATE] = _state_checksum(state)
+                checksums[_UNFINISHED] = _checksum(draft / _UNFINISHED)
                 (draft / _STATE).write_text(json.dumps(state | {"sha256": checksums}))
 
     def prune(self, keep: int, best: Path | None = None) -> None:
@@ -128,10 +125,6 @@ class Checkpoints:
         for old in self.saved()[:-keep]:
             if old != best:
                 remove_folder(old)
-
-    def require_can_hold(self, updater: Updater) -> None:
-        """Refuse an optimizer whose state a checkpoint cannot hold."""
-        encode_optimizer(updater, partial(own_part, ranks=self._ranks))
 
 
 def find(path: Path, where: str = "resume_from_checkpoint") -> Path:
@@ -188,8 +181,8 @@ def load(path: Path, updater: Updater, *, keep_settings: bool = False) -> None:
         state = _read_state(path)
         dtypes = _load_weights(path, updater.weights)
         updater.resume_at(state["updates"])
-        with open_tensors(path, _OPTIMIZER, state.get("ranks", 1)) as files:
-            decode_optimizer(state["optimizer"], files.read, updater, keep_settings, dtypes)
+        files = TensorFiles(path, _OPTIMIZER, state.get("ranks", 1))
+        decode_optimizer(state["optimizer"], files, updater, keep_settings, dtypes)
 
 
 def load_reference(path: Path, weights: Mapping[str, Tensor]) -> None:
@@ -212,32 +205,28 @@ def _load_weights(
 ) -> dict[str, torch.dtype]:
     """Returns the dtype in which each was saved."""
     state, dtypes = _read_state(path), {}
-    with open_tensors(path, name, state.get("ranks", 1)) as files:
-        saved = {key: shape for key, shape in files.shapes().items() if key.startswith(prefix)}
-        if state["version"] < 3:  # some families' experts had no adapters then. They start anew
-            is_new = {key for key in weights.keys() - saved if re.search(r"experts.*\.lora_", key)}
-            weights = {key: x for key, x in weights.items() if key not in is_new}
-        _require_same_shapes(saved, weights, path)
-        for key, weight in weights.items():
-            values = files.read(key, like=weight)
-            weight.copy_(values)
-            dtypes[key] = values.dtype
+    files = TensorFiles(path, name, state.get("ranks", 1))
+    saved = {key: shape for key, shape in files.shapes.items() if key.startswith(prefix)}
+    if state["version"] < 3:  # some families' experts had no adapters then. They start anew
+        is_new = {key for key in weights.keys() - saved if re.search(r"experts.*\.lora_", key)}
+        weights = {key: x for key, x in weights.items() if key not in is_new}
+    wanted = {key: list(weight.shape) for key, weight in weights.items()}
+    for key in sorted(saved | wanted):
+        if saved.get(key) != wanted.get(key):
+            raise InputError(
+                f"cannot resume: {key} is {saved.get(key, 'absent')} in {path}, and "
+                f"{wanted.get(key, 'absent')} in the model"
+            )
+    for key, weight in weights.items():
+        values = files.read(key, like=weight)
+        weight.copy_(values)
+        dtypes[key] = values.dtype
     return dtypes
 
 
 def _own_parts(weights: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
     parts = {name: own_part(weight, ranks) for name, weight in weights.items()}
     return {name: part.contiguous() for name, part in parts.items() if part is not None}
-
-
-def _require_same_shapes(saved: dict[str, Any], weights: Mapping[str, Tensor], path: Path) -> None:
-    wanted = {name: list(weight.shape) for name, weight in weights.items()}
-    for name in sorted(saved | wanted):
-        if saved.get(name) != wanted.get(name):
-            raise InputError(
-                f"cannot resume: {name} is {saved.get(name, 'absent')} in {path}, and "
-                f"{wanted.get(name, 'absent')} in the model"
-            )
 
 
 def _write_on_each_rank(

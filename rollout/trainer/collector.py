@@ -7,15 +7,14 @@ their groups have come, and let ``Selection`` choose. A plain step needs just on
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import cast
 
 from rollout.agents import Agents
 from rollout.api import Engine
-from rollout.data.examples import Example
 from rollout.data.mix import Mix, Order
 from rollout.data.task import Task
 from rollout.distributed.pipeline import StageLink
@@ -25,11 +24,10 @@ from rollout.errors import InputError, log_once, user_faults
 from rollout.kernels.cuda import is_gpu
 from rollout.kernels.device import work_clock
 from rollout.rewards.calling import Position, Reward, RewardCalls, fail_without_number
-from rollout.rewards.episodes import Episode
 from rollout.terminal import say
 from rollout.trainer.backlog import Backlog, CarriedGroup
 from rollout.trainer.experience import Experience, gather_experience, training_rewards
-from rollout.trainer.groups import AgentDecoder, Decoder, Group
+from rollout.trainer.groups import AgentDecoder, Decoder, Ended, Group
 from rollout.trainer.options import CollectOptions
 from rollout.trainer.selection import Report, Selection, Ticket
 
@@ -56,11 +54,16 @@ class Collector:
         self._checker = checker
         self._agents: Agents | None = None
         self._failing_steps: Counter[str] = Counter()  # by part
-        replays_routing = options.routing_replay and checker.has_experts
-        if replays_routing and checker.routing_problem:
+        keep_routing = options.routing_replay and checker.has_experts
+        if keep_routing and checker.routing_problem:
             say(f"Routing is not replayed, as {checker.routing_problem}")
-        keep_routing = replays_routing and not checker.routing_problem
-        self.mix = self._for_replay(mix, keep_routing)
+            keep_routing = False
+        # Greedy decoding has no distribution to replay. An agent's call may bring a grammar.
+        sampling, bans = mix.sampling, checker.never_sampled()
+        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or bans or mix.has_agent
+        keep_mask = bool(options.sampling_replay and rules_out and sampling.temperature)
+        sampling = replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
+        self.mix = replace(mix, parts=[replace(part, sampling=sampling) for part in mix.parts])
         self.seed = cast(int, mix.sampling.seed or 0)
         self.order = Order(mix.parts, self.seed if options.shuffle else None)
 
@@ -68,10 +71,7 @@ class Collector:
         self, backlog: Backlog, seed: int, position: Position
     ) -> tuple[Experience, Backlog]:
         """A batch to train on, and what is left for the next."""
-        if self.mix.has_agent and self._agents is None:
-            self._agents = Agents(self._checker, *self.mix.parts)
-        parts = self.mix, self._agents, self.options, self.order.example_at
-        experience, left = _Collection(self, *parts, backlog, seed, position).run()
+        experience, left = _Collection(self, backlog, seed, position).run()
         for key, error in experience.failing_parts.items():
             self._failing_steps[key] = self._failing_steps[key] + 1 if error else 0
             if self._failing_steps[key] == _FAILING_STEPS:
@@ -79,19 +79,25 @@ class Collector:
         return experience, left
 
     def evaluate(self, task: Task, seed: int, position: Position) -> Experience:
-        """Episodes of each of its prompts."""
-        mix = self._for_replay(Mix([task]), False)
+        """Episodes of each of its prompts. Its agents get a server of their own."""
         options = CollectOptions(
             batch_size=len(task.examples),
+            shuffle=False,
             max_environments=self.options.max_environments,
             max_failed_share=self.options.max_failed_share,
+            sampling_replay=self.options.sampling_replay,
+            routing_replay=False,
         )
-        with ExitStack() as stack:
-            agents = None
-            if mix.has_agent:  # on a server of their own, while those of training wait
-                agents = stack.enter_context(closing(Agents(self._checker, *mix.parts)))
-            parts = mix, agents, options, task.examples.__getitem__
-            return _Collection(self, *parts, Backlog(), seed, position).run()[0]
+        own = Collector(self.engine, Mix([task]), self.rewards, options, self.link)
+        agents = own.agents()
+        with closing(agents) if agents else nullcontext():
+            return _Collection(own, Backlog(), seed, position).run()[0]
+
+    def agents(self) -> Agents | None:
+        """Their server starts when it is first needed."""
+        if self.mix.has_agent and self._agents is None:
+            self._agents = Agents(self._checker, *self.mix.parts)
+        return self._agents
 
     def close(self) -> None:
         for task in self.mix.tasks:
@@ -100,32 +106,17 @@ class Collector:
             self._agents.close()
             self._agents = None
 
-    def _for_replay(self, mix: Mix, keep_routing: bool) -> Mix:
-        """Greedy decoding has no distribution to replay. An agent's call may bring a grammar."""
-        sampling, bans = mix.sampling, self._checker.never_sampled()
-        rules_out = sampling.narrows_by_scores or sampling.min_new_tokens or bans or mix.has_agent
-        keep_mask = bool(self.options.sampling_replay and rules_out and sampling.temperature)
-        kept = replace(sampling, keep_sampling_mask=keep_mask, keep_routing=keep_routing)
-        return mix.with_sampling(kept)
-
 
 class _Collection:
     """The state of one batch, while it is collected."""
 
     def __init__(
-        self,
-        collector: Collector,
-        mix: Mix,
-        agents: Agents | None,
-        options: CollectOptions,
-        example_at: Callable[[int], Example],
-        backlog: Backlog,
-        seed: int,
-        position: Position,
+        self, collector: Collector, backlog: Backlog, seed: int, position: Position
     ) -> None:
+        mix, options, agents = collector.mix, collector.options, collector.agents()
         self._started_at, self._reward_seconds = work_clock(), 0.0
         self._mix, self._options, self._link = mix, options, collector.link
-        self._example_at, self._seed, self._step = example_at, seed, position.step
+        self._order, self._seed, self._step = collector.order, seed, position.step
         # Without partial rollouts, all tokens have the same policy version.
         self._version, engine = position.step if options.partial_rollouts else 0, collector.engine
         self._session = Session(
@@ -137,10 +128,12 @@ class _Collection:
             side_by_side=options.partial_rollouts and not agents,
             first_version=self._version,
             link=self._link,
-            largest_row=collector.mix.largest_row,
+            largest_row=mix.largest_row,
         )
-        self._rows = Decoder(self._session, mix, self._link)
-        self._plays = agents and AgentDecoder(self._session, agents, mix.sampling.n, self._rows)
+        if agents is None:
+            self._decoder = Decoder(self._session, mix, self._link)
+        else:
+            self._decoder = AgentDecoder(self._session, mix, self._link, agents)
         self._rewards = RewardCalls(collector.rewards, position)
         self._carried = {group.ticket: group for group in backlog.groups}
         self._next_place, self._draws = backlog.place, count()
@@ -185,9 +178,8 @@ class _Collection:
     def _group(self, ticket: Ticket) -> Group:
         """A new group goes to the pipeline with the least work. One that is carried over stays."""
         if ticket not in self._groups:
-            example = self._example_at(ticket.place)
-            sampling = self._mix.sampling
-            loads = self._loads
+            example = self._order.example_at(ticket.place)
+            sampling, loads = self._mix.sampling, self._loads
             carried = self._carried.get(ticket, CarriedGroup(ticket))
             owner = loads.index(min(loads)) if carried.owner is None else carried.owner
             owner %= len(loads)  # a resume may have fewer
@@ -217,33 +209,26 @@ class _Collection:
                 new.append(group)
         if new:
             own = [group for group in new if group.owner == self._link.pipeline]
-            self._start_rewards(self._rows.start(own))
-            if self._plays:
-                played = [group for group in own if group.task.environments.has_agent]
-                self._start_rewards(self._plays.start(played))
+            self._start_rewards(self._decoder.start(own))
         for ticket, length in self._selection.sure_lengths().items():
-            self._decoder_of(group := self._groups[ticket]).hold(group, length)
-
-    def _decoder_of(self, group: Group) -> Decoder | AgentDecoder:
-        return self._plays if self._plays and group.task.environments.has_agent else self._rows
+            self._decoder.hold(self._groups[ticket], length)
 
     def _decode_one_round(self) -> None:
         is_one_cpu = self._link.ranks.size == 1 and not is_gpu(self._session.model.policy.device)
         steps: float = 1 if is_one_cpu else _STEPS_PER_ROUND
         if not (self._options.partial_rollouts or self._rewards_early):
             steps = math.inf
-        if self._plays:  # whose step is a round, so that no rank waits long
+        if self._mix.has_agent:  # whose step is a round, so that no rank waits long
             steps = 1
         generated = self._session.stats.generated
-        decoder = self._plays or self._rows
-        while steps and (decoder.unfinished or self._rows.unfinished):
-            self._start_rewards(decoder.step())
+        while steps and self._decoder.is_busy:
+            self._start_rewards(self._decoder.step())
             steps -= 1
         awaits_reward = any(x.has_ended and x.is_useful is None for x in self._groups.values())
         if self._rewards_early and awaits_reward and self._session.stats.generated == generated:
             time.sleep(_PAUSE_SECONDS)
 
-    def _start_rewards(self, ended: Sequence[tuple[Group, Episode]]) -> None:
+    def _start_rewards(self, ended: Ended) -> None:
         """Set those rewards going that can run beside the decode loop."""
         self._rewards.episodes_ended([episode for _, episode in ended])
         for group in dict.fromkeys(group for group, _ in ended if group.has_ended):
@@ -266,7 +251,7 @@ class _Collection:
         error = next(filter(None, (x.error or x.score.outage for x in group.ended.values())), None)
         if error and group.is_useful is False:  # no step's count of failures will have it
             log_once(("dropped", group.task.key), f"In a dropped group: {error:.300}", user_faults)
-        return Report(self._decoder_of(group).length(group), group.is_useful, error)
+        return Report(self._decoder.length(group), group.is_useful, error)
 
     def _is_useful(self, group: Group) -> bool:
         if self._rewards_early:
@@ -281,7 +266,7 @@ class _Collection:
         self._start_groups()  # one may have been replaced just before the end
         tickets = {self._groups[old]: new for old, new in left.items()}
         ages = {group: new.age for group, new in tickets.items()}
-        rows = (self._plays or self._rows).carry_over(ages)  # a mix of both carries nothing over
+        rows = self._decoder.carry_over(ages)
         carried = [
             CarriedGroup(new, x.owner, rows[x], x.environments) for x, new in tickets.items()
         ]
@@ -295,8 +280,9 @@ class _Collection:
         self._rewards.finish(own)
         for group in chosen:
             group.close()
-        parts = self._mix, self._options, self._session, self._link, self._version
-        experience = gather_experience(chosen, *parts)
+        experience = gather_experience(
+            chosen, self._mix, self._options, self._session, self._link, self._version
+        )
         if self._options.dynamic_sampling:
             experience.metrics["dropped_groups"] = len(self._selection.dropped)
         if self._options.partial_rollouts:

@@ -26,21 +26,18 @@ def findings(rows: Sequence[Row]) -> Iterator[Finding]:
     if len(rows) > 1 and rows[-2].get("lr") and (jump := _jump(rows[-2], row)):
         rate = f"optimizer.lr, which was {rows[-2]['lr']:g}, is probably too high"
         yield Finding("jump", f"Step {row['step']}: {jump} after one step's updates, so {rate}")
-    if has_no_signal(row):
+    has_equal_rewards = row.get("reward_std") == 0 and _FLAT in row and "teacher_kl" not in row
+    if has_no_signal(row) or has_equal_rewards:
         kind, cause = _cause(rows, "")
-        yield Finding(kind, f"Step {row['step']} has no signal to learn from: {cause}")
-        return
-    if row.get("reward_std") == 0 and _FLAT in row and "teacher_kl" not in row:
-        kind, cause = _cause(rows, "")
-        yield Finding(kind, f"Step {row['step']} has no signal from its rewards: {cause}")
+        signal = "to learn from" if has_no_signal(row) else "from its rewards"
+        yield Finding(kind, f"Step {row['step']} has no signal {signal}: {cause}")
         return
     for prefix in (key.removesuffix(_FLAT) for key in row if key.endswith(f"/{_FLAT}")):
         shares = [x[prefix + _FLAT] for x in rows[-STEPS_READ:] if prefix + _FLAT in x]
         if shares[-_FLAT_STEPS:] == [1] * _FLAT_STEPS and "teacher_kl" not in row:
             since = f"has given no signal in its last {_FLAT_STEPS} steps"
-            yield Finding(
-                prefix, f"Step {row['step']}: {prefix[:-1]} {since}: {_cause(rows, prefix)[1]}"
-            )
+            _, cause = _cause(rows, prefix)
+            yield Finding(prefix, f"Step {row['step']}: {prefix[:-1]} {since}: {cause}")
 
 
 def has_no_signal(row: Row) -> bool:

@@ -80,24 +80,13 @@ def gather_experience(
     episodes = [episode for episode in every if episode.has_played]
     for task in mix.parts:
         fail_without_number([x for x in episodes if x.example.part == task.key], task.environments)
-    errors = [x.error for x in every if x.error]
-    unscored = [x.score.failure or x.score.outage for x in episodes if not x.error]
-    failures = [*errors, *filter(None, unscored)]
+    failures = _failures(every)
     if len(failures) >= options.max_failed_share * len(every):
-        cause = "a reward" if any(unscored) else "the environment"
-        cause = "the agent or a reward" if mix.has_agent else cause
-        count = f"all {len(every)}" if len(failures) == len(every) else ""
-        count = count or f"{len(failures)} of {len(every)}"
-        limit = "" if options.max_failed_share == 1 else ", which reaches max_failed_share"
-        first = next(filter(None, unscored), failures[0])
-        raise InputError(f"{cause} failed in {count} samples{limit}: {first}")
+        raise _too_many_failures(every, mix, options)
     failing = {}
     for key in dict.fromkeys(episode.example.part for episode in every):
-        causes = [
-            x.error or x.score.failure or x.score.outage for x in every if x.example.part == key
-        ]
-        found = list(filter(None, causes))
-        failing[key] = found[0] if len(found) >= options.max_failed_share * len(causes) else None
+        found = _failures(of_part := [x for x in every if x.example.part == key])
+        failing[key] = found[0] if len(found) >= options.max_failed_share * len(of_part) else None
     owned = [(i, row) for i, x in enumerate(episodes) for row in x.rows if row.completion]
     rows = [replace(row, prompt_id=episodes[index].group) for index, row in owned]
     out = collect(rows, rows[0].form, session.model.policy.device)
@@ -108,7 +97,8 @@ def gather_experience(
     if mix.has_turns:
         starts_later_turn = out.response_mask[:, 1:] & ~out.response_mask[:, :-1]
         metrics["turns"] = (len(out) + int(starts_later_turn.sum())) / len(episodes)
-        metrics["agent_errors" if mix.has_agent else "environment_errors"] = len(errors)
+        errors = sum(bool(episode.error) for episode in every)
+        metrics["agent_errors" if mix.has_agent else "environment_errors"] = errors
         metrics["rows_per_episode"] = len(rows) / len(episodes)
     if any(part.environments.has_tools for part in mix.parts):
         calls = sum(row.tool_calls for row in rows)
@@ -116,6 +106,20 @@ def gather_experience(
         metrics["tool_error_rate"] = sum(row.tool_errors for row in rows) / max(calls, 1)
     is_reweighed = mix.sampling.reweighs and mix.sampling.temperature > 0
     return Experience(episodes, out, version, failures, metrics, is_reweighed, failing)
+
+
+def _failures(episodes: Sequence[Episode]) -> list[str]:
+    return list(filter(None, (x.error or x.score.failure or x.score.outage for x in episodes)))
+
+
+def _too_many_failures(every: Sequence[Episode], mix: Mix, options: CollectOptions) -> InputError:
+    failures, of_rewards = _failures(every), _failures([x for x in every if not x.error])
+    cause = "a reward" if of_rewards else "the environment"
+    cause = "the agent or a reward" if mix.has_agent else cause
+    count = "all" if len(failures) == len(every) else f"{len(failures)} of"
+    limit = "" if options.max_failed_share == 1 else ", which reaches max_failed_share"
+    first = (of_rewards or failures)[0]
+    return InputError(f"{cause} failed in {count} {len(every)} samples{limit}: {first}")
 
 
 def _portable(episode: Episode, group: int) -> Episode:

@@ -57,33 +57,20 @@ def copy_history(source: Path, target: Path, last_step: int, last_evaluation: in
         shutil.copytree(source / IMAGES, target / IMAGES, dirs_exist_ok=True)
 
 
-class RowFile:
-    """One such file. Opening it drops the rows after ``last_step``, which a resume makes again."""
-
-    def __init__(self, path: Path, last_step: int) -> None:
-        self.path = path
-        if path.exists():
-            os.truncate(path, sum(len(line) for line, _ in _read(path, last_step)))
-
-    def add(self, step: int, *values: dict[str, Any]) -> list[dict[str, Any]]:
-        rows = [{"version": VERSION, "step": step, **each} for each in values]
-        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-            file.flush()
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of its rows
-        return rows
+def drop_rows_after(path: Path, step: int) -> None:
+    """A resume makes those again."""
+    if path.exists():
+        os.truncate(path, sum(len(line) for line, _ in _read(path, step)))
 
 
-class History(RowFile):
-    """It also keeps its rows in memory."""
-
-    def __init__(self, path: Path, last_step: int) -> None:
-        super().__init__(path, last_step)
-        self.rows = read_rows(path)
-
-    def add(self, step: int, *values: dict[str, Any]) -> list[dict[str, Any]]:
-        self.rows += (rows := super().add(step, *values))
-        return rows
+def add_rows(path: Path, step: int, *values: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the rows as they are written."""
+    rows = [{"version": VERSION, "step": step, **each} for each in values]
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+        file.flush()
+        os.fsync(file.fileno())  # a checkpoint must never be ahead of its rows
+    return rows
 
 
 def _read(path: Path, last_step: int) -> Iterator[tuple[bytes, dict[str, Any]]]:

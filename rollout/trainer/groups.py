@@ -46,22 +46,29 @@ class Group:
         self.task.environments.close(self.environments)
 
 
+Ended = list[tuple[Group, Episode]]
+
+
 class Decoder:
     """Runs groups in a session. A pipeline's last stage has the environments and the episodes."""
 
     def __init__(self, session: Session, mix: Mix, link: StageLink) -> None:
         self._session, self._link, self._n = session, link, mix.sampling.n
         self._tasks = [task for task in mix.parts if not task.environments.has_agent]
-        self.unfinished: dict[int, Group] = {}  # by the ids of their rows
+        self._unfinished: dict[int, Group] = {}  # by the ids of their rows
 
-    def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def start(self, groups: Sequence[Group]) -> Ended:
         """Queue the groups' rows, and return those that have ended. Every rank must call it."""
         ended = []
         for task in self._tasks:
             ended += self._start(task, [group for group in groups if group.task is task])
         return ended
 
-    def _start(self, task: Task, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
+    def _start(self, task: Task, groups: Sequence[Group]) -> Ended:
         self._start_environments(task, [group for group in groups if not group.environments])
         if not groups:
             return []
@@ -86,13 +93,13 @@ class Decoder:
         ids = self._session.submit(request, resumed)
         for index, group in enumerate(groups):
             group.ids = ids[index * n : (index + 1) * n]
-            self.unfinished |= dict.fromkeys(group.ids, group)
+            self._unfinished |= dict.fromkeys(group.ids, group)
         pairs = zip(ids, resumed, strict=True)
-        return self.end([row_id for row_id, row in pairs if row and row.finish_reason])
+        return self._end([row_id for row_id, row in pairs if row and row.finish_reason])
 
-    def step(self) -> list[tuple[Group, Episode]]:
+    def step(self) -> Ended:
         """Run one forward, and return the episodes that it has ended."""
-        return self.end(self._session.advance())
+        return self._end(self._session.advance())
 
     def length(self, group: Group) -> int:
         """For ``Selection``: that of its longest row."""
@@ -108,13 +115,13 @@ class Decoder:
     def carry_over(self, ages: Mapping[Group, int]) -> dict[Group, list[Snapshot]]:
         """Bring each row that goes on to the very length that it has when the last group ends."""
         session, wanted = self._session, {x: age for group, age in ages.items() for x in group.ids}
-        while any(x in self.unfinished and session.sampled_count(x) < wanted[x] for x in wanted):
+        while any(x in self._unfinished and session.sampled_count(x) < wanted[x] for x in wanted):
             self.step()
         return {group: [session.snapshot(x, wanted[x]) for x in group.ids] for group in ages}
 
-    def end(self, ids: Sequence[int]) -> list[tuple[Group, Episode]]:
+    def _end(self, ids: Sequence[int]) -> Ended:
         """The episodes of these rows, which have ended."""
-        groups = {row_id: self.unfinished.pop(row_id) for row_id in ids}
+        groups = {row_id: self._unfinished.pop(row_id) for row_id in ids}
         if not self._link.is_last:
             return []
         for row_id, group in groups.items():
@@ -138,44 +145,55 @@ class Decoder:
             group.environments = started[index * n : (index + 1) * n]
 
 
-class AgentDecoder:
-    """The same for the key ``agent``. An answer cannot be taken back, so the clock decides here."""
+class AgentDecoder(Decoder):
+    """It also runs the groups of the key ``agent``, in the same forwards as those of other parts.
 
-    def __init__(self, session: Session, agents: Agents, n: int, rows: Decoder) -> None:
-        """``rows`` has the groups of other parts, which the same forwards serve."""
-        self._session, self._agents, self._n, self._rows = session, agents, n, rows
-        self.unfinished: dict[Play, tuple[Group, int]] = {}
+    An answer cannot be taken back, so the clock decides for them.
+    """
 
-    def start(self, groups: Sequence[Group]) -> list[tuple[Group, Episode]]:
-        for group in groups:
+    def __init__(self, session: Session, mix: Mix, link: StageLink, agents: Agents) -> None:
+        super().__init__(session, mix, link)
+        self._agents = agents
+        self._plays: dict[Play, tuple[Group, int]] = {}  # those that are not over
+
+    @property
+    def is_busy(self) -> bool:
+        return super().is_busy or bool(self._plays)
+
+    def start(self, groups: Sequence[Group]) -> Ended:
+        ended = super().start(groups)
+        for group in (group for group in groups if group.task.environments.has_agent):
             group.ids = list(range(self._n))
             seeds = range(group.seed * self._n, (group.seed + 1) * self._n)
             group.environments = group.environments or [
                 Environment(value=self._agents.start(group.example, seed)) for seed in seeds
             ]
-            self.unfinished |= {x.value: (group, j) for j, x in enumerate(group.environments)}
-        return self._end([play for play in self.unfinished if play.episode])
+            self._plays |= {x.value: (group, j) for j, x in enumerate(group.environments)}
+        return ended + self._end_plays([play for play in self._plays if play.episode])
 
-    def step(self) -> list[tuple[Group, Episode]]:
-        ended = self._end(self._agents.run(self._session))
+    def step(self) -> Ended:
+        ended = self._end_plays(self._agents.run(self._session))
         others, self._agents.other_rows = self._agents.other_rows, []
-        return ended + self._rows.end(others)
+        return ended + self._end(others)
 
     def length(self, group: Group) -> int:
-        """The groups that have ended come first."""
-        return int(group.is_useful is None)
+        if not group.task.environments.has_agent:
+            return super().length(group)
+        return int(group.is_useful is None)  # the groups that have ended come first
 
     def hold(self, group: Group, length: float) -> None:
-        pass
+        if not group.task.environments.has_agent:
+            super().hold(group, length)
 
     def carry_over(self, ages: Mapping[Group, int]) -> dict[Group, list[Snapshot]]:
+        """A mix with other parts carries nothing over."""
         self._agents.suspend(self._session)
         return {group: [] for group in ages}
 
-    def _end(self, plays: Sequence[Play]) -> list[tuple[Group, Episode]]:
+    def _end_plays(self, plays: Sequence[Play]) -> Ended:
         ended = []
         for play in plays:
-            group, number = self.unfinished.pop(play)
+            group, number = self._plays.pop(play)
             assert play.episode is not None
             group.ended[number] = replace(play.episode, group=group.number)
             ended.append((group, group.ended[number]))

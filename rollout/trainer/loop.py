@@ -41,6 +41,7 @@ from rollout.trainer.folder import (
 )
 from rollout.trainer.learner import Learner
 from rollout.trainer.monitor import Monitor
+from rollout.trainer.optimizer_state import encode_optimizer
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.signals import Signals, Stopped
 from rollout.trainer.updater import Updater
@@ -106,7 +107,7 @@ class Trainer:
         options = self._options
         if self._monitor is not None and options.keep_best and not self._folder.is_new_stage:
             # Before it deletes any checkpoint. A new stage checks its own first evaluation.
-            require_metric(self._monitor.evaluations.rows, options.keep_best)
+            require_metric(self._monitor.evaluations, options.keep_best)
         try:
             while self.step < self._steps and self._kl_past_limit() is None:
                 is_first = self.step == (self._start.step if self._folder.is_new_stage else 0)
@@ -143,19 +144,19 @@ class Trainer:
             learned = self._learner.learn(experience, rewards, seed, defer_signals, self.step)
             for name, value in learned.items():  # a reward and the loss may log the same name
                 metrics[name.replace(LOGGED, f"{LOGGED}loss/") if name in metrics else name] = value
-            if self.step == 0:
-                self._checkpoints.require_can_hold(self.updater)
+            if self.step == 0:  # refuse an optimizer whose state a checkpoint cannot hold
+                encode_optimizer(self.updater, self._ranks)
             if self._monitor is not None:
                 self._monitor.add_step(self.step + 1, experience, metrics)
             self.step, self._backlog = self.step + 1, backlog
             self._updates_in_whole_steps = self.updater.updates_begun
 
     def _evaluate(self) -> None:
-        last = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations.rows][-1])
+        last = self._ask_monitor(lambda monitor: [{}, *monitor.evaluations][-1])
         if not self._mix.evaluations or (self._steps and last.get("step") == self.step):
             return
-        parts = self.collector, self._learner, self._position(), self._seed_generators
-        evaluation = evaluate(*parts, earlier=last)
+        position = self._position()
+        evaluation = evaluate(self.collector, self._learner, position, self._seed_generators, last)
         self._ask_monitor(lambda monitor: monitor.add_evaluation(self.step, evaluation))
         if self._steps and self._ask_monitor(self._is_best_so_far):
             self._save()
@@ -227,9 +228,8 @@ class Trainer:
         new_stage = f"give resume_from_checkpoint={path} and a new output_dir"
         if progress.prompts != self._mix.fingerprint:
             problem = f"the dataset's prompts are not those of {path}"
-            problem += ", or an image has changed" * any(
-                has_images(x.tokens) for x in self._examples
-            )
+            if any(has_images(example.tokens) for example in self._examples):
+                problem += ", or an image has changed"
             raise InputError(f"cannot resume: {problem}. For a new stage, {new_stage}.")
         if progress.left_out != self._mix.left_out:
             raise InputError(
@@ -270,18 +270,18 @@ class Trainer:
         if (metric := self._options.keep_best) is None:
             return None
         return self._ask_monitor(
-            lambda monitor: best_checkpoint(monitor.evaluations.rows, metric, self._checkpoints)
+            lambda monitor: best_checkpoint(monitor.evaluations, metric, self._checkpoints)
         )
 
     def _kl_past_limit(self) -> float | None:
         """The last step's KL, if that is above ``max_kl``. Every rank must ask."""
         if self._options.max_kl is None:
             return None
-        rows = self._ask_monitor(lambda monitor: monitor.metrics.rows[-1:])
+        rows = self._ask_monitor(lambda monitor: monitor.metrics[-1:])
         return rows[0]["kl"] if rows and (rows[0]["kl"] or 0) > self._options.max_kl else None
 
     def _is_best_so_far(self, monitor: Monitor) -> bool:
-        metric, rows = self._options.keep_best, monitor.evaluations.rows
+        metric, rows = self._options.keep_best, monitor.evaluations
         if metric is None:
             return False
         require_metric(rows, metric)

@@ -24,9 +24,10 @@ from rollout.trainer.folder import (
     EVALUATIONS,
     METRICS,
     SAMPLES,
-    History,
-    RowFile,
     RunFolder,
+    add_rows,
+    drop_rows_after,
+    read_rows,
 )
 from rollout.trainer.options import TrainOptions
 from rollout.trainer.plot import save_curves
@@ -44,22 +45,22 @@ class Monitor:
     ) -> None:
         self._folder = folder = run.path
         self._logger = run.open_logger()
-        self._options = options
-        self._steps = options.max_steps or 0
+        self._options, self._steps = options, options.max_steps or 0
         self._table = partial(
             sample_table,
             decode=collector.mix.parts[0].environments.parser.tokenizer.decode_with_marks,
             reward_columns=[path for x in collector.rewards for path in x.adapter.paths()],
         )
-        self.metrics = History(folder / METRICS, last_step=step)
-        self._samples = RowFile(folder / SAMPLES, last_step=step)
+        drop_rows_after(folder / METRICS, step)
+        drop_rows_after(folder / SAMPLES, step)
         # With no checkpoint, even the evaluation at step 0 is made again.
-        self.evaluations = History(folder / EVALUATIONS, last_step=step if step else -1)
-        evaluated = [-1, *(row["step"] for row in self.evaluations.rows)][-1]
-        self._evaluated_samples = RowFile(folder / EVALUATED_SAMPLES, last_step=evaluated)
-        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics.rows}):
+        drop_rows_after(folder / EVALUATIONS, step if step else -1)
+        self.metrics, self.evaluations = (read_rows(folder / x) for x in (METRICS, EVALUATIONS))
+        evaluated = self.evaluations[-1]["step"] if self.evaluations else -1
+        drop_rows_after(folder / EVALUATED_SAMPLES, evaluated)
+        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics}):
             logging.getLogger(__name__).warning(
-                f"{self.metrics.path} lacks {_describe_steps(missing)}, which the checkpoint has "
+                f"{folder / METRICS} lacks {_describe_steps(missing)}, which the checkpoint has "
                 "done. The run goes on, and the file keeps that gap."
             )
         self._bar = tqdm(total=max(self._steps, step), initial=step, unit="step")
@@ -75,7 +76,7 @@ class Monitor:
             "generate_tokens_per_second": stats.generated / stats.seconds,
         }
         metrics = _with_short_names(metrics)
-        self.metrics.add(step, metrics)
+        self.metrics += add_rows(self._folder / METRICS, step, metrics)
         self._show_step(step, experience, metrics)
         if step % options.log_every_n_steps == 0:
             if options.log_peak_memory_stats and experience.out.tokens.is_cuda:
@@ -85,7 +86,7 @@ class Monitor:
         if step in (1, self._steps) or step % options.log_samples_every_n_steps == 0:
             saved = with_images_saved(self._latest_samples, self._folder)
             self._log_table("samples", saved, step)
-            self._samples.add(step, *saved)
+            add_rows(self._folder / SAMPLES, step, *saved)
             if step != self._steps:  # the run's summary shows those of its end
                 sample = self._latest_samples[0]
                 prompt = labelled("Prompt", sample["prompt"])
@@ -94,10 +95,12 @@ class Monitor:
     def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
         metrics, sets = _with_short_names(evaluation.metrics), evaluation.sets
         every = [row for x in sets.values() for row in self._table(x, is_whole=True)]
-        self._evaluated_samples.add(step, *with_images_saved(every, self._folder))
+        add_rows(self._folder / EVALUATED_SAMPLES, step, *with_images_saved(every, self._folder))
         some = with_all_columns([row for x in sets.values() for row in self._table(x)])
         saved = with_images_saved(some, self._folder)
-        self.evaluations.add(step, {**metrics, "samples": saved})
+        self.evaluations += add_rows(
+            self._folder / EVALUATIONS, step, {**metrics, "samples": saved}
+        )
         self._logger.log({f"eval/{key}": value for key, value in metrics.items()}, step)
         self._log_table("eval/samples", saved, step)
         for prefix, experience in sets.items():
@@ -109,9 +112,9 @@ class Monitor:
         """Save the curves, and show what has changed."""
         self.close()  # before the summary, which wandb's last lines would push off the screen
         with writing(self._folder / "curves.png"):
-            save_curves(self.metrics.rows, self.evaluations.rows, self._folder / "curves.png")
+            save_curves(self.metrics, self.evaluations, self._folder / "curves.png")
         tables = {"Reply": self._latest_samples}
-        if rows := self.evaluations.rows:
+        if rows := self.evaluations:
             tables = {"Before": rows[0]["samples"], "After": rows[-1]["samples"]}
         firsts = {label: {x["prompt"]: x for x in reversed(rows)} for label, rows in tables.items()}
         prompts = dict.fromkeys(sample["prompt"] for sample in [*tables.values()][-1])
@@ -121,14 +124,14 @@ class Monitor:
                 print(_shown_reply(label, firsts[label][prompt]))
         print()
         for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
-            if any(values := [row[key] for row in self.metrics.rows if row.get(key) is not None]):
+            if any(values := [row[key] for row in self.metrics if row.get(key) is not None]):
                 last = values[1:][-5:] or values
                 print(
                     f"The {name} was {values[0]:.3f} in the first step, and "
                     f"{fmean(last):.3f} over the last {len(last)}."
                 )
-        if count := sum(map(diagnosis.has_no_signal, self.metrics.rows)):
-            print(f"{count} of the {len(self.metrics.rows)} steps had no signal to learn from.")
+        if count := sum(map(diagnosis.has_no_signal, self.metrics)):
+            print(f"{count} of the {len(self.metrics)} steps had no signal to learn from.")
         say(f"The curves are in {self._folder / 'curves.png'}")
         say(f"To see them with the samples: rollout report {shlex.quote(str(self._folder))}")
 
@@ -138,7 +141,7 @@ class Monitor:
 
     def _show_step(self, step: int, experience: Experience, metrics: Metrics) -> None:
         self._show_errors(step, experience.errors)
-        for kind, text in diagnosis.findings(self.metrics.rows):
+        for kind, text in diagnosis.findings(self.metrics):
             if kind not in self._said:
                 self._said.add(kind)
                 self._bar.write(printable(text))

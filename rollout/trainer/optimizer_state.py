@@ -5,28 +5,28 @@ stand for what JSON cannot say by itself.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollout.distributed.fsdp import is_shard, shard_like
+from rollout.distributed.ranks import Ranks
 from rollout.errors import InputTypeError
 from rollout.internals.torch import flatten_subclass, unflatten_subclass
+from rollout.trainer.tensor_files import TensorFiles, own_part
 from rollout.trainer.updater import Updater, state_in_dtype
 
 _SET_BY_THE_CONFIG = ("params", "lr", "initial_lr", "fused", "foreach", "capturable")
 
 
-def encode_optimizer(
-    updater: Updater, own_part: Callable[[Tensor], Tensor | None]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def encode_optimizer(updater: Updater, ranks: Ranks) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The optimizer's state as JSON, and this rank's parts of the tensors to which it refers."""
     optimizer, tensors, storages = updater.optimizer, {}, set()
 
     def encode(value: Any, key: str) -> Any:
-        if isinstance(value, Tensor) and (value := own_part(value)) is None:
+        if isinstance(value, Tensor) and (value := own_part(value, ranks)) is None:
             return {"tensor": key}
         if (flat := flatten_subclass(value)) is not None:
             return {"subclass": [_full_name(type(value)), encode(flat, key)]}
@@ -56,7 +56,7 @@ def encode_optimizer(
 
 def decode_optimizer(
     saved: dict[str, Any],
-    read_tensor: Callable[[str, Tensor | None], Tensor],
+    files: TensorFiles,
     updater: Updater,
     keep_settings: bool,
     saved_dtypes: Mapping[str, torch.dtype],
@@ -68,7 +68,7 @@ def decode_optimizer(
         match value:
             case {"tensor": key}:
                 # A copy, because the file may be deleted later.
-                return read_tensor(key, weight).to(device, copy=True)
+                return files.read(key, weight).to(device, copy=True)
             case {"subclass": [name, flat]}:
                 # Only a class that is loaded already, so that a file cannot make us import one.
                 known = {_full_name(cls): cls for cls in _subclasses(Tensor)}

@@ -3,7 +3,8 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
@@ -68,15 +69,10 @@ def _groups(samples: Iterable[Row]) -> list[list[Row]]:
     return [list(group) for _, group in groups]
 
 
-def _scores(evaluation: Row) -> Mapping[str, Any]:
-    def is_score(name: str) -> bool:
-        return name.rpartition("/")[2].startswith(("pass@", "teacher_kl")) or name.endswith(
-            "reward"
-        )
-
-    return {
-        k: x for k, x in evaluation.items() if is_score(k) and "lowest/" not in k and x is not None
-    }
+def _scores(evaluation: Row) -> Row:
+    is_score = re.compile(r"(^|/)(pass@|teacher_kl)[^/]*$|reward$").search
+    given = {name: x for name, x in evaluation.items() if x is not None and "lowest/" not in name}
+    return {name: x for name, x in given.items() if is_score(name)}
 
 
 def _as_text(value: Any) -> str:

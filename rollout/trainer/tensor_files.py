@@ -5,8 +5,6 @@ A sharded tensor is then the pieces in those files, joined along the first dimen
 Any other tensor is whole in the first file.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +30,19 @@ def own_part(tensor: Any, ranks: Ranks) -> Tensor | None:
 
 
 class TensorFiles:
-    def __init__(self, files: list[Any]) -> None:
+    """The tensors that so many ranks have written under ``name``."""
+
+    def __init__(self, folder: Path, name: str, ranks: int) -> None:
+        self._files = [safe_open(folder / file_name(name, x, ranks), "pt") for x in range(ranks)]
         self._pieces: dict[str, list[Any]] = {}
-        self._first = files[0]
-        for file in files:
+        for file in self._files:
             for key in file.keys():  # noqa: SIM118
                 self._pieces.setdefault(key, []).append(file.get_slice(key))
-
-    def shapes(self) -> dict[str, list[int]]:
-        return {key: self._shape(key) for key in self._pieces}
+        self.shapes = {key: self._shape(key) for key in self._pieces}
 
     def read(self, key: str, like: Any = None) -> Tensor:
         """A tensor with the shape of the shard ``like`` is read in part, and sharded as that is."""
-        shape = self._shape(key)
+        shape = self.shapes[key]
         if is_shard(like) and shape == list(like.shape):
             from torch.distributed.tensor import DTensor
 
@@ -53,7 +51,7 @@ class TensorFiles:
             layout = {"shape": like.shape, "stride": like.stride()}
             return DTensor.from_local(own.to(like.device), mesh, like.placements, **layout)
         if len(self._pieces[key]) == 1:
-            return self._first.get_tensor(key)
+            return self._files[0].get_tensor(key)
         return self._rows(key, range(shape[0]))
 
     def _shape(self, key: str) -> list[int]:
@@ -69,11 +67,3 @@ class TensorFiles:
                 parts.append(piece[start:stop])
             offset += length
         return torch.cat(parts) if parts else self._pieces[key][0][:1][:0]
-
-
-@contextmanager
-def open_tensors(folder: Path, name: str, ranks: int) -> Iterator[TensorFiles]:
-    """The tensors that so many ranks have written under ``name``."""
-    with ExitStack() as stack:
-        paths = [folder / file_name(name, rank, ranks) for rank in range(ranks)]
-        yield TensorFiles([stack.enter_context(safe_open(path, "pt")) for path in paths])

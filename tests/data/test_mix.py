@@ -38,3 +38,20 @@ def test_each_part_runs_through_epochs_of_its_own_from_any_place():
         orders = [tuple(own[i : i + 5]) for i in range(0, len(own), 5)]
         assert [len(set(x)) for x in orders] == [5] * epochs
         assert len(set(orders)) > 1
+
+
+def stream(seed, size=7):
+    order = Order([Task(list(range(size)), None, None)], seed)
+    return [order.example_at(place) for place in range(42)]
+
+
+def test_each_epoch_holds_every_prompt_once_in_an_order_of_its_own():
+    epochs = [tuple(stream(0)[start : start + 7]) for start in range(0, 42, 7)]
+    assert all(sorted(epoch) == list(range(7)) for epoch in epochs)
+    assert len(set(epochs)) == 6
+    assert stream(0) == stream(0) != stream(1)
+
+
+def test_without_a_seed_the_order_is_the_datasets():
+    assert stream(None) == list(range(7)) * 6
+    assert stream(None, size=2)[5:10] == [1, 0, 1, 0, 1]

@@ -88,7 +88,13 @@ class Config(TrainConfig):
     def defaults_for(cls, written: Any) -> Tree:
         # An old token's ratio then starts at 1, and is not clipped before it has had any effect.
         for_old_tokens = {"old_logprobs": "trainer"} if written["partial_rollouts"] else {}
-        return for_old_tokens | ALGORITHMS.get(written["algorithm"], {})
+        return for_old_tokens | ALGORITHMS.get(str(written["algorithm"]), {})
+
+    @classmethod
+    def implied_keys(cls, written: Tree) -> Tree:
+        defaults = defaults_of(cls)
+        defaults |= cls.defaults_for(defaults | written)
+        return {key: defaults[key] for each in ALGORITHMS.values() for key in each}
 
     def check(self) -> None:
         super().check()
@@ -120,15 +126,13 @@ class Config(TrainConfig):
         return super().keys_without_effect() + unused
 
     def notices(self) -> list[str]:
-        """A config that was saved for one algorithm has its values, whatever it names now."""
-
         def shown(value: Any) -> Any:
             return value[COMPONENT] if isinstance(value, dict) and len(value) == 1 else value
 
         values = self.saved_form | {x: self.saved_form[x] or FUNCTIONS[x] for x in FUNCTIONS}
-        defaults = defaults_of(Config) | FUNCTIONS | self.defaults_for(self.saved_form)
-        keys = dict.fromkeys(key for each in ALGORITHMS.values() for key in each)
-        changed = [key for key in keys if values[key] != defaults[key]]
+        defaults = self.implied_keys(self.saved_form)
+        defaults |= {x: defaults[x] or FUNCTIONS[x] for x in FUNCTIONS}
+        changed = [key for key in defaults if values[key] != defaults[key]]
         overridden = [f"{x} is {shown(values[x])} (not {shown(defaults[x])})" for x in changed]
         notice = f"The config overrides defaults of {self.algorithm}: {', '.join(overridden)}"
         return super().notices() + [notice] * bool(overridden)

@@ -61,7 +61,7 @@ def fit(recipe: str, config_name: str | Path | None, keys: Mapping[str, Any]) ->
     # An unknown key is reported later, whatever object it holds.
     keys = {key: x if key.partition(".")[0] in known else None for key, x in keys.items()}
     keys = dict(_in_our_terms(key, value, nodes) for key, value in keys.items())
-    tree = _defaults_without_config(keys) if config_name is None else read_config(name, recipe)
+    tree = _defaults_without_config(keys) if config_name is None else read_config(name, schema)
     for key, value in (_following_live_models(keys, known) | keys).items():
         value = _as_config(key, value, nodes)
         if key == "dataset" and select(value, "source") and are_components(tree.get(key)):

@@ -32,19 +32,22 @@ def load_config(
     schema: type[ConfigT], name: str, overrides: Sequence[str], agree: Agree | None = None
 ) -> ConfigT:
     """The config ``name``, bundled or a file, with ``overrides``, if all of it is valid."""
-    tree = read_config(name, schema.recipe)
+    tree = read_config(name, schema)
     for override in overrides:
         apply_override(tree, override, schema)
     return check_config(schema, tree, name, agree)
 
 
-def read_config(name: str, recipe: str) -> Tree:
+def read_config(name: str, schema: type[RunConfig]) -> Tree:
     if (path := Path(name).expanduser()).is_file():
-        return trees.read_tree(path)
-    bundled = bundled_configs(recipe)
+        tree = trees.read_tree(path)
+        # A run saves all its keys. Those that only followed from another must follow its override.
+        implied = schema.implied_keys(tree) if "budgets" in tree else {}
+        return {key: x for key, x in tree.items() if key not in implied or x != implied[key]}
+    bundled = bundled_configs(schema.recipe)
     if name.removesuffix(".yaml") not in bundled:
         raise InputError(
-            f"--config {name} is neither a file nor a bundled config of {recipe}. Those are "
+            f"--config {name} is neither a file nor a bundled config of {schema.recipe}. Those are "
             f"{', '.join(bundled)}."
         )
     return trees.read_tree(bundled[name.removesuffix(".yaml")])

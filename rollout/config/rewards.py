@@ -101,7 +101,7 @@ class RewardSource:
             if name not in adapter.columns and adapter.kwargs_name is None:
                 raise InputError(f"{key}.columns.{name}: {adapter.label} takes no such argument")
         reward = Reward(self.name, adapter, self.weight, timeout_score=self.timeout_score)
-        reward.logs_timeouts = any((self.workers, self.seconds, self.timeout_score))
+        reward.logs_timeouts = (self.workers, self.seconds, self.timeout_score) != (None,) * 3
         if self.workers is None:
             is_a_model = isinstance(function, classifier | reward_model | Judge)  # none hangs
             reward.seconds = self.seconds or (math.inf if is_a_model else _SECONDS_FOR_A_BATCH)

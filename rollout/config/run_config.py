@@ -109,6 +109,11 @@ class RunConfig(Checked):
         """The defaults that follow from the values in ``written``, and replace the schema's."""
         return {}
 
+    @classmethod
+    def implied_keys(cls, written: Tree) -> Tree:
+        """Each key that ``defaults_for`` can set, with its default beside those values."""
+        return {}
+
     def check(self) -> None:
         """Raise for any value that is wrong whatever the model, and work out what follows."""
         device = devices.choose_device(self.device)

@@ -105,7 +105,10 @@ def test_an_algorithm_sets_defaults_and_the_run_names_those_overridden(train, ca
     train.command("grpo", ["--config", "out/config.yaml", "output_dir=again"])
     assert history("again") == history()
     train.command("grpo", ["--config", "out/config.yaml", "output_dir=other", "algorithm=grpo"])
-    assert "loss is rollout.losses.gspo (not rollout.losses.clipped)" in capsys.readouterr().out
+    other = yaml.safe_load(Path("other/config.yaml").read_text())
+    # The user's own value stays. Those that only came with gspo go with it.
+    assert (other["epsilon"], other["epsilon_high"], other["loss"]) == (0.1, None, None)
+    assert (other["loss_normalisation"], other["old_logprobs"]) == ("token", "sampler")
 
 
 def test_a_key_that_an_earlier_release_lacked_must_keep_its_default_on_a_resume(train):

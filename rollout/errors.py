@@ -3,7 +3,9 @@
 A recipe shows a ``BadInput`` as one message. Any other exception keeps its traceback.
 """
 
+import os
 import re
+import sysconfig
 import traceback
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -13,6 +15,8 @@ from typing import Any
 
 # What we catch from the user's code. Code that a model wrote may well call ``sys.exit``.
 USER_EXCEPTIONS = (Exception, SystemExit)
+# The folders of code that is not the user's.
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), os.path.dirname(__file__) + os.sep)
 
 logged_faults: set[object] = set()  # of the machine, for as long as the process lives
 user_faults: set[object] = set()  # of the user's code, until their next call or run
@@ -160,11 +164,12 @@ def user_code(label: str) -> Iterator[None]:
 
 
 def summarise(error: BaseException) -> str:
-    """The exception's type and message, and the line that raised it."""
+    """The exception's type and message, and the user's last line, or else the one that raised."""
     summary = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):  # its message has the line already
         return summary
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([x for x in frames if not x.filename.startswith(_LIBRARIES)] or frames)[-1]
     return f"{summary} at {frame.filename}:{frame.lineno}"
 
 

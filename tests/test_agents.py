@@ -45,6 +45,7 @@ def test_a_run_trains_evaluates_and_shows_each_episodes_calls(train, recipe):
     for sample in lines("out/samples.jsonl"):
         answers = [call["answer"]["content"] for call in sample["calls"]]
         assert (len(answers), answers[-1]) == (3, sample["completion"])
+        assert sample["tokens"] == sum(call["tokens"] for call in sample["calls"])
         assert sample["reward"] == sum("".join(answers).encode()) % 5
         assert sample["calls"][0]["messages"] == [{"role": "user", "content": sample["prompt"]}]
 

@@ -1,6 +1,7 @@
 """The ``rollout`` command: it lists, copies and runs configs, and exports, serves and reports."""
 
 import argparse
+import json
 import os
 import shlex
 import sys
@@ -75,6 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--device", default="auto")
     serve.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32")
     serve.add_argument("--chat-template", help="a Jinja file, in place of the tokenizer's")
+    serve.add_argument(
+        "--chat-template-kwargs",
+        type=json.loads,
+        metavar="JSON",
+        help="by default, for RUN/policy, those of the run",
+    )
     return parser
 
 

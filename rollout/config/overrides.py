@@ -15,8 +15,8 @@ from rollout.errors import InputError
 
 # Untyped keys whose values stay as typed, so that 007 is no number and No is no boolean,
 _TEXT_KEYS = ("max_filename", "negative_prompts", "dataset.source", "eval.source")
-# unless the value is a list or in quotes.
-_LIST_OR_QUOTED = re.compile(r"""\[.*\]|".*"|'.*'""", re.DOTALL)
+# unless the value is a list, a component or in quotes.
+_YAML = re.compile(r"""\[.*\]|\{.*_component_.*\}|".*"|'.*'""", re.DOTALL)
 
 
 def apply_override(tree: Tree, override: str, schema: type) -> None:
@@ -31,7 +31,7 @@ def apply_override(tree: Tree, override: str, schema: type) -> None:
     if not (key and equals):
         raise InputError(f"an override must be key=value, with no space around =, not {override!r}")
     declared = keys_of(schema).get(plain_key(key), Key([Any], None, ""))
-    is_text_key = plain_key(key).endswith(_TEXT_KEYS) and not _LIST_OR_QUOTED.fullmatch(text)
+    is_text_key = plain_key(key).endswith(_TEXT_KEYS) and not _YAML.fullmatch(text)
     value: Any = text
     if text in ("None", "null"):
         value = None

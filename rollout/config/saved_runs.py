@@ -127,12 +127,16 @@ def serve(args: Namespace) -> None:
     tokenizer = load_tokenizer(node, args.chat_template, "MODEL")
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Give one with --chat-template.")
+    if (kwargs := args.chat_template_kwargs) is None:
+        kwargs = _template_kwargs_of_run(Path(name).resolve())
+    options = {"max_new_tokens": args.max_new_tokens, "chat_template_kwargs": kwargs}
+    Options(**options)  # so that a bad one is named before the model loads
     source = ModelSource("MODEL", {COMPONENT: "rollout.hub.transformers_model", "name": name})
     engine = Engine(Loader(args.device, args.dtype, Path()).load(source), tokenizer=tokenizer)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with (
         suppress(KeyboardInterrupt),
-        engine.serve(max_new_tokens=args.max_new_tokens, host=args.host, port=args.port) as server,
+        engine.serve(host=args.host, port=args.port, **options) as server,
         NamedTemporaryFile("w", prefix="rollout-", suffix=".env") as file,  # for its owner alone
     ):
         episode = server.open_to_all(os.environ.get(KEY_VARIABLE))
@@ -141,6 +145,15 @@ def serve(args: Namespace) -> None:
         say(f"Serving {name} at {episode.base_url}")
         say(f"For its URL and its key in another shell: . {shlex.quote(file.name)}")
         server.wait()
+
+
+def _template_kwargs_of_run(policy: Path) -> Any:
+    """A tokenizer cannot save them, and without them the policy gets prompts that it never saw."""
+    if policy.name != "policy" or not (file := policy.with_name(saved.FILE_NAME)).is_file():
+        return None
+    tree = {key: x for key, x in read_tree(file).items() if key == "chat_template_kwargs"}
+    with reading.naming_the_key(str(file)):
+        return reading.resolved(OmegaConf.create(tree)).get("chat_template_kwargs")
 
 
 def report(args: Namespace) -> None:

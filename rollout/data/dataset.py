@@ -166,6 +166,14 @@ def _from_datasets(source: str, config: DatasetOptions) -> Placed:
     path = Path(source).expanduser()
     name = str(path) if path.is_dir() else source
     try:
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            rows = datasets.load_from_disk(name)  # the folder is from ``save_to_disk``
+            if isinstance(rows, dict) and config.split not in rows:
+                raise LookupError(f"it has the splits {', '.join(rows)}, and not {config.split}")
+            if not isinstance(rows, dict) and config.split != DatasetOptions.split:
+                raise LookupError(f"it has no splits, and so not {config.split}")
+            rows = rows[config.split] if isinstance(rows, dict) else rows
+            return _placed(source, tables.numbered(rows, config.column), path)
         builder = datasets.load_dataset_builder(name, config.name)
         names = [str(x) for x in (builder.config.data_files or {}).get(config.split, ())]
         readers = [tables.text_reader_for(each) for each in names]

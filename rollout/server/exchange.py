@@ -143,7 +143,7 @@ class Exchange:
             yield from self._new(choice, "reasoning", parsed.reasoning or "", is_last=True)
             yield from self._new(choice, "content", parsed.content, is_last=True)
             calls = []
-            for number, each in enumerate(parsed.calls):
+            for number, each in enumerate(parsed.calls[:1] if call.is_one_call else parsed.calls):
                 # Some templates put the id in the prompt, and Mistral's wants nine characters.
                 name = f"{self.request.seeds[0]} {choice} {number}".encode()
                 call_id = hashlib.blake2b(name).hexdigest()[:9]

@@ -23,9 +23,6 @@ def grammar_for(call: Call, parser: TurnParser, settings: ChatSettings) -> Lark 
     if is_forced and not tools:
         raise OptionError("tool_choice", "requires a tool that tools does not have")
     if not is_forced and call.json_schema is None:
-        if call.is_one_call and tools:
-            problem = "can be turned off only beside a tool_choice that requires a call"
-            raise OptionError("parallel_tool_calls", problem)
         return None
     answers = [(x["name"], x["parameters"]) for x in tools]
     if not is_forced:

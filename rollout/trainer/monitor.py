@@ -125,11 +125,9 @@ class Monitor:
         print()
         for key, name in (("reward", "mean reward"), ("teacher_kl", "KL from the teacher")):
             if any(values := [row[key] for row in self.metrics if row.get(key) is not None]):
-                last = values[1:][-5:] or values
-                print(
-                    f"The {name} was {values[0]:.3f} in the first step, and "
-                    f"{fmean(last):.3f} over the last {len(last)}."
-                )
+                last = values[1:][-5:]
+                later = f", and {fmean(last):.3f} over the last {len(last)}" if last else ""
+                print(f"The {name} was {values[0]:.3f} in the first step{later}.")
         if count := sum(map(diagnosis.has_no_signal, self.metrics)):
             print(f"{count} of the {len(self.metrics)} steps had no signal to learn from.")
         say(f"The curves are in {self._folder / 'curves.png'}")

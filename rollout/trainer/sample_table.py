@@ -73,7 +73,7 @@ def _row(episode: Episode, total: float | None, answer: str | None, decode: Any)
     row |= {"reward": total, **episode.score.parts}
     if episode.advantage is not None:
         row["advantage"] = episode.advantage
-    row |= {"tokens": len(last.completion), "finish_reason": last.finish_reason}
+    row |= {"tokens": episode.sampled_count, "finish_reason": last.finish_reason}
     shown = (x.file for each in episode.rows for x in images_in(each.prompt + each.completion))
     if files := list(dict.fromkeys(shown)):
         row["images"] = files

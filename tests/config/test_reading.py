@@ -167,3 +167,9 @@ def test_a_resume_notices_a_key_that_has_become_a_section(tmp_path):
     save(load("seed=0").saved_form, tmp_path)
     changed = changes(load("seed=0", "json_schema={type: object}"), tmp_path)
     assert changed == {"json_schema.type": "'object', and was None"}
+
+
+def test_a_source_may_be_a_component_in_braces():
+    source = "dataset.source={_component_: rollout.configs.dots.rows, count: 3}"
+    config = load_config(Config, "smollm2/generate", [source])
+    assert config.saved_form["dataset"]["source"]["count"] == 3

@@ -144,3 +144,15 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", None)
     with pytest.raises(ValueError, match=r"there is no file .*data/gone\.CSV"):
         prompts_in(source="data/gone.CSV")
+
+
+def test_a_folder_from_save_to_disk_is_read_with_its_splits(tmp_path):
+    train, test = (datasets.Dataset.from_dict({"prompt": x}) for x in (TEXTS, ["Held out"]))
+    train.save_to_disk(one := str(tmp_path / "one"))
+    datasets.DatasetDict(train=train, test=test).save_to_disk(both := str(tmp_path / "both"))
+    assert prompts_in(source=one) == prompts_in(source=both) == TEXTS
+    assert prompts_in(source=both, split="test") == ["Held out"]
+    with pytest.raises(ValueError, match="has the splits train, test, and not dev"):
+        prompts_in(source=both, split="dev")
+    with pytest.raises(ValueError, match="has no splits, and so not test"):
+        prompts_in(source=one, split="test")

@@ -182,6 +182,16 @@ def test_n_max_tokens_and_stop(server):
     assert server.take([episode]).finish_reasons == ["length", "length", "stop", "stop", "length"]
 
 
+def test_without_parallel_calls_the_client_gets_the_first_and_all_that_was_sampled_is_kept():
+    turn = f"{CALL}\n{CALL.replace('2', '1')}<|im_end|>"
+    with serving(turn_after=lambda _: turn) as server:
+        for is_parallel, firsts in ((True, [2, 1]), (False, [2])):
+            reply = chat(episode := server.episode(), tools=TOOLS, parallel_tool_calls=is_parallel)
+            calls = reply.choices[0].message.tool_calls
+            assert [json.loads(x.function.arguments)["a"] for x in calls] == firsts
+            assert server.tokenizer.decode(server.take([episode]).completions[0]) == turn
+
+
 def test_a_call_is_text_without_tools_or_with_the_choice_none(server):
     for fields in ({}, {"tools": TOOLS, "tool_choice": "none"}):
         message = chat(server.episode(), **fields).choices[0].message
@@ -303,7 +313,6 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
         ),
         ("chat/completions", {"tools": [{"type": "custom"}]}, "tools[0].type"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
-        ("chat/completions", {"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
         (
             "chat/completions",
             {"chat_template_kwargs": {"chat_template": "x"}},

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM
 
+from rollout.config import command
 from rollout.server import http
-from tests import oracle
+from tests import oracle, tiny
 from tests.server.serving import ANSWER, QUESTION, TOOLS, chat, post, serving, turns_of
 
 PATHS = ["chat/completions", "responses", "messages"]
@@ -123,3 +124,25 @@ def test_the_command_serves_a_saved_policy_and_obeys_each_calls_sampling(folder,
             process.terminate()
     assert process.returncode == 0
     assert not file.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"), [([], "trained"), (["--chat-template-kwargs", '{"word": "given"}'], "given")]
+)
+def test_the_command_serves_a_runs_policy_with_its_template_arguments(
+    flags, word, tmp_path, monkeypatch
+):
+    tokenizer, prompts = tiny.byte_tokenizer(), []
+    tokenizer.chat_template = "{{ word }}" + tokenizer.chat_template
+    for part in (tokenizer, tiny.llama(vocab=tiny.BYTE_VOCAB)):
+        part.save_pretrained(tmp_path / "policy")
+    (tmp_path / "config.yaml").write_text("chat_template_kwargs: {word: trained}")
+
+    def call_once(server):
+        chat(episode := server.episode(), max_tokens=1)
+        prompts.append(tokenizer.decode(server.take([episode]).tokens[0]))
+
+    monkeypatch.setattr("rollout.server.server.Server.wait", call_once)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    command.main(["serve", str(tmp_path / "policy"), "--port", "0", *flags])
+    assert prompts[0].startswith(word)

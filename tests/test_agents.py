@@ -169,6 +169,7 @@ def test_an_agent_can_be_distilled_with_no_reward(fit):
     assert run.metrics[0]["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_an_episode_goes_on_across_an_update_whose_time_does_not_count(fit, trained, monkeypatch):
     update, has_updated = Learner._update, threading.Event()
 
@@ -235,6 +236,7 @@ def test_two_processes_train_as_one_does(train):
     assert_same_run("out", "one")
 
 
+@pytest.mark.slow
 def test_generate_writes_each_episode_with_its_rows(run, arguments):
     keys = [TALK[0], "dataset.chat=false", "best_of_n=true", "seed=0"]
     run(*keys)

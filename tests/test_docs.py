@@ -61,6 +61,7 @@ def test_the_page_of_keys_is_what_the_schema_gives():
     assert TEXT["keys.md"] == keys_page(), "run python -m tests.config_keys"
 
 
+@pytest.mark.slow
 def test_each_key_in_the_table_of_other_libraries_keys_is_refused_with_our_name_for_it():
     table = (Path(__file__).parents[1] / "configs/foreign_keys.md").read_text()
     rows = [line.split("|")[1:4] for line in table.splitlines() if line[:3] == "| `"]

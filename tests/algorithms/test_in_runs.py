@@ -123,6 +123,7 @@ def test_a_key_that_an_earlier_release_lacked_must_keep_its_default_on_a_resume(
 @pytest.mark.parametrize(
     "keys", [["rewards=null", "n=1", "batch_size=48"], ["n=12", "teacher_coeff=5"]]
 )
+@pytest.mark.slow
 def test_distilling_lowers_the_held_out_kl(train, keys):
     tiny.randomize(model := tiny.hf("qwen2", vocab_size=tiny.BYTE_VOCAB), seed=3)
     model.save_pretrained("teacher")

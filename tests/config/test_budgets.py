@@ -44,6 +44,7 @@ def test_passes_keep_to_the_budget_and_give_the_same_update(train, recipe, pass_
     torch.testing.assert_close(weights("split"), weights(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_rerun_and_a_resume_have_the_same_bits_with_other_free_memory(
     train, free_bytes, pass_tokens
 ):

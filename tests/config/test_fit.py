@@ -249,6 +249,7 @@ def test_freed_memory_goes_back_to_the_system_afterwards(train):
     launch.Ranks(1, fit_and_free).wait().require_success()
 
 
+@pytest.mark.slow
 def test_math_answer_works_off_the_main_thread(fit):
     rows = [{"prompt": "a", "answer": "\\frac{1}{7}"}]
     reward = rollout.rewards.math_answer()

@@ -88,6 +88,7 @@ def test_the_qwen3_configs_fit_their_cards(plan_for, name, card, ranks, billions
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_keys_that_a_refusal_names_do_make_it_fit(
     plan_for, name, card, ranks, overrides, expected
 ):

@@ -166,6 +166,7 @@ def test_a_run_can_be_watched_in_wandb(train, recipe, capsys):
     assert "4/4" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_profiler_writes_a_trace(train):
     keys = [
         f"profiler.{key}=1" for key in ("wait_steps", "warmup_steps", "active_steps", "num_cycles")

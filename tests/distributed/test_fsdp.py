@@ -126,6 +126,7 @@ def gives_the_same_bits(rank):
             oracle.assert_same_gradients(model, plain)
 
 
+@pytest.mark.slow
 def test_batch_invariance_holds_however_the_model_is_sharded():
     launch.in_group(2, gives_the_same_bits)
 

@@ -164,6 +164,7 @@ def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train,
         marks.slow("grpo", [TORCHTUNE, "lora.rank=2", "enable_activation_checkpointing=true"]),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_number_of_ranks(train, recipe, more):
     more = [*more, "eval.holdout=1", "optimizer.eps=1e-4"]
     train(recipe, STEADY, *more, "output_dir=alone")
@@ -376,6 +377,7 @@ def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_do
     assert_same_run("out", "alone")
 
 
+@pytest.mark.slow
 def test_pipeline_stages_open_few_environments(train):
     keys = ["environment_factory=tests.rewards.test_failing_samples.Sandbox", "max_steps=2"]
     train("grpo", STEADY, *keys, "output_dir=alone")

@@ -80,6 +80,7 @@ _USUAL_TYPES = ("deepseek_v3", "gemma2", "gpt2", "gpt_oss", "qwen3")
         for x in MODEL_TYPES
     ],
 )
+@pytest.mark.slow
 def test_every_transformers_type_is_one_graph(model_type, graphs):
     assert_right(tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})))
     assert len(graphs) == 1
@@ -132,6 +133,7 @@ def test_other_changes_to_a_model_are_seen_too(llama, graphs):
     assert len(graphs) == 3
 
 
+@pytest.mark.slow
 def test_it_works_with_guidance_and_drafts_together(llama, graphs):
     options = {"guidance_scale": 1.2, "temperature": 0.8}
     out = assert_right(llama, draft=nearly(llama), n=2, **options)

@@ -131,7 +131,7 @@ def assert_row_is_right(out, index, prompts, options, versions, tokenizer):
 
 
 @pytest.mark.filterwarnings("ignore:.*takes the general path")
-@pytest.mark.parametrize("seed", marks.seeds(16, 40))
+@pytest.mark.parametrize("seed", marks.seeds(8, 40))
 def test_rows_that_join_leave_and_pause_at_random_are_each_as_they_are_alone(
     seed, tokenizer, small_prefill, request
 ):

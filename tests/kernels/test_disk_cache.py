@@ -49,6 +49,7 @@ def test_a_kernel_is_compiled_again_when_a_file_that_it_uses_changes(kernels, tm
     assert run_product(tmp_path) == (-3, COMPILING)
 
 
+@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):
     # Permissions do not stop root, but nobody can make a folder where a file is.
     (blocked := kernels / "__pycache__").touch()

@@ -87,6 +87,7 @@ def test_a_part_of_the_walk_over_every_type(model_type, kind):
     assert every_type.walk_one(model_type, width=192).kind == kind
 
 
+@pytest.mark.slow
 def test_a_wide_hybrid_model_matches_in_bf16():
     oracle.assert_half_precision_holds(
         every_type.build("qwen3_5_text", 192), torch.bfloat16, "auto"
@@ -184,6 +185,7 @@ class InFloat64(torch.overrides.TorchFunctionMode):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_model_that_magnifies_rounding_is_as_close_to_fp64_as_its_own_forward():
     ours, its_own = [], []
     for seed in range(4):

@@ -362,7 +362,7 @@ def assert_trains_as_the_oracle(case, seen, tokenizer, folder):
     return oracle
 
 
-@pytest.mark.parametrize("seed", marks.seeds(5, 91))
+@pytest.mark.parametrize("seed", marks.seeds(3, 91))
 def test_any_mix_of_features_gives_the_oracles_weights(seed, seen, tokenizer, tmp_path):
     rng = random.Random(seed)
     case = PLAIN | {key: rng.choice(values) for key, values in CHOICES.items()}

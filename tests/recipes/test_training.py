@@ -14,7 +14,7 @@ import rollout
 from rollout.algorithms import ppo
 from rollout.trainer import experience
 from rollout.trainer.export import Exporter
-from tests import oracle, tiny
+from tests import marks, oracle, tiny
 from tests.recipes import toy
 from tests.runs import SGD, assert_one_sgd_step, history, rewards, weights
 
@@ -43,7 +43,7 @@ def value_model(folder):
     ("recipe", "keys"),
     [
         ("ppo", ["engine.layout=packed"]),
-        ("ppo", ["engine.layout=padded", TRANSFORMERS, "value"]),
+        marks.slow("ppo", ["engine.layout=padded", TRANSFORMERS, "value"]),
         ("grpo", []),
         ("grpo", [TORCHTUNE, "dtype=bf16", "fp32_master_weights=true", "kl_coeff=0"]),
     ],

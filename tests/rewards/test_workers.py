@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from rollout.rewards.workers import WorkerPool
 from rollout.usercode.background import result_of
@@ -28,6 +29,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_own_function_runs_in_a_worker_of_a_spawned_process(tmp_path):
     """That is how ``torch.multiprocessing.spawn`` starts its ranks."""
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -47,6 +49,7 @@ def call_a_worker(path):
     result_of(WorkerPool("reward", start_children_and_hang, 1, 600)(path=path))
 
 
+@pytest.mark.slow
 def test_a_worker_and_its_children_end_with_a_killed_trainer(tmp_path):
     trainer = launch.Ranks(1, call_a_worker, str(tmp_path / "pids"))
     launch.wait_for(tmp_path / "pids")

@@ -15,7 +15,7 @@ import torch
 
 import rollout
 from rollout.server import http
-from tests import oracle, templates, tiny
+from tests import marks, oracle, templates, tiny
 from tests.models import every_type
 from tests.server.serving import (
     CALL,
@@ -142,9 +142,7 @@ def as_shown(tokenizer, history):
     )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(x, marks=pytest.mark.slow) for x in range(5, 25))]
-)
+@pytest.mark.parametrize("seed", marks.seeds(2, 25))
 def test_each_received_token_is_in_one_row_after_its_own_prompt(seed):
     name = list(TURNS)[seed % len(TURNS)]
     tokenizer, seeds = tokenizer_for(name), range(seed * 4, seed * 4 + 4)

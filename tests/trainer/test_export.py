@@ -99,6 +99,7 @@ def in_fp32(name):
 
 
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["whole", "lora"])
+@pytest.mark.slow
 def test_routers_stay_in_fp32_on_several_ranks(train, folder, more):
     deepseek().save_pretrained("deepseek")
     keys = [TRANSFORMERS, "policy_model.name=deepseek", f"tokenizer.name={folder}", "dtype=bf16"]

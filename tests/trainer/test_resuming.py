@@ -78,6 +78,7 @@ def test_ctrl_c_waits_for_an_update_and_a_second_does_not(train, signals, saved,
 
 
 @pytest.mark.parametrize("call", [1, 2, 3, 4, 5, 8])
+@pytest.mark.slow
 def test_evaluations_are_neither_lost_nor_doubled(train, call, monkeypatch):
     keys = *KEYS, "eval.holdout=2", "eval.every_n_steps=2"
     train("grpo", *keys, "output_dir=unbroken")

@@ -19,6 +19,8 @@ from tests.rewards.judges import judging
 from tests.runs import history, rewards
 from tests.saved_models import save_classifier
 
+pytestmark = pytest.mark.slow
+
 POLICIES = [f"HuggingFaceTB/SmolLM2-{x}" for x in ("135M", "135M-Instruct", "360M-Instruct")]
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # tests/test_examples.py runs the examples. The Mistral config needs a GPU.

@@ -14,6 +14,8 @@ from tests import marks, tiny
 from tests.distributed.test_training import GRADIENTS, STEADY, assert_same_gradients, start
 from tests.runs import history, last_checkpoint, weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def experts(train, tokenizer):
@@ -88,7 +90,6 @@ def test_the_share_that_would_be_routed_otherwise_is_logged(train, recipe, exper
 
 
 @pytest.mark.parametrize("stages", [marks.slow(1), 2])
-@pytest.mark.slow
 def test_two_ranks_replay_as_one_does(train, experts, stages):
     keys = [experts, *GRADIENTS, "max_generated_tokens=12", "top_k=70", "ppo_epochs=2"]
     keys += ["enable_activation_checkpointing=true", "kl_coeff=0.1"]

@@ -14,6 +14,8 @@ from rollout import hub
 from tests import marks, oracle, tiny
 from tests.distributed import launch
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["a", "A longer one, with more tokens than the rest", "a</s>b", "Now", "Then so", "é"]
 STOPS = f"stop_token_ids={list(range(100, 130))}"
 

@@ -25,6 +25,8 @@ from tests.recipes import toy
 from tests.runs import OWN, assert_same_run, history, last_checkpoint, rewards, weights
 from tests.saved_models import save_tiny
 
+pytestmark = pytest.mark.slow
+
 STEADY = rewards("spy")  # it draws no random number, which would differ by rank
 # After one update from zero, this optimizer's momentum is the gradient.
 GRADIENTS = [
@@ -97,7 +99,6 @@ def on_two_ranks_and_alone(train, common, variants):
     return folders
 
 
-@pytest.mark.slow
 def test_each_algorithm_gives_one_ranks_gradients_and_metrics(train):
     tiny.randomize(tiny.llama(vocab=tiny.BYTE_VOCAB), seed=3).save_pretrained("teacher")
     teacher = "teacher_model={_component_: rollout.hub.transformers_model, name: teacher}"
@@ -135,7 +136,6 @@ def test_fit_runs_on_the_callers_process_group(train):
     assert_same_run("out", "alone")
 
 
-@pytest.mark.slow
 def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train, monkeypatch):
     from rollout.config.command import main
 
@@ -164,7 +164,6 @@ def test_the_command_launches_ranks_whose_conversations_reach_the_rewards(train,
         marks.slow("grpo", [TORCHTUNE, "lora.rank=2", "enable_activation_checkpointing=true"]),
     ],
 )
-@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_number_of_ranks(train, recipe, more):
     more = [*more, "eval.holdout=1", "optimizer.eps=1e-4"]
     train(recipe, STEADY, *more, "output_dir=alone")
@@ -201,7 +200,6 @@ def on_the_last_two_ranks(rank, name, arguments):
         getattr(module, name)(config, Ranks.of(handle))
 
 
-@pytest.mark.slow
 def test_training_and_pipelines_run_on_a_group_that_is_not_the_world(train):
     more = ["max_steps=2", "optimizer.eps=1e-4"]
     launch.in_group(3, on_the_last_two_ranks, "ppo", train.arguments("ppo", STEADY, *more))
@@ -256,7 +254,6 @@ def test_after_one_rank_fails_the_last_checkpoint_resumes(
     assert_same_run("out", "alone")
 
 
-@pytest.mark.slow
 def test_two_launchers_joined_as_two_nodes_complete_a_run(train):
     command = [Path(sys.executable).with_name("tune"), "run", "--nnodes=2", "--nproc_per_node=1"]
     command += ["--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{launch.free_port()}"]
@@ -275,7 +272,6 @@ def test_two_launchers_joined_as_two_nodes_complete_a_run(train):
     assert_same_run("out", "alone")
 
 
-@pytest.mark.slow
 def test_stages_give_one_processes_tokens_and_update(train):
     """Also with turns, carried groups, a life cycle, and models that are loaded in parts."""
     tiny.scalar("sequence", tiny.BYTE_VOCAB).save_pretrained("judge")
@@ -300,7 +296,6 @@ def test_stages_give_one_processes_tokens_and_update(train):
         compare(shared, alone)
 
 
-@pytest.mark.slow
 def test_options_work_in_pairs_on_two_ranks_as_on_one(train):
     """Any two of the options meet in all four of their states."""
     options = ["partial_rollouts=true", "dynamic_sampling=true", "lora.rank=2"]
@@ -319,7 +314,6 @@ class Steady(toy.Counting):
         return letters[:3]
 
 
-@pytest.mark.slow
 def test_hybrid_models_and_towers_are_sharded_too(train, tokenizer, monkeypatch):
     for name in ("qwen3_5", "bloom"):
         save_tiny(name, tokenizer, monkeypatch, name)
@@ -344,7 +338,6 @@ def test_a_rank_that_cannot_see_the_folder_sends_its_shards(train):
     assert not Path("machine1").exists()
 
 
-@pytest.mark.slow
 def test_partial_rollouts_on_two_ranks_resume_with_the_same_bits(train):
     keys = ["partial_rollouts=true", "batch_size=3", "max_generated_tokens=24", "seed=1"]
     keys.append(f"stop_token_ids={list(range(100, 120))}")
@@ -365,7 +358,6 @@ def sometimes(*, completion_ids):
     return [None if sum(ids) % 3 == 0 else -float(sum(ids) % 5) for ids in completion_ids]
 
 
-@pytest.mark.slow
 def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_does(train, folder):
     keys = [f"policy_model={{_component_: {__name__}.with_trained_adapters}}", "~policy_model.name"]
     keys += [f"tokenizer.name={folder}", f"rewards=[{{_component_: {__name__}.sometimes}}]"]
@@ -377,7 +369,6 @@ def test_two_ranks_keep_the_reference_the_balance_and_unscored_samples_as_one_do
     assert_same_run("out", "alone")
 
 
-@pytest.mark.slow
 def test_pipeline_stages_open_few_environments(train):
     keys = ["environment_factory=tests.rewards.test_failing_samples.Sandbox", "max_steps=2"]
     train("grpo", STEADY, *keys, "output_dir=alone")
@@ -393,7 +384,6 @@ def show_a_picture(turn):
         return [tiny_vision.user(tiny_vision.picture(turn.tokens[-1]))]
 
 
-@pytest.mark.slow
 def test_ranks_give_one_ranks_gradients_when_only_some_have_images(train):
     for part in tiny_vision.build("gemma3"):
         part.save_pretrained("sees")

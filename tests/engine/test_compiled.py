@@ -20,6 +20,8 @@ from tests.gpu.replaying import use_recorder
 from tests.models.wrapping import checkpointed, layers
 from tests.tiny import SETTINGS, nearly
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = tiny.prompts(9, 2, 5, 3, 12)
 SHRINKING = {"max_new_tokens": [4, 14, 7, 2, 10], "seed": 0}
 
@@ -59,7 +61,6 @@ def assert_right(model, **options):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-@pytest.mark.slow
 def test_generated_code_matches_the_oracle_and_sees_new_weights():
     model = tiny.llama()
     engine = rollout.Engine(model, compile=True)
@@ -80,7 +81,6 @@ _USUAL_TYPES = ("deepseek_v3", "gemma2", "gpt2", "gpt_oss", "qwen3")
         for x in MODEL_TYPES
     ],
 )
-@pytest.mark.slow
 def test_every_transformers_type_is_one_graph(model_type, graphs):
     assert_right(tiny.hf(model_type, attention="eager", **SETTINGS.get(model_type, {})))
     assert len(graphs) == 1
@@ -94,7 +94,6 @@ def test_torchtunes_models_are_one_graph(family, lora, graphs):
     assert len(graphs) == 1
 
 
-@pytest.mark.slow
 def test_twenty_lengths_and_batch_sizes_compile_one_graph_and_drafts_a_second(model, graphs):
     for draft, expected in ((None, 1), (nearly(model), 2)):
         for length in range(1, 21):
@@ -104,7 +103,6 @@ def test_twenty_lengths_and_batch_sizes_compile_one_graph_and_drafts_a_second(mo
         assert len(graphs) == expected
 
 
-@pytest.mark.slow
 def test_adapters_and_hooks_stay_live(graphs):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
@@ -119,7 +117,6 @@ def test_adapters_and_hooks_stay_live(graphs):
     assert_right(model)
 
 
-@pytest.mark.slow
 def test_other_changes_to_a_model_are_seen_too(llama, graphs):
     assert_right(llama)
     first, second = layers(llama)
@@ -133,7 +130,6 @@ def test_other_changes_to_a_model_are_seen_too(llama, graphs):
     assert len(graphs) == 3
 
 
-@pytest.mark.slow
 def test_it_works_with_guidance_and_drafts_together(llama, graphs):
     options = {"guidance_scale": 1.2, "temperature": 0.8}
     out = assert_right(llama, draft=nearly(llama), n=2, **options)

@@ -11,6 +11,8 @@ import pytest
 
 import rollout
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("numba")
 
 # The kernel is in matvec.py, and adds with ``accumulate``, which is in another file.
@@ -40,7 +42,6 @@ def run_product(folder, **variables):
     return float(done.stdout), done.stderr
 
 
-@pytest.mark.slow
 def test_a_kernel_is_compiled_again_when_a_file_that_it_uses_changes(kernels, tmp_path):
     assert run_product(tmp_path) == (3, COMPILING)
     assert list(kernels.glob("__pycache__/matvec.*.nbi")), "the kernel is cached"
@@ -49,7 +50,6 @@ def test_a_kernel_is_compiled_again_when_a_file_that_it_uses_changes(kernels, tm
     assert run_product(tmp_path) == (-3, COMPILING)
 
 
-@pytest.mark.slow
 def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):
     # Permissions do not stop root, but nobody can make a folder where a file is.
     (blocked := kernels / "__pycache__").touch()
@@ -58,7 +58,6 @@ def test_kernels_run_where_no_cache_can_be_written(kernels, tmp_path):
     assert "NUMBA_CACHE_DIR" in warning
 
 
-@pytest.mark.slow
 def test_a_second_process_finds_every_kernel_on_the_disk():
     """A kernel that closes over another compiled function gets a new key in each process."""
     runpy.run_module("tests.warm_up")

@@ -14,7 +14,7 @@ from tests import oracle, tiny
 from tests.runs import history
 from tests.saved_models import save_remote_code, save_tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*takes the general path")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*takes the general path")]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from tests import marks, tiny
 from tests.recipes import agents
 from tests.runs import history, last_checkpoint, rewards, weights
 
+pytestmark = pytest.mark.slow
+
 SCHEDULE = "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
 KEYS = (
     rewards("noisy", "trouble"),
@@ -78,7 +80,6 @@ def test_ctrl_c_waits_for_an_update_and_a_second_does_not(train, signals, saved,
 
 
 @pytest.mark.parametrize("call", [1, 2, 3, 4, 5, 8])
-@pytest.mark.slow
 def test_evaluations_are_neither_lost_nor_doubled(train, call, monkeypatch):
     keys = *KEYS, "eval.holdout=2", "eval.every_n_steps=2"
     train("grpo", *keys, "output_dir=unbroken")
@@ -91,7 +92,6 @@ def test_evaluations_are_neither_lost_nor_doubled(train, call, monkeypatch):
     assert [row["step"] for row in history(name="eval")] == [0, 2, 4, 5]
 
 
-@pytest.mark.slow
 def test_a_killed_process_resumes(train):
     keys = *KEYS, rewards("noisy", "sleep_at")
     train("ppo", *keys, "rewards.1.call=0", "output_dir=unbroken")
